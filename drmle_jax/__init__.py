@@ -1,0 +1,30 @@
+"""Distributionally robust maximum likelihood for exponential families, in JAX."""
+
+from drmle_jax import families
+from drmle_jax.ambiguity.marginal import min_eps, robust_mean
+from drmle_jax.ambiguity.worst_case import WorstCase, dual_objective, worst_case
+from drmle_jax.batching.score import score
+from drmle_jax.batching.sweep import sweep
+from drmle_jax.fitting.mle import mle_nominal
+from drmle_jax.nominal.cells import Nominal
+from drmle_jax.nominal.empirical import empirical_nominal
+from drmle_jax.solver.lane import Fit
+from drmle_jax.solver.solve import solve
+from drmle_jax.status import Status
+
+__all__ = [
+    "Fit",
+    "Nominal",
+    "Status",
+    "WorstCase",
+    "dual_objective",
+    "empirical_nominal",
+    "families",
+    "min_eps",
+    "mle_nominal",
+    "robust_mean",
+    "score",
+    "solve",
+    "sweep",
+    "worst_case",
+]

@@ -1,0 +1,70 @@
+"""Scoring a whole sweep on held-out rows."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from drmle_jax.batching.tiles import fill
+from drmle_jax.families import Family
+from drmle_jax.nominal.rows import as_rows
+from drmle_jax.numerics.arrays import Numbers, cell_dot
+from drmle_jax.numerics.linalg import apply
+from drmle_jax.solver.lane import Fit
+
+_NUMBERS_PER_TILE = 2**19
+
+
+def score(
+    family: Family,
+    fit: Fit | Numbers,
+    x: Numbers,
+    y: Numbers,
+    *,
+    weights: Numbers | None = None,
+    offset: Numbers | None = None,
+) -> Array:
+    """The mean deviance of every fit in a sweep on the rows (x, y): 2 E[phi(T) + Psi(lambda) - <T, lambda>].
+
+    Lower is better. It is twice the negative log likelihood, measured from that of the saturated model;
+    where phi(T(y)) is infinite, as for `gaussian_mean_variance`, that constant is left out.
+
+    Args:
+        family: the exponential family.
+        fit: the result of `solve` or `sweep`, or coefficients of shape (..., d, K).
+        x, y, weights, offset: the rows, as for `empirical_nominal`.
+
+    Returns:
+        An array in the shape of the grid. It is NaN for a fit that did not converge, and +inf for one
+        whose lambda leaves the family's domain on some row.
+    """
+    family, rows = as_rows(family, x, y, weights, offset)
+    w = jnp.asarray(fit.w if isinstance(fit, Fit) else fit, rows.x.dtype)
+    core = (rows.x.shape[1], *family.shape_of_statistic)
+    if w.shape[-len(core) :] != core:
+        raise ValueError(f"x has {core[0]} columns, so w must end in shape {core}, but has shape {w.shape}.")
+    grid = w.shape[: -len(core)]
+    inputs = (family, rows, _saturated_loss(family, rows.statistic), w.reshape(-1, *core))
+    lanes = max(1, _NUMBERS_PER_TILE // rows.statistic.size)
+    scores = fill(_score_tile, inputs, (1, math.prod(grid)), lanes).reshape(grid)
+    return jnp.where(fit.converged, scores, jnp.nan) if isinstance(fit, Fit) else scores
+
+
+@jax.jit
+def _saturated_loss(family: Family, statistic: Array) -> Array:
+    phi = family.phi(statistic)
+    return jnp.where(jnp.isfinite(phi), -phi, 0)
+
+
+@jax.jit
+def _score_tile(inputs: Any, _: Array, columns: Array) -> Array:
+    family, rows, saturated, coefficients = inputs
+
+    def deviance(w: Array) -> Array:
+        natural = apply(rows.x, w) + (0 if rows.offset is None else rows.offset)
+        excess = family.psi(natural) - cell_dot(rows.statistic, natural) - saturated
+        return 2 * jnp.sum(jnp.where(rows.weights > 0, rows.weights * excess, 0)) / jnp.sum(rows.weights)
+
+    return jax.vmap(deviance)(coefficients[columns])[None]

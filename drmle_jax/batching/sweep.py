@@ -1,0 +1,110 @@
+"""`solve` over a grid, in three stages: each data set, each rho, each lane."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+from jax import Array
+
+from drmle_jax.ambiguity.marginal import Radius, as_radius, as_rho
+from drmle_jax.ambiguity.worst_case import Balls, find_balls
+from drmle_jax.batching.grid import Grid
+from drmle_jax.batching.tiles import fill
+from drmle_jax.families import Family
+from drmle_jax.nominal.cells import Nominal, as_arrays, broadcast_grid, core_shapes
+from drmle_jax.numerics.arrays import Numbers
+from drmle_jax.solver.design import Design, prepare
+from drmle_jax.solver.lane import Fit, Limits, solve_lane
+from drmle_jax.solver.solve import MAX_STEPS, as_init, as_limits
+
+_NUMBERS_PER_TILE = 2**14
+
+
+def sweep(
+    family: Family,
+    nominal: Nominal,
+    eps: Numbers | None = None,
+    rho: Numbers | None = None,
+    *,
+    shift: Numbers | None = None,
+    tol: float | Array | None = None,
+    max_steps: int | Array = MAX_STEPS,
+    init: Numbers | None = None,
+    chunk_size: int | None = None,
+    progress: bool = True,
+) -> Fit:
+    """`solve` (Theorem 3.3) at every point of a grid of radii and data sets.
+
+    The leading axes of `eps`, `rho` and the nominal's fields broadcast together, and come first in every
+    field of the result. Each data set is prepared once, and each ball is found once for all eps.
+
+    Args:
+        family: the exponential family.
+        nominal: one nominal, or a batch whose fields have leading axes.
+        eps: shape (...).
+        rho: shape (..., C), or (..., 1) for one radius in all cells.
+        shift: eps - min_eps(nominal, rho), shape (...), in place of eps.
+        tol, max_steps, init: as in `solve`, shared by all lanes.
+        chunk_size: the most lanes to solve at once. It bounds the memory used beyond the results.
+        progress: whether a long run outside `jit` shows a progress bar.
+    """
+    family, nominal, nominal_axes = as_arrays(family, nominal)
+    cells, columns = nominal.x.shape[-2:]
+    radius, rho = as_radius(eps, shift, nominal.p.dtype), as_rho(rho, cells, nominal.p.dtype)
+    axes = {"nominal": nominal_axes, "rho": rho.shape[:-1], "eps or shift": jax.tree.leaves(radius)[0].shape}
+    grid = Grid.of(broadcast_grid(axes), nominal_axes, rho.shape[:-1])
+    datasets, rhos, per_rho = grid.sizes
+    if chunk_size is not None and chunk_size < 1:
+        raise ValueError(f"chunk_size must be at least 1, but is {chunk_size}.")
+    dim = math.prod(family.shape_of_statistic)
+    lanes = chunk_size or max(1, _NUMBERS_PER_TILE // (cells * dim + (columns * dim) ** 2 // 8))
+    limits, init = as_limits(nominal, tol, max_steps), as_init(family, nominal, init)
+
+    designs = fill(functools.partial(_designs, grid), (family, nominal, init), (datasets, 1), lanes)
+    balls = fill(functools.partial(_balls, grid), (family, designs, rho), (datasets, rhos), lanes)
+
+    def fits(inputs: Any, rows: Array, columns: Array) -> Fit:
+        # Gathering apart from solving lets grids of any size share one compiled solver.
+        family, limits, *tables = inputs
+        return _solve_tile(family, *_gather(grid, *tables, rows, columns), limits)
+
+    inputs = (family, limits, designs, balls, radius)
+    return grid.arrange(fill(fits, inputs, (datasets, rhos * per_rho), lanes, "fits" if progress else None))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _designs(grid: Grid, inputs: Any, rows: Array, _: Array) -> Design:
+    family, nominal, init = inputs
+    cores = core_shapes(family, nominal.x)
+    fields = {name: field for name, field in nominal._asdict().items() if field is not None}
+    tile = Nominal(**{name: grid.take(field, len(cores[name]), rows) for name, field in fields.items()})
+    return jax.tree.map(lambda leaf: leaf[:, None], jax.vmap(lambda one: prepare(family, one, init))(tile))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _balls(grid: Grid, inputs: Any, rows: Array, columns: Array) -> Balls:
+    family, designs, rho = inputs
+    cells = jax.tree.map(lambda leaf: leaf[rows, 0], designs.cells)
+    each_rho = jax.vmap(functools.partial(find_balls, family), in_axes=(None, 0))
+    return jax.vmap(each_rho)(cells, grid.take(rho, 1, rows[:, None], columns[None, :]))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _gather(
+    grid: Grid, designs: Design, balls: Balls, radius: Radius, rows: Array, columns: Array
+) -> tuple[Design, Balls, Radius]:
+    rho_index, rest = divmod(columns[None, :], grid.sizes[2])
+    return (
+        jax.tree.map(lambda leaf: leaf[rows, 0], designs),
+        jax.tree.map(lambda leaf: leaf[rows[:, None], rho_index], balls),
+        jax.tree.map(lambda leaf: grid.take(leaf, 0, rows[:, None], rho_index, rest), radius),
+    )
+
+
+@jax.jit
+def _solve_tile(family: Family, designs: Design, balls: Balls, radius: Radius, limits: Limits) -> Fit:
+    def lane(design: Design, balls: Balls, radius: Radius) -> Fit:
+        return solve_lane(family, design, balls, radius, limits)
+
+    return jax.vmap(jax.vmap(lane, in_axes=(None, 0, 0)))(designs, balls, radius)

@@ -1,0 +1,109 @@
+"""Filling a large table of results one tile at a time."""
+
+import collections
+import functools
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from tqdm.auto import tqdm
+
+from drmle_jax.numerics.arrays import is_traced
+
+_SECONDS_BEFORE_BAR = 2.0
+
+
+def tile_shape(shape: tuple[int, int], lanes: int) -> tuple[int, int]:
+    """A tile of at most `lanes` entries that covers a table of `shape` with little overlap."""
+    columns = _even_share(shape[1], lanes)
+    return _even_share(shape[0], max(1, lanes // columns)), columns
+
+
+def _even_share(size: int, limit: int) -> int:
+    return math.ceil(size / math.ceil(size / limit))
+
+
+def fill(
+    compute: Callable[[Any, Array, Array], Any],
+    inputs: Any,
+    shape: tuple[int, int],
+    lanes: int,
+    label: str | None = None,
+) -> Any:
+    """The table of `shape` whose entries at some rows and columns are `compute(inputs, rows, columns)`.
+
+    All tiles have one shape, so `compute` compiles once: the last tile overlaps its neighbour instead of
+    being short. Memory is that of the results and a few tiles. Outside a trace, tiles run on several
+    threads, because XLA keeps a small program on one core, and `label` turns on a progress bar.
+    """
+    tile = tile_shape(shape, lanes)
+    starts = [np.minimum(np.arange(0, size, step), size - step) for size, step in zip(shape, tile, strict=True)]
+    corners = np.array(list(itertools.product(*starts)), np.int32)
+
+    def compute_at(corner: Any) -> Any:
+        return compute(inputs, *(corner[axis] + np.arange(tile[axis], dtype=np.int32) for axis in (0, 1)))
+
+    first = compute_at(corners[0]) if len(corners) == 1 or not _under_trace(inputs) else None
+    if len(corners) == 1:
+        return first
+    if first is None:
+        table = _empty(jax.eval_shape(compute_at, corners[0]), shape)
+        return jax.lax.scan(lambda table, at: (_put(table, compute_at(at), at), None), table, corners)[0]
+
+    table = _empty(first, shape)
+    parts = itertools.chain([first], _in_threads(compute_at, corners[1:]))
+    with tqdm(total=math.prod(shape), desc=label, delay=_SECONDS_BEFORE_BAR, disable=not label, leave=False) as bar:
+        for corner, part in zip(corners, parts, strict=True):
+            table = _put_in_place(table, part, corner)
+            bar.update(min(math.prod(tile), bar.total - bar.n))
+    return table
+
+
+def _under_trace(inputs: Any) -> bool:
+    # Inside jit, even an operation on constants gives a tracer.
+    return is_traced(inputs, jnp.zeros(()))
+
+
+def _in_threads(fn: Callable[[Any], Any], items: np.ndarray) -> Iterator[Any]:
+    """fn(item) for each item in order, computed a few items ahead."""
+    workers = min(os.cpu_count() or 1, len(items))
+    # These two settings are local to a thread, and the workers must compute as their caller would.
+    x64, device = jax.enable_x64.value, jax.default_device.value
+
+    def run(item: Any) -> Any:
+        with jax.enable_x64(x64), jax.default_device(device):
+            return jax.block_until_ready(fn(item))
+
+    pending = collections.deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for item in items:
+            pending.append(pool.submit(run, item))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def _empty(part: Any, shape: tuple[int, int]) -> Any:
+    return _zeros(jax.tree.structure(part), tuple((shape + a.shape[2:], a.dtype) for a in jax.tree.leaves(part)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _zeros(structure: Any, leaves: tuple[Any, ...]) -> Any:
+    return jax.tree.unflatten(structure, [jnp.zeros(*leaf) for leaf in leaves])
+
+
+def _put(table: Any, part: Any, corner: Array) -> Any:
+    def put(whole: Array, piece: Array) -> Array:
+        return jax.lax.dynamic_update_slice(whole, piece, [*corner, *[jnp.int32(0)] * (whole.ndim - 2)])
+
+    return jax.tree.map(put, table, part)
+
+
+_put_in_place = jax.jit(_put, donate_argnums=0)

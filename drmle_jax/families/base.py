@@ -1,0 +1,213 @@
+"""What every exponential family offers, and the parts that follow from Psi and phi."""
+
+import abc
+import dataclasses
+import math
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from drmle_jax.numerics.arrays import Numbers, as_float, expand
+
+_Class = TypeVar("_Class", bound=type)
+
+
+@dataclass_transform(frozen_default=True)
+def family_class(cls: _Class) -> _Class:
+    """Make a class a frozen pytree whose fields are leaves, unless marked `static`."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+
+
+def static() -> Any:
+    """A field that fixes shapes or code, so that a new value compiles anew."""
+    return dataclasses.field(metadata={"static": True})
+
+
+class Family(abc.ABC):
+    """The laws f(y|theta) = h(y) exp(<theta, T(y)> - Psi(theta)).
+
+    Methods map over any leading axes. `theta` is always a natural parameter and `mean` a mean of T; both
+    end in `shape_of_statistic`, which is () for a scalar family and (K,) for a vector one.
+    """
+
+    @property
+    @abc.abstractmethod
+    def shape_of_statistic(self) -> tuple[int, ...]:
+        """The shape of T(y)."""
+
+    @property
+    def is_unconstrained(self) -> bool:
+        """Whether Psi is known to be finite everywhere."""
+        return False
+
+    def psi(self, theta: Numbers) -> Array:
+        """The log-partition function Psi(theta), shape (...). It is +inf outside the domain."""
+        return self._psi(self._parameter(theta))
+
+    def phi(self, mean: Numbers) -> Array:
+        """The conjugate phi(mu) = sup_theta <mu, theta> - Psi(theta) of Lemma B.2, shape (...)."""
+        mean = self._parameter(mean)
+        known = ~jnp.isnan(self.inner(mean, mean))
+        return jnp.where(known & ~self.contains(mean), jnp.inf, self._phi(mean))
+
+    def mean(self, theta: Numbers) -> Array:
+        """E[T] = grad Psi(theta), in the shape of theta. It is NaN outside the domain."""
+        return self._mean(self._parameter(theta))
+
+    def natural(self, mean: Numbers) -> Array:
+        """grad phi(mu), the inverse of `mean` (Lemma B.2). It is not finite on or beyond the boundary."""
+        mean = self._parameter(mean)
+        return jnp.where(expand(self.contains(mean), mean), self._natural(mean), jnp.nan)
+
+    def natural_inside(self, mean: Array) -> tuple[Array, Array]:
+        """`natural`, with a harmless stand-in where the mean is not interior; and whether it is interior."""
+        natural = self.natural(jax.lax.stop_gradient(mean))
+        interior = jnp.isfinite(self.inner(natural, jnp.ones_like(natural)))
+        stand_in = jnp.broadcast_to(self.centre(mean.dtype), mean.shape)
+        return self._natural(jnp.where(expand(interior, mean), mean, self._mean(stand_in))), interior
+
+    def covariance(self, theta: Numbers) -> Array:
+        """Cov(T) = Hess Psi(theta), shape (...) or (..., K, K)."""
+        return self._covariance(self._parameter(theta))
+
+    def kl(self, theta1: Numbers, theta2: Numbers, *, step: Array | None = None) -> Array:
+        """KL(1||2) = Psi(theta2) - Psi(theta1) - <mean(theta1), theta2 - theta1> (Lemma B.3), shape (...).
+
+        It keeps its relative accuracy between close arguments. `step` is theta2 - theta1, for callers
+        who know it more accurately than a subtraction would.
+        """
+        theta1, theta2 = jnp.broadcast_arrays(self._parameter(theta1), self._parameter(theta2))
+        return self._kl(theta1, theta2, theta2 - theta1 if step is None else step)
+
+    def kl_from_mean(self, mean: Numbers, theta: Numbers) -> Array:
+        """KL(mu||theta) = phi(mu) + Psi(theta) - <mu, theta>, shape (...). mu may be on the boundary."""
+        mean, theta = jnp.broadcast_arrays(self._parameter(mean), self._parameter(theta))
+        natural, interior = self.natural_inside(mean)
+        direct = self.phi(mean) + self.psi(theta) - self.inner(mean, theta)
+        return jnp.where(interior, self.kl(natural, theta), direct)
+
+    def statistic(self, y: Numbers) -> Array:
+        """T(y), shape (...) or (..., K)."""
+        return as_float(y)
+
+    def inner(self, a: Array, b: Array) -> Array:
+        """<a, b> over the axis of T, if there is one."""
+        return jnp.sum(a * b, axis=-1) if self.shape_of_statistic else a * b
+
+    def sample(self, key: Array, theta: Numbers) -> Array:
+        """One draw of y for each theta, shape (...)."""
+        return self.sample_mean(key, theta, 1)
+
+    def sample_mean(self, key: Array, theta: Numbers, count: Numbers) -> Array:
+        """The average of T over `count` >= 1 draws for each theta, at a cost that does not grow with it."""
+        theta = self._parameter(theta)
+        leading = theta.shape[: theta.ndim - len(self.shape_of_statistic)]
+        return self._sample_mean(key, theta, jnp.broadcast_to(jnp.asarray(count, theta.dtype), leading))
+
+    @abc.abstractmethod
+    def cdf(self, y: Numbers, theta: Numbers) -> Array:
+        """P(Y <= y), shape (...)."""
+
+    @abc.abstractmethod
+    def contains(self, mean: Array) -> Array:
+        """Whether data of this family can average to `mean`, shape (...)."""
+
+    @abc.abstractmethod
+    def centre(self, dtype: jnp.dtype) -> Array:
+        """A natural parameter well inside the domain."""
+
+    @abc.abstractmethod
+    def free_directions(self, mean: Array) -> tuple[Array, Array]:
+        """The directions d in which Psi(theta + s d) - <mean, theta + s d> never rises as s grows.
+
+        Returns `rows`, shape (C,) or (C, K, K), and `one_sided`, in the shape of `mean`. They describe the
+        d with rows d >= 0 where `one_sided` is set and rows d = 0 elsewhere. Only a mean on the boundary
+        has such a direction.
+        """
+
+    def _parameter(self, values: Numbers) -> Array:
+        array = as_float(values)
+        if self.shape_of_statistic and array.shape[-1:] != self.shape_of_statistic:
+            raise ValueError(
+                f"{type(self).__name__} needs a last axis of length {self.shape_of_statistic[0]}, "
+                f"but got shape {array.shape}."
+            )
+        return array
+
+    @abc.abstractmethod
+    def _psi(self, theta: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def _phi(self, mean: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def _mean(self, theta: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def _natural(self, mean: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def _covariance(self, theta: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def _kl(self, theta1: Array, theta2: Array, step: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def _sample_mean(self, key: Array, theta: Array, count: Array) -> Array: ...
+
+
+class ScalarFamily(Family):
+    """A family with a scalar T, whose natural parameters and means each fill an interval."""
+
+    @property
+    def shape_of_statistic(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def domain(self) -> tuple[float, float]:
+        """The ends of the open interval of natural parameters."""
+        return -math.inf, math.inf
+
+    @property
+    def is_unconstrained(self) -> bool:
+        return self.domain == (-math.inf, math.inf)
+
+    @abc.abstractmethod
+    def mean_bounds(self, dtype: jnp.dtype) -> Array:
+        """The infimum and supremum of the mean, shape (2,)."""
+
+    def contains(self, mean: Array) -> Array:
+        lower, upper = self.mean_bounds(mean.dtype)
+        on_edge = (mean == lower) | (mean == upper)
+        return ((lower < mean) & (mean < upper)) | (on_edge & jnp.isfinite(self._phi(mean)))
+
+    def centre(self, dtype: jnp.dtype) -> Array:
+        return jnp.asarray(point_inside(*self.domain), dtype)
+
+    def free_directions(self, mean: Array) -> tuple[Array, Array]:
+        lower, upper = self.mean_bounds(mean.dtype)
+        return jnp.where(mean == lower, -1, jnp.ones_like(mean)), (mean == lower) | (mean == upper)
+
+
+class NegativeDomain(ScalarFamily):
+    """A scalar family with theta < 0 and a positive mean."""
+
+    @property
+    def domain(self) -> tuple[float, float]:
+        return -math.inf, 0.0
+
+    def mean_bounds(self, dtype: jnp.dtype) -> Array:
+        return jnp.array([0, jnp.inf], dtype)
+
+
+def nan_unless_negative(theta: Array) -> Array:
+    """theta, with NaN in place of entries that are not below 0."""
+    return jnp.where(theta < 0, theta, jnp.nan)
+
+
+def point_inside(lower: float, upper: float) -> float:
+    """The midpoint of a bounded interval; otherwise the point nearest 0 that is at least 1 from its end."""
+    bounded = math.isfinite(lower) and math.isfinite(upper)
+    return (lower + upper) / 2 if bounded else min(max(0, lower + 1), upper - 1)

@@ -1,0 +1,134 @@
+"""Scalar families on the whole numbers, with T(y) = y. Their means may lie on the boundary."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.nn import log_sigmoid, sigmoid, softplus
+from jax.scipy.special import betainc, gammaincc
+
+from drmle_jax.families import sampling
+from drmle_jax.families.base import NegativeDomain, ScalarFamily, family_class, nan_unless_negative
+from drmle_jax.numerics.arrays import Numbers, as_float
+from drmle_jax.numerics.stable import log_one_minus_exp, mass_divergence, x_log_x
+
+
+@family_class
+class Poisson(ScalarFamily):
+    """Built by `poisson`."""
+
+    def mean_bounds(self, dtype: jnp.dtype) -> Array:
+        return jnp.array([0, jnp.inf], dtype)
+
+    def cdf(self, y: Numbers, theta: Numbers) -> Array:
+        count = jnp.floor(as_float(y))
+        return _clamp_cdf(count, jnp.inf, gammaincc(count + 1, self.mean(theta)))
+
+    def _psi(self, theta: Array) -> Array:
+        return jnp.exp(theta)
+
+    def _phi(self, mean: Array) -> Array:
+        return x_log_x(mean) - mean
+
+    def _mean(self, theta: Array) -> Array:
+        return jnp.exp(theta)
+
+    def _natural(self, mean: Array) -> Array:
+        return jnp.log(mean)
+
+    def _covariance(self, theta: Array) -> Array:
+        return jnp.exp(theta)
+
+    def _kl(self, theta1: Array, theta2: Array, step: Array) -> Array:
+        return mass_divergence(jnp.exp(theta1), jnp.exp(theta2), step)
+
+    def _sample_mean(self, key: Array, theta: Array, count: Array) -> Array:
+        return sampling.poisson(key, count * jnp.exp(theta)) / count
+
+
+@family_class
+class Binomial(ScalarFamily):
+    """Built by `binomial` and `bernoulli`."""
+
+    trials: float | Array
+
+    def mean_bounds(self, dtype: jnp.dtype) -> Array:
+        return jnp.array([0, self.trials], dtype)
+
+    def cdf(self, y: Numbers, theta: Numbers) -> Array:
+        count = jnp.floor(as_float(y))
+        inside = betainc(self.trials - count, count + 1, sigmoid(-as_float(theta)))
+        return _clamp_cdf(count, self.trials, inside)
+
+    def _psi(self, theta: Array) -> Array:
+        return self.trials * softplus(theta)
+
+    def _phi(self, mean: Array) -> Array:
+        return self.trials * (x_log_x(mean / self.trials) + x_log_x((self.trials - mean) / self.trials))
+
+    def _mean(self, theta: Array) -> Array:
+        return self.trials * sigmoid(theta)
+
+    def _natural(self, mean: Array) -> Array:
+        return jnp.log(mean / (self.trials - mean))
+
+    def _covariance(self, theta: Array) -> Array:
+        return self.trials * sigmoid(theta) * sigmoid(-theta)
+
+    def _kl(self, theta1: Array, theta2: Array, step: Array) -> Array:
+        near = jnp.abs(step) < 1
+
+        def outcome(sign: int) -> Array:
+            close = -jnp.log1p(sigmoid(-sign * theta1) * jnp.expm1(-sign * jnp.where(near, step, 0)))
+            log_ratio = jnp.where(near, close, log_sigmoid(sign * theta2) - log_sigmoid(sign * theta1))
+            return mass_divergence(sigmoid(sign * theta1), sigmoid(sign * theta2), log_ratio)
+
+        return self.trials * (outcome(1) + outcome(-1))
+
+    def _sample_mean(self, key: Array, theta: Array, count: Array) -> Array:
+        return jax.random.binomial(key, count * self.trials, sigmoid(theta), dtype=theta.dtype) / count
+
+
+@family_class
+class NegativeBinomial(NegativeDomain):
+    """Built by `negative_binomial`."""
+
+    r: float | Array
+
+    def cdf(self, y: Numbers, theta: Numbers) -> Array:
+        count = jnp.floor(as_float(y))
+        return _clamp_cdf(count, jnp.inf, betainc(self.r, count + 1, -jnp.expm1(as_float(theta))))
+
+    def _psi(self, theta: Array) -> Array:
+        return jnp.where(theta >= 0, jnp.inf, -self.r * log_one_minus_exp(theta))
+
+    def _phi(self, mean: Array) -> Array:
+        return mean * self._natural(jnp.where(mean == 0, 1, mean)) - self.r * jnp.log1p(mean / self.r)
+
+    def _mean(self, theta: Array) -> Array:
+        return self.r / jnp.expm1(-nan_unless_negative(theta))
+
+    def _natural(self, mean: Array) -> Array:
+        return -jnp.log1p(self.r / mean)
+
+    def _covariance(self, theta: Array) -> Array:
+        mean = self._mean(theta)
+        return mean + mean**2 / self.r
+
+    def _kl(self, theta1: Array, theta2: Array, step: Array) -> Array:
+        # The divergence of one trial, times the expected number of trials.
+        stop1, stop2 = -jnp.expm1(nan_unless_negative(theta1)), -jnp.expm1(theta2)
+        excess = -jnp.exp(theta1) * jnp.expm1(jnp.minimum(step, 1)) / stop1
+        near = (step < 1) & (jnp.abs(excess) < 0.5)
+        far = log_one_minus_exp(theta2) - log_one_minus_exp(theta1)
+        log_ratio = jnp.where(near, jnp.log1p(jnp.where(near, excess, 0)), far)
+        trial = mass_divergence(jnp.exp(theta1), jnp.exp(theta2), step) + mass_divergence(stop1, stop2, log_ratio)
+        return jnp.where(theta2 >= 0, jnp.inf, self.r / stop1 * trial)
+
+    def _sample_mean(self, key: Array, theta: Array, count: Array) -> Array:
+        gamma_key, poisson_key = jax.random.split(key)
+        mixing = jax.random.gamma(gamma_key, self.r * count, dtype=theta.dtype)
+        return sampling.poisson(poisson_key, mixing * self._mean(theta) / self.r) / count
+
+
+def _clamp_cdf(count: Array, largest: float | Array, inside: Array) -> Array:
+    return jnp.where(count < 0, 0, jnp.where(count >= largest, 1, inside))

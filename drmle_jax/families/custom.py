@@ -1,0 +1,212 @@
+"""A family known by its log-partition function alone."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from drmle_jax.families.base import Family, ScalarFamily, family_class, point_inside, static
+from drmle_jax.numerics.arrays import Numbers, as_float, expand, machine_eps
+from drmle_jax.numerics.linalg import factorise
+from drmle_jax.numerics.roots import backtrack
+
+_MAX_NEWTON_STEPS = 800
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(6)
+
+
+class _Newton(NamedTuple):
+    theta: Array
+    step: Array
+    decrement: Array
+    done: Array
+    steps: Array
+
+
+@family_class
+class _FromLogPartition(Family):
+    psi_fn: Callable[[Array], Array]
+    statistic_fn: Callable[[Array], Array] | None
+    sample_mean_fn: Callable[[Array, Array, Array], Array] | None
+    cdf_fn: Callable[[Array, Array], Array] | None
+    bounds: tuple[tuple[float, ...], tuple[float, ...]] = static()
+
+    @property
+    def is_unconstrained(self) -> bool:
+        return False
+
+    def statistic(self, y: Numbers) -> Array:
+        return self._parameter(y if self.statistic_fn is None else self.statistic_fn(as_float(y)))
+
+    def sample(self, key: Array, theta: Numbers) -> Array:
+        if self.statistic_fn is not None:
+            raise ValueError("This family has its own statistic, so it can draw T but not y. Use sample_mean.")
+        return super().sample(key, theta)
+
+    def cdf(self, y: Numbers, theta: Numbers) -> Array:
+        if self.cdf_fn is None:
+            raise ValueError("Psi does not give a cdf. Pass cdf= to from_log_partition.")
+        return self.cdf_fn(as_float(y), self._parameter(theta))
+
+    def centre(self, dtype: jnp.dtype) -> Array:
+        # Psi may be infinite within the stated bounds, so try the middle and its neighbours on each axis.
+        middle = np.array([point_inside(lower, upper) for lower, upper in zip(*self.bounds, strict=True)])
+        moves = np.concatenate([np.zeros((1, len(middle))), np.ones((1, len(middle))), np.eye(len(middle))])
+        candidates = np.concatenate([middle - moves, middle + moves]).reshape(-1, *self.shape_of_statistic)
+        candidates = jnp.asarray(candidates, dtype)
+        slopes = self._mean(candidates)
+        return candidates[jnp.argmax(jnp.isfinite(self.inner(slopes, slopes)))]
+
+    def _each(self, fn: Callable[[Array], Array], values: Array) -> Array:
+        """Map a function of one parameter over the leading axes."""
+        leading = values.shape[: values.ndim - len(self.shape_of_statistic)]
+        result = jax.vmap(fn)(values.reshape(-1, *self.shape_of_statistic))
+        return result.reshape(leading + result.shape[1:])
+
+    def _psi_at(self, theta: Array) -> Array:
+        lower, upper = (jnp.asarray(bound, theta.dtype).reshape(theta.shape) for bound in self.bounds)
+        value = jnp.asarray(self.psi_fn(theta), theta.dtype)
+        outside = jnp.any((theta <= lower) | (theta >= upper)) | ~jnp.isfinite(value)
+        return jnp.where(outside & ~jnp.any(jnp.isnan(theta)), jnp.inf, value)
+
+    def _psi(self, theta: Array) -> Array:
+        return self._each(self._psi_at, theta)
+
+    def _mean(self, theta: Array) -> Array:
+        inside = jnp.isfinite(self._psi(theta))
+        return jnp.where(expand(inside, theta), self._each(jax.grad(self._psi_at), theta), jnp.nan)
+
+    def _covariance(self, theta: Array) -> Array:
+        hessian = self._each(jax.hessian(self._psi_at), theta)
+        return jnp.where(expand(jnp.isfinite(self._psi(theta)), hessian), hessian, jnp.nan)
+
+    def _phi(self, mean: Array) -> Array:
+        theta = self._natural(mean)
+        return self.inner(mean, theta) - self._psi(theta)
+
+    def _natural(self, mean: Array) -> Array:
+        def invert(target: Array) -> Array:
+            return jax.lax.custom_root(
+                lambda theta: jax.grad(self._psi_at)(theta) - target,
+                self.centre(mean.dtype),
+                lambda _, start: self._newton(target, start),
+                lambda linear, rhs: _solve(jax.jacfwd(linear)(rhs), rhs),
+            )
+
+        return self._each(invert, mean)
+
+    def _newton(self, mean: Array, start: Array) -> Array:
+        """Minimise Psi(theta) - <mean, theta> until rounding stops the steps from shrinking."""
+        eps = machine_eps(mean)
+
+        def advance(state: _Newton) -> _Newton:
+            theta = state.theta
+            value, slope = jax.value_and_grad(self._psi_at)(theta)
+            step = _solve(jax.hessian(self._psi_at)(theta), mean - slope)
+            decrement = jnp.sum(step * (mean - slope))
+            noise = 16 * eps * (1 + jnp.abs(value) + jnp.sum(jnp.abs(mean * theta)))
+
+            def descends(length: Array) -> Array:
+                change = self._psi_at(theta + length * step) - value - length * jnp.sum(mean * step)
+                return change <= noise - length * decrement / 4
+
+            length = backtrack(descends, jnp.ones((), mean.dtype))
+            settled = (decrement <= noise) & (decrement >= 0.9 * state.decrement)
+            done = settled | ~(decrement > 0) | (length == 0)
+            moved = jnp.where(length > 0, theta + length * step, theta)
+            return _Newton(moved, step, decrement, done, state.steps + 1)
+
+        first = _Newton(start, start, jnp.asarray(jnp.inf, mean.dtype), jnp.bool_(False), jnp.int32(0))
+        last = jax.lax.while_loop(lambda s: ~s.done & (s.steps < _MAX_NEWTON_STEPS), advance, first)
+        arrived = jnp.max(jnp.abs(last.step)) <= eps**0.5 * (1 + jnp.max(jnp.abs(last.theta)))
+        return jnp.where(arrived, last.theta, jnp.nan)
+
+    def _kl(self, theta1: Array, theta2: Array, step: Array) -> Array:
+        # The integral of the Hessian along the step does not cancel, but is only right for short steps.
+        # It is used where the direct form, which does cancel, confirms it to within its own rounding.
+        psi1, psi2, tangent = self._psi(theta1), self._psi(theta2), self.inner(self._mean(theta1), step)
+        direct = psi2 - psi1 - tangent
+        fractions = jnp.asarray((1 + _NODES) / 2, step.dtype)
+
+        def curvature(fraction: Array) -> Array:
+            _, bend = jax.jvp(self._mean, (theta1 + fraction * step,), (step,))
+            return (1 - fraction) * self.inner(bend, step)
+
+        samples = jax.vmap(curvature)(fractions)
+        integral = jnp.sum(expand(jnp.asarray(_WEIGHTS / 2, step.dtype), samples) * samples, axis=0)
+        size = 1 + jnp.abs(psi1) + jnp.abs(psi2) + self.inner(jnp.abs(self._mean(theta1)), jnp.abs(theta1))
+        confirmed = jnp.isfinite(direct) & (jnp.abs(integral - direct) <= 8 * machine_eps(step) * size)
+        return jnp.where(confirmed, integral, direct)
+
+    def _sample_mean(self, key: Array, theta: Array, count: Array) -> Array:
+        if self.sample_mean_fn is None:
+            raise ValueError("Psi does not give a sampler. Pass sample_mean= to from_log_partition.")
+        return self.sample_mean_fn(key, theta, count)
+
+
+@family_class
+class CustomScalar(_FromLogPartition, ScalarFamily):
+    """Built by `from_log_partition`."""
+
+    @property
+    def domain(self) -> tuple[float, float]:
+        return self.bounds[0][0], self.bounds[1][0]
+
+    def mean_bounds(self, dtype: jnp.dtype) -> Array:
+        return self._edges(dtype)[0]
+
+    def contains(self, mean: Array) -> Array:
+        (lower, upper), phis = self._edges(mean.dtype)
+        on_edge = ((mean == lower) & jnp.isfinite(phis[0])) | ((mean == upper) & jnp.isfinite(phis[1]))
+        return ((lower < mean) & (mean < upper)) | on_edge
+
+    def _natural(self, mean: Array) -> Array:
+        lower, upper = self.mean_bounds(mean.dtype)
+        interior = (lower < mean) & (mean < upper)
+        theta = super()._natural(jnp.where(interior, mean, self._mean(self.centre(mean.dtype))))
+        return jnp.where(interior, theta, jnp.where(mean == lower, -jnp.inf, jnp.inf))
+
+    def _phi(self, mean: Array) -> Array:
+        (lower, upper), phis = self._edges(mean.dtype)
+        return jnp.where(mean == lower, phis[0], jnp.where(mean == upper, phis[1], super()._phi(mean)))
+
+    def _edges(self, dtype: jnp.dtype) -> tuple[Array, Array]:
+        """The two limits of the mean and phi at each, read off at distances 2^k from the centre."""
+        eps, centre = float(jnp.finfo(dtype).eps), self.centre(dtype)
+        distances = np.exp2(np.arange(-8, 3 * jnp.finfo(dtype).nmant))
+
+        def edge(sign: Array) -> tuple[Array, Array]:
+            thetas = centre + sign * jnp.asarray(distances, dtype)
+            means = self._mean(thetas)
+            travel = jnp.abs(means[1:] - self._mean(centre))
+            level = jnp.isfinite(travel) & (jnp.abs(jnp.diff(means)) < 4 * eps * travel)
+            first = jnp.argmax(level) + 1
+            limit = jnp.where(jnp.abs(means[first]) < 32 * eps * travel[first - 1], 0, means[first])
+            phis = limit * thetas - self._psi(thetas)
+            atom = jnp.abs(phis[first] - phis[first - 1]) < eps**0.5
+            found = jnp.any(level)
+            return jnp.where(found, limit, sign * jnp.inf), jnp.where(found & atom, phis[first], jnp.inf)
+
+        return jax.lax.stop_gradient(jax.vmap(edge)(jnp.array([-1, 1], dtype)))
+
+
+@family_class
+class CustomVector(_FromLogPartition):
+    """Built by `from_log_partition`. Its means must be interior: Psi does not reveal the boundary's faces."""
+
+    @property
+    def shape_of_statistic(self) -> tuple[int, ...]:
+        return (len(self.bounds[0]),)
+
+    def contains(self, mean: Array) -> Array:
+        return jnp.all(jnp.isfinite(self._natural(mean)), axis=-1)
+
+    def free_directions(self, mean: Array) -> tuple[Array, Array]:
+        identity = jnp.eye(mean.shape[1], dtype=mean.dtype)
+        return jnp.broadcast_to(identity, (len(mean), *identity.shape)), jnp.zeros_like(mean, bool)
+
+
+def _solve(hessian: Array, rhs: Array) -> Array:
+    return factorise(hessian).solve(rhs) if rhs.ndim else rhs / hessian

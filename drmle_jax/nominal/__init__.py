@@ -1,0 +1,1 @@
+"""Cells, weights and means: the law around which the balls are drawn."""

@@ -1,0 +1,81 @@
+"""The nominal that the data themselves give."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from drmle_jax.families import Family
+from drmle_jax.families.vector import Categorical
+from drmle_jax.nominal.cells import Nominal
+from drmle_jax.nominal.rows import Rows, as_rows, first_equal_row
+from drmle_jax.numerics.arrays import Numbers, divide_or_zero, expand, is_traced, select, total, weigh
+
+
+def empirical_nominal(
+    family: Family,
+    x: Numbers,
+    y: Numbers,
+    *,
+    weights: Numbers | None = None,
+    offset: Numbers | None = None,
+    baseline: Numbers | None = None,
+    cells: int | None = None,
+) -> Nominal:
+    """The empirical nominal of Example 2.2: p_c = N_c / N, and mu_c the average of T(y) in cell c.
+
+    Rows share a cell if their x, offset and baseline match. Cells come in order of first appearance.
+
+    Args:
+        family: the exponential family.
+        x: covariates, shape (N, d). No intercept is added.
+        y: responses, shape (N,).
+        weights: frequencies, shape (N,), which N_c sums. A row of weight 0 is left out.
+        offset: added to x'w, shape (N, K).
+        baseline: the natural parameters towards which a fit shrinks, shape (N, K) or (K,).
+        cells: fixes C, by padding with cells of weight 0. Under `jit` or `vmap` the default is N.
+
+    Raises:
+        ValueError: for bad data or too few `cells`. Under a trace the means are NaN instead, and a fit
+            reports `Status.NOT_FINITE`.
+    """
+    family, rows = as_rows(family, x, y, weights, offset, baseline)
+    keys = [key for key in (rows.x, rows.offset, rows.baseline) if key is not None]
+    leader = first_equal_row(keys, rows.weights != 0)
+    if not is_traced(leader):
+        needed = len(np.unique(np.asarray(leader)[np.asarray(rows.weights != 0)]))
+        if cells is not None and cells < needed:
+            raise ValueError(f"cells is {cells}, but the data have {needed} distinct rows. Raise cells.")
+        cells = cells or needed
+    return _pool(family, rows, leader, cells or len(leader))
+
+
+@functools.partial(jax.jit, static_argnames="cells")
+def _pool(family: Family, rows: Rows, leader: Array, cells: int) -> Nominal:
+    used = rows.weights != 0
+    leads = used & (leader == jnp.arange(len(used)))
+    (first,) = jnp.nonzero(leads, size=cells, fill_value=jnp.argmax(leads))
+    cell = jnp.where(used, jnp.cumsum(leads)[leader] - 1, cells)
+    count = jax.ops.segment_sum(rows.weights, cell, cells)
+
+    values = select(used, rows.statistic, jnp.zeros_like(rows.statistic))
+    values = family.masses(values) if isinstance(family, Categorical) else values
+    # Starting from one of the cell's own values keeps a mean on the boundary exactly there.
+    # The second pass removes the rounding of a long sum.
+    mean = values[first]
+    for _ in range(2):
+        excess = jax.ops.segment_sum(weigh(rows.weights, values - mean[cell]), cell, cells)
+        mean += divide_or_zero(excess, expand(count, excess))
+    if isinstance(family, Categorical):
+        mean = (mean / total(mean))[:, :-1]
+
+    return Nominal(
+        x=rows.x[first],
+        p=count / jnp.sum(count),
+        mean=jnp.where(jnp.sum(leads) <= cells, mean, jnp.nan),
+        count=count,
+        offset=None if rows.offset is None else rows.offset[first],
+        baseline=None if rows.baseline is None else rows.baseline[first],
+    )

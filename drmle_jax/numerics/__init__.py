@@ -1,0 +1,1 @@
+"""Root-finding, stable forms and small factorisations. Knows nothing of statistics."""

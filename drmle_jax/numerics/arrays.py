@@ -1,0 +1,105 @@
+"""Conversions, and products that treat scalar cells, shape (C,), and vector cells, (C, K), alike."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+Numbers = ArrayLike | Sequence[Any]
+"""Anything that `jnp.asarray` takes."""
+
+
+def as_float(values: Numbers) -> Array:
+    """An array of floats: float input keeps its dtype, and integers get the default one."""
+    array = jnp.asarray(values)
+    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+
+
+def float_dtype(*trees: Any) -> jnp.dtype:
+    """The dtype that the leaves promote to, and at least float32. Python numbers never widen it."""
+    return jnp.promote_types(jnp.result_type(float, *jax.tree.leaves(trees)), jnp.float32)
+
+
+def cast(tree: Any, dtype: jnp.dtype) -> Any:
+    """Every leaf as an array of `dtype`."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)
+
+
+def machine_eps(array: Array) -> float:
+    """The spacing of floats at 1, in the array's dtype."""
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf is abstract, as it is under `jit`, `vmap` or `grad`."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))  # pyright: ignore
+
+
+def select(condition: Array, if_true: Any, if_false: Any) -> Any:
+    """`jnp.where` over two pytrees, with `condition` on the leading axes of each leaf."""
+    return jax.tree.map(lambda a, b: jnp.where(expand(condition, a), a, b), if_true, if_false)
+
+
+def expand(values: Array, like: Array) -> Array:
+    """`values` with trailing axes added, to broadcast against `like`."""
+    return jnp.expand_dims(values, range(jnp.ndim(values), jnp.ndim(like)))
+
+
+def weigh(weights: Array, values: Array) -> Array:
+    """Each cell's number, vector or matrix times that cell's weight."""
+    return expand(weights, values) * values
+
+
+def cell_dot(a: Array, b: Array) -> Array:
+    """The inner product in each cell, shape (C,)."""
+    return a * b if a.ndim == 1 else jnp.sum(a * b, axis=1)
+
+
+def cell_outer(a: Array, b: Array) -> Array:
+    """The outer product in each cell, shape (C,) or (C, K, K)."""
+    return a * b if a.ndim == 1 else a[:, :, None] * b[:, None, :]
+
+
+def cell_apply(matrix: Array, vector: Array) -> Array:
+    """Each cell's matrix times its vector."""
+    return matrix * vector if vector.ndim == 1 else jnp.sum(matrix * vector[:, None, :], axis=2)
+
+
+def cell_all(flags: Array) -> Array:
+    """Whether every entry of a cell is true, shape (C,)."""
+    return jnp.all(flags, axis=tuple(range(1, flags.ndim)))
+
+
+def cell_sum(values: Array) -> Array:
+    """The sum of a cell's entries, shape (C,)."""
+    return jnp.sum(values, axis=tuple(range(1, values.ndim)))
+
+
+def total(values: Array) -> Array:
+    """The sum along the last axis, which is kept."""
+    return jnp.sum(values, axis=-1, keepdims=True)
+
+
+def divide_or_zero(numerator: Array, denominator: Array) -> Array:
+    """The quotient, with value and gradient 0 where the denominator is 0."""
+    return jnp.where(denominator == 0, 0, numerator / jnp.where(denominator == 0, 1, denominator))
+
+
+def nan_unless(valid: Array, tree: Any) -> Any:
+    """The tree with its floats, and their derivatives, made NaN unless `valid`."""
+
+    def spoil(leaf: Array) -> Array:
+        return leaf * jnp.where(valid, 1, jnp.nan) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+    return jax.tree.map(spoil, tree)
+
+
+def with_shape(name: str, values: Numbers | None, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
+    """An argument as an array, or a ValueError if it has another shape."""
+    array = None if values is None else jnp.asarray(values, dtype)
+    if array is None or array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, but is {'None' if array is None else array.shape}.")
+    return array

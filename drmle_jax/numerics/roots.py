@@ -1,0 +1,96 @@
+"""One root-finder and one line search, both with fixed shapes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from drmle_jax.numerics.arrays import machine_eps
+
+_MAX_ROOT_STEPS = 200
+_Divergence = Callable[[Array], tuple[Array, Array]]
+
+
+class _Search(NamedTuple):
+    x: Array
+    low: Array
+    high: Array
+    reach: Array
+    last_moves: tuple[Array, Array]
+    done: Array
+    steps: Array
+
+
+def step_to_divergence(divergence_fn: _Divergence, radius: Array, guess: Array, skip: Array) -> Array:
+    """The s > 0 at which an increasing function D(s) reaches `radius`, elementwise.
+
+    `divergence_fn(s)` returns D and s dD/ds; NaN counts as beyond the root. A divergence grows as s^2
+    at first, so Newton's method runs on log D against log s, and bisection guards it. Entries with
+    `skip` set return `guess` and cost no steps. Derivatives come from the implicit function theorem.
+    """
+    guess = jax.lax.stop_gradient(guess)
+
+    def miss(x: Array) -> Array:
+        return jnp.where(skip, 0, divergence_fn(guess * jnp.exp(x))[0] - radius)
+
+    def divide(linear: Callable[[Array], Array], rhs: Array) -> Array:
+        slope = linear(jnp.ones_like(guess))
+        return rhs * jnp.where(slope > 0, 1 / jnp.where(slope > 0, slope, 1), 0)
+
+    root = jax.lax.custom_root(
+        miss, jnp.zeros_like(guess), lambda *_: _log_root(divergence_fn, radius, guess, skip), divide
+    )
+    return guess * jnp.exp(root)
+
+
+def _log_root(divergence_fn: _Divergence, radius: Array, guess: Array, skip: Array) -> Array:
+    eps = machine_eps(guess)
+
+    def advance(search: _Search) -> _Search:
+        x = search.x
+        divergence, slope = divergence_fn(guess * jnp.exp(x))
+        miss = jnp.log(jnp.maximum(divergence, 0) / radius)
+        short = miss < 0
+        low, high = jnp.where(short, x, search.low), jnp.where(short, search.high, x)
+        newton = -miss * divergence / slope
+        newton = jnp.where(jnp.isfinite(newton) & (newton * miss < 0), newton, jnp.where(short, 1e9, -1e9))
+        move = jnp.clip(newton, -search.reach, search.reach)
+        slow = (x + move <= low) | (x + move >= high) | (jnp.abs(move) > search.last_moves[1] / 2)
+        move = jnp.where(jnp.isfinite(high - low) & slow, (low + high) / 2 - x, move)
+
+        exact = jnp.abs(miss) <= 4 * eps
+        last_step = jnp.maximum(jnp.abs(miss), jnp.abs(newton)) <= eps**0.5 / 2
+        pinned = high - low <= 2 * eps * jnp.maximum(1, jnp.abs(x))
+        new = jnp.where(last_step, x + newton, jnp.where(pinned, low, x + move))
+        return _Search(
+            x=jnp.where(search.done | exact, x, new),
+            low=low,
+            high=high,
+            reach=jnp.where(jnp.abs(newton) > search.reach, 2 * search.reach, search.reach),
+            last_moves=(jnp.abs(move), search.last_moves[0]),
+            done=search.done | exact | last_step | pinned,
+            steps=search.steps + 1,
+        )
+
+    zero = jnp.zeros(guess.shape, guess.dtype)
+    far = zero + jnp.inf
+    usable = (guess > 0) & jnp.isfinite(guess) & (radius > 0)
+    start = _Search(zero, -far, far, zero + 2, (far, far), skip | ~usable, jnp.int32(0))
+    found = jax.lax.while_loop(lambda s: ~jnp.all(s.done) & (s.steps < _MAX_ROOT_STEPS), advance, start)
+    return found.x
+
+
+def backtrack(accepts_fn: Callable[[Array], Array], length: Array) -> Array:
+    """The first of length, length/2, length/4, ... that `accepts_fn` passes; 0 if none does."""
+    shortest = float(jnp.finfo(length.dtype).tiny) ** 0.5
+
+    def halve(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        trial = state[0] / 2
+        return trial, accepts_fn(trial)
+
+    length, accepted = jax.lax.while_loop(
+        lambda state: ~state[1] & (state[0] > shortest), halve, (2 * length, jnp.bool_(False))
+    )
+    return jnp.where(accepted, length, 0)

@@ -1,0 +1,105 @@
+"""The work that all radii share: better coordinates for w, a start, and the test for separation."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from drmle_jax.families import Family
+from drmle_jax.nominal.cells import Cells, Nominal, clean
+from drmle_jax.numerics.arrays import cell_apply, expand, machine_eps, select, weigh
+from drmle_jax.numerics.linalg import apply, factorise, gram, matmul, transpose_apply
+from drmle_jax.numerics.whitening import whitening
+from drmle_jax.solver.separation import separable_cells
+
+
+class Design(NamedTuple):
+    """One nominal, ready for any radii.
+
+    Attributes:
+        cells: the nominal in the user's coordinates.
+        basis: maps the loop's coordinates to the user's, w = basis v.
+        whitened: x basis, whose columns are orthogonal.
+        start: the v to start from.
+        lift: what must be added to the start's lambda to bring it inside the domain.
+        collapsed: the w that gives lambda = baseline, and NaN if none does.
+        separable: the cells that `separable_cells` finds.
+    """
+
+    cells: Cells
+    basis: Array
+    whitened: Array
+    start: Array
+    lift: Array | None
+    collapsed: Array
+    separable: Array
+
+
+def prepare(family: Family, nominal: Nominal, init: Array | None) -> Design:
+    """The design of one nominal. `init` is used as the start wherever its risk is finite."""
+    cells = clean(family, nominal)
+    rows = jnp.maximum(jnp.sum(cells.p > 0), 1).astype(cells.p.dtype)
+    basis = whitening(cells.x) * jnp.sqrt(rows)
+    white = cells._replace(x=matmul(cells.x, basis))
+
+    def project(natural: Array) -> Array:
+        """The v whose lambda is nearest to `natural`."""
+        target = natural if cells.offset is None else natural - cells.offset
+        v = transpose_apply(white.x, target) / rows
+        return v + transpose_apply(white.x, target - apply(white.x, v)) / rows
+
+    anchor = jnp.zeros_like(cells.mean) if cells.baseline is None else cells.baseline
+    pooled = _interior_natural(family, jnp.sum(weigh(cells.p, cells.mean), axis=0, keepdims=True))
+    pooled = jnp.broadcast_to(pooled, cells.mean.shape)
+    level = pooled
+    if cells.offset is not None:
+        level += cells.offset - jnp.sum(weigh(cells.p, cells.offset), axis=0, keepdims=True)
+    targets = [level, anchor] if init is None else [level, anchor, cells.predictor(family, init)]
+    projected = jax.vmap(project)(jnp.stack(targets))
+    starts = jnp.concatenate([_least_squares(family, white)[None], projected])
+
+    def risk(v: Array) -> Array:
+        natural = white.predictor(family, v)
+        value = jnp.sum(cells.p * cells.loss(family, natural, cells.mean))
+        return jnp.where(jnp.isfinite(value) & jnp.all(jnp.isfinite(family.covariance(natural))), value, jnp.inf)
+
+    risks = jax.vmap(risk)(starts)
+    best = jnp.argmin(risks) if init is None else jnp.where(risks[-1] < jnp.inf, len(risks) - 1, jnp.argmin(risks))
+    inside = risks[best] < jnp.inf
+    start = jnp.where(inside, starts[best], projected[0])
+    lift = weigh(~inside & (cells.p > 0), pooled - white.predictor(family, start))
+    return Design(
+        cells=cells,
+        basis=basis,
+        whitened=white.x,
+        start=start,
+        lift=None if family.is_unconstrained else lift,
+        collapsed=_collapsed(family, cells, matmul(basis, projected[1]), anchor),
+        separable=separable_cells(family, white),
+    )
+
+
+def _interior_natural(family: Family, mean: Array) -> Array:
+    """natural(mean), with means on the boundary first moved a quarter of the way to the family's centre."""
+    natural, interior = family.natural_inside(mean)
+    centre = family.mean(jnp.broadcast_to(family.centre(mean.dtype), mean.shape))
+    return select(interior, natural, family.natural(0.75 * mean + 0.25 * centre))
+
+
+def _least_squares(family: Family, cells: Cells) -> Array:
+    """The first step of iteratively reweighted least squares: exact if the model holds the nominal."""
+    natural = _interior_natural(family, cells.mean)
+    weights = weigh(cells.p, family.covariance(natural))
+    target = natural if cells.offset is None else natural - cells.offset
+    return factorise(gram(cells.x, weights)).solve(transpose_apply(cells.x, cell_apply(weights, target)))
+
+
+def _collapsed(family: Family, cells: Cells, w: Array, anchor: Array) -> Array:
+    """`w` with its rounding noise set to 0, if it reproduces `anchor`; NaN otherwise."""
+    size = jnp.abs(anchor) if cells.offset is None else jnp.abs(anchor) + jnp.abs(cells.offset)
+    noise = 64 * machine_eps(w) * jnp.max(weigh(cells.p > 0, size))
+    reach = expand(jnp.max(jnp.abs(cells.x), axis=0), w) * jnp.abs(w)
+    w = jnp.where(reach <= noise, 0, w)
+    miss = jnp.max(weigh(cells.p > 0, jnp.abs(cells.predictor(family, w) - anchor)))
+    return jnp.where(miss <= noise, w, jnp.nan)

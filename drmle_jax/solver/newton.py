@@ -1,0 +1,142 @@
+"""The optimality conditions of the whole programme, and their Newton direction.
+
+The outer simplex weighs the cells' losses t, each cell's shape supplies its worst mean mu, and
+sum_c q_c x_c (grad Psi(lambda_c) - mu_c) = 0 ties them to w. Everything but w is eliminated cell by
+cell, which leaves one positive semidefinite system of the order of w.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from drmle_jax.families import Family
+from drmle_jax.nominal.cells import Cells
+from drmle_jax.numerics.arrays import cell_apply, cell_dot, cell_outer, cell_sum, weigh
+from drmle_jax.numerics.linalg import apply, factorise, gram, transpose_apply
+from drmle_jax.solver.pairs import Pair
+from drmle_jax.solver.simplex import Simplex, SimplexPoint, SimplexResiduals
+
+
+class Point(NamedTuple):
+    """All unknowns, or a direction in them.
+
+    Where no start inside the family's domain is known, `lift` is added to offset + x w to get there, and
+    each step removes its share of it.
+    """
+
+    w: Array
+    outer: SimplexPoint
+    inner: Any
+    lift: Array | None
+
+
+class Residuals(NamedTuple):
+    """Left minus right in every equation except the complementary pairs."""
+
+    gradient: Array
+    outer: SimplexResiduals
+    inner: Any
+
+
+class Local(NamedTuple):
+    """The model and the residuals at a point."""
+
+    natural: Array
+    slope: Array
+    loss: Array
+    residuals: Residuals
+
+
+Direction = Callable[[Residuals, tuple[Array, ...]], tuple[Point, Array]]
+"""From the residuals and those of the pairs, to the Newton direction and its change in lambda."""
+
+
+class Problem(NamedTuple):
+    """One lane. `shape` is one of `shapes.Shape`."""
+
+    family: Family
+    cells: Cells
+    outer: Simplex
+    shape: Any
+
+    def q(self, point: Point) -> Array:
+        return self.outer.p * point.outer.ratio
+
+    def natural(self, w: Array, lift: Array | None) -> Array:
+        predictor = self.cells.predictor(self.family, w)
+        return predictor if lift is None else predictor + lift
+
+    def pairs(self, point: Point) -> tuple[Pair, ...]:
+        """The outer pairs, then the cells' own, each weighted by its cell's q."""
+        q = self.q(point)
+        inner = [pair._replace(weight=weigh(q, pair.weight)) for pair in self.shape.pairs(point.inner)]
+        return (*self.outer.pairs(point.outer), *inner)
+
+    def cell_gap(self, inner: Any) -> Array:
+        """How far each cell's worst loss may be above the loss at its current mean."""
+        return jnp.asarray(sum(cell_sum(pair.gap()) for pair in self.shape.pairs(inner)))
+
+    def advance(self, point: Point, direction: Point, length: Array) -> Point:
+        return Point(
+            w=point.w + length * direction.w,
+            outer=self.outer.advance(point.outer, direction.outer, length),
+            inner=self.shape.advance(point.inner, direction.inner, length),
+            lift=None if point.lift is None else (1 - length) * point.lift,
+        )
+
+    def evaluate(self, point: Point) -> Local:
+        family, cells = self.family, self.cells
+        natural, mean = self.natural(point.w, point.lift), self.shape.mean(family, point.inner)
+        slope, loss = family.mean(natural) - mean, cells.loss(family, natural, mean)
+        residuals = Residuals(
+            gradient=transpose_apply(cells.x, weigh(self.q(point), slope)),
+            outer=self.outer.residuals(point.outer, loss + self.cell_gap(point.inner)),
+            inner=self.shape.residuals(family, point.inner, cells.displacement(natural)),
+        )
+        return Local(natural, slope, loss, residuals)
+
+    def infeasibility(self, point: Point, residuals: Residuals) -> Array:
+        """The residuals of the balls, in units of the loss."""
+        inner = self.shape.infeasibility(self.family, point.inner, residuals.inner)
+        return self.outer.infeasibility(point.outer, residuals.outer) + jnp.sum(self.q(point) * inner)
+
+    def linearise(self, point: Point, local: Local) -> Direction:
+        """Factor the Newton system once, for any number of right-hand sides."""
+        x, q, slope = self.cells.x, self.q(point), local.slope
+        displacement = self.cells.displacement(local.natural)
+        outer = self.outer.linearise(point.outer)
+        stiffness, respond = self.shape.linearise(self.family, point.inner)
+        curvature = self.family.covariance(local.natural) + stiffness
+
+        mobility, *removed = outer.parts()
+        matrix = gram(x, weigh(q, curvature) + weigh(mobility, cell_outer(slope, slope)))
+        diagonal = jnp.diagonal(matrix)
+        for part in removed:
+            column = transpose_apply(x, weigh(part, slope)).ravel()
+            matrix -= column[:, None] * column[None, :]
+        factor = factorise(matrix, diagonal)
+        inner_weights = [pair.weight for pair in self.shape.pairs(point.inner)]
+
+        def direction(residuals: Residuals, products: tuple[Array, ...]) -> tuple[Point, Array]:
+            outer_products, inner_products = products[:2], products[2:]
+            # First let the balls respond with w held still, then solve for w, then let them respond to it.
+            # A cell's loss moves by <slope, d lambda> + drift. Leaving out u'W d lambda, which vanishes
+            # with the gap, keeps the matrix symmetric.
+            _, d_mean = respond(residuals.inner, inner_products, jnp.zeros_like(slope))
+            closing = sum(cell_sum(w * r) for w, r in zip(inner_weights, inner_products, strict=True))
+            drift = -closing - cell_dot(displacement, d_mean)
+            d_slope, d_loss = -d_mean, drift
+            if point.lift is not None:
+                d_slope -= cell_apply(curvature, point.lift)
+                d_loss -= cell_dot(slope, point.lift)
+            d_q = self.outer.p * outer.respond(residuals.outer, outer_products, d_loss).ratio
+            d_w = -factor.solve(residuals.gradient + transpose_apply(x, weigh(q, d_slope) + weigh(d_q, slope)))
+
+            d_natural = apply(x, d_w) if point.lift is None else apply(x, d_w) - point.lift
+            d_outer = outer.respond(residuals.outer, outer_products, drift + cell_dot(slope, d_natural))
+            d_inner, _ = respond(residuals.inner, inner_products, d_natural)
+            return Point(d_w, d_outer, d_inner, None), d_natural
+
+        return direction

@@ -1,0 +1,69 @@
+"""The public entry to the solver."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from drmle_jax.ambiguity.marginal import Radius, as_single_radii
+from drmle_jax.ambiguity.worst_case import find_balls
+from drmle_jax.families import Family
+from drmle_jax.nominal.cells import Nominal, as_single
+from drmle_jax.numerics.arrays import Numbers, is_traced, with_shape
+from drmle_jax.solver.design import prepare
+from drmle_jax.solver.lane import Fit, Limits, solve_lane
+
+MAX_STEPS = 100
+
+
+def solve(
+    family: Family,
+    nominal: Nominal,
+    eps: Numbers | None = None,
+    rho: Numbers | None = None,
+    *,
+    shift: Numbers | None = None,
+    tol: float | Array | None = None,
+    max_steps: int | Array = MAX_STEPS,
+    init: Numbers | None = None,
+) -> Fit:
+    """The distributionally robust MLE (Theorem 3.3), with a certificate of optimality.
+
+        min over w of max over q in Q and mu_c in S_c of sum_c q_c (Psi(lambda_c) - <mu_c, lambda_c>)
+
+    where lambda = offset + x w, Q = {q: sum q (log(q/p) + rho) <= eps} and S_c = {mu: KL(mu||mu_c) <= rho_c}.
+    Zero radii give the MLE. Faulty values do not raise: check `converged` or `status`.
+
+    Args:
+        family: the exponential family.
+        nominal: the centre of the set. The fit has its dtype.
+        eps: the radius of the whole law, a number.
+        rho: the radius of each conditional law, a number or shape (C,).
+        shift: eps - min_eps(nominal, rho), in place of eps. It can never make the set empty.
+        tol: the largest gap, relative to max(1, |value|). By default 1e-8 in float64 and 3e-5 in float32.
+        max_steps: the limit on interior-point steps; most fits take 8 to 15.
+        init: a w to start from, shape (d, K). It is ignored if its lambda is outside the domain.
+    """
+    family, nominal = as_single(family, nominal)
+    radius, rho = as_single_radii(nominal, eps, rho, shift)
+    return _solve(family, nominal, radius, rho, as_limits(nominal, tol, max_steps), as_init(family, nominal, init))
+
+
+@jax.jit
+def _solve(family: Family, nominal: Nominal, radius: Radius, rho: Array, limits: Limits, init: Array | None) -> Fit:
+    design = prepare(family, nominal, init)
+    return solve_lane(family, design, find_balls(family, design.cells, rho), radius, limits)
+
+
+def as_limits(nominal: Nominal, tol: float | Array | None, max_steps: int | Array) -> Limits:
+    """The stopping rule, with the default tolerance of the nominal's dtype."""
+    dtype = nominal.p.dtype
+    tol = (1e-8 if dtype == jnp.float64 else 3e-5) if tol is None else tol
+    if not is_traced(tol, max_steps) and not (tol > 0 and max_steps >= 0):
+        raise ValueError(f"tol must be positive and max_steps at least 0, but they are {tol} and {max_steps}.")
+    return Limits(jnp.asarray(tol, dtype), jnp.asarray(max_steps, jnp.int32))
+
+
+def as_init(family: Family, nominal: Nominal, init: Numbers | None) -> Array | None:
+    """The user's start as an array."""
+    shape = (nominal.x.shape[-1], *family.shape_of_statistic)
+    return None if init is None else with_shape("init", init, shape, nominal.p.dtype)

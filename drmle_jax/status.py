@@ -1,0 +1,63 @@
+"""The outcome of one lane of a computation."""
+
+import enum
+
+import jax.numpy as jnp
+from jax import Array
+
+
+class Status(enum.IntEnum):
+    """What happened in a lane. Results hold these as int32; `Status(int(code)).message` explains one."""
+
+    CONVERGED = 0
+    MAX_STEPS = 1
+    STALLED = 2
+    NO_MINIMISER = 3
+    MODEL_OUTSIDE_DOMAIN = 4
+    EMPTY_SET = 5
+    NEGATIVE_RADIUS = 6
+    MEAN_OUTSIDE_DOMAIN = 7
+    INVALID_WEIGHTS = 8
+    NOT_FINITE = 9
+
+    @property
+    def message(self) -> str:
+        """The cause, and what to try."""
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Status.CONVERGED: "The value is within the tolerance of the optimum.",
+    Status.MAX_STEPS: "The step limit came before the tolerance. Raise max_steps.",
+    Status.STALLED: (
+        "Rounding stopped progress before the gap met the tolerance. Use float64, raise tol, "
+        "or drop nearly collinear columns."
+    ),
+    Status.NO_MINIMISER: (
+        "The risk keeps falling as w grows without bound, as with separated classes or a group whose "
+        "counts are all zero. Drop or merge the columns that single out those cells."
+    ),
+    Status.MODEL_OUTSIDE_DOMAIN: (
+        "The model's natural parameter is outside the family's domain in some cell, and a fit found no w "
+        "that brings it inside. Add an intercept column or an offset."
+    ),
+    Status.EMPTY_SET: "No law is within the radii: eps is below min_eps(nominal, rho). Raise eps, or pass shift.",
+    Status.NEGATIVE_RADIUS: "eps, shift and rho must be at least 0.",
+    Status.MEAN_OUTSIDE_DOMAIN: (
+        "A nominal mean, or a baseline, is not one that the family can have. Check y and the family."
+    ),
+    Status.INVALID_WEIGHTS: "The cell weights p must be at least 0, and not all 0.",
+    Status.NOT_FINITE: (
+        "An input holds NaN or infinity. Under jit or vmap, that is also how a nominal records bad data, "
+        "too few cells or a missing MLE: build it outside the trace to see the cause."
+    ),
+}
+
+
+def first_fault(*faults: tuple[Array, Status] | Array) -> Array:
+    """The first fault among status codes and (condition, status) pairs; CONVERGED if there is none."""
+    status = jnp.int32(Status.CONVERGED)
+    for fault in reversed(faults):
+        condition, code = fault if isinstance(fault, tuple) else (fault != Status.CONVERGED, fault)
+        status = jnp.where(condition, jnp.int32(code), status)
+    return status

@@ -1,0 +1,1 @@
+"""The studies and benchmarks. They use the library's public names only."""
