@@ -7,6 +7,7 @@ from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from drmle_jax.numerics.arrays import Numbers, as_float, expand
@@ -38,9 +39,14 @@ class Family(abc.ABC):
         """The shape of T(y)."""
 
     @property
+    def box(self) -> tuple[np.ndarray, np.ndarray]:
+        """Open lower and upper bounds on each coordinate of theta."""
+        return np.full(self.shape_of_statistic, -np.inf), np.full(self.shape_of_statistic, np.inf)
+
+    @property
     def is_unconstrained(self) -> bool:
         """Whether Psi is known to be finite everywhere."""
-        return False
+        return not np.isfinite(self.box).any()
 
     def psi(self, theta: Numbers) -> Array:
         """The log-partition function Psi(theta), shape (...). It is +inf outside the domain."""
@@ -171,8 +177,8 @@ class ScalarFamily(Family):
         return -math.inf, math.inf
 
     @property
-    def is_unconstrained(self) -> bool:
-        return self.domain == (-math.inf, math.inf)
+    def box(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self.domain[0]), np.array(self.domain[1])
 
     @abc.abstractmethod
     def mean_bounds(self, dtype: jnp.dtype) -> Array:

@@ -200,6 +200,10 @@ class CustomVector(_FromLogPartition):
     def shape_of_statistic(self) -> tuple[int, ...]:
         return (len(self.bounds[0]),)
 
+    @property
+    def box(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self.bounds[0]), np.array(self.bounds[1])
+
     def contains(self, mean: Array) -> Array:
         return jnp.all(jnp.isfinite(self._natural(mean)), axis=-1)
 

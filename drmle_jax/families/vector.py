@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.special import ndtr
 
@@ -22,10 +23,6 @@ class Categorical(Family):
     @property
     def shape_of_statistic(self) -> tuple[int, ...]:
         return (self.classes - 1,)
-
-    @property
-    def is_unconstrained(self) -> bool:
-        return True
 
     def masses(self, mean: Array) -> Array:
         """The probabilities of all classes, shape (..., classes). The last is what `mean` leaves over."""
@@ -106,6 +103,10 @@ class GaussianMeanVariance(Family):
     @property
     def shape_of_statistic(self) -> tuple[int, ...]:
         return (2,)
+
+    @property
+    def box(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array([-np.inf, -np.inf]), np.array([np.inf, 0])
 
     def statistic(self, y: Numbers) -> Array:
         y = as_float(y)

@@ -68,6 +68,11 @@ def cell_apply(matrix: Array, vector: Array) -> Array:
     return matrix * vector if vector.ndim == 1 else jnp.sum(matrix * vector[:, None, :], axis=2)
 
 
+def cell_diagonal(entries: Array) -> Array:
+    """Each cell's diagonal matrix, shape (C,) or (C, K, K)."""
+    return entries if entries.ndim == 1 else entries[:, :, None] * jnp.eye(entries.shape[1], dtype=entries.dtype)[None]
+
+
 def cell_all(flags: Array) -> Array:
     """Whether every entry of a cell is true, shape (C,)."""
     return jnp.all(flags, axis=tuple(range(1, flags.ndim)))

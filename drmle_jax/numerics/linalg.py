@@ -57,6 +57,16 @@ def factorise(matrix: Array, diagonal: Array | None = None) -> Factor:
     return Factor(lower * jax.lax.rsqrt(pivots)[:, None] * scale[None, :])
 
 
+def back_substitute(upper: Array, rhs: Array) -> Array:
+    """The solution of an upper triangular (n, n) system, for a right-hand side of shape (n,) or (n, K)."""
+
+    def settle(k: Array, solution: Array) -> Array:
+        j = len(upper) - 1 - k
+        return solution.at[j].set((rhs[j] - matmul(upper[j], solution)) / upper[j, j])
+
+    return jax.lax.fori_loop(0, len(upper), settle, jnp.zeros_like(rhs))
+
+
 def gram(x: Array, weights: Array) -> Array:
     """sum_c x_c x_c' (Kronecker) weights_c, for x (C, d) and weights (C,) or (C, K, K): (dK, dK)."""
     cells, columns = x.shape

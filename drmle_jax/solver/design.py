@@ -8,8 +8,8 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, clean
-from drmle_jax.numerics.arrays import cell_apply, expand, machine_eps, select, weigh
-from drmle_jax.numerics.linalg import apply, factorise, gram, matmul, transpose_apply
+from drmle_jax.numerics.arrays import cell_apply, cell_sum, expand, machine_eps, select, weigh
+from drmle_jax.numerics.linalg import apply, back_substitute, factorise, gram, matmul, transpose_apply
 from drmle_jax.numerics.whitening import whitening
 from drmle_jax.solver.separation import separable_cells
 
@@ -69,13 +69,17 @@ def prepare(family: Family, nominal: Nominal, init: Array | None) -> Design:
     inside = risks[best] < jnp.inf
     start = jnp.where(inside, starts[best], projected[0])
     lift = weigh(~inside & (cells.p > 0), pooled - white.predictor(family, start))
+    collapsed = _collapsed(family, cells, matmul(basis, projected[1]), anchor)
+    whitened = white.x
+    if not family.is_unconstrained:
+        basis, whitened, start = _balance(family, white, basis, start)
     return Design(
         cells=cells,
         basis=basis,
-        whitened=white.x,
+        whitened=whitened,
         start=start,
         lift=None if family.is_unconstrained else lift,
-        collapsed=_collapsed(family, cells, matmul(basis, projected[1]), anchor),
+        collapsed=jnp.where(risks[2] < jnp.inf, collapsed, jnp.nan),
         separable=separable_cells(family, white),
     )
 
@@ -93,6 +97,19 @@ def _least_squares(family: Family, cells: Cells) -> Array:
     weights = weigh(cells.p, family.covariance(natural))
     target = natural if cells.offset is None else natural - cells.offset
     return factorise(gram(cells.x, weights)).solve(transpose_apply(cells.x, cell_apply(weights, target)))
+
+
+def _balance(family: Family, white: Cells, basis: Array, start: Array) -> tuple[Array, Array, Array]:
+    """The basis, design and start in coordinates that take out half of the spread in the cells' curvature.
+
+    Next to a bound on theta the curvature grows as a power of the mean, and can span more orders of
+    magnitude between cells than one factorisation resolves.
+    """
+    covariance = family.covariance(_interior_natural(family, white.mean))
+    size = jnp.sqrt(cell_sum(jnp.abs(covariance))) * (white.p > 0)
+    matrix = gram(white.x, size / jnp.sum(size))
+    change = factorise(matrix).root.T
+    return matmul(basis, change), matmul(white.x, change), back_substitute(change, start)
 
 
 def _collapsed(family: Family, cells: Cells, w: Array, anchor: Array) -> Array:

@@ -2,20 +2,25 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.ambiguity.marginal import Radius
 from drmle_jax.ambiguity.worst_case import Balls, worst_law
 from drmle_jax.families import Family
-from drmle_jax.numerics.arrays import cell_apply, cell_dot, machine_eps, nan_unless
+from drmle_jax.numerics.arrays import machine_eps, nan_unless
 from drmle_jax.numerics.linalg import matmul
+from drmle_jax.solver.certificate import possible_gain
 from drmle_jax.solver.design import Design
-from drmle_jax.solver.loop import InteriorPoint
+from drmle_jax.solver.loop import InteriorPoint, OptStep, State
 from drmle_jax.solver.newton import Point, Problem
 from drmle_jax.solver.shapes import shape_of
 from drmle_jax.solver.simplex import Simplex
+from drmle_jax.solver.walls import WallPoint, domain_walls
 from drmle_jax.status import Status, first_fault
+
+_MAX_ATTEMPTS = 12
 
 
 class Fit(NamedTuple):
@@ -53,41 +58,78 @@ class Limits(NamedTuple):
     max_steps: Array
 
 
+class _Attempt(NamedTuple):
+    step: OptStep
+    fit: Fit
+    count: Array
+
+
 def solve_lane(family: Family, design: Design, balls: Balls, radius: Radius, limits: Limits) -> Fit:
     """Solve Theorem 3.3 for one design and one pair of radii."""
     shift, status = balls.shift(radius)
-    cells = design.cells
+    problem = pose(family, design, balls, shift)
+    start, scale = _start(problem, design)
+    solver = InteriorPoint(problem, limits.tol / 10, jnp.where(status == Status.CONVERGED, limits.max_steps, 0))
+
+    def judge(step: OptStep) -> Fit:
+        return _judge(problem, design, balls, shift, limits.tol, *step)
+
+    def attempt(last: _Attempt) -> _Attempt:
+        point, state = step = solver.run(last.step)
+        fit = judge(step)
+        # Where the worst law is not unique, it may still drift after w has settled. Counting the
+        # certificate's gap as infeasibility makes every other step a centring one, which settles it too.
+        retry = (state.error <= 1) & ~fit.converged & (last.count < _MAX_ATTEMPTS)
+        infeasibility = jnp.where(last.count % 2 == 0, fit.gap, state.infeasibility)
+        state = state._replace(error=jnp.where(retry, jnp.inf, state.error), infeasibility=infeasibility)
+        return _Attempt(OptStep(point, state), fit, last.count + 1)
+
+    first = OptStep(start, solver.init_state(start))
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(judge, first))
+    (point, state), fit, _ = jax.lax.while_loop(
+        lambda last: (last.count == 0) | solver.unfinished(last.step.state), attempt, _Attempt(first, blank, jnp.int32(0))
+    )
+    status = first_fault(status, fit.status)
+    valid = status == Status.CONVERGED
+    status = first_fault(
+        status,
+        (jnp.any(design.separable & ~_idle(problem, point, scale)), Status.NO_MINIMISER),
+        (~fit.converged & (state.iter_num >= limits.max_steps), Status.MAX_STEPS),
+        (~fit.converged, Status.STALLED),
+    )
+    return nan_unless(valid, fit._replace(converged=status == Status.CONVERGED, status=status))
+
+
+def pose(family: Family, design: Design, balls: Balls, shift: Array) -> Problem:
+    """The optimality conditions, in the loop's coordinates."""
+    cells = design.cells._replace(x=design.whitened)
     outer = Simplex.around(jnp.exp(balls.centre.log_p), shift)
-    problem = Problem(family, cells._replace(x=design.whitened), outer, shape_of(balls.conditional))
-    start, scale = _start(problem, design, balls.conditional.rho)
-    max_steps = jnp.where(status == Status.CONVERGED, limits.max_steps, 0)
-    point, (state, (q, mean, risk, gain), _) = InteriorPoint(problem, limits.tol / 10, max_steps).run(start)
+    walls = domain_walls(family, (cells.p > 0).astype(cells.p.dtype))
+    return Problem(family, cells, outer, shape_of(balls.conditional), walls)
+
+
+def _judge(problem: Problem, design: Design, balls: Balls, shift: Array, tol: Array, point: Point, state: State) -> Fit:
+    """The fit at a point. `converged` says only whether the gap is within `tol`."""
+    family, cells = problem.family, design.cells
+    q, mean = problem.outer.feasible(point.outer), problem.shape.feasible_mean(family, point.inner)
+    natural = problem.natural(point.w, None)
+    risk = jnp.sum(q * cells.loss(family, natural, mean))
 
     # The loop ends near the baseline, never on it. Return the baseline itself if it is as good.
-    anchor = jnp.zeros_like(mean) if cells.baseline is None else cells.baseline
+    anchor = cells.pad(family, jnp.zeros_like(mean) if cells.baseline is None else cells.baseline)
     anchor_risk = jnp.max(cells.loss(family, anchor, mean), where=cells.p > 0, initial=-jnp.inf)
     margin = state.gap + state.infeasibility + 4 * machine_eps(q) * jnp.abs(risk)
     collapses = (anchor_risk <= risk + margin) & (state.error <= 1) & jnp.all(jnp.isfinite(design.collapsed))
     w = jnp.where(collapses, design.collapsed, matmul(design.basis, point.w))
-    natural = jnp.where(collapses, cells.pad(family, anchor), cells.predictor(family, w))
-    worst = worst_law(family, cells, balls, shift, natural)
 
-    gap = jnp.abs(worst.value - risk) + jnp.abs(gain)
-    certified = gap <= limits.tol * jnp.maximum(1, jnp.abs(worst.value))
-    status = first_fault(status, worst.status)
-    valid = status == Status.CONVERGED
-    status = first_fault(
-        status,
-        (~collapses & jnp.any(design.separable & ~_idle(problem, point, scale)), Status.NO_MINIMISER),
-        (~certified & (state.error > 1), Status.MAX_STEPS),
-        (~certified, Status.STALLED),
-    )
-    converged = status == Status.CONVERGED
-    fit = Fit(w, worst.value, gap, converged, status, state.iter_num, worst.alpha, worst.beta, worst.gamma, q, mean)
-    return nan_unless(valid, fit)
+    worst = worst_law(family, cells, balls, shift, jnp.where(collapses, anchor, cells.predictor(family, w)))
+    gain = possible_gain(problem, point, jnp.where(collapses, anchor, natural), q, mean)
+    gap = jnp.abs(worst.value - jnp.where(collapses, anchor_risk, risk)) + gain
+    within = gap <= tol * jnp.maximum(1, jnp.abs(worst.value))
+    return Fit(w, worst.value, gap, within, worst.status, state.iter_num, worst.alpha, worst.beta, worst.gamma, q, mean)
 
 
-def _start(problem: Problem, design: Design, rho: Array) -> tuple[Point, Array]:
+def _start(problem: Problem, design: Design) -> tuple[Point, Array]:
     """The centre of every ball, and the size of the loss that the loop has to resolve."""
     family, cells, p = problem.family, problem.cells, problem.outer.p
     natural = problem.natural(design.start, design.lift)
@@ -95,11 +137,14 @@ def _start(problem: Problem, design: Design, rho: Array) -> tuple[Point, Array]:
     loss = cells.loss(family, natural, cells.mean)
     spread = jnp.sqrt(jnp.sum(p * (loss - jnp.sum(p * loss)) ** 2))
     misfit = family.kl_from_mean(cells.mean, natural)
-    width = jnp.sqrt(2 * rho * jnp.abs(cell_dot(displacement, cell_apply(family.covariance(natural), displacement))))
-    scale = spread + jnp.sum(p * (jnp.where(jnp.isfinite(misfit), misfit, 1) + width)) + 0.01
+    width = problem.shape.premium(family, displacement)
+    scale = spread + jnp.sum(p * (jnp.where(jnp.isfinite(misfit), misfit, 1) + width))
+    scale += 1e-6 + 100 * machine_eps(p) * jnp.sum(p * jnp.abs(loss))
     inner = problem.shape.start(family, displacement, scale)
     loss = cells.loss(family, natural, problem.shape.mean(family, inner)) + problem.cell_gap(inner)
-    return Point(design.start, problem.outer.start(loss, scale), inner, design.lift), scale
+    slack = problem.walls and problem.walls.distance(natural)
+    walls = None if slack is None else WallPoint(slack, scale / slack)
+    return Point(design.start, problem.outer.start(loss, scale), inner, walls, design.lift), scale
 
 
 def _idle(problem: Problem, point: Point, scale: Array) -> Array:

@@ -8,20 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import cell_apply, cell_dot, machine_eps, select
+from drmle_jax.numerics.arrays import cell_apply, cell_dot, cell_sum, machine_eps, select
 from drmle_jax.numerics.roots import backtrack
-from drmle_jax.solver.certificate import Bound, certify
 from drmle_jax.solver.newton import Local, Point, Problem
-from drmle_jax.solver.pairs import fastest_fall
+from drmle_jax.solver.pairs import fastest_fall, step_along
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "JAXopt is no longer maintained", DeprecationWarning)
     from jaxopt.base import IterativeSolver, OptStep
 
-_TO_BOUNDARY = 0.99
 _LEAST_CENTRING = 1e-3
+_NEAREST, _FARTHEST = 0.001, 0.1
 _ROUNDING_ULPS = 4
-_MAX_ATTEMPTS = 12
 
 
 class State(NamedTuple):
@@ -32,14 +30,6 @@ class State(NamedTuple):
     gap: Array
     infeasibility: Array
     local: Local
-
-
-class Certified(NamedTuple):
-    """The last state, with the lower bound that its point proves."""
-
-    state: State
-    bound: Bound
-    attempts: Array
 
 
 @dataclasses.dataclass(eq=False)
@@ -56,9 +46,12 @@ class InteriorPoint(IterativeSolver):
     tol = 1.0
 
     def init_state(self, init_params: Point) -> State:
-        local = self.problem.evaluate(init_params)
-        infeasibility = self.problem.infeasibility(init_params, local.residuals)
-        error = jnp.where(jnp.isfinite(infeasibility), jnp.inf, jnp.nan).astype(infeasibility.dtype)
+        local, q = self.problem.evaluate(init_params), self.problem.q(init_params)
+        # Residuals at the level of the rounding in lambda cannot be removed, and must not hold the gap open.
+        sizes = jnp.abs(local.loss) + cell_sum(jnp.abs(local.slope)) * jnp.max(jnp.abs(local.natural))
+        rounding = _ROUNDING_ULPS * machine_eps(q) * jnp.sum(q * sizes)
+        infeasibility = jnp.maximum(self.problem.infeasibility(init_params, local.residuals) - rounding, 0)
+        error = jnp.where(jnp.isfinite(infeasibility), jnp.inf, jnp.nan).astype(q.dtype)
         return State(jnp.int32(0), error, self._gap(init_params), infeasibility, local)
 
     def update(self, params: Point, state: State) -> OptStep:
@@ -69,7 +62,7 @@ class InteriorPoint(IterativeSolver):
         changes = problem.pairs(predictor)
         reach = 1 / jnp.maximum(1, fastest_fall(pairs, changes))
         gap = jnp.maximum(state.gap, jnp.finfo(state.gap.dtype).tiny)
-        predicted = self._gap(problem.advance(params, predictor, reach))
+        predicted = self._gap(step_along(params._replace(lift=None), predictor, reach))
         centring = jnp.clip(jnp.maximum((predicted / gap) ** 2, 0.1 * state.infeasibility / gap), _LEAST_CENTRING, 1)
         weight = sum(jnp.sum(pair.weight * pair.share) for pair in pairs)
         tau = centring * state.gap / jnp.where(weight > 0, weight, 1)
@@ -83,64 +76,38 @@ class InteriorPoint(IterativeSolver):
         decrement = jnp.sum(q * cell_dot(d_natural, cell_apply(problem.family.covariance(local.natural), d_natural)))
 
         def trusted(length: Array) -> Array:
-            # Psi must stay near its quadratic model, and finite a little beyond the step.
-            length *= 1.25
+            # Psi may rise over its tangent by less than a Newton step gains, or by a part of the gap.
             step = length * d_natural
             rise = jnp.sum(q * problem.family.kl(local.natural, local.natural + step, step=step))
-            inner = problem.shape.advance(params.inner, direction.inner, length / 1.25)
-            return (rise <= 2 * length**2 * decrement + 1e-3) & problem.shape.admits(problem.family, inner)
+            return rise <= 0.8 * length * decrement + 0.25 * state.gap + self.target / 10
 
-        fall = fastest_fall(pairs, problem.pairs(direction))
-        length = backtrack(trusted, _TO_BOUNDARY / jnp.maximum(_TO_BOUNDARY, fall))
+        # The harder the predictor found its step, the farther the corrector stays from the boundary.
+        fraction = 1 - jnp.clip(centring, _NEAREST, _FARTHEST)
+        length = backtrack(trusted, fraction / jnp.maximum(fraction, fastest_fall(pairs, problem.pairs(direction))))
         moved = problem.advance(params, direction, length)
         new = self.init_state(moved)
         error = jnp.where(length > 0, self._error(moved, new, decrement, state.gap), jnp.nan)
         kept = select(jnp.isnan(error), params, moved)
         return OptStep(kept, new._replace(iter_num=state.iter_num + 1, error=error))
 
-    def run(self, init_params: Point, *args: Any, **kwargs: Any) -> OptStep:
-        """Iterate until the stopping rule holds and the certificate agrees. The state is a `Certified`.
+    def run(self, init_params: Point | OptStep, *args: Any, **kwargs: Any) -> OptStep:
+        """Iterate from a point, or resume from an `OptStep`.
 
-        jaxopt's own driver has no place for the certificate, and unrolls a step, doubling the compile time.
+        jaxopt's own driver cannot resume, and unrolls the first step, which doubles the compile time.
         """
+        start = init_params if isinstance(init_params, OptStep) else OptStep(init_params, self.init_state(init_params))
+        return jax.lax.while_loop(lambda step: self.unfinished(step.state), lambda step: self.update(*step), start)
 
-        def unfinished(step: OptStep) -> Array:
-            return (step.state.error > self.tol) & (step.state.iter_num < self.maxiter)
-
-        def attempt(last: OptStep) -> OptStep:
-            point, state = jax.lax.while_loop(
-                unfinished, lambda step: self.update(*step), OptStep(last.params, last.state.state)
-            )
-            bound = certify(self.problem, point)
-            # Where the worst law is not unique it may still be drifting after w has settled. Counting what
-            # that costs as infeasibility makes the next step a centring one, which settles it too.
-            loose = (state.error <= self.tol) & (bound.gain > 5 * self._allowed(point, state)[0])
-            retry = loose & (last.state.attempts < _MAX_ATTEMPTS) & (state.iter_num < self.maxiter)
-            state = state._replace(
-                error=jnp.where(retry, jnp.inf, state.error),
-                infeasibility=state.infeasibility + jnp.where(retry, bound.gain, 0),
-            )
-            return OptStep(point, Certified(state, bound, last.state.attempts + 1))
-
-        def again(step: OptStep) -> Array:
-            return (step.state.attempts == 0) | unfinished(OptStep(step.params, step.state.state))
-
-        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(certify, self.problem, init_params))
-        start = Certified(self.init_state(init_params), blank, jnp.int32(0))
-        return jax.lax.while_loop(again, attempt, OptStep(init_params, start))
+    def unfinished(self, state: State) -> Array:
+        return (state.error > self.tol) & (state.iter_num < self.maxiter)
 
     def _gap(self, point: Point) -> Array:
         return jnp.asarray(sum(jnp.sum(pair.gap()) for pair in self.problem.pairs(point)))
 
-    def _allowed(self, point: Point, state: State) -> tuple[Array, Array]:
-        """The gap to aim for, and the rounding of the value, below which no gap can be told from 0."""
-        q, local = self.problem.q(point), state.local
-        sizes = jnp.abs(local.loss) + cell_dot(jnp.abs(local.slope), jnp.abs(local.natural))
-        rounding = _ROUNDING_ULPS * machine_eps(q) * jnp.sum(q * sizes)
-        return jnp.maximum(self.target * jnp.maximum(1, jnp.abs(jnp.sum(q * local.loss))), rounding), rounding
-
     def _error(self, point: Point, state: State, decrement: Array, last_gap: Array) -> Array:
-        allowed, rounding = self._allowed(point, state)
+        q, loss = self.problem.q(point), state.local.loss
+        rounding = _ROUNDING_ULPS * machine_eps(q) * jnp.sum(q * jnp.abs(loss))
+        allowed = jnp.maximum(self.target * jnp.maximum(1, jnp.abs(jnp.sum(q * loss))), rounding)
         # The step is judged absolutely, so that large counts in some cells do not hide error in others.
         settled = jnp.maximum(jnp.maximum(self.target, last_gap), rounding)
         return jnp.maximum((state.gap + state.infeasibility) / allowed, decrement / settled)

@@ -13,10 +13,11 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
-from drmle_jax.numerics.arrays import cell_apply, cell_dot, cell_outer, cell_sum, weigh
+from drmle_jax.numerics.arrays import cell_apply, cell_diagonal, cell_dot, cell_outer, cell_sum, weigh
 from drmle_jax.numerics.linalg import apply, factorise, gram, transpose_apply
-from drmle_jax.solver.pairs import Pair
+from drmle_jax.solver.pairs import Pair, step_along
 from drmle_jax.solver.simplex import Simplex, SimplexPoint, SimplexResiduals
+from drmle_jax.solver.walls import WallPoint, Walls
 
 
 class Point(NamedTuple):
@@ -29,6 +30,7 @@ class Point(NamedTuple):
     w: Array
     outer: SimplexPoint
     inner: Any
+    walls: WallPoint | None
     lift: Array | None
 
 
@@ -38,6 +40,7 @@ class Residuals(NamedTuple):
     gradient: Array
     outer: SimplexResiduals
     inner: Any
+    walls: Array | None
 
 
 class Local(NamedTuple):
@@ -60,6 +63,7 @@ class Problem(NamedTuple):
     cells: Cells
     outer: Simplex
     shape: Any
+    walls: Walls | None
 
     def q(self, point: Point) -> Array:
         return self.outer.p * point.outer.ratio
@@ -69,10 +73,11 @@ class Problem(NamedTuple):
         return predictor if lift is None else predictor + lift
 
     def pairs(self, point: Point) -> tuple[Pair, ...]:
-        """The outer pairs, then the cells' own, each weighted by its cell's q."""
+        """The outer pairs, then the cells' own, each weighted by its cell's q, then the walls'."""
         q = self.q(point)
         inner = [pair._replace(weight=weigh(q, pair.weight)) for pair in self.shape.pairs(point.inner)]
-        return (*self.outer.pairs(point.outer), *inner)
+        walls = self.walls.pairs(point.walls) if self.walls and point.walls else ()
+        return (*self.outer.pairs(point.outer), *inner, *walls)
 
     def cell_gap(self, inner: Any) -> Array:
         """How far each cell's worst loss may be above the loss at its current mean."""
@@ -82,7 +87,8 @@ class Problem(NamedTuple):
         return Point(
             w=point.w + length * direction.w,
             outer=self.outer.advance(point.outer, direction.outer, length),
-            inner=self.shape.advance(point.inner, direction.inner, length),
+            inner=self.shape.advance(self.family, point.inner, direction.inner, length),
+            walls=step_along(point.walls, direction.walls, length),
             lift=None if point.lift is None else (1 - length) * point.lift,
         )
 
@@ -90,10 +96,15 @@ class Problem(NamedTuple):
         family, cells = self.family, self.cells
         natural, mean = self.natural(point.w, point.lift), self.shape.mean(family, point.inner)
         slope, loss = family.mean(natural) - mean, cells.loss(family, natural, mean)
+        pull, walls = weigh(self.q(point), slope), None
+        if self.walls and point.walls:
+            pull += self.walls.gradient(point.walls.force)
+            walls = point.walls.slack - self.walls.distance(natural)
         residuals = Residuals(
-            gradient=transpose_apply(cells.x, weigh(self.q(point), slope)),
+            gradient=transpose_apply(cells.x, pull),
             outer=self.outer.residuals(point.outer, loss + self.cell_gap(point.inner)),
             inner=self.shape.residuals(family, point.inner, cells.displacement(natural)),
+            walls=walls,
         )
         return Local(natural, slope, loss, residuals)
 
@@ -108,10 +119,12 @@ class Problem(NamedTuple):
         displacement = self.cells.displacement(local.natural)
         outer = self.outer.linearise(point.outer)
         stiffness, respond = self.shape.linearise(self.family, point.inner)
-        curvature = self.family.covariance(local.natural) + stiffness
+        curvature = weigh(q, self.family.covariance(local.natural) + stiffness)
+        if self.walls and point.walls:
+            curvature += cell_diagonal(self.walls.stiffness(point.walls))
 
         mobility, *removed = outer.parts()
-        matrix = gram(x, weigh(q, curvature) + weigh(mobility, cell_outer(slope, slope)))
+        matrix = gram(x, curvature + weigh(mobility, cell_outer(slope, slope)))
         diagonal = jnp.diagonal(matrix)
         for part in removed:
             column = transpose_apply(x, weigh(part, slope)).ravel()
@@ -120,23 +133,31 @@ class Problem(NamedTuple):
         inner_weights = [pair.weight for pair in self.shape.pairs(point.inner)]
 
         def direction(residuals: Residuals, products: tuple[Array, ...]) -> tuple[Point, Array]:
-            outer_products, inner_products = products[:2], products[2:]
+            outer_products, inner_products = products[:2], products[2 : 2 + len(inner_weights)]
+
+            def walls_respond(change: Array) -> WallPoint | None:
+                if self.walls and point.walls and residuals.walls is not None:
+                    return self.walls.respond(point.walls, residuals.walls, products[-1], change)
+                return None
+
             # First let the balls respond with w held still, then solve for w, then let them respond to it.
             # A cell's loss moves by <slope, d lambda> + drift. Leaving out u'W d lambda, which vanishes
             # with the gap, keeps the matrix symmetric.
             _, d_mean = respond(residuals.inner, inner_products, jnp.zeros_like(slope))
             closing = sum(cell_sum(w * r) for w, r in zip(inner_weights, inner_products, strict=True))
             drift = -closing - cell_dot(displacement, d_mean)
-            d_slope, d_loss = -d_mean, drift
+            d_pull, d_loss = -weigh(q, d_mean), drift
+            if self.walls and (held := walls_respond(jnp.zeros_like(slope))):
+                d_pull += self.walls.gradient(held.force)
             if point.lift is not None:
-                d_slope -= cell_apply(curvature, point.lift)
+                d_pull -= cell_apply(curvature, point.lift)
                 d_loss -= cell_dot(slope, point.lift)
             d_q = self.outer.p * outer.respond(residuals.outer, outer_products, d_loss).ratio
-            d_w = -factor.solve(residuals.gradient + transpose_apply(x, weigh(q, d_slope) + weigh(d_q, slope)))
+            d_w = -factor.solve(residuals.gradient + transpose_apply(x, d_pull + weigh(d_q, slope)))
 
             d_natural = apply(x, d_w) if point.lift is None else apply(x, d_w) - point.lift
             d_outer = outer.respond(residuals.outer, outer_products, drift + cell_dot(slope, d_natural))
             d_inner, _ = respond(residuals.inner, inner_products, d_natural)
-            return Point(d_w, d_outer, d_inner, None), d_natural
+            return Point(d_w, d_outer, d_inner, walls_respond(d_natural), None), d_natural
 
         return direction

@@ -1,20 +1,21 @@
 """The three shapes of conditional ball, as the interior-point loop sees them.
 
 A shape holds the optimality conditions of max -<mu, u> over each cell's ball, where u is the model's
-displacement. `linearise` returns a positive semidefinite W, with d mu = -W d u + (terms in the residuals),
+displacement. `premium` is roughly what the ball adds to each cell's loss. `linearise` returns a positive semidefinite W, with d mu = -W d u + (terms in the residuals),
 and a function from (residuals, products, d u) to the direction and d mu.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.ambiguity.conditional import Ball, IntervalBall, SimplexBall
 from drmle_jax.families import Family
 from drmle_jax.families.vector import Categorical
-from drmle_jax.numerics.arrays import cell_apply, cell_dot, cell_outer, machine_eps, select, weigh
+from drmle_jax.numerics.arrays import cell_apply, cell_dot, cell_outer, machine_eps, select, total, weigh
 from drmle_jax.solver.pairs import Pair, step_along
 from drmle_jax.solver.simplex import Simplex, SimplexPoint, SimplexResiduals
 
@@ -40,6 +41,9 @@ class Interval(NamedTuple):
         half, tilt = jnp.full_like(displacement, 0.5), self.width * displacement
         return IntervalPoint(half, half, jnp.maximum(-tilt, 0) + scale, jnp.maximum(tilt, 0) + scale)
 
+    def premium(self, family: Family, displacement: Array) -> Array:
+        return self.width * jnp.abs(displacement) / 2
+
     def mean(self, family: Family, point: IntervalPoint) -> Array:
         return self.lower + point.upper_share * self.width
 
@@ -59,11 +63,8 @@ class Interval(NamedTuple):
     def infeasibility(self, family: Family, point: IntervalPoint, residuals: Array) -> Array:
         return jnp.abs(residuals) * jnp.minimum(point.lower_share, point.upper_share)
 
-    def advance(self, point: IntervalPoint, direction: IntervalPoint, length: Array) -> IntervalPoint:
+    def advance(self, family: Family, point: IntervalPoint, direction: IntervalPoint, length: Array) -> IntervalPoint:
         return step_along(point, direction, length)
-
-    def admits(self, family: Family, point: IntervalPoint) -> Array | bool:
-        return True
 
     def linearise(self, family: Family, point: IntervalPoint) -> tuple[Array, Response]:
         live = self.width > 0
@@ -88,6 +89,11 @@ class Classes(NamedTuple):
     def start(self, family: Family, displacement: Array, scale: Array) -> SimplexPoint:
         return self.simplex.start(_gains(family, displacement), scale)
 
+    def premium(self, family: Family, displacement: Array) -> Array:
+        p, gains = self.simplex.p, _gains(family, displacement)
+        variance = total(p * (gains - total(p * gains)) ** 2)
+        return jnp.where(self.simplex.live, jnp.sqrt(2 * self.simplex.radius * variance), 0)[:, 0]
+
     def mean(self, family: Family, point: SimplexPoint) -> Array:
         return (self.simplex.p * point.ratio)[:, :-1]
 
@@ -103,11 +109,8 @@ class Classes(NamedTuple):
     def infeasibility(self, family: Family, point: SimplexPoint, residuals: SimplexResiduals) -> Array:
         return self.simplex.infeasibility(point, residuals)
 
-    def advance(self, point: SimplexPoint, direction: SimplexPoint, length: Array) -> SimplexPoint:
+    def advance(self, family: Family, point: SimplexPoint, direction: SimplexPoint, length: Array) -> SimplexPoint:
         return self.simplex.advance(point, direction, length)
-
-    def admits(self, family: Family, point: SimplexPoint) -> Array | bool:
-        return True
 
     def linearise(self, family: Family, point: SimplexPoint) -> tuple[Array, Response]:
         linear = self.simplex.linearise(point)
@@ -143,9 +146,12 @@ class Smooth(NamedTuple):
     live: Array
 
     def start(self, family: Family, displacement: Array, scale: Array) -> SmoothPoint:
-        variance = cell_dot(displacement, cell_apply(family.covariance(self.natural), displacement))
-        price = scale / jnp.minimum(1, jnp.sqrt(2 * self.rho)) + jnp.sqrt(jnp.abs(variance) / self.rho)
+        price = scale / jnp.minimum(1, jnp.sqrt(2 * self.rho)) + self.premium(family, displacement) / self.rho
         return SmoothPoint(jnp.zeros_like(displacement), price, self.rho)
+
+    def premium(self, family: Family, displacement: Array) -> Array:
+        variance = cell_dot(displacement, cell_apply(family.covariance(self.natural), displacement))
+        return self.live * jnp.sqrt(2 * self.rho * jnp.abs(variance))
 
     def mean(self, family: Family, point: SmoothPoint) -> Array:
         return select(self.live, family.mean(self.natural + point.step), self.centre)
@@ -167,11 +173,19 @@ class Smooth(NamedTuple):
         variance = cell_dot(balance, cell_apply(family.covariance(self.natural + point.step), balance))
         return jnp.sqrt(self.rho * jnp.abs(variance)) + point.price * jnp.abs(divergence)
 
-    def advance(self, point: SmoothPoint, direction: SmoothPoint, length: Array) -> SmoothPoint:
-        return step_along(point, direction, length)
+    def advance(self, family: Family, point: SmoothPoint, direction: SmoothPoint, length: Array) -> SmoothPoint:
+        # A cell whose law overshoots its ball is pulled back on its own, keeping both of its products,
+        # so that it does not shorten the step of all the others.
+        def outside(point: SmoothPoint) -> Array:
+            return ~(self._divergence(family, point) <= 4 * self.rho) & (point.room > 0) & jnp.isfinite(point.price)
 
-    def admits(self, family: Family, point: SmoothPoint) -> Array | bool:
-        return jnp.all(self._divergence(family, point) <= 4 * self.rho)
+        def pull_back(state: tuple[SmoothPoint, Array]) -> tuple[SmoothPoint, Array]:
+            point, factor = state[0], jnp.where(state[1], 0.7, 1).astype(self.rho.dtype)
+            point = SmoothPoint(weigh(factor, point.step), point.price / factor, point.room * factor)
+            return point, outside(point)
+
+        moved = step_along(point, direction, length)
+        return jax.lax.while_loop(lambda state: jnp.any(state[1]), pull_back, (moved, outside(moved)))[0]
 
     def linearise(self, family: Family, point: SmoothPoint) -> tuple[Array, Response]:
         covariance = weigh(self.live, family.covariance(self.natural + point.step))
