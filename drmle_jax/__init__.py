@@ -1,6 +1,6 @@
 """Distributionally robust maximum likelihood for exponential families, in JAX."""
 
-from drmle_jax import families
+from drmle_jax import consistency, families, kltv, theory
 from drmle_jax.ambiguity.marginal import min_eps, robust_mean
 from drmle_jax.ambiguity.worst_case import WorstCase, dual_objective, worst_case
 from drmle_jax.batching.score import score
@@ -17,14 +17,17 @@ __all__ = [
     "Nominal",
     "Status",
     "WorstCase",
+    "consistency",
     "dual_objective",
     "empirical_nominal",
     "families",
+    "kltv",
     "min_eps",
     "mle_nominal",
     "robust_mean",
     "score",
     "solve",
     "sweep",
+    "theory",
     "worst_case",
 ]

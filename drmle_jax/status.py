@@ -19,6 +19,7 @@ class Status(enum.IntEnum):
     MEAN_OUTSIDE_DOMAIN = 7
     INVALID_WEIGHTS = 8
     NOT_FINITE = 9
+    INVALID_PENALTY = 10
 
     @property
     def message(self) -> str:
@@ -47,6 +48,10 @@ _MESSAGES = {
         "A nominal mean, or a baseline, is not one that the family can have. Check y and the family."
     ),
     Status.INVALID_WEIGHTS: "The cell weights p must be at least 0, and not all 0.",
+    Status.INVALID_PENALTY: (
+        "l1 and l2 must be finite and at least 0, and lower at most upper. For a categorical family the "
+        "bounds must hold 0, because they act on centred coefficients."
+    ),
     Status.NOT_FINITE: (
         "An input holds NaN or infinity. Under jit or vmap, that is also how a nominal records bad data, "
         "too few cells or a missing MLE: build it outside the trace to see the cause."

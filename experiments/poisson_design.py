@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -45,9 +44,9 @@ def draw_truth(rng: np.random.Generator, intercept: float = 0, norm: float = 1, 
     return Truth(np.column_stack([np.ones(CELLS), x]), p / p.sum(), w)
 
 
-def paper_grid(nominal: dr.Nominal) -> tuple[Array, Array]:
+def paper_grid(nominal: dr.Nominal) -> tuple[np.ndarray, np.ndarray]:
     """eps (20, 20, ...) and rho (20, 1, ..., C): rho = a / N_c, and for each a, eps from p'rho up to 1."""
     assert nominal.count is not None
-    rho = RADII.reshape(-1, 1, *[1] * nominal.p.ndim) / jnp.maximum(nominal.count, 1)
-    least = jnp.sum(nominal.p * rho, axis=-1)
+    rho = RADII.reshape(-1, 1, *[1] * nominal.p.ndim) / np.maximum(nominal.count, 1)
+    least = np.sum(np.asarray(nominal.p) * rho, axis=-1)
     return least ** np.linspace(1, 0, GRID).reshape(1, -1, *[1] * (nominal.p.ndim - 1)), rho

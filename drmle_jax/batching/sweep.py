@@ -16,6 +16,7 @@ from drmle_jax.nominal.cells import Nominal, as_arrays, broadcast_grid, core_sha
 from drmle_jax.numerics.arrays import Numbers
 from drmle_jax.solver.design import Design, prepare
 from drmle_jax.solver.lane import Fit, Limits, solve_lane
+from drmle_jax.solver.penalty import Penalty, as_penalty, penalty_shape
 from drmle_jax.solver.solve import MAX_STEPS, as_init, as_limits
 
 _NUMBERS_PER_TILE = 2**14
@@ -28,6 +29,10 @@ def sweep(
     rho: Numbers | None = None,
     *,
     shift: Numbers | None = None,
+    l1: Numbers | None = None,
+    l2: Numbers | None = None,
+    lower: Numbers | None = None,
+    upper: Numbers | None = None,
     tol: float | Array | None = None,
     max_steps: int | Array = MAX_STEPS,
     init: Numbers | None = None,
@@ -36,7 +41,7 @@ def sweep(
 ) -> Fit:
     """`solve` (Theorem 3.3) at every point of a grid of radii and data sets.
 
-    The leading axes of `eps`, `rho` and the nominal's fields broadcast together, and come first in every
+    The leading axes of the radii, the penalties and the nominal's fields broadcast together, and come first in every
     field of the result. Each data set is prepared once, and each ball is found once for all eps.
 
     Args:
@@ -45,6 +50,7 @@ def sweep(
         eps: shape (...).
         rho: shape (..., C), or (..., 1) for one radius in all cells.
         shift: eps - min_eps(nominal, rho), shape (...), in place of eps.
+        l1, l2, lower, upper: as in `solve`, with shape (..., d) or (..., 1).
         tol, max_steps, init: as in `solve`, shared by all lanes.
         chunk_size: the most lanes to solve at once. It bounds the memory used beyond the results.
         progress: whether a long run outside `jit` shows a progress bar.
@@ -53,33 +59,41 @@ def sweep(
     cells, columns = nominal.x.shape[-2:]
     radius, rho = as_radius(eps, shift, nominal.p.dtype), as_rho(rho, cells, nominal.p.dtype)
     axes = {"nominal": nominal_axes, "rho": rho.shape[:-1], "eps or shift": jax.tree.leaves(radius)[0].shape}
+    penalty, core = as_penalty(family, nominal.x, l1, l2, lower, upper), len(penalty_shape(family, columns))
+    if penalty:
+        axes |= {name: field.shape[:-core] for name, field in penalty._asdict().items() if field is not None}
     grid = Grid.of(broadcast_grid(axes), nominal_axes, rho.shape[:-1])
     datasets, rhos, per_rho = grid.sizes
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, but is {chunk_size}.")
-    dim = math.prod(family.shape_of_statistic)
-    lanes = chunk_size or max(1, _NUMBERS_PER_TILE // (cells * dim + (columns * dim) ** 2 // 8))
+    lanes = chunk_size or default_chunk_size(family, nominal.x)
     limits, init = as_limits(nominal, tol, max_steps), as_init(family, nominal, init)
 
-    designs = fill(functools.partial(_designs, grid), (family, nominal, init), (datasets, 1), lanes)
+    designs = fill(functools.partial(_designs, grid, penalty is not None), (family, nominal, init), (datasets, 1), lanes)
     balls = fill(functools.partial(_balls, grid), (family, designs, rho), (datasets, rhos), lanes)
 
     def fits(inputs: Any, rows: Array, columns: Array) -> Fit:
         # Gathering apart from solving lets grids of any size share one compiled solver.
         family, limits, *tables = inputs
-        return _solve_tile(family, *_gather(grid, *tables, rows, columns), limits)
+        return _solve_tile(family, *_gather(grid, core, *tables, rows, columns), limits)
 
-    inputs = (family, limits, designs, balls, radius)
+    inputs = (family, limits, designs, balls, radius, penalty)
     return grid.arrange(fill(fits, inputs, (datasets, rhos * per_rho), lanes, "fits" if progress else None))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _designs(grid: Grid, inputs: Any, rows: Array, _: Array) -> Design:
+def default_chunk_size(family: Family, x: Array) -> int:
+    """As many lanes as keep a tile's working arrays in the processor's cache."""
+    (cells, columns), dim = x.shape[-2:], math.prod(family.shape_of_statistic)
+    return max(1, _NUMBERS_PER_TILE // (cells * dim + (columns * dim) ** 2 // 8))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _designs(grid: Grid, penalised: bool, inputs: Any, rows: Array, _: Array) -> Design:
     family, nominal, init = inputs
     cores = core_shapes(family, nominal.x)
     fields = {name: field for name, field in nominal._asdict().items() if field is not None}
     tile = Nominal(**{name: grid.take(field, len(cores[name]), rows) for name, field in fields.items()})
-    return jax.tree.map(lambda leaf: leaf[:, None], jax.vmap(lambda one: prepare(family, one, init))(tile))
+    return jax.tree.map(lambda leaf: leaf[:, None], jax.vmap(lambda one: prepare(family, one, init, penalised))(tile))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -90,21 +104,22 @@ def _balls(grid: Grid, inputs: Any, rows: Array, columns: Array) -> Balls:
     return jax.vmap(each_rho)(cells, grid.take(rho, 1, rows[:, None], columns[None, :]))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _gather(
-    grid: Grid, designs: Design, balls: Balls, radius: Radius, rows: Array, columns: Array
-) -> tuple[Design, Balls, Radius]:
+    grid: Grid, core: int, designs: Design, balls: Balls, radius: Radius, penalty: Penalty | None, rows: Array, columns: Array
+) -> tuple[Design, Balls, Radius, Penalty | None]:
     rho_index, rest = divmod(columns[None, :], grid.sizes[2])
     return (
         jax.tree.map(lambda leaf: leaf[rows, 0], designs),
         jax.tree.map(lambda leaf: leaf[rows[:, None], rho_index], balls),
         jax.tree.map(lambda leaf: grid.take(leaf, 0, rows[:, None], rho_index, rest), radius),
+        jax.tree.map(lambda leaf: grid.take(leaf, core, rows[:, None], rho_index, rest), penalty),
     )
 
 
 @jax.jit
-def _solve_tile(family: Family, designs: Design, balls: Balls, radius: Radius, limits: Limits) -> Fit:
-    def lane(design: Design, balls: Balls, radius: Radius) -> Fit:
-        return solve_lane(family, design, balls, radius, limits)
-
-    return jax.vmap(jax.vmap(lane, in_axes=(None, 0, 0)))(designs, balls, radius)
+def _solve_tile(
+    family: Family, designs: Design, balls: Balls, radius: Radius, penalty: Penalty | None, limits: Limits
+) -> Fit:
+    each_lane = jax.vmap(solve_lane, in_axes=(None, None, 0, 0, 0, None))
+    return jax.vmap(each_lane, in_axes=(None, 0, 0, 0, 0, None))(family, designs, balls, radius, penalty, limits)

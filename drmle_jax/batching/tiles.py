@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from tqdm.auto import tqdm
 
-from drmle_jax.numerics.arrays import is_traced
+from drmle_jax.numerics.arrays import under_trace
 
 _SECONDS_BEFORE_BAR = 2.0
 
@@ -50,7 +50,7 @@ def fill(
     def compute_at(corner: Any) -> Any:
         return compute(inputs, *(corner[axis] + np.arange(tile[axis], dtype=np.int32) for axis in (0, 1)))
 
-    first = compute_at(corners[0]) if len(corners) == 1 or not _under_trace(inputs) else None
+    first = compute_at(corners[0]) if len(corners) == 1 or not under_trace(inputs) else None
     if len(corners) == 1:
         return first
     if first is None:
@@ -64,11 +64,6 @@ def fill(
             table = _put_in_place(table, part, corner)
             bar.update(min(math.prod(tile), bar.total - bar.n))
     return table
-
-
-def _under_trace(inputs: Any) -> bool:
-    # Inside jit, even an operation on constants gives a tracer.
-    return is_traced(inputs, jnp.zeros(()))
 
 
 def _in_threads(fn: Callable[[Any], Any], items: np.ndarray) -> Iterator[Any]:

@@ -38,6 +38,11 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))  # pyright: ignore
 
 
+def under_trace(*trees: Any) -> bool:
+    """Whether results computed now would be abstract. Inside `jit` they are, even from constants."""
+    return is_traced(*trees, jnp.zeros(()))
+
+
 def select(condition: Array, if_true: Any, if_false: Any) -> Any:
     """`jnp.where` over two pytrees, with `condition` on the leading axes of each leaf."""
     return jax.tree.map(lambda a, b: jnp.where(expand(condition, a), a, b), if_true, if_false)

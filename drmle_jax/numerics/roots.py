@@ -1,4 +1,4 @@
-"""One root-finder and one line search, both with fixed shapes."""
+"""Searches along a line, all with fixed shapes."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import machine_eps
+from drmle_jax.numerics.arrays import machine_eps, weigh
 
 _MAX_ROOT_STEPS = 200
 _Divergence = Callable[[Array], tuple[Array, Array]]
@@ -35,14 +35,15 @@ def step_to_divergence(divergence_fn: _Divergence, radius: Array, guess: Array, 
     def miss(x: Array) -> Array:
         return jnp.where(skip, 0, divergence_fn(guess * jnp.exp(x))[0] - radius)
 
-    def divide(linear: Callable[[Array], Array], rhs: Array) -> Array:
-        slope = linear(jnp.ones_like(guess))
-        return rhs * jnp.where(slope > 0, 1 / jnp.where(slope > 0, slope, 1), 0)
-
     root = jax.lax.custom_root(
-        miss, jnp.zeros_like(guess), lambda *_: _log_root(divergence_fn, radius, guess, skip), divide
+        miss, jnp.zeros_like(guess), lambda *_: _log_root(divergence_fn, radius, guess, skip), _divide_by_slope
     )
     return guess * jnp.exp(root)
+
+
+def _divide_by_slope(linear: Callable[[Array], Array], rhs: Array) -> Array:
+    slope = linear(jnp.ones(rhs.shape, rhs.dtype))
+    return rhs * jnp.where(slope > 0, 1 / jnp.where(slope > 0, slope, 1), 0)
 
 
 def _log_root(divergence_fn: _Divergence, radius: Array, guess: Array, skip: Array) -> Array:
@@ -80,6 +81,39 @@ def _log_root(divergence_fn: _Divergence, radius: Array, guess: Array, skip: Arr
     start = _Search(zero, -far, far, zero + 2, (far, far), skip | ~usable, jnp.int32(0))
     found = jax.lax.while_loop(lambda s: ~jnp.all(s.done) & (s.steps < _MAX_ROOT_STEPS), advance, start)
     return found.x
+
+
+def boundary(holds_fn: Callable[[Array], Array], outside: Array, inside: Array) -> Array:
+    """Where a condition starts to hold on the way from `outside` to `inside`, elementwise, by bisection."""
+
+    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (ends[0] + ends[1]) / 2
+        holds = holds_fn(middle)
+        return jnp.where(holds, ends[0], middle), jnp.where(holds, middle, ends[1])
+
+    return jax.lax.fori_loop(0, jnp.finfo(inside.dtype).nmant + 12, halve, (outside, inside))[1]
+
+
+def increasing_root(fn: Callable[[Array], Array], low: Array, high: Array) -> Array:
+    """The root of an increasing function between `low` and `high`, elementwise, with implicit derivatives."""
+    low, high = jax.lax.stop_gradient((low, high))
+    return jax.lax.custom_root(fn, high, lambda fn, _: boundary(lambda x: fn(x) >= 0, low, high), _divide_by_slope)
+
+
+def highest_point(
+    height_fn: Callable[[Array], Array], start: Array, end: Array, points: int = 17, zooms: int = 7
+) -> tuple[Array, Array]:
+    """The highest point of a segment and its height, from a grid that zooms in on its best point."""
+    fractions = jnp.linspace(0, 1, points, dtype=start.dtype)
+
+    def zoom(ends: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+        grid = weigh(1 - fractions, ends[0][None]) + weigh(fractions, ends[1][None])
+        heights = jax.vmap(height_fn)(grid)
+        best = jnp.argmax(heights)
+        return (grid[jnp.maximum(best - 1, 0)], grid[jnp.minimum(best + 1, points - 1)]), (grid[best], heights[best])
+
+    best, heights = jax.lax.scan(zoom, (start, end), length=zooms)[1]
+    return best[-1], heights[-1]
 
 
 def backtrack(accepts_fn: Callable[[Array], Array], length: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import logsumexp
@@ -56,3 +57,17 @@ def log_or_minus_inf(x: Array) -> Array:
 def x_log_x(x: Array) -> Array:
     """x log x, with value and gradient 0 at x = 0."""
     return x * jnp.log(jnp.where(x == 0, 1, x))
+
+
+@jax.custom_jvp
+def vertical(x: Array, sign: Array) -> Array:
+    """Zeros whose slope in x is sign times infinity. Adding them gives a function a square root's slope at 0."""
+    return jnp.zeros_like(x * sign)
+
+
+@vertical.defjvp
+def _vertical_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    # Overflowing, instead of multiplying by infinity, leaves a tangent or cotangent of 0 at 0.
+    x, sign = primals
+    huge = jax.lax.optimization_barrier(jnp.where(sign == 0, 0, jnp.finfo(x.dtype).max).astype(x.dtype))
+    return vertical(x, sign), tangents[0] * sign * huge * huge * huge

@@ -14,18 +14,29 @@ def possible_gain(problem: Problem, point: Point, natural: Array, q: Array, mean
     For means m with sum q x (m - mean) = 0, duality bounds the gain by sum q KL(m||lambda). One Newton step
     gives such an m. In a cell where it leaves the family's domain, which takes a mean within rounding of the
     boundary or a model far from optimal, the cell is charged its whole divergence and its share of the step.
-    Whatever an ill-conditioned step leaves of that sum is charged at the size of w.
+    Whatever an ill-conditioned step leaves of that sum is charged at the size of w. A penalty enters
+    through its Lagrangian, which is quadratic, and whose multipliers take part in the step.
     """
-    family, x = problem.family, problem.cells.x
+    family, penalty, x, w = problem.family, problem.penalty, problem.cells.x, point.w
     fitted, covariance = family.mean(natural), family.covariance(natural)
-    gradient = transpose_apply(x, weigh(q, fitted - mean))
-    step = -apply(x, factorise(gram(x, weigh(q, covariance))).solve(gradient))
+    gradient, matrix = transpose_apply(x, weigh(q, fitted - mean)), gram(x, weigh(q, covariance))
+    if penalty:
+        d_w = -factorise(matrix + penalty.matrix(w, point.penalty)).solve(gradient + penalty.gradient(point.penalty, w))
+        multipliers = penalty.follow(point.penalty, d_w)
+        pull = penalty.gradient(multipliers, w + d_w)
+        # The Lagrangian lies above its tangent at w + d_w.
+        tangent = penalty.lagrangian(multipliers, w + d_w) - jnp.sum(pull * d_w)
+        gain, gradient = jnp.abs(penalty.lagrangian(point.penalty, w) - tangent), gradient + pull
+    else:
+        gain, d_w = 0, -factorise(matrix).solve(gradient)
+
+    step = apply(x, d_w)
     moved = cell_apply(covariance, step)
     inside = family.contains(fitted + moved)
     charge = family.kl_from_mean(select(inside, fitted + moved, mean), natural)
-    gain = jnp.sum(jnp.where(q > 0, q * (charge + jnp.where(inside, 0, cell_dot(step, moved))), 0))
+    gain += jnp.abs(jnp.sum(jnp.where(q > 0, q * (charge + jnp.where(inside, 0, cell_dot(step, moved))), 0)))
 
     left = jnp.abs(gradient + transpose_apply(x, weigh(q, moved)))
     sizes = jnp.max(jnp.abs(x), axis=1) * cell_sum(jnp.abs(fitted) + jnp.abs(mean))
     rounding = 8 * machine_eps(q) * jnp.sum(q * sizes)
-    return jnp.abs(gain) + jnp.sum(jnp.maximum(left - rounding, 0) * jnp.abs(point.w))
+    return gain + jnp.sum(jnp.maximum(left - rounding, 0) * jnp.abs(w))

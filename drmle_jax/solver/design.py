@@ -10,7 +10,7 @@ from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, clean
 from drmle_jax.numerics.arrays import cell_apply, cell_sum, expand, machine_eps, select, weigh
 from drmle_jax.numerics.linalg import apply, back_substitute, factorise, gram, matmul, transpose_apply
-from drmle_jax.numerics.whitening import whitening
+from drmle_jax.numerics.whitening import column_scales, whitening
 from drmle_jax.solver.separation import separable_cells
 
 
@@ -20,11 +20,11 @@ class Design(NamedTuple):
     Attributes:
         cells: the nominal in the user's coordinates.
         basis: maps the loop's coordinates to the user's, w = basis v.
-        whitened: x basis, whose columns are orthogonal.
+        whitened: x basis, whose columns are well scaled.
         start: the v to start from.
         lift: what must be added to the start's lambda to bring it inside the domain.
         collapsed: the w that gives lambda = baseline, and NaN if none does.
-        separable: the cells that `separable_cells` finds.
+        separable: the cells that `separable_cells` finds; None if that depends on a penalty.
     """
 
     cells: Cells
@@ -33,11 +33,14 @@ class Design(NamedTuple):
     start: Array
     lift: Array | None
     collapsed: Array
-    separable: Array
+    separable: Array | None
 
 
-def prepare(family: Family, nominal: Nominal, init: Array | None) -> Design:
-    """The design of one nominal. `init` is used as the start wherever its risk is finite."""
+def prepare(family: Family, nominal: Nominal, init: Array | None, penalised: bool) -> Design:
+    """The design of one nominal. `init` is used as the start wherever its risk is finite.
+
+    A penalty acts on single coefficients, so a `penalised` design only rescales its columns.
+    """
     cells = clean(family, nominal)
     rows = jnp.maximum(jnp.sum(cells.p > 0), 1).astype(cells.p.dtype)
     basis = whitening(cells.x) * jnp.sqrt(rows)
@@ -71,7 +74,10 @@ def prepare(family: Family, nominal: Nominal, init: Array | None) -> Design:
     lift = weigh(~inside & (cells.p > 0), pooled - white.predictor(family, start))
     collapsed = _collapsed(family, cells, matmul(basis, projected[1]), anchor)
     whitened = white.x
-    if not family.is_unconstrained:
+    if penalised:
+        scales = column_scales(cells.x) * jnp.sqrt(rows)
+        basis, whitened, start = jnp.diag(scales), cells.x * scales[None, :], weigh(1 / scales, matmul(basis, start))
+    elif not family.is_unconstrained:
         basis, whitened, start = _balance(family, white, basis, start)
     return Design(
         cells=cells,
@@ -80,7 +86,7 @@ def prepare(family: Family, nominal: Nominal, init: Array | None) -> Design:
         start=start,
         lift=None if family.is_unconstrained else lift,
         collapsed=jnp.where(risks[2] < jnp.inf, collapsed, jnp.nan),
-        separable=separable_cells(family, white),
+        separable=None if penalised else separable_cells(family, white),
     )
 
 

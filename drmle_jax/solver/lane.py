@@ -9,18 +9,21 @@ from jax import Array
 from drmle_jax.ambiguity.marginal import Radius
 from drmle_jax.ambiguity.worst_case import Balls, worst_law
 from drmle_jax.families import Family
-from drmle_jax.numerics.arrays import machine_eps, nan_unless
+from drmle_jax.numerics.arrays import machine_eps, nan_unless, weigh
 from drmle_jax.numerics.linalg import matmul
 from drmle_jax.solver.certificate import possible_gain
 from drmle_jax.solver.design import Design
 from drmle_jax.solver.loop import InteriorPoint, OptStep, State
 from drmle_jax.solver.newton import Point, Problem
+from drmle_jax.solver.penalty import Penalty
+from drmle_jax.solver.regulariser import Regulariser
+from drmle_jax.solver.separation import separable_cells
 from drmle_jax.solver.shapes import shape_of
 from drmle_jax.solver.simplex import Simplex
 from drmle_jax.solver.walls import WallPoint, domain_walls
 from drmle_jax.status import Status, first_fault
 
-_MAX_ATTEMPTS = 12
+_MAX_ATTEMPTS = 25
 
 
 class Fit(NamedTuple):
@@ -28,7 +31,7 @@ class Fit(NamedTuple):
 
     Attributes:
         w: the coefficients, shape (d, K).
-        value: the exact worst-case risk at w.
+        value: the exact worst-case risk at w, plus any penalty.
         gap: a bound on how far `value` is above the optimum.
         converged: whether a minimiser exists and gap <= tol max(1, |value|).
         status: a `Status` code. Faulty input makes every float NaN. MAX_STEPS, STALLED and NO_MINIMISER
@@ -64,23 +67,27 @@ class _Attempt(NamedTuple):
     count: Array
 
 
-def solve_lane(family: Family, design: Design, balls: Balls, radius: Radius, limits: Limits) -> Fit:
+def solve_lane(family: Family, design: Design, balls: Balls, radius: Radius, penalty: Penalty | None, limits: Limits) -> Fit:
     """Solve Theorem 3.3 for one design and one pair of radii."""
     shift, status = balls.shift(radius)
-    problem = pose(family, design, balls, shift)
-    start, scale = _start(problem, design)
+    if penalty:
+        penalty, fault = penalty.clean(family, design.collapsed)
+        status = first_fault(status, fault)
+    problem = pose(family, design, balls, shift, penalty)
+    start, scale = _start(problem, design, penalty)
     solver = InteriorPoint(problem, limits.tol / 10, jnp.where(status == Status.CONVERGED, limits.max_steps, 0))
 
     def judge(step: OptStep) -> Fit:
-        return _judge(problem, design, balls, shift, limits.tol, *step)
+        return _judge(problem, design, balls, shift, penalty, limits.tol, *step)
 
     def attempt(last: _Attempt) -> _Attempt:
         point, state = step = solver.run(last.step)
         fit = judge(step)
         # Where the worst law is not unique, it may still drift after w has settled. Counting the
-        # certificate's gap as infeasibility makes every other step a centring one, which settles it too.
+        # certificate's gap as infeasibility makes the next step a centring one, which settles it too.
+        # Every fifth attempt moves along the path instead, in case the gap itself is the obstacle.
         retry = (state.error <= 1) & ~fit.converged & (last.count < _MAX_ATTEMPTS)
-        infeasibility = jnp.where(last.count % 2 == 0, fit.gap, state.infeasibility)
+        infeasibility = jnp.where((last.count % 5 < 4) & jnp.isfinite(fit.gap), fit.gap, state.infeasibility)
         state = state._replace(error=jnp.where(retry, jnp.inf, state.error), infeasibility=infeasibility)
         return _Attempt(OptStep(point, state), fit, last.count + 1)
 
@@ -89,47 +96,67 @@ def solve_lane(family: Family, design: Design, balls: Balls, radius: Radius, lim
     (point, state), fit, _ = jax.lax.while_loop(
         lambda last: (last.count == 0) | solver.unfinished(last.step.state), attempt, _Attempt(first, blank, jnp.int32(0))
     )
+    separable = separable_cells(family, problem.cells, penalty) if design.separable is None else design.separable
     status = first_fault(status, fit.status)
     valid = status == Status.CONVERGED
     status = first_fault(
         status,
-        (jnp.any(design.separable & ~_idle(problem, point, scale)), Status.NO_MINIMISER),
+        (jnp.any(separable & ~_idle(problem, point, scale)), Status.NO_MINIMISER),
         (~fit.converged & (state.iter_num >= limits.max_steps), Status.MAX_STEPS),
         (~fit.converged, Status.STALLED),
     )
     return nan_unless(valid, fit._replace(converged=status == Status.CONVERGED, status=status))
 
 
-def pose(family: Family, design: Design, balls: Balls, shift: Array) -> Problem:
+def pose(family: Family, design: Design, balls: Balls, shift: Array, penalty: Penalty | None) -> Problem:
     """The optimality conditions, in the loop's coordinates."""
     cells = design.cells._replace(x=design.whitened)
     outer = Simplex.around(jnp.exp(balls.centre.log_p), shift)
     walls = domain_walls(family, (cells.p > 0).astype(cells.p.dtype))
-    return Problem(family, cells, outer, shape_of(balls.conditional), walls)
+    regulariser = penalty and Regulariser.of(family, penalty, jnp.diagonal(design.basis))
+    return Problem(family, cells, outer, shape_of(balls.conditional), walls, regulariser)
 
 
-def _judge(problem: Problem, design: Design, balls: Balls, shift: Array, tol: Array, point: Point, state: State) -> Fit:
+def _judge(
+    problem: Problem,
+    design: Design,
+    balls: Balls,
+    shift: Array,
+    penalty: Penalty | None,
+    tol: Array,
+    point: Point,
+    state: State,
+) -> Fit:
     """The fit at a point. `converged` says only whether the gap is within `tol`."""
-    family, cells = problem.family, design.cells
+    family, cells, regulariser = problem.family, design.cells, problem.penalty
     q, mean = problem.outer.feasible(point.outer), problem.shape.feasible_mean(family, point.inner)
-    natural = problem.natural(point.w, None)
+    natural, w = problem.natural(point.w, None), matmul(design.basis, point.w)
     risk = jnp.sum(q * cells.loss(family, natural, mean))
-
-    # The loop ends near the baseline, never on it. Return the baseline itself if it is as good.
     anchor = cells.pad(family, jnp.zeros_like(mean) if cells.baseline is None else cells.baseline)
     anchor_risk = jnp.max(cells.loss(family, anchor, mean), where=cells.p > 0, initial=-jnp.inf)
+    excess = anchor_risk - risk
+    if penalty and regulariser:
+        snapped = regulariser.snap(point.penalty, point.w, _size(natural), tol)
+        harmless = jnp.sum(q * family.kl(natural, cells.predictor(family, snapped))) <= tol / 10
+        w = penalty.into_bounds(family, jnp.where(harmless, snapped, w))
+        excess += penalty.value(family, design.collapsed) - penalty.value(family, w)
+
+    # The loop ends near the baseline, never on it. Return the baseline itself if it is as good.
     margin = state.gap + state.infeasibility + 4 * machine_eps(q) * jnp.abs(risk)
-    collapses = (anchor_risk <= risk + margin) & (state.error <= 1) & jnp.all(jnp.isfinite(design.collapsed))
-    w = jnp.where(collapses, design.collapsed, matmul(design.basis, point.w))
-
+    collapses = (excess <= margin) & (state.error <= 1) & jnp.all(jnp.isfinite(design.collapsed))
+    w, risk = jnp.where(collapses, design.collapsed, w), jnp.where(collapses, anchor_risk, risk)
     worst = worst_law(family, cells, balls, shift, jnp.where(collapses, anchor, cells.predictor(family, w)))
-    gain = possible_gain(problem, point, jnp.where(collapses, anchor, natural), q, mean)
-    gap = jnp.abs(worst.value - jnp.where(collapses, anchor_risk, risk)) + gain
-    within = gap <= tol * jnp.maximum(1, jnp.abs(worst.value))
-    return Fit(w, worst.value, gap, within, worst.status, state.iter_num, worst.alpha, worst.beta, worst.gamma, q, mean)
+    value = worst.value
+    if penalty and regulariser:
+        point = point._replace(w=jnp.where(collapses, weigh(1 / regulariser.scales, w), point.w))
+        value, risk = value + penalty.value(family, w), risk + regulariser.lagrangian(point.penalty, point.w)
+
+    gap = jnp.abs(value - risk) + possible_gain(problem, point, jnp.where(collapses, anchor, natural), q, mean)
+    within = gap <= tol * jnp.maximum(1, jnp.abs(value))
+    return Fit(w, value, gap, within, worst.status, state.iter_num, worst.alpha, worst.beta, worst.gamma, q, mean)
 
 
-def _start(problem: Problem, design: Design) -> tuple[Point, Array]:
+def _start(problem: Problem, design: Design, penalty: Penalty | None) -> tuple[Point, Array]:
     """The centre of every ball, and the size of the loss that the loop has to resolve."""
     family, cells, p = problem.family, problem.cells, problem.outer.p
     natural = problem.natural(design.start, design.lift)
@@ -140,11 +167,24 @@ def _start(problem: Problem, design: Design) -> tuple[Point, Array]:
     width = problem.shape.premium(family, displacement)
     scale = spread + jnp.sum(p * (jnp.where(jnp.isfinite(misfit), misfit, 1) + width))
     scale += 1e-6 + 100 * machine_eps(p) * jnp.sum(p * jnp.abs(loss))
+    if penalty:
+        # Bounds may hold w far from the start, where the loss is of another size.
+        w = matmul(design.basis, design.start)
+        held = design.cells.predictor(family, penalty.into_bounds(family, w))
+        rise = jnp.sum(p * family.kl(natural, held))
+        scale += jnp.where(jnp.isfinite(rise), rise, 1) + jnp.minimum(penalty.value(family, penalty.into_bounds(family, w)), 1 + scale)
     inner = problem.shape.start(family, displacement, scale)
     loss = cells.loss(family, natural, problem.shape.mean(family, inner)) + problem.cell_gap(inner)
     slack = problem.walls and problem.walls.distance(natural)
     walls = None if slack is None else WallPoint(slack, scale / slack)
-    return Point(design.start, problem.outer.start(loss, scale), inner, walls, design.lift), scale
+    regulariser = problem.penalty and problem.penalty.start(design.start, scale, _size(natural))
+    return Point(design.start, problem.outer.start(loss, scale), inner, walls, regulariser, design.lift), scale
+
+
+def _size(natural: Array) -> Array:
+    """The order of magnitude of lambda."""
+    size = jnp.max(jnp.abs(natural))
+    return jnp.where(size > 0, size, 1)
 
 
 def _idle(problem: Problem, point: Point, scale: Array) -> Array:

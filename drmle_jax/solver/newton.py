@@ -16,6 +16,7 @@ from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import cell_apply, cell_diagonal, cell_dot, cell_outer, cell_sum, weigh
 from drmle_jax.numerics.linalg import apply, factorise, gram, transpose_apply
 from drmle_jax.solver.pairs import Pair, step_along
+from drmle_jax.solver.regulariser import Regulariser
 from drmle_jax.solver.simplex import Simplex, SimplexPoint, SimplexResiduals
 from drmle_jax.solver.walls import WallPoint, Walls
 
@@ -31,6 +32,7 @@ class Point(NamedTuple):
     outer: SimplexPoint
     inner: Any
     walls: WallPoint | None
+    penalty: Any
     lift: Array | None
 
 
@@ -41,6 +43,7 @@ class Residuals(NamedTuple):
     outer: SimplexResiduals
     inner: Any
     walls: Array | None
+    penalty: Any
 
 
 class Local(NamedTuple):
@@ -64,6 +67,7 @@ class Problem(NamedTuple):
     outer: Simplex
     shape: Any
     walls: Walls | None
+    penalty: Regulariser | None
 
     def q(self, point: Point) -> Array:
         return self.outer.p * point.outer.ratio
@@ -73,11 +77,11 @@ class Problem(NamedTuple):
         return predictor if lift is None else predictor + lift
 
     def pairs(self, point: Point) -> tuple[Pair, ...]:
-        """The outer pairs, then the cells' own, each weighted by its cell's q, then the walls'."""
+        """The outer pairs, then the cells' own, each weighted by its cell's q, then the walls' and penalty's."""
         q = self.q(point)
         inner = [pair._replace(weight=weigh(q, pair.weight)) for pair in self.shape.pairs(point.inner)]
         walls = self.walls.pairs(point.walls) if self.walls and point.walls else ()
-        return (*self.outer.pairs(point.outer), *inner, *walls)
+        return (*self.outer.pairs(point.outer), *inner, *walls, *(self.penalty.pairs(point.penalty) if self.penalty else ()))
 
     def cell_gap(self, inner: Any) -> Array:
         """How far each cell's worst loss may be above the loss at its current mean."""
@@ -89,6 +93,7 @@ class Problem(NamedTuple):
             outer=self.outer.advance(point.outer, direction.outer, length),
             inner=self.shape.advance(self.family, point.inner, direction.inner, length),
             walls=step_along(point.walls, direction.walls, length),
+            penalty=step_along(point.penalty, direction.penalty, length),
             lift=None if point.lift is None else (1 - length) * point.lift,
         )
 
@@ -100,18 +105,21 @@ class Problem(NamedTuple):
         if self.walls and point.walls:
             pull += self.walls.gradient(point.walls.force)
             walls = point.walls.slack - self.walls.distance(natural)
+        gradient = transpose_apply(cells.x, pull)
         residuals = Residuals(
-            gradient=transpose_apply(cells.x, pull),
+            gradient=gradient + self.penalty.gradient(point.penalty, point.w) if self.penalty else gradient,
             outer=self.outer.residuals(point.outer, loss + self.cell_gap(point.inner)),
             inner=self.shape.residuals(family, point.inner, cells.displacement(natural)),
             walls=walls,
+            penalty=self.penalty and self.penalty.residuals(point.penalty, point.w),
         )
         return Local(natural, slope, loss, residuals)
 
     def infeasibility(self, point: Point, residuals: Residuals) -> Array:
         """The residuals of the balls, in units of the loss."""
         inner = self.shape.infeasibility(self.family, point.inner, residuals.inner)
-        return self.outer.infeasibility(point.outer, residuals.outer) + jnp.sum(self.q(point) * inner)
+        bounds = self.penalty.infeasibility(point.penalty, residuals.penalty) if self.penalty else 0
+        return self.outer.infeasibility(point.outer, residuals.outer) + jnp.sum(self.q(point) * inner) + bounds
 
     def linearise(self, point: Point, local: Local) -> Direction:
         """Factor the Newton system once, for any number of right-hand sides."""
@@ -125,6 +133,8 @@ class Problem(NamedTuple):
 
         mobility, *removed = outer.parts()
         matrix = gram(x, curvature + weigh(mobility, cell_outer(slope, slope)))
+        if self.penalty:
+            matrix += self.penalty.matrix(point.w, point.penalty)
         diagonal = jnp.diagonal(matrix)
         for part in removed:
             column = transpose_apply(x, weigh(part, slope)).ravel()
@@ -134,11 +144,16 @@ class Problem(NamedTuple):
 
         def direction(residuals: Residuals, products: tuple[Array, ...]) -> tuple[Point, Array]:
             outer_products, inner_products = products[:2], products[2 : 2 + len(inner_weights)]
+            rest = products[2 + len(inner_weights) :]
 
             def walls_respond(change: Array) -> WallPoint | None:
                 if self.walls and point.walls and residuals.walls is not None:
-                    return self.walls.respond(point.walls, residuals.walls, products[-1], change)
+                    return self.walls.respond(point.walls, residuals.walls, rest[0], change)
                 return None
+
+            def penalty_responds(d_w: Array) -> tuple[Any, Array | float]:
+                own = rest[1:] if self.walls else rest
+                return self.penalty.respond(point.penalty, residuals.penalty, own, d_w) if self.penalty else (None, 0)
 
             # First let the balls respond with w held still, then solve for w, then let them respond to it.
             # A cell's loss moves by <slope, d lambda> + drift. Leaving out u'W d lambda, which vanishes
@@ -153,11 +168,12 @@ class Problem(NamedTuple):
                 d_pull -= cell_apply(curvature, point.lift)
                 d_loss -= cell_dot(slope, point.lift)
             d_q = self.outer.p * outer.respond(residuals.outer, outer_products, d_loss).ratio
-            d_w = -factor.solve(residuals.gradient + transpose_apply(x, d_pull + weigh(d_q, slope)))
+            d_gradient = transpose_apply(x, d_pull + weigh(d_q, slope)) + penalty_responds(jnp.zeros_like(point.w))[1]
+            d_w = -factor.solve(residuals.gradient + d_gradient)
 
             d_natural = apply(x, d_w) if point.lift is None else apply(x, d_w) - point.lift
             d_outer = outer.respond(residuals.outer, outer_products, drift + cell_dot(slope, d_natural))
             d_inner, _ = respond(residuals.inner, inner_products, d_natural)
-            return Point(d_w, d_outer, d_inner, walls_respond(d_natural), None), d_natural
+            return Point(d_w, d_outer, d_inner, walls_respond(d_natural), penalty_responds(d_w)[0], None), d_natural
 
         return direction

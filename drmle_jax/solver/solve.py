@@ -11,6 +11,7 @@ from drmle_jax.nominal.cells import Nominal, as_single
 from drmle_jax.numerics.arrays import Numbers, is_traced, with_shape
 from drmle_jax.solver.design import prepare
 from drmle_jax.solver.lane import Fit, Limits, solve_lane
+from drmle_jax.solver.penalty import Penalty, as_penalty, penalty_shape
 
 MAX_STEPS = 100
 
@@ -22,6 +23,10 @@ def solve(
     rho: Numbers | None = None,
     *,
     shift: Numbers | None = None,
+    l1: Numbers | None = None,
+    l2: Numbers | None = None,
+    lower: Numbers | None = None,
+    upper: Numbers | None = None,
     tol: float | Array | None = None,
     max_steps: int | Array = MAX_STEPS,
     init: Numbers | None = None,
@@ -39,19 +44,25 @@ def solve(
         eps: the radius of the whole law, a number.
         rho: the radius of each conditional law, a number or shape (C,).
         shift: eps - min_eps(nominal, rho), in place of eps. It can never make the set empty.
+        l1, l2: add sum l1 |w| + sum l2 w^2 to the risk. Each is a number, or one weight per coefficient.
+        lower, upper: the paper's set W, as bounds in the same form. For a categorical family all four have
+            shape (d,), and act on the coefficients of all classes less their average.
         tol: the largest gap, relative to max(1, |value|). By default 1e-8 in float64 and 3e-5 in float32.
         max_steps: the limit on interior-point steps; most fits take 8 to 15.
         init: a w to start from, shape (d, K). It is ignored if its lambda is outside the domain.
     """
     family, nominal = as_single(family, nominal)
     radius, rho = as_single_radii(nominal, eps, rho, shift)
-    return _solve(family, nominal, radius, rho, as_limits(nominal, tol, max_steps), as_init(family, nominal, init))
+    penalty = as_penalty(family, nominal.x, l1, l2, lower, upper)
+    if any(field.ndim > len(penalty_shape(family, 1)) for field in jax.tree.leaves(penalty)):
+        raise ValueError("l1, l2, lower and upper must hold at most one number per coefficient. Use dr.sweep for a grid.")
+    return _solve(family, nominal, radius, rho, penalty, as_limits(nominal, tol, max_steps), as_init(family, nominal, init))
 
 
 @jax.jit
-def _solve(family: Family, nominal: Nominal, radius: Radius, rho: Array, limits: Limits, init: Array | None) -> Fit:
-    design = prepare(family, nominal, init)
-    return solve_lane(family, design, find_balls(family, design.cells, rho), radius, limits)
+def _solve(family: Family, nominal: Nominal, radius: Radius, rho: Array, penalty: Penalty | None, limits: Limits, init: Array | None) -> Fit:
+    design = prepare(family, nominal, init, penalty is not None)
+    return solve_lane(family, design, find_balls(family, design.cells, rho), radius, penalty, limits)
 
 
 def as_limits(nominal: Nominal, tol: float | Array | None, max_steps: int | Array) -> Limits:

@@ -1,0 +1,51 @@
+"""KL-TV confidence sets: inference when a fraction eps of the data is corrupted.
+
+The statements cited are those of Chan, Van Parys and Bennouna, "From Distributional Robustness to Robust
+Statistics". Their corruption level alpha is `eps` here, and TV(p, q) = sum |p - q| / 2.
+"""
+
+from drmle_jax.kltv.almost_sure import AlmostSure, almost_sure_radius, almost_sure_rate, equality_rate
+from drmle_jax.kltv.calibration import huber_radius, partition_rate, sign_rank
+from drmle_jax.kltv.expected_loss import worst_case_distribution, worst_case_loss
+from drmle_jax.kltv.huber import (
+    critical_rates,
+    huber_estimate,
+    huber_threshold,
+    least_favourable,
+    worst_case_radius,
+    worst_case_rate,
+)
+from drmle_jax.kltv.location import location_interval
+from drmle_jax.kltv.mean_set import mean_set
+from drmle_jax.kltv.resolution import resolution, resolution_minimisers
+from drmle_jax.kltv.result import Interval
+from drmle_jax.kltv.sets import ConfidenceSet, confidence_set, parametric_worst_case_loss
+from drmle_jax.kltv.smoothed import smoothed_resolution, smoothed_set
+
+__all__ = [
+    "AlmostSure",
+    "ConfidenceSet",
+    "Interval",
+    "almost_sure_radius",
+    "almost_sure_rate",
+    "confidence_set",
+    "critical_rates",
+    "equality_rate",
+    "huber_estimate",
+    "huber_radius",
+    "huber_threshold",
+    "least_favourable",
+    "location_interval",
+    "mean_set",
+    "parametric_worst_case_loss",
+    "partition_rate",
+    "resolution",
+    "resolution_minimisers",
+    "sign_rank",
+    "smoothed_resolution",
+    "smoothed_set",
+    "worst_case_distribution",
+    "worst_case_loss",
+    "worst_case_radius",
+    "worst_case_rate",
+]

@@ -1,0 +1,103 @@
+"""Confidence intervals for a location, from raw data of which a part is corrupted."""
+
+import jax
+import numpy as np
+from scipy.special import ndtr
+
+from drmle_jax.kltv.calibration import huber_radius, partition_rate, replaced_points, sign_rank
+from drmle_jax.kltv.huber import huber_estimate, huber_threshold
+from drmle_jax.kltv.partition import EDGES, partition_statistic
+from drmle_jax.kltv.result import Interval, middle, sorted_samples, summarise
+from drmle_jax.numerics.arrays import Numbers
+
+_MASSES = np.diff(ndtr(EDGES), prepend=0, append=1)
+_METHODS = {"default": "Huber's interval, cut by a KL-TV partition set", "huber": "Huber's interval", "sign": "sign interval"}
+_SLIVER = 1e-9
+
+
+def location_interval(
+    data: Numbers, eps: float, level: float = 0.95, scale: float | None = None, *, method: str = "default"
+) -> Interval:
+    """An interval that covers the location with chance at least `level`, at every n, if eps is corrupted.
+
+    With `scale`, the clean data are taken as normal with that standard deviation. The interval is then the hull
+    of Huber's interval (Section 3) intersected with the KL-TV set (Section 2) on eight cells, each at half of
+    the error level. Without `scale` it is the sign interval, which covers the median of any law: an estimated
+    scale would not do, because corruption can shrink it.
+
+    It computes in float64 and returns NumPy, and cannot be traced.
+
+    Args:
+        data: shape (n,), or (..., n) for many data sets. Infinite values count as gross outliers.
+        eps: the largest corrupted fraction, in [0, 1/2).
+        level: the coverage, in (0, 1).
+        scale: the clean data's standard deviation, if it is known.
+        method: "huber" for Huber's interval alone, which needs `scale`; "sign" for the sign interval.
+    """
+    samples = sorted_samples(data, eps, level)
+    if scale is not None and (np.ndim(scale) or not 0 < scale < np.inf):
+        raise ValueError(f"scale must be a positive number, or None if it is unknown, but is {scale}.")
+    if method not in _METHODS or (method == "huber" and scale is None):
+        raise ValueError(f'method must be "default", "sign" or, with a scale, "huber", but is {method!r}.')
+    eps, level = float(eps), float(level)
+    if scale is None or method == "sign":
+        method, ends = "sign", sign_interval(samples, eps, 1 - level)
+    else:
+        origin = np.nan_to_num(middle(samples), posinf=0, neginf=0)[..., None]
+        with np.errstate(over="ignore"):
+            standard = (samples - origin) / float(scale)
+        ends = _huber_interval(standard, eps, 1 - level) if method == "huber" else _default_interval(standard, eps, 1 - level)
+        ends = origin + float(scale) * ends
+    target = "median" if method == "sign" else "mean"
+    return summarise(ends[..., None, :], samples, method != "sign", method=_METHODS[method], target=target, level=level, eps=eps)
+
+
+def sign_interval(samples: np.ndarray, eps: float, beta: float) -> np.ndarray:
+    """The ends for sorted samples, shape (..., 2). If both are the same infinity, no real number is between."""
+    rank = sign_rank(samples.shape[-1], eps, beta)
+    ends = samples[..., [rank - 1, -rank]] if rank else np.broadcast_to([-np.inf, np.inf], (*samples.shape[:-1], 2))
+    return np.where((ends[..., :1] == np.inf) | (ends[..., 1:] == -np.inf), np.nan, ends)
+
+
+def _huber_interval(samples: np.ndarray, eps: float, beta: float) -> np.ndarray:
+    radius = huber_radius(samples.shape[-1], eps, beta)
+    if np.isinf(radius):
+        return np.broadcast_to([-np.inf, np.inf], (*samples.shape[:-1], 2))
+    with np.errstate(invalid="ignore"):
+        centre = huber_estimate(samples, huber_threshold(radius, eps)[0]) if eps else samples.mean(axis=-1)
+    return np.where(np.isfinite(centre), centre, np.nan)[..., None] + [-radius, radius]
+
+
+def _default_interval(samples: np.ndarray, eps: float, beta: float) -> np.ndarray:
+    n = samples.shape[-1]
+    rate, outer = partition_rate(n, len(_MASSES), beta / 2), _huber_interval(samples, eps, beta / 2)
+    with jax.enable_x64(True):
+        ends = [_cut(sample, *limits, eps, rate) for sample, limits in zip(samples.reshape(-1, n), outer.reshape(-1, 2), strict=True)]
+    return np.reshape(ends, outer.shape)
+
+
+def _cut(sample: np.ndarray, low: float, high: float, eps: float, rate: float) -> tuple[float, float]:
+    """The hull of the partition set within [low, high].
+
+    The counts change only where a point crosses an edge, so one test in each gap between crossings is exact.
+    """
+    if np.isnan(low):
+        return np.nan, np.nan
+    spans = zip(np.searchsorted(sample, low + EDGES, "right"), np.searchsorted(sample, high + EDGES), EDGES, strict=True)
+    knots = np.sort(np.concatenate([[low, high], *(sample[start:stop] - edge for start, stop, edge in spans)]))
+    # Crossings that differ only by rounding are one crossing.
+    gaps = np.flatnonzero(np.diff(knots) > _SLIVER)
+    chunk = 256 if len(sample) < 10_000 else 16_384
+
+    def first_accepted(gaps: np.ndarray) -> int | None:
+        for start in range(0, len(gaps), chunk):
+            tried = np.resize(gaps[start : start + chunk], chunk)
+            thetas = np.nan_to_num(knots[tried]) / 2 + np.nan_to_num(knots[tried + 1]) / 2
+            counts = np.diff(np.searchsorted(sample, thetas[:, None] + EDGES), prepend=0, append=len(sample))
+            statistic = partition_statistic(counts.astype(float), _MASSES, eps, replaced_points(len(sample), eps))
+            if (accepted := np.asarray(statistic) <= rate).any():
+                return tried[accepted.argmax()]
+        return None
+
+    first = first_accepted(gaps)
+    return (np.nan, np.nan) if first is None else (knots[first], knots[(first_accepted(gaps[::-1]) or 0) + 1])

@@ -1,0 +1,115 @@
+"""A confidence set for the mean of any scalar family, from raw data of which a part is corrupted."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from drmle_jax.families import Family, ScalarFamily
+from drmle_jax.families.counts import Binomial
+from drmle_jax.kltv.calibration import partition_rate, replaced_points
+from drmle_jax.kltv.partition import EDGES, partition_statistic
+from drmle_jax.kltv.result import Interval, sorted_samples, summarise
+from drmle_jax.kltv.sets import sublevel_set
+from drmle_jax.numerics.arrays import Numbers, cast
+from drmle_jax.numerics.roots import boundary
+
+_PIECES, _ZOOMS = 8, 3
+_STEPS = np.sinh(np.linspace(-3.5, 3.5, 65))
+_WIDE = np.linspace(-40, 40, 161)
+_CENTRES = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
+
+
+def mean_set(family: Family, data: Numbers, eps: float, level: float = 0.95, *, edges: Numbers | None = None) -> Interval:
+    """The KL-TV set (Section 2) for a family's mean, with coverage at least `level` at every n.
+
+    A mean is kept if the `resolution` of the data's counts in a few cells against the model's probabilities is
+    at most `partition_rate`. The set is conservative, and may have several pieces. It is searched on a grid that
+    is refined around the best fit, so a second piece narrower than that grid's step can be missed.
+
+    It computes in float64 and returns NumPy, and cannot be traced.
+
+    Args:
+        family: a scalar family with a cdf. `family.natural` maps the result to the natural parameter.
+        data: shape (n,), or (..., n) for many data sets. Values that the family cannot produce, infinite ones
+            too, count as corrupted.
+        eps: the largest corrupted fraction, in [0, 1/2).
+        level: the coverage, in (0, 1).
+        edges: rising cut points, chosen before seeing the data; a cell holds its upper edge. By default each
+            outcome of a binomial with at most 7 trials is a cell. Otherwise eight cells move with the model,
+            cut where the signed root of the deviance is -3, -1.5, -0.6, 0, 0.6, 1.5 and 3.
+    """
+    if not isinstance(family, ScalarFamily):
+        raise ValueError(f"family must be a scalar family from dr.families, but is {family!r}.")
+    samples = sorted_samples(data, eps, level)
+    if edges is None and isinstance(family, Binomial) and family.trials <= len(EDGES):
+        edges = np.arange(float(family.trials)) + 0.5
+    if edges is not None:
+        edges = np.asarray(edges, np.float64)
+        if edges.ndim != 1 or not edges.size or not np.all(np.diff(edges) > 0) or not np.all(np.isfinite(edges)):
+            raise ValueError(f"edges must be a rising list of finite numbers, but is {edges}.")
+    n, cells = samples.shape[-1], 1 + len(EDGES if edges is None else edges)
+    rate, replaced = partition_rate(n, cells, 1 - float(level)), replaced_points(n, float(eps))
+    with jax.enable_x64(True):
+        family = cast(family, jnp.dtype(np.float64))
+        pieces = [_pieces(family, sample, edges, float(eps), replaced, rate) for sample in samples.reshape(-1, n)]
+    pieces = np.reshape(pieces, (*samples.shape[:-1], _PIECES, 2))
+    return summarise(pieces, samples, True, method=f"KL-TV partition set on {cells} cells", target="mean", level=float(level), eps=float(eps))
+
+
+@jax.jit
+def _pieces(family: ScalarFamily, sample: Array, edges: Array | None, eps: Array, replaced: Array, rate: Array) -> Array:
+    def excess(theta: Array) -> Array:
+        cuts = _moving_edges(family, theta) if edges is None else edges
+        counts = jnp.diff(jnp.searchsorted(sample, cuts, "right"), prepend=0, append=len(sample))
+        p = jnp.diff(family.cdf(cuts, jnp.broadcast_to(theta, cuts.shape)), prepend=0, append=1)
+        # Rounding may hide a cell's mass, and must not make an observation in it impossible.
+        return partition_statistic(counts.astype(p.dtype), jnp.maximum(p, 1e-15), eps, replaced) - rate
+
+    def zoom(grid: Array, k: Array) -> tuple[Array, None]:
+        # The spare places start as copies of one point, and each round fills some.
+        values = jax.vmap(excess)(grid)
+        best = grid[jnp.argmin(jnp.where(jnp.isnan(values), jnp.inf, values))]
+        ends = jnp.max(grid, where=grid < best, initial=jnp.min(grid)), jnp.min(grid, where=grid > best, initial=jnp.max(grid))
+        return jax.lax.dynamic_update_slice(grid, jnp.linspace(*ends, len(_STEPS)), (k * len(_STEPS),)), None
+
+    grid = _search_grid(family, sample)
+    grid, _ = jax.lax.scan(zoom, jnp.pad(grid, (_ZOOMS * len(_STEPS), 0), "edge"), jnp.arange(_ZOOMS))
+    found = sublevel_set(excess, grid, _PIECES)
+    # A piece that reaches the end of the search is taken to go on to the end of the family.
+    at_end = found.intervals == jnp.array([jnp.min(grid), jnp.max(grid)])[None, :]
+    return jnp.where(at_end, family.mean_bounds(grid.dtype)[None, :], family.mean(found.intervals))
+
+
+def _moving_edges(family: ScalarFamily, theta: Array) -> Array:
+    mean, deviation = family.mean(theta), jnp.sqrt(family.covariance(theta))
+
+    def edge(log_distance: Array) -> Array:
+        return mean + np.sign(EDGES) * deviation * jnp.exp(log_distance)
+
+    span = jnp.full(len(EDGES), 30.0)
+    return edge(boundary(lambda at: ~(family.kl_from_mean(edge(at), theta) < EDGES**2 / 2), -span, span))
+
+
+def _search_grid(family: ScalarFamily, sample: Array) -> Array:
+    """Natural parameters across the whole family, and closely around five quantiles of the data."""
+    centres, interior = family.natural_inside(sample[(_CENTRES * len(sample)).astype(int)])
+    centres = jnp.where(interior, centres, family.centre(sample.dtype))[:, None]
+    near = _STEPS[None, :] / jnp.sqrt(family.covariance(centres))
+    grid = jnp.concatenate([_move(family, centres, near).ravel(), _move(family, family.centre(sample.dtype), _WIDE)])
+    usable = jnp.isfinite(family.mean(grid)) & (family.covariance(grid) > 0)
+    return jnp.where(usable, grid, family.centre(sample.dtype))
+
+
+def _move(family: ScalarFamily, theta: Array, step: Array | np.ndarray) -> Array:
+    """theta + step to first order, on a scale that approaches a finite end of the domain geometrically."""
+    lower, upper = family.domain
+    if math.isinf(lower) and math.isinf(upper):
+        return theta + step
+    if math.isinf(lower) or math.isinf(upper):
+        bound = upper if math.isinf(lower) else lower
+        return bound + (theta - bound) * jnp.exp(jnp.clip(step / (theta - bound), -40, 40))
+    share = (theta - lower) / (upper - lower)
+    return lower + (upper - lower) * jax.nn.sigmoid(jnp.log(share / (1 - share)) + step / ((upper - lower) * share * (1 - share)))

@@ -1,0 +1,20 @@
+"""Running a kernel in float64 without touching JAX's global setting."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from drmle_jax.numerics.arrays import Numbers, cast, float_dtype, under_trace
+
+
+def in_float64(kernel: Callable[..., Any], *args: Numbers, **static: Any) -> Any:
+    """Call a kernel in float64 and return NumPy values. Under a trace, follow the arguments' dtype instead."""
+    if under_trace(args):
+        arrays = [jnp.asarray(arg) for arg in args]
+        return kernel(*cast(arrays, float_dtype(arrays)), **static)
+    with jax.enable_x64(True):
+        result = kernel(*(np.asarray(arg, np.float64) for arg in args), **static)
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[()], result)

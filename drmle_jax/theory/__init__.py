@@ -1,0 +1,22 @@
+"""The first paper's bounds and limit laws, as functions that work under `jit` and `vmap`."""
+
+from drmle_jax.theory.bounds import divergence_bound, gap_bounds, reweighting_bound
+from drmle_jax.theory.curvature import curvature
+from drmle_jax.theory.limits import Asymptotics, LimitLaw, asymptotics, coverage_radii, limit_law, wald_interval
+from drmle_jax.theory.surrogate import SurrogateFit, minimise_surrogate, surrogate
+
+__all__ = [
+    "Asymptotics",
+    "LimitLaw",
+    "SurrogateFit",
+    "asymptotics",
+    "coverage_radii",
+    "curvature",
+    "divergence_bound",
+    "gap_bounds",
+    "limit_law",
+    "minimise_surrogate",
+    "reweighting_bound",
+    "surrogate",
+    "wald_interval",
+]

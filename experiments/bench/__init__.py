@@ -1,0 +1,1 @@
+"""Benchmarks. Each times the library and a peer in the same run."""

@@ -1,0 +1,111 @@
+"""One set of tests for every family."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+from scipy.special import expit, softmax
+
+import drmle_jax as dr
+from tests.cases import FAMILIES, OWN, POISSON, CompileCounter, random_naturals
+
+EVERY = FAMILIES | {f"own {name}": family for name, family in OWN.items()}
+LAWS = {
+    "gaussian": lambda t: stats.norm(t),
+    "poisson": lambda t: stats.poisson(np.exp(t)),
+    "bernoulli": lambda t: stats.bernoulli(expit(t)),
+    "binomial": lambda t: stats.binom(5, expit(t)),
+    "exponential": lambda t: stats.expon(scale=-1 / t),
+    "gamma": lambda t: stats.gamma(2.5, scale=-1 / t),
+    "negative_binomial": lambda t: stats.nbinom(3, 1 - np.exp(t)),
+    "inverse_gaussian": lambda t: stats.invgauss(np.sqrt(-1 / t) / 2, scale=2),
+    "categorical": lambda t: stats.rv_discrete(values=(range(3), softmax([*t, 0]))),
+    "gaussian_mean_variance": lambda t: stats.norm(-t[0] / (2 * t[1]), np.sqrt(-0.5 / t[1])),
+}
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_psi_and_phi_are_conjugate(name):
+    family = EVERY[name]
+    theta = random_naturals(family, np.random.default_rng(0), 6)
+
+    @jax.jit
+    def both_sides(theta):
+        mean = family.mean(theta)
+        return [
+            (mean, jax.vmap(jax.grad(family.psi))(theta)),
+            (family.covariance(theta), jax.vmap(jax.hessian(family.psi))(theta)),
+            (family.natural(mean), theta),
+            (family.phi(mean), family.inner(mean, theta) - family.psi(theta)),
+            (jax.vmap(jax.grad(family.phi))(mean), theta),
+        ]
+
+    for got, expected in both_sides(theta):
+        assert_allclose(got, expected, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_kl_is_scipys_expected_log_ratio(name):
+    first, second = random_naturals(EVERY[name], np.random.default_rng(1), 2)
+    laws = [LAWS[name.removeprefix("own ")](theta) for theta in (first, second)]
+    one, two = (getattr(law, "logpmf", None) or law.logpdf for law in laws)
+    assert_allclose(jax.jit(EVERY[name].kl)(first, second), laws[0].expect(lambda y: one(y) - two(y)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_cdf_and_sampler_follow_scipy(name):
+    family, draws = FAMILIES[name], 20_000
+    theta = random_naturals(family, np.random.default_rng(2))
+    law = LAWS[name](theta)
+    y = np.concatenate([law.ppf(np.linspace(0.05, 0.95, 7)), [-1.5, 0.5]])
+    repeated = np.broadcast_to(theta, (draws, *theta.shape))
+    assert_allclose(jax.jit(family.cdf)(y, repeated[: len(y)]), law.cdf(y), atol=1e-9)
+    sample = np.asarray(jax.jit(family.sample)(jax.random.key(0), repeated))
+    assert_allclose((sample[:, None] <= y).mean(axis=0), law.cdf(y), atol=2 / np.sqrt(draws))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_sample_means_have_the_right_moments_up_to_the_largest_count(name):
+    family, draws = FAMILIES[name], 40_000
+    theta = random_naturals(family, np.random.default_rng(3))
+    sample_mean = jax.jit(family.sample_mean)
+    for count in (3.0, 1e4, 1e8):
+        means = sample_mean(jax.random.key(1), np.broadcast_to(theta, (draws, *theta.shape)), count)
+        errors = (np.asarray(means) - np.asarray(family.mean(theta))).reshape(draws, -1) * np.sqrt(count)
+        white = errors @ np.linalg.inv(np.linalg.cholesky(np.atleast_2d(family.covariance(theta)))).T
+        assert_allclose(white.mean(axis=0), 0, atol=4 / np.sqrt(draws))
+        squares = white**2
+        assert np.all(np.abs(squares.mean(axis=0) - 1) < 4 * squares.std(axis=0) / np.sqrt(draws))
+
+
+def test_boundaries_and_domains():
+    assert POISSON.phi(0.0) == 0
+    assert POISSON.phi(-1.0) == np.inf
+    assert FAMILIES["gamma"].psi(0.5) == np.inf
+    assert FAMILIES["categorical"].phi([1.0, 0.0]) == 0
+    assert jax.jit(OWN["poisson"].phi)(0.0) == pytest.approx(0, abs=1e-12)
+
+
+def test_a_new_parameter_does_not_recompile():
+    psi = jax.jit(lambda family: family.psi(-1.0))
+    with CompileCounter() as compiled:
+        values = [psi(dr.families.negative_binomial(r)) for r in (2, 3.5)]
+    assert compiled.count == 1
+    assert_allclose(values, -np.array([2, 3.5]) * np.log1p(-np.exp(-1)))
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda: dr.families.gamma(-1), "shape must be positive"),
+        (lambda: dr.families.binomial(2.5), "whole number"),
+        (lambda: dr.families.categorical(1), "at least 2"),
+        (lambda: dr.families.from_log_partition(jnp.exp, dim=2), "to a scalar"),
+        (lambda: dr.families.from_log_partition(lambda t: -(t**2)), "strictly convex"),
+    ],
+)
+def test_bad_parameters_are_named(build, cause):
+    with pytest.raises(ValueError, match=cause):
+        build()

@@ -1,0 +1,83 @@
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from drmle_jax import kltv
+from experiments.corruption import ATTACKS, corrupt
+from tests.cases import BERNOULLI, FAMILIES, POISSON
+
+CLEAN = np.random.default_rng(0).normal(size=200)
+
+
+@pytest.mark.parametrize("scale", [1.0, None])
+@pytest.mark.parametrize("attack", ATTACKS)
+def test_coverage_under_every_attack(attack, scale):
+    data = corrupt(attack, np.random.default_rng(1), 400, 200, 0.1)
+    found = kltv.location_interval(data, 0.1, scale=scale)
+    assert np.mean((found.lower <= 0) & (found.upper >= 0)) >= 0.95
+    assert np.nanmedian(found.upper - found.lower) < 1.5
+
+
+def test_outliers_that_use_up_the_budget_narrow_the_interval():
+    data = corrupt("replace", np.random.default_rng(2), 20, 1000, 0.2)
+    default, huber = (kltv.location_interval(data, 0.2, scale=1.0, method=method) for method in ("default", "huber"))
+    assert np.mean(default.upper - default.lower) < 0.6 * np.mean(huber.upper - huber.lower)
+
+
+@pytest.mark.parametrize("scale", [1.0, None])
+def test_the_interval_moves_with_the_data_and_infinity_is_an_outlier(scale):
+    data = np.round(np.append(CLEAN[:180], np.full(20, 1e3)), 1)
+    base = kltv.location_interval(data, 0.1, scale=scale)
+    moved = kltv.location_interval(np.where(data > 9, np.inf, data) * 1e-3 + 7, 0.1, scale=scale and 1e-3)
+    assert_allclose((np.array([moved.lower, moved.upper, moved.estimate]) - 7) * 1e3, [base.lower, base.upper, base.estimate], atol=1e-9)
+
+
+def test_unbounded_and_empty_answers_say_what_they_mean():
+    for scale in (1.0, None):
+        few = kltv.location_interval(CLEAN[:3], 0.1, scale=scale)
+        assert (few.lower, few.upper) == (-np.inf, np.inf) and "too few" in str(few)
+    wrong = kltv.location_interval(10 * CLEAN, 0.1, scale=1.0)
+    assert wrong.empty and "the model is wrong" in str(wrong)
+
+
+def test_without_corruption_hubers_interval_is_the_z_interval():
+    found = kltv.location_interval(CLEAN, 0, scale=1.0, method="huber")
+    assert_allclose([found.lower, found.upper], CLEAN.mean() + np.array([-1, 1]) * 1.959963985 / np.sqrt(200))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"data": [1, np.nan]}, "NaN"),
+        ({"data": []}, "no data"),
+        ({"data": CLEAN[:, None]}, "last axis"),
+        ({"data": ["a"]}, "numbers"),
+        ({"eps": 0.5}, "eps"),
+        ({"eps": -0.1}, "eps"),
+        ({"level": 95}, "level"),
+        ({"scale": 0}, "scale"),
+        ({"method": "huber"}, "with a scale"),
+    ],
+)
+def test_bad_input_is_named(change, cause):
+    with pytest.raises(ValueError, match=cause):
+        kltv.location_interval(**({"data": CLEAN, "eps": 0.1} | change))
+
+
+@pytest.mark.parametrize("name", ["gaussian", "poisson", "binomial", "gamma", "negative_binomial", "inverse_gaussian"])
+def test_a_familys_set_covers_its_mean_despite_outliers(name):
+    family, theta = FAMILIES[name], -0.3
+    data = np.array(family.sample(jax.random.key(0), np.full((5, 400), theta)))
+    data[:, :20] = np.inf
+    found, mean = kltv.mean_set(family, data, 0.05), float(family.mean(theta))
+    assert np.all((found.lower < mean) & (mean < found.upper))
+    assert np.all(found.upper - found.lower < 1.5 * np.sqrt(family.covariance(theta)))
+
+
+def test_sets_at_the_boundary_and_at_large_counts():
+    none = kltv.mean_set(BERNOULLI, np.zeros(400), 0.05)
+    assert none.lower == 0
+    assert_allclose(none.upper, 1.05 - np.exp(-kltv.partition_rate(400, 2, 0.05)), atol=1e-9)
+    large = kltv.mean_set(POISSON, np.random.default_rng(0).poisson(1e9, 400), 0.05)
+    assert 1e9 - 3e4 < large.lower < 1e9 < large.upper < 1e9 + 3e4

@@ -1,0 +1,40 @@
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from drmle_jax.numerics.linalg import back_substitute, factorise, gram
+from drmle_jax.numerics.whitening import whitening
+
+
+def test_factor_solves_a_badly_scaled_system():
+    rng = np.random.default_rng(0)
+    root, scales = rng.normal(size=(9, 6)), 10.0 ** np.arange(-9, 9, 3)
+    rhs = rng.normal(size=6)
+    solution = factorise((root * scales).T @ (root * scales)).solve(rhs * scales)
+    assert_allclose(solution * scales, np.linalg.solve(root.T @ root, rhs), rtol=1e-10)
+
+
+def test_back_substitution():
+    upper, rhs = np.triu(np.random.default_rng(0).normal(size=(4, 4))), np.arange(8.0).reshape(4, 2)
+    assert_allclose(back_substitute(*jax.device_put((upper, rhs))), np.linalg.solve(upper, rhs))
+
+
+@pytest.mark.parametrize("cells", [5, 40_000])
+def test_gram_is_a_sum_of_kronecker_products(cells):
+    rng = np.random.default_rng(0)
+    x, weights = rng.normal(size=(cells, 3)), rng.normal(size=(cells, 2, 2))
+    assert_allclose(gram(x, weights), np.einsum("ci,cj,ckl->ikjl", x, x, weights).reshape(6, 6), rtol=1e-9)
+
+
+@pytest.mark.parametrize(("rows", "rank"), [(30, 6), (30, 3), (4, 4), (4, 2)])
+def test_whitening_finds_the_rank_and_the_shortest_coefficients(rows, rank):
+    rng = np.random.default_rng(rank)
+    x = rng.normal(size=(rows, rank)) * np.logspace(0, -5, rank) @ rng.normal(size=(rank, 6))
+    x /= np.linalg.norm(x, axis=0)
+    units = np.logspace(-6, 6, 6)
+    basis = np.asarray(jax.jit(whitening)(x * units)) * units[:, None]
+    white = x @ basis
+    assert_allclose(np.sort(np.linalg.eigvalsh(white.T @ white))[::-1], np.arange(white.shape[1]) < rank, atol=1e-6)
+    shortest = np.linalg.pinv(x, 1e-12)
+    assert_allclose(basis @ white.T, shortest, atol=1e-5 * np.abs(shortest).max())

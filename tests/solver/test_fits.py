@@ -1,0 +1,132 @@
+"""The solver against independent answers, and the properties that every fit must have."""
+
+import jax
+import numpy as np
+import pytest
+import statsmodels.api as sm
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import rel_entr
+
+import drmle_jax as dr
+from experiments.conic import Programme
+from tests.cases import BERNOULLI, CELLS, FAMILIES, GAUSSIAN, OWN, POISSON, CompileCounter, random_problem, reference, reference_problem
+
+every_family = pytest.mark.parametrize("name", FAMILIES)
+
+
+@pytest.mark.parametrize("case", reference("fits"), ids=lambda case: case["id"])
+def test_reference_fits(case):
+    fit = dr.solve(*reference_problem(case))
+    assert fit.converged
+    assert fit.iterations <= 30
+    assert fit.value == pytest.approx(case["expected"]["value"], rel=1e-7, abs=1e-7)
+    assert fit.value - fit.gap <= case["expected"]["value"] + 1e-9
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_a_family_from_psi_alone_solves_the_reference_fits(name):
+    for case in reference("fits"):
+        if case["family"] == name and "offset" not in case["id"]:
+            fit = dr.solve(OWN[name], *reference_problem(case)[1:])
+            assert fit.converged
+            assert fit.value == pytest.approx(case["expected"]["value"], rel=1e-7, abs=1e-7)
+
+
+@pytest.mark.parametrize("name", ["poisson", "bernoulli", "gaussian", "exponential", "categorical"])
+def test_random_problems_agree_with_clarabel(name):
+    for seed in range(6):
+        nominal, eps, rho = random_problem(FAMILIES[name], seed)
+        expected = Programme(name, nominal).solve(eps, rho).value
+        assert dr.solve(FAMILIES[name], nominal, eps, rho).value == pytest.approx(expected, rel=1e-6, abs=1e-6)
+
+
+@every_family
+def test_the_dual_objective_at_the_multipliers_is_the_value(name):
+    checked = 0
+    for seed in range(6):
+        nominal, eps, rho = random_problem(FAMILIES[name], seed)
+        fit = dr.solve(FAMILIES[name], nominal, eps, rho)
+        multipliers = np.append(fit.gamma, fit.beta)
+        if np.all((multipliers > 0) & np.isfinite(multipliers)):
+            checked += 1
+            tight, loose = (
+                dr.dual_objective(FAMILIES[name], nominal, eps, rho, fit.w, fit.alpha, fit.beta, fit.gamma * factor)
+                for factor in (1, 1.5)
+            )
+            assert_allclose(tight, fit.value, atol=1e-11)
+            assert loose > fit.value
+    assert checked >= 3
+
+
+@every_family
+def test_the_saddle_point_is_feasible_and_has_w_for_its_mle(name):
+    family = FAMILIES[name]
+    for seed in range(4):
+        nominal, eps, rho = random_problem(family, seed)
+        fit = dr.solve(family, nominal, eps, rho)
+        assert np.sum(rel_entr(fit.q, nominal.p) + fit.q * rho) <= eps + 1e-12
+        assert np.all(family.kl_from_mean(fit.mean, family.natural(nominal.mean)) <= rho + 1e-12)
+        worst = dr.Nominal(nominal.x, np.asarray(fit.q), np.asarray(fit.mean))
+        assert_allclose(dr.solve(family, worst, 0.0, 0.0).value, fit.value, atol=1e-7)
+
+
+@every_family
+def test_zero_radii_solve_the_score_equations_and_the_risk_rises_with_eps(name):
+    family = FAMILIES[name]
+    nominal, eps, rho = random_problem(family, 7)
+    mle = dr.solve(family, nominal, 0.0, 0.0)
+    assert mle.converged
+    assert_allclose((nominal.x.T * nominal.p) @ (family.mean(nominal.x @ mle.w) - nominal.mean), 0, atol=1e-7)
+    values = [dr.solve(family, nominal, e, rho).value for e in (float(dr.min_eps(nominal, rho)), eps, 2 * eps, 9, np.inf)]
+    assert np.all(np.diff(values) > -1e-8)
+    assert values[1] > values[0] + 1e-5
+
+
+@pytest.mark.parametrize(("family", "peer"), [(POISSON, sm.families.Poisson()), (BERNOULLI, sm.families.Binomial())])
+def test_zero_radii_give_statsmodels_mle(family, peer):
+    nominal, _, _ = random_problem(family, 0)
+    expected = sm.GLM(nominal.mean, nominal.x, peer, var_weights=nominal.p).fit(tol=1e-13).params
+    assert_allclose(dr.solve(family, nominal, 0.0, 0.0).w, expected, atol=1e-9)
+
+
+@every_family
+def test_padding_order_and_units_leave_the_value_alone(name):
+    family, order = FAMILIES[name], np.random.default_rng(0).permutation(CELLS)
+    nominal, eps, rho = random_problem(family, 8)
+    # Two cells are halves of one. They can be merged, which frees a place for padding.
+    x, p, mean = (np.array(field) for field in nominal[:3])
+    x[1], p[:2], mean[1], rho[1] = x[0], p[:2].mean(), mean[0], rho[0]
+    expected = dr.solve(family, dr.Nominal(x, p, mean), eps, rho).value
+    x[1], p[:2], mean[1], rho[1] = np.nan, (2 * p[0], 0), -np.inf, np.nan
+    changed = dr.Nominal(x[order] * [1e-6, 1, 1e6], p[order], mean[order])
+    assert_allclose(dr.solve(family, changed, eps, rho[order]).value, expected, rtol=1e-8, atol=1e-8)
+
+
+def test_collinear_columns_share_their_coefficient():
+    nominal, eps, rho = random_problem(POISSON, 0)
+    single, double = (dr.solve(POISSON, nominal._replace(x=nominal.x[:, [0, 1, 1]] * [1, 1, k]), eps, rho) for k in (0, 1))
+    assert double.converged
+    assert_allclose(double.w, [single.w[0], single.w[1] / 2, single.w[1] / 2], atol=1e-6)
+
+
+@pytest.mark.parametrize(("mean", "expected"), [(0.3, 0), (10.3, 9.8), (-2, -1.5)])
+def test_one_gaussian_cell_is_soft_thresholded(mean, expected):
+    nominal = dr.Nominal(np.eye(1, 3).repeat(CELLS, 0), np.eye(CELLS)[0], np.full(CELLS, float(mean)))
+    assert dr.solve(GAUSSIAN, nominal, 1 / 8, 1 / 8).w[0] == pytest.approx(expected, rel=1e-8, abs=0)
+
+
+def test_a_large_radius_collapses_exactly_to_the_baseline():
+    nominal, _, _ = random_problem(POISSON, 0)
+    level, offset = np.log(nominal.p @ nominal.mean), np.zeros(CELLS)
+    fit = dr.solve(POISSON, nominal._replace(offset=offset, baseline=offset + level), 3.0, 1.0)
+    assert fit.converged and fit.value == 0
+    assert_allclose(fit.w[0], level)
+    assert_array_equal(fit.w[1:], 0)
+
+
+def test_new_data_and_radii_do_not_recompile():
+    dr.solve(POISSON, *random_problem(POISSON, 0))
+    problem = random_problem(POISSON, 1)
+    with CompileCounter() as compiled:
+        fit = jax.block_until_ready(dr.solve(POISSON, *problem, tol=1e-9, max_steps=50))
+    assert compiled.count == 0 and fit.converged

@@ -1,0 +1,42 @@
+import jax
+import numpy as np
+import statsmodels.api as sm
+from numpy.testing import assert_allclose
+from scipy import integrate, stats
+
+import drmle_jax as dr
+from experiments.populations import POPULATIONS
+from tests.cases import FAMILIES, POISSON, random_rows
+
+
+def test_the_three_cell_design_has_its_known_bias_spread_and_leverages():
+    bias, covariance = jax.jit(dr.theory.asymptotics)(*POPULATIONS["Poisson"], 1.0)
+    assert_allclose([bias, np.sqrt(np.diag(covariance))], [[-0.494, -1.234], [0.858, 1.101]], atol=5e-4)
+    assert_allclose(dr.theory.limit_law(*POPULATIONS["Poisson"], nominal="mle").weights[:, 0], [0.466, 0.607, 0.928], atol=5e-4)
+    assert_allclose(dr.theory.limit_law(*POPULATIONS["categorical"], nominal="mle").weights.sum(), 4)
+
+
+def test_a_true_lambda_of_zero_has_no_normal_limit():
+    assert np.isnan(dr.theory.asymptotics(*POPULATIONS["Poisson"][:3], [0.0, 1.0], 1.0).bias).all()
+
+
+def test_unequal_weights_match_a_convolution():
+    law = dr.theory.LimitLaw(np.array([[0.9, 0.2]]))
+    for z in (0.05, 0.5, 4.0):
+        expected = integrate.quad(lambda t, z=z: stats.chi2.pdf(t, 1) * stats.chi2.cdf((2 * z - 0.2 * t) / 0.9, 1), 0, 10 * z)[0]
+        assert_allclose(law.cdf(z), expected, atol=1e-7)
+        assert_allclose(law.quantile(expected), z, rtol=1e-4)
+
+
+def test_coverage_radii_are_chi_squared_quantiles():
+    count = np.array([10.0, 0, 40])
+    assert_allclose(jax.jit(dr.theory.coverage_radii)(POISSON, count), stats.chi2.ppf(0.95, 1) / np.array([20, np.inf, 80]))
+    together = dr.theory.coverage_radii(FAMILIES["categorical"], count, 0.9, simultaneous=True)
+    assert_allclose(together[0], stats.chi2.ppf(0.95, 2) / 20)
+
+
+def test_the_uncorrected_interval_is_statsmodels():
+    x, y = random_rows(0)
+    peer = sm.GLM(y, x, sm.families.Poisson()).fit(tol=1e-13)
+    interval = dr.theory.wald_interval(POISSON, dr.empirical_nominal(POISSON, x, y), peer.params)
+    assert_allclose(np.transpose(interval), peer.conf_int(), atol=1e-7)
