@@ -6,6 +6,7 @@ from drmle_jax.ambiguity.worst_case import WorstCase, dual_objective, worst_case
 from drmle_jax.batching.score import score
 from drmle_jax.batching.sweep import sweep
 from drmle_jax.fitting.mle import mle_nominal
+from drmle_jax.fitting.train import Trained, train
 from drmle_jax.nominal.cells import Nominal
 from drmle_jax.nominal.empirical import empirical_nominal
 from drmle_jax.solver.lane import Fit
@@ -16,6 +17,7 @@ __all__ = [
     "Fit",
     "Nominal",
     "Status",
+    "Trained",
     "WorstCase",
     "consistency",
     "dual_objective",
@@ -29,5 +31,6 @@ __all__ = [
     "solve",
     "sweep",
     "theory",
+    "train",
     "worst_case",
 ]

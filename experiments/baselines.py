@@ -2,68 +2,70 @@
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
 import drmle_jax as dr
 from drmle_jax.families import Family
 
-_SECANT_STEPS = 12
+_SECANT_STEPS, _SECANT_TOLERANCE = 25, 1e-5
 
 
 class Path(NamedTuple):
     """Coefficients with the penalty weights' axis first, and whether each fit reached its optimum."""
 
-    w: Array
-    converged: Array
+    w: np.ndarray
+    converged: np.ndarray
 
 
-def _slopes_only(nominal: dr.Nominal, weights: Array) -> Array:
-    return weights[..., None] * (jnp.arange(nominal.x.shape[-1]) > 0)
+def _penalised(family: Family, nominal: dr.Nominal, l1: np.ndarray, l2: np.ndarray) -> Path:
+    # Passing both penalties, though one is 0, lets all baselines share one compiled solver.
+    slopes = np.arange(nominal.x.shape[-1]) > 0
+    fit = dr.sweep(
+        family, nominal, 0, 0, l1=l1[..., None] * slopes, l2=l2[..., None] * slopes, progress=False
+    )
+    return Path(np.asarray(fit.w), np.asarray(fit.converged))
 
 
-def _per_data_set(nominal: dr.Nominal, weights: Array) -> Array:
-    return jnp.asarray(weights).reshape(-1, *[1] * (nominal.p.ndim - 1))
+def _per_data_set(nominal: dr.Nominal, weights: np.ndarray) -> np.ndarray:
+    return np.multiply.outer(weights, np.ones(nominal.p.shape[:-1]))
 
 
-def one_norm_path(family: Family, nominal: dr.Nominal, weights: Array) -> Path:
+def one_norm_path(family: Family, nominal: dr.Nominal, weights: np.ndarray) -> Path:
     """Minimise the nominal risk plus weight |slopes|_1."""
-    fit = dr.sweep(family, nominal, 0, 0, l1=_slopes_only(nominal, _per_data_set(nominal, weights)))
-    return Path(fit.w, fit.converged)
+    weights = _per_data_set(nominal, weights)
+    return _penalised(family, nominal, weights, 0 * weights)
 
 
-def ridge_path(family: Family, nominal: dr.Nominal, weights: Array) -> Path:
-    """Minimise the nominal risk plus weight |slopes|_2^2."""
-    fit = dr.sweep(family, nominal, 0, 0, l2=_slopes_only(nominal, _per_data_set(nominal, weights)))
-    return Path(fit.w, fit.converged)
+def mle_path(family: Family, nominal: dr.Nominal, like: np.ndarray) -> Path:
+    """The MLE, as a path of length 1. It is solved in the shape of the paths for the weights `like`."""
+    w, converged = one_norm_path(family, nominal, 0 * like)
+    return Path(w[:1], converged[:1])
 
 
-def two_norm_path(family: Family, nominal: dr.Nominal, weights: Array) -> Path:
+def two_norm_path(family: Family, nominal: dr.Nominal, weights: np.ndarray) -> Path:
     """Minimise the nominal risk plus weight |slopes|_2, unsquared.
 
     That is the ridge fit whose own weight m has 2 m |slopes(m)| = weight, or slopes of 0 if no m does.
     The left side rises with m, and its inverse is nearly linear in 1/m, so the secant method finds 1/m fast.
     """
-    weights = jnp.broadcast_to(_per_data_set(nominal, weights), (len(weights), *nominal.p.shape[:-1]))
+    weights = _per_data_set(nominal, weights)
 
-    def ridge(inverse: Array) -> tuple[dr.Fit, Array]:
-        fit = dr.sweep(family, nominal, 0, 0, l2=_slopes_only(nominal, 1 / inverse))
-        return fit, weights * inverse / (2 * jnp.linalg.norm(fit.w[..., 1:], axis=-1)) - 1
+    def ridge(inverse: np.ndarray) -> tuple[Path, np.ndarray]:
+        path = _penalised(family, nominal, 0 * weights, 1 / inverse)
+        return path, weights * inverse / (2 * np.linalg.norm(path.w[..., 1:], axis=-1)) - 1
 
-    last = jnp.full_like(weights, 1e-6)
-    (fit, last_miss), inverse = ridge(last), 1 / weights
-    zero = last_miss >= 0
-    intercept_only, miss = fit.w * (jnp.arange(fit.w.shape[-1]) == 0), last_miss
-    for _ in range(_SECANT_STEPS):
-        fit, miss = ridge(inverse)
-        done = zero | (jnp.abs(miss) < 1e-6)
-        if done.all():
-            break
-        last, last_miss, inverse = inverse, miss, jnp.where(done, inverse, _secant(last, last_miss, inverse, miss))
-    return Path(jnp.where(zero[..., None], intercept_only, fit.w), zero | (fit.converged & (jnp.abs(miss) < 1e-6)))
-
-
-@jax.jit
-def _secant(last: Array, last_miss: Array, point: Array, miss: Array) -> Array:
-    return jnp.clip(point - miss * (point - last) / (miss - last_miss), point / 1e3, point * 1e3)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        last, inverse = np.full_like(weights, 1e-8), 1 / weights
+        flat, last_miss = ridge(last)
+        path, zero, done = flat, last_miss >= 0, last_miss >= 0
+        for _ in range(_SECANT_STEPS):
+            path, miss = ridge(inverse)
+            done = zero | (np.abs(miss) < _SECANT_TOLERANCE)
+            if np.all(done | ~path.converged):
+                break
+            step = np.clip(
+                inverse - miss * (inverse - last) / (miss - last_miss), inverse / 1e3, inverse * 1e3
+            )
+            last, last_miss, inverse = inverse, miss, np.where(done, inverse, step)
+    intercept_only = flat.w * (np.arange(flat.w.shape[-1]) == 0)
+    return Path(np.where(zero[..., None], intercept_only, path.w), done & path.converged)

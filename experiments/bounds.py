@@ -16,21 +16,34 @@ BALLS = {"Poisson": (1.0, -1.0), "Bernoulli": (0.4, 1.0), "categorical": ([0.25,
 def run(study: Study) -> None:
     family, x, p, w0 = POPULATIONS["Poisson"]
     nominal = dr.Nominal(*jax.device_put((x, p, np.exp(x @ w0))))
-    study.findings += [_conditional(study), _surrogate(study, family, nominal, w0), _worst_law(study, family, nominal)]
+    study.findings += [
+        _conditional(study),
+        _surrogate(study, family, nominal, w0),
+        _worst_law(study, family, nominal),
+    ]
 
 
 def _conditional(study: Study) -> Finding:
     table, (figure, axes) = [], panels(3, sharey=True)
     for (name, ball), ax in zip(BALLS.items(), axes, strict=True):
-        lower, exact, upper = jax.vmap(_one_ball, (None, None, None, 0))(POPULATIONS[name].family, *map(np.array, ball), RADII)
-        for label, values, style in (("upper bound", upper, "--"), ("exact", exact, "-"), ("lower bound", lower, ":")):
+        lower, exact, upper = jax.vmap(_one_ball, (None, None, None, 0))(
+            POPULATIONS[name].family, *map(np.array, ball), RADII
+        )
+        for label, values, style in (
+            ("upper bound", upper, "--"),
+            ("exact", exact, "-"),
+            ("lower bound", lower, ":"),
+        ):
             ax.semilogx(RADII, values / np.sqrt(RADII), style, label=label)
         ax.set(title=name, xlabel="rho")
         table += [
-            {"family": name, "rho": RADII[i]} | {k: f"{v[i]:.4f}" for k, v in (("lower", lower), ("exact", exact), ("upper", upper))}
+            {"family": name, "rho": RADII[i]}
+            | {k: f"{v[i]:.4f}" for k, v in (("lower", lower), ("exact", exact), ("upper", upper))}
             for i in (4, 16)
         ]
-        table[-1]["radii where a bound fails"] = table[-2]["radii where a bound fails"] = int(np.sum((lower > exact) | (exact > upper)))
+        table[-1]["radii where a bound fails"] = table[-2]["radii where a bound fails"] = int(
+            np.sum((lower > exact) | (exact > upper))
+        )
     axes[0].set_ylabel("(worst loss - nominal loss) / √rho")
     axes[0].legend()
     return Finding(
@@ -96,7 +109,10 @@ def _worst_law(study: Study, family: Any, nominal: dr.Nominal) -> Finding:
     fit = dr.solve(family, nominal, eps, rho)
     study.count(fit.converged)
     figure, axes = panels(3, sharey=True)
-    laws = (("nominal", nominal.p, nominal.mean, -0.2, COLOURS[0]), ("worst case", fit.q, fit.mean, 0.2, COLOURS[1]))
+    laws = (
+        ("nominal", nominal.p, nominal.mean, -0.2, COLOURS[0]),
+        ("worst case", fit.q, fit.mean, 0.2, COLOURS[1]),
+    )
     for cell, ax in enumerate(axes):
         for label, weights, means, side, colour in laws:
             masses = np.diff(family.cdf(y, family.natural(means[cell])), prepend=0)
@@ -113,7 +129,16 @@ def _worst_law(study: Study, family: Any, nominal: dr.Nominal) -> Finding:
         "the cells with the highest loss, and each mean against the sign of lambda.",
         [
             {"x": float(nominal.x[c, 1])}
-            | {k: f"{v[c]:.4f}" for k, v in {"p": nominal.p, "q": fit.q, "mean": nominal.mean, "worst mean": fit.mean, "KL": own}.items()}
+            | {
+                k: f"{v[c]:.4f}"
+                for k, v in {
+                    "p": nominal.p,
+                    "q": fit.q,
+                    "mean": nominal.mean,
+                    "worst mean": fit.mean,
+                    "KL": own,
+                }.items()
+            }
             for c in range(3)
         ],
         study.save(figure, "worst_law"),

@@ -20,7 +20,9 @@ def _normal(theta: Any, x: np.ndarray = X) -> Any:
     return jnp.exp(-((x - theta) ** 2) / 2)
 
 
-def _draw_set(ax: Any, density: Any, x: np.ndarray, span: tuple[float, float], rates: tuple[float, ...], eps: float) -> list[str]:
+def _draw_set(
+    ax: Any, density: Any, x: np.ndarray, span: tuple[float, float], rates: tuple[float, ...], eps: float
+) -> list[str]:
     """Plot the resolution against theta with the set at each rate, and return those sets as text."""
     thetas, texts = np.linspace(*span, 200), []
     ax.plot(thetas, kltv.resolution(density, _normal(thetas[:, None], x), eps), color="black")
@@ -71,8 +73,14 @@ def _least_favourable(study: Study) -> Finding:
 
 
 def _regimes(study: Study) -> Finding:
-    levels, (figure, (ax,)) = np.concatenate([np.geomspace(1e-3, 0.02, 6), np.linspace(0.03, 0.499, 25)]), panels(height=4)
-    (worst, almost), equal = kltv.critical_rates(levels), np.array([kltv.equality_rate(eps) for eps in levels])
+    levels, (figure, (ax,)) = (
+        np.concatenate([np.geomspace(1e-3, 0.02, 6), np.linspace(0.03, 0.499, 25)]),
+        panels(height=4),
+    )
+    (worst, almost), equal = (
+        kltv.critical_rates(levels),
+        np.array([kltv.equality_rate(eps) for eps in levels]),
+    )
     ax.plot(equal, levels, color=COLOURS[3], label="the two radii part")
     ax.plot(worst, levels, ":", color=COLOURS[1], label="worst-case radius infinite")
     ax.plot(almost, levels, "--", color="black", label="almost-sure radius infinite")
@@ -87,7 +95,13 @@ def _regimes(study: Study) -> Finding:
         "The three boundaries, from closed forms and quadrature.",
         [
             {"eps": eps, "radii part": f"{kltv.equality_rate(eps):.5f}"}
-            | dict(zip(("worst-case infinite", "almost-sure infinite"), (f"{r:.5f}" for r in kltv.critical_rates(eps)), strict=True))
+            | dict(
+                zip(
+                    ("worst-case infinite", "almost-sure infinite"),
+                    (f"{r:.5f}" for r in kltv.critical_rates(eps)),
+                    strict=True,
+                )
+            )
             for eps in (0.01, 0.1, 0.2, 0.3, 0.4)
         ],
         study.save(figure, "kltv_figure_4"),
@@ -100,13 +114,27 @@ def _almost_sure(study: Study) -> Finding:
         radius: Any = kltv.almost_sure_radius(r, EPS)
         worst = kltv.almost_sure_rate(radius, EPS)
         x = np.asarray(worst.x)
-        pair = [kltv.resolution_minimisers(worst.density, _normal(centre, x), EPS)[1] / (x[1] - x[0]) for centre in (-radius, radius)]
+        pair = [
+            kltv.resolution_minimisers(worst.density, _normal(centre, x), EPS)[1] / (x[1] - x[0])
+            for centre in (-radius, radius)
+        ]
         _draw_densities(left, x, pair[0], pair[1], worst.density)
         (text,) = _draw_set(right, worst.density, x, (-1.4 * radius, 1.4 * radius), (r,), EPS)
         left.set_title(f"r = {r}")
         right.legend(loc="upper center")
-        radii = {"almost-sure radius": f"{radius:.5f}", "worst-case radius": f"{kltv.worst_case_radius(r, EPS):.5f}"}
-        table.append({"r": r, **radii, "gap in the rate": f"{worst.gap:.0e}", "true theta": f"{worst.theta:.2f}", "set": text})
+        radii = {
+            "almost-sure radius": f"{radius:.5f}",
+            "worst-case radius": f"{kltv.worst_case_radius(r, EPS):.5f}",
+        }
+        table.append(
+            {
+                "r": r,
+                **radii,
+                "gap in the rate": f"{worst.gap:.0e}",
+                "true theta": f"{worst.theta:.2f}",
+                "set": text,
+            }
+        )
     axes[0].legend()
     return Finding(
         "KL-TV Figure 5: the almost-sure radius",

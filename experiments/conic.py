@@ -25,10 +25,21 @@ class Programme:
     penalty and a list of constraints.
     """
 
-    def __init__(self, family: str, nominal: dr.Nominal, extra: Callable[[Any], tuple[Any, list]] | None = None) -> None:
+    def __init__(
+        self, family: str, nominal: dr.Nominal, extra: Callable[[Any], tuple[Any, list]] | None = None
+    ) -> None:
         x, p, mean = (np.asarray(field, float) for field in nominal[:3])
-        self.w, self.eps, self.rho = cp.Variable((x.shape[1], *mean.shape[1:])), cp.Parameter(), cp.Parameter(len(p))
-        alpha, beta, loss, mass = cp.Variable(), cp.Variable(nonneg=True), cp.Variable(len(p)), cp.Variable(len(p))
+        self.w, self.eps, self.rho = (
+            cp.Variable((x.shape[1], *mean.shape[1:])),
+            cp.Parameter(),
+            cp.Parameter(len(p)),
+        )
+        alpha, beta, loss, mass = (
+            cp.Variable(),
+            cp.Variable(nonneg=True),
+            cp.Variable(len(p)),
+            cp.Variable(len(p)),
+        )
         gamma = cp.Variable(len(p), nonneg=True)
         natural = x @ self.w + (0 if nominal.offset is None else np.asarray(nominal.offset))
         baseline = np.zeros_like(mean) if nominal.baseline is None else np.asarray(nominal.baseline)
@@ -40,13 +51,16 @@ class Programme:
             cp.multiply(gamma, self.rho) + cumulant + psi <= loss,
             cp.ExpCone(loss - alpha - beta * (self.rho + 1), beta * np.ones(len(p)), mass),
         ]
-        self.problem = cp.Problem(cp.Minimize(alpha + beta * self.eps + p @ mass + penalty), constraints + limits)
+        self.problem = cp.Problem(
+            cp.Minimize(alpha + beta * self.eps + p @ mass + penalty), constraints + limits
+        )
 
-    def solve(self, eps: Any, rho: Any) -> Answer:
+    def solve(self, eps: Any, rho: Any, tol: float = 1e-8) -> Answer:
+        """Solve at these radii. The default `tol` is Clarabel's own; it leaves errors of 1e-5 in the value."""
         self.eps.value, self.rho.value = float(eps), np.broadcast_to(np.asarray(rho, float), self.rho.shape)
         try:
             with warnings.catch_warnings(action="ignore", category=UserWarning):
-                value: Any = self.problem.solve(solver=cp.CLARABEL)
+                value: Any = self.problem.solve(cp.CLARABEL, tol_gap_abs=tol, tol_gap_rel=tol, tol_feas=tol)
         except cp.SolverError:
             return Answer(np.nan, np.full(self.w.shape, np.nan), np.nan)
         return Answer(float(value), np.asarray(self.w.value), self.problem.solver_stats.solve_time or np.nan)
@@ -73,10 +87,16 @@ def _exponential(natural: Any, u: Any, gamma: Any, mean: np.ndarray) -> tuple[An
 def _categorical(natural: Any, u: Any, gamma: Any, mean: np.ndarray) -> tuple[Any, Any, list]:
     cells = len(mean)
     masses = np.column_stack([mean, 1 - mean.reshape(cells, -1).sum(axis=1)])
-    logits, moves = (cp.hstack([cp.reshape(v, (cells, -1), order="C"), np.zeros((cells, 1))]) for v in (natural, u))
+    logits, moves = (
+        cp.hstack([cp.reshape(v, (cells, -1), order="C"), np.zeros((cells, 1))]) for v in (natural, u)
+    )
     bound, terms = cp.Variable(cells), cp.Variable(masses.shape)
     cones: list = [cp.ExpCone(-moves[:, k] - bound, gamma, terms[:, k]) for k in range(masses.shape[1])]
-    return cp.log_sum_exp(logits, axis=1), bound, [*cones, cp.sum(cp.multiply(masses, terms), axis=1) <= gamma]
+    return (
+        cp.log_sum_exp(logits, axis=1),
+        bound,
+        [*cones, cp.sum(cp.multiply(masses, terms), axis=1) <= gamma],
+    )
 
 
 _CELLS = {

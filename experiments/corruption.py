@@ -37,7 +37,9 @@ def corrupt(attack: str, rng: np.random.Generator, runs: int, n: int, eps: float
 def intervals(data: np.ndarray, eps: float, scale: float) -> dict[str, tuple[Any, Any]]:
     """Each method's (lower, upper) for data of shape (runs, n). The first two are told the scale."""
     n = data.shape[1]
-    ours = {name: kltv.location_interval(data, eps, LEVEL, scale, method=name.lower()) for name in METHODS[:3]}
+    ours = {
+        name: kltv.location_interval(data, eps, LEVEL, scale, method=name.lower()) for name in METHODS[:3]
+    }
     radius, spread = kltv.huber_radius(n, eps, 1 - LEVEL), np.asarray(mad(data, axis=1))
     score = norms.HuberT(float(kltv.huber_threshold(radius, eps)[0]))
     centre = norms.estimate_location(data.T, spread, score, maxiter=1000, tol=1e-4)
@@ -49,8 +51,13 @@ def intervals(data: np.ndarray, eps: float, scale: float) -> dict[str, tuple[Any
 
 def measure(n: int, eps: float, attack: str) -> dict[str, tuple[float, float]]:
     """Each method's coverage, and its mean width over the runs in which it is not empty."""
-    found = intervals(corrupt(attack, np.random.default_rng([n, ATTACKS.index(attack)]), RUNS, n, eps), eps, 1.0)
-    return {name: (np.mean((low <= 0) & (high >= 0)), np.nanmean(high - low)) for name, (low, high) in found.items()}
+    found = intervals(
+        corrupt(attack, np.random.default_rng([n, ATTACKS.index(attack)]), RUNS, n, eps), eps, 1.0
+    )
+    return {
+        name: (np.mean((low <= 0) & (high >= 0)), np.nanmean(high - low))
+        for name, (low, high) in found.items()
+    }
 
 
 def run(study: Study) -> None:
@@ -58,7 +65,9 @@ def run(study: Study) -> None:
     results = {at: study.resumable(measure)(*at) for at in tqdm(runs, "attacks", leave=False)}
     figure, axes = panels(2, height=3.8)
     for k, name in enumerate(METHODS):
-        for ax, values in zip(axes, np.transpose([results[1000, 0.2, attack][name] for attack in ATTACKS]), strict=True):
+        for ax, values in zip(
+            axes, np.transpose([results[1000, 0.2, attack][name] for attack in ATTACKS]), strict=True
+        ):
             ax.plot(np.arange(len(ATTACKS)) + 0.13 * (k - 2), values, MARKERS[k], label=name)
             ax.set_xticks(range(len(ATTACKS)), ATTACKS)
             ax.set(xlabel="attack, at n = 1000 and eps = 0.2")
@@ -78,7 +87,8 @@ def run(study: Study) -> None:
             + ", ".join(f"{value:.3f} ({name})" for name, value in least.items())
             + f". At finite n the default can lose: its width is {min(ratios.values()):.2f} to {max(ratios.values()):.2f} times Huber's.",
             [
-                {"n": n, "eps": eps, "attack": attack} | {name: "{:.3f} / {:.3f}".format(*result[name]) for name in METHODS}
+                {"n": n, "eps": eps, "attack": attack}
+                | {name: "{:.3f} / {:.3f}".format(*result[name]) for name in METHODS}
                 for (n, eps, attack), result in results.items()
             ],
             study.save(figure, "corruption"),
@@ -100,10 +110,19 @@ def _real_measurements(study: Study) -> Finding:
         found = kltv.location_interval(data, 0.1)
         t = stats.t.interval(LEVEL, len(data) - 1, data.mean(), stats.sem(data))
         ax.hist(data, 14, color="0.75")
-        for k, (label, ends) in enumerate({"sign interval": (found.lower, found.upper), "t interval": t}.items()):
+        for k, (label, ends) in enumerate(
+            {"sign interval": (found.lower, found.upper), "t interval": t}.items()
+        ):
             ax.plot(ends, [-0.8 * (k + 1)] * 2, marker=MARKERS[k], color=f"C{k}", label=label)
         ax.set(xlabel=name, ylabel="count")
-        table.append({"data": name, "n": len(data), "eps = 0.1, unknown scale": f"[{found.lower:g}, {found.upper:g}]", "t": "[{:.2f}, {:.2f}]".format(*t)})
+        table.append(
+            {
+                "data": name,
+                "n": len(data),
+                "eps = 0.1, unknown scale": f"[{found.lower:g}, {found.upper:g}]",
+                "t": "[{:.2f}, {:.2f}]".format(*t),
+            }
+        )
     axes[1].legend(loc="upper left")
     return Finding(
         "Real measurements",

@@ -52,7 +52,11 @@ def run(study: Study) -> None:
         ax.plot(best[1], best[0], "k*", markersize=12, label="tuned")
         ax.set_xticks(range(1, 10, 2), [f"{a:g}" for a in RADII[1::2]])
         ax.set_yticks(range(1, 10, 2), [f"{shift:g}" for shift in SHIFTS[1::2]])
-        ax.set(xlabel="a, in rho = a / N_c (first column: 0)", ylabel="eps - eps_min (first row: 0)", title=f"{n:,} rows")
+        ax.set(
+            xlabel="a, in rho = a / N_c (first column: 0)",
+            ylabel="eps - eps_min (first row: 0)",
+            title=f"{n:,} rows",
+        )
         ax.legend(loc="upper left")
         figure.colorbar(image, ax=ax, label="test deviance / the MLE's", shrink=0.8)
 

@@ -34,7 +34,9 @@ def read_folder(folder: Path) -> dict[str, Labelled]:
     """Every CSV file of a folder, by file name."""
     if not folder.is_dir():
         raise UnusableData(f"{folder} is not a folder.")
-    files = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".csv" and not path.name.startswith("."))
+    files = sorted(
+        path for path in folder.iterdir() if path.suffix.lower() == ".csv" and not path.name.startswith(".")
+    )
     if not files:
         raise UnusableData(f"{folder} holds no .csv file.")
     return {path.name: read_file(path) for path in files}
@@ -44,8 +46,12 @@ def read_file(path: Path) -> Labelled:
     """The features and 0/1 labels of a CSV file with a `label` column of two values and numbers elsewhere."""
     try:
         if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"it is over {MAX_BYTES // 10**6} MB, too large for thousands of fits. Take a sample of its rows")
-        return _as_labelled(pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", header=None, dtype=str))
+            raise ValueError(
+                f"it is over {MAX_BYTES // 10**6} MB, too large for thousands of fits. Take a sample of its rows"
+            )
+        return _as_labelled(
+            pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", header=None, dtype=str)
+        )
     except UnicodeError:
         raise UnusableData(f"{path}: it is not UTF-8 text. Save it as CSV UTF-8.") from None
     except (ValueError, OSError, csv.Error) as error:
@@ -53,12 +59,19 @@ def read_file(path: Path) -> Labelled:
 
 
 def _as_labelled(cells: pd.DataFrame) -> Labelled:
-    cells = cells.apply(lambda column: column.str.strip()).replace("", np.nan).dropna(how="all").dropna(how="all", axis=1)
+    cells = (
+        cells.apply(lambda column: column.str.strip())
+        .replace("", np.nan)
+        .dropna(how="all")
+        .dropna(how="all", axis=1)
+    )
     if cells.empty:
         raise ValueError("it is empty")
     names = cells.iloc[0].str.lower()
     if list(names).count("label") != 1:
-        raise ValueError(f"its first row must name one column 'label', but begins {cells.iloc[0].tolist()[:5]}")
+        raise ValueError(
+            f"its first row must name one column 'label', but begins {cells.iloc[0].tolist()[:5]}"
+        )
     if names.isna().any():
         raise ValueError("a column has no name. If it holds row numbers, delete it")
     if not 2 <= len(names) <= MAX_COLUMNS + 1:
@@ -67,11 +80,21 @@ def _as_labelled(cells: pd.DataFrame) -> Labelled:
     numbers = rows.apply(pd.to_numeric, errors="coerce").to_numpy(float)
     for row, column in np.argwhere(rows.isna().to_numpy() | (~np.isfinite(numbers) & ~is_label))[:1]:
         value = rows.iat[row, column]
-        fault = "is empty" if pd.isna(value) else f"holds {value!r}, which is not a finite number with '.' for its decimal point"
+        fault = (
+            "is empty"
+            if pd.isna(value)
+            else f"holds {value!r}, which is not a finite number with '.' for its decimal point"
+        )
         raise ValueError(f"column {cells.iat[0, column]!r} in data row {row + 1} {fault}")
-    labels = numbers[:, is_label] if np.isfinite(numbers[:, is_label]).all() else rows.loc[:, is_label].map(str.lower)
+    labels = (
+        numbers[:, is_label]
+        if np.isfinite(numbers[:, is_label]).all()
+        else rows.loc[:, is_label].map(str.lower)
+    )
     classes, y, counts = np.unique(np.ravel(labels), return_inverse=True, return_counts=True)
     if len(classes) != 2 or counts.min() < MIN_PER_CLASS:
         found = dict(zip(classes[:5].tolist(), counts[:5].tolist(), strict=True))
-        raise ValueError(f"'label' must take two values, each in at least {MIN_PER_CLASS} rows, but has {found}")
+        raise ValueError(
+            f"'label' must take two values, each in at least {MIN_PER_CLASS} rows, but has {found}"
+        )
     return numbers[:, ~is_label], y.astype(float)

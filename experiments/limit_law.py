@@ -19,7 +19,9 @@ SMALL_SIZES = (2, 4, 8, 16, 32, 64, 128, 256, 1024)
 def measure(name: str, nominal: str, n: int, repeats: int) -> tuple[np.ndarray, np.ndarray]:
     """N_c KL in each repeat and cell, and which fits converged."""
     key = jax.random.fold_in(jax.random.key(44), n)
-    found = dr.consistency.simulate(key, *POPULATIONS[name], n, repeats, 0.0, 0.0, nominal=nominal, progress=False)
+    found = dr.consistency.simulate(
+        key, *POPULATIONS[name], n, repeats, 0.0, 0.0, nominal=nominal, progress=False
+    )
     return np.asarray(found.counts * found.kl), np.asarray(found.converged)
 
 
@@ -35,18 +37,30 @@ def _shape(study: Study, results: dict[Any, Any], repeats: int) -> Finding:
     table, (figure, axes) = [], panels(3, 2, height=2.8)
     levels = 1 - np.geomspace(0.98, 0.002, 25)
     for (nominal, name), ax in zip([(k, name) for k in NOMINALS for name in POPULATIONS], axes, strict=True):
-        law, row = dr.theory.limit_law(*POPULATIONS[name], nominal=nominal), {"family": name, "nominal": nominal}
+        law, row = (
+            dr.theory.limit_law(*POPULATIONS[name], nominal=nominal),
+            {"family": name, "nominal": nominal},
+        )
         for n in SIZES:
-            uniform = np.where(np.isfinite(z := results[name, nominal, n][0]), law.cdf(np.nan_to_num(z, posinf=0)), 1)
+            uniform = np.where(
+                np.isfinite(z := results[name, nominal, n][0]), law.cdf(np.nan_to_num(z, posinf=0)), 1
+            )
             row[f"distance, N = {n:.0e}"] = f"{stats.kstest(uniform, 'uniform').statistic.max():.4f}"  # pyright: ignore
         z = results[name, nominal, SIZES[-1]][0]
         row["largest correlation"] = f"{np.abs(np.corrcoef(z.T) - np.eye(3)).max():.3f}"
         table.append(row | {"failed": sum(study.count(results[name, nominal, n][1]) for n in SIZES)})
-        expected, found = 2 * np.array([law.quantile(level) for level in levels]), 2 * np.quantile(z, levels, axis=0)
+        expected, found = (
+            2 * np.array([law.quantile(level) for level in levels]),
+            2 * np.quantile(z, levels, axis=0),
+        )
         for cell in range(3):
             ax.plot(expected[:, cell], found[:, cell], MARKERS[cell], markersize=4, label=f"cell {cell + 1}")
         ax.axline((0, 0), slope=1, color="black", linewidth=1)
-        ax.set(title=f"{name}, {nominal} nominal", xlabel="quantile of the limit law", ylabel="quantile of 2 N_c KL")
+        ax.set(
+            title=f"{name}, {nominal} nominal",
+            xlabel="quantile of the limit law",
+            ylabel="quantile of 2 N_c KL",
+        )
     axes[0].legend()
     return Finding(
         "Lemma 4.4: the limit law",
@@ -67,8 +81,14 @@ def _coverage(study: Study, results: dict[Any, Any], repeats: int) -> Finding:
         middle = [results[name, "empirical", n][0][:, 1] for n in SMALL_SIZES]
         coverage = [np.mean(z[~np.isnan(z)] <= threshold) for z in middle]
         ax.semilogx(np.array(SMALL_SIZES) / 2, coverage, marker=marker, label=name)
-        shown = {f"{n // 2} rows": f"{value:.3f}" for n, value in zip(SMALL_SIZES[::2], coverage[::2], strict=True)}
-        table.append({"family": name} | shown | {"failed": sum(study.count(results[name, "empirical", n][1]) for n in SMALL_SIZES)})
+        shown = {
+            f"{n // 2} rows": f"{value:.3f}" for n, value in zip(SMALL_SIZES[::2], coverage[::2], strict=True)
+        }
+        table.append(
+            {"family": name}
+            | shown
+            | {"failed": sum(study.count(results[name, "empirical", n][1]) for n in SMALL_SIZES)}
+        )
     ax.axhline(0.95, color="black", linestyle="--", linewidth=1)
     ax.set(xlabel="expected rows in the cell", ylabel="coverage of the 95% ball")
     ax.legend()

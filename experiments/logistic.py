@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 import drmle_jax as dr
 from experiments import labelled_data
-from experiments.baselines import Path, one_norm_path, two_norm_path
+from experiments.baselines import Path, mle_path, one_norm_path, two_norm_path
 from experiments.study import MARKERS, Finding, Study, panels, with_error
 
 FAMILY = dr.families.bernoulli()
@@ -51,33 +51,44 @@ def measure(features: np.ndarray, y: np.ndarray) -> tuple[dict[Any, np.ndarray],
         splits.append([train, *train_test_split(rest, test_size=0.5, stratify=y[rest], random_state=seed)])
     train, tune, test = (np.array(rows) for rows in zip(*splits, strict=True))
     data = training_nominal(x[train], y[train])
-    robust = dr.sweep(FAMILY, fitted_nominal(data), 2 * RADII[:, None], RADII[:, None, None])
-    mle = one_norm_path(FAMILY, data, np.zeros(len(RADII)))
+    robust = dr.sweep(FAMILY, fitted_nominal(data), 2 * RADII[:, None], RADII[:, None, None], progress=False)
     paths = {
-        "robust": Path(robust.w, robust.converged),
-        "MLE": Path(mle.w[:1], mle.converged[:1]),
+        "robust": Path(np.asarray(robust.w), np.asarray(robust.converged)),
+        "MLE": mle_path(FAMILY, data, RADII),
         "1-norm": one_norm_path(FAMILY, data, RADII),
         "2-norm": two_norm_path(FAMILY, data, RADII),
     }
     scores = {}
     for name, (w, converged) in paths.items():
         for metric in (auc, accuracy):
-            tuning, testing = (metric(np.einsum("snd,gsd->gsn", x[rows], w), y[rows]) for rows in (tune, test))
-            scores[name, metric.__name__] = testing[np.where(converged, tuning, -1).argmax(axis=0), np.arange(SPLITS)]
+            tuning, testing = (
+                metric(np.einsum("snd,gsd->gsn", x[rows], w), y[rows]) for rows in (tune, test)
+            )
+            scores[name, metric.__name__] = testing[
+                np.where(converged, tuning, -1).argmax(axis=0), np.arange(SPLITS)
+            ]
     return scores, {name: np.asarray(path.converged) for name, path in paths.items()}
 
 
 def run(study: Study) -> None:
     data = labelled_data.read_folder(study.data) if study.data else labelled_data.installed()
-    results = {name: study.resumable(measure)(*rows) for name, rows in tqdm(data.items(), "data sets", leave=False)}
+    results = {
+        name: study.resumable(measure)(*rows) for name, rows in tqdm(data.items(), "data sets", leave=False)
+    }
     table, losses = [], []
     figure, axes = panels(2, height=1.6 + 0.45 * len(data), sharey=True)
     for place, (name, (scores, converged)) in enumerate(results.items()):
-        failed = ", ".join(f"{method} {count}" for method in METHODS if (count := study.count(converged[method])))
+        failed = ", ".join(
+            f"{method} {count}" for method in METHODS if (count := study.count(converged[method]))
+        )
         for metric, label, ax in zip(("auc", "accuracy"), ("AUC", "% correct"), axes, strict=True):
             row = {method: with_error(100 * scores[method, metric], 2) for method in METHODS}
-            table.append({"data": name, "score": label, **row, "failed": (failed or 0) if metric == "auc" else ""})
-            gains = {method: 100 * (scores["robust", metric] - scores[method, metric]) for method in METHODS[1:]}
+            table.append(
+                {"data": name, "score": label, **row, "failed": (failed or 0) if metric == "auc" else ""}
+            )
+            gains = {
+                method: 100 * (scores["robust", metric] - scores[method, metric]) for method in METHODS[1:]
+            }
             for k, (method, gain) in enumerate(gains.items()):
                 style = {"marker": MARKERS[k], "color": f"C{k}", "label": None if place else method}
                 ax.errorbar(gain.mean(), place + 0.22 * (k - 1), xerr=gain.std() / SPLITS**0.5, **style)

@@ -5,7 +5,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 import drmle_jax as dr
-from experiments.baselines import one_norm_path, two_norm_path
+from experiments.baselines import mle_path, one_norm_path, two_norm_path
 from experiments.poisson_design import CELLS, FAMILY, RADII, Truth, draw_truth, paper_grid
 from experiments.study import Finding, Study, panels, with_error
 
@@ -28,15 +28,23 @@ def run(study: Study) -> None:
         fits = {
             "robust": dr.sweep(FAMILY, nominal, *paper_grid(nominal)),
             # The MLE nominal has the same score equations as the data, so these are fits to the data.
-            "MLE": dr.sweep(FAMILY, nominal, np.zeros((1, 1)), 0),
+            "MLE": mle_path(FAMILY, nominal, RADII),
             "1-norm": one_norm_path(FAMILY, nominal, RADII),
             "2-norm": two_norm_path(FAMILY, nominal, RADII),
         }
         failed = sum(study.count(fit.converged) for fit in fits.values())
-        scores = {name: np.where(fit.converged, truth.divergence(fit.w), np.nan) for name, fit in fits.items()}
+        scores = {
+            name: np.where(fit.converged, truth.divergence(fit.w), np.nan) for name, fit in fits.items()
+        }
         best = {name: np.nanmin(score.reshape(-1, REPEATS), axis=0) for name, score in scores.items()}
-        gains = {f"% better than {name}": with_error(100 * (1 - best["robust"] / best[name]), 1, 1.96) for name in BASELINES}
-        tails = {f"CVaR {name}": round(float(np.sort(score)[-REPEATS // 20 :].mean()), 4) for name, score in best.items()}
+        gains = {
+            f"% better than {name}": with_error(100 * (1 - best["robust"] / best[name]), 1, 1.96)
+            for name in BASELINES
+        }
+        tails = {
+            f"CVaR {name}": round(float(np.sort(score)[-REPEATS // 20 :].mean()), 4)
+            for name, score in best.items()
+        }
         table.append({"N": n, **gains, **tails, "failed": failed})
 
         low, median, high = np.nanpercentile(scores["robust"][:, -1], [10, 50, 90], axis=-1)
@@ -47,7 +55,12 @@ def run(study: Study) -> None:
     axes[0].set_ylabel("expected KL from the truth")
     axes[-1].legend(loc="upper left")
 
-    losses = [f"{name} at N = {row['N']}" for row in table for name in BASELINES if row[f"% better than {name}"].startswith("-")]
+    losses = [
+        f"{name} at N = {row['N']}"
+        for row in table
+        for name in BASELINES
+        if row[f"% better than {name}"].startswith("-")
+    ]
     study.findings.append(
         Finding(
             title="Poisson regression, tuned by the true score",

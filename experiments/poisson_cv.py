@@ -7,7 +7,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 import drmle_jax as dr
-from experiments.baselines import Path, one_norm_path, two_norm_path
+from experiments.baselines import Path, mle_path, one_norm_path, two_norm_path
 from experiments.poisson_design import CELLS, FAMILY, RADII, draw_truth, paper_grid
 from experiments.study import MARKERS, Finding, Study, panels, with_error
 
@@ -18,14 +18,19 @@ BASELINES = ("MLE", "1-norm", "2-norm")
 @jax.jit
 def _nominals(x: Any, y: Any, weights: Any) -> tuple[dr.Nominal, dr.Nominal]:
     def both(x: Any, y: Any, weights: Any) -> tuple[dr.Nominal, dr.Nominal]:
-        return tuple(build(FAMILY, x, y, weights=weights, cells=CELLS) for build in (dr.empirical_nominal, dr.mle_nominal))  # pyright: ignore
+        return tuple(
+            build(FAMILY, x, y, weights=weights, cells=CELLS)
+            for build in (dr.empirical_nominal, dr.mle_nominal)
+        )  # pyright: ignore
 
     return jax.vmap(both)(x, y, weights)
 
 
 @jax.jit
 def _held_out(w: Any, x: Any, y: Any, weights: Any) -> Any:
-    return jax.vmap(lambda w, x, y, weights: dr.score(FAMILY, w, x, y, weights=weights), (1, 0, 0, 0), 1)(w, x, y, weights)
+    return jax.vmap(lambda w, x, y, weights: dr.score(FAMILY, w, x, y, weights=weights), (1, 0, 0, 0), 1)(
+        w, x, y, weights
+    )
 
 
 def measure(intercept: float, n: int, batch: int) -> tuple[dict[Any, np.ndarray], np.ndarray]:
@@ -33,22 +38,30 @@ def measure(intercept: float, n: int, batch: int) -> tuple[dict[Any, np.ndarray]
     truth, rng = draw_truth(np.random.default_rng(2020), intercept), np.random.default_rng([n, batch])
     samples = [truth.sample(rng, n) for _ in range(BATCH)]
     # Each sample comes FOLDS + 1 times: once without each fold, and once whole. Padding gives all N one shape.
-    x, y = (np.repeat([part[np.arange(max(SIZES)) % n] for part in parts], FOLDS + 1, axis=0) for parts in zip(*samples, strict=True))
+    x, y = (
+        np.repeat([part[np.arange(max(SIZES)) % n] for part in parts], FOLDS + 1, axis=0)
+        for parts in zip(*samples, strict=True)
+    )
     row, fold = np.arange(max(SIZES)), np.tile(np.arange(FOLDS + 1), BATCH)[:, None]
     train, test = 1.0 * (row < n) * (row % FOLDS != fold), 1.0 * (row < n) * (row % FOLDS == fold % FOLDS)
     empirical, fitted = _nominals(x, y, train)
-    robust, mle = dr.sweep(FAMILY, fitted, *paper_grid(fitted)), dr.sweep(FAMILY, empirical, np.zeros((1, 1)), 0)
+    robust = jax.device_get(dr.sweep(FAMILY, fitted, *paper_grid(fitted), progress=False))
     paths = {
         "robust": Path(robust.w.reshape(-1, *robust.w.shape[2:]), robust.converged.reshape(-1, len(x))),
-        "MLE": Path(mle.w, mle.converged),
+        "MLE": mle_path(FAMILY, empirical, RADII),
         "1-norm": one_norm_path(FAMILY, empirical, RADII),
         "2-norm": two_norm_path(FAMILY, empirical, RADII),
     }
     scores = {}
     for name, (w, converged) in paths.items():
-        true, held = (np.where(converged, v, np.nan).reshape(len(w), BATCH, -1) for v in (truth.divergence(w), _held_out(w, x, y, test)))
+        true, held = (
+            np.where(converged, v, np.nan).reshape(len(w), BATCH, -1)
+            for v in (truth.divergence(w), _held_out(w, x, y, test))
+        )
         # A fold with no fit at all says nothing; a grid point that failed where others did not is ruled out.
-        loss = np.where(np.isnan(held).all(axis=0), 0, np.nan_to_num(held, nan=np.inf))[..., :FOLDS].sum(axis=-1)
+        loss = np.where(np.isnan(held).all(axis=0), 0, np.nan_to_num(held, nan=np.inf))[..., :FOLDS].sum(
+            axis=-1
+        )
         scores[name, "cross-validation"] = true[loss.argmin(axis=0), np.arange(BATCH), FOLDS]
         scores[name, "true score"] = np.fmin.reduce(true[..., FOLDS], axis=0)
     return scores, np.concatenate([np.ravel(path.converged) for path in paths.values()])
@@ -56,7 +69,9 @@ def measure(intercept: float, n: int, batch: int) -> tuple[dict[Any, np.ndarray]
 
 def run(study: Study) -> None:
     repeats = 100 if study.full else 20
-    runs = [(intercept, n, batch) for intercept in INTERCEPTS for n in SIZES for batch in range(repeats // BATCH)]
+    runs = [
+        (intercept, n, batch) for intercept in INTERCEPTS for n in SIZES for batch in range(repeats // BATCH)
+    ]
     results = {at: study.resumable(measure)(*at) for at in tqdm(runs, "cross-validation", leave=False)}
     table, losses, (figure, axes) = [], [], panels(3, height=3.6, sharey=True)
     for intercept, ax in zip(INTERCEPTS, axes, strict=True):
@@ -68,9 +83,18 @@ def run(study: Study) -> None:
             whole = np.isfinite(list(scores.values())).all(axis=0)
             means.append({key: values[whole].mean() for key, values in scores.items()})
             for tuning in ("true score", "cross-validation"):
-                row: dict[str, Any] = {"intercept": intercept, "N": n, "tuned by": tuning, "repeats": int(whole.sum())}
+                row: dict[str, Any] = {
+                    "intercept": intercept,
+                    "N": n,
+                    "tuned by": tuning,
+                    "repeats": int(whole.sum()),
+                }
                 for name in BASELINES:
-                    gain = 100 * (scores[name, tuning] - scores["robust", tuning])[whole] / means[-1][name, tuning]
+                    gain = (
+                        100
+                        * (scores[name, tuning] - scores["robust", tuning])[whole]
+                        / means[-1][name, tuning]
+                    )
                     row[f"% better than {name}"] = with_error(gain, 0, 1.96)
                     if gain.mean() < 0 and tuning == "cross-validation":
                         losses.append(f"{name} (intercept {intercept}, N = {n})")
@@ -89,7 +113,9 @@ def run(study: Study) -> None:
             f"The fall in mean score against each baseline, with 95% intervals, under their tuning and under {FOLDS}-fold "
             "cross-validation. The paper's fit shrinks lambda towards 0, which an intercept of 0 flatters. A sample with no "
             "MLE has no robust fit either: its fits count as failed, and the repeat is left out. Cross-validated, the robust fit "
-            + (f"loses on average to: {'; '.join(losses)}." if losses else "loses to no baseline on average."),
+            + (
+                f"loses on average to: {'; '.join(losses)}." if losses else "loses to no baseline on average."
+            ),
             table,
             study.save(figure, "poisson_cv"),
         )

@@ -26,7 +26,13 @@ def write_report(folder: Path, names: Iterable[str]) -> Path:
     studies = {name: json.loads(path.read_text()) for name, path in files.items() if path.exists()}
     findings = [finding for study in studies.values() for finding in study["findings"]]
     summary = [
-        {"study": name, "size": "full" if s["full"] else "default", "fits": f"{s['fits']:,}", "failed": f"{s['failed']:,}", "seconds": s["seconds"]}
+        {
+            "study": name,
+            "size": "full" if s["full"] else "default",
+            "fits": f"{s['fits']:,}",
+            "failed": f"{s['failed']:,}",
+            "seconds": s["seconds"],
+        }
         for name, s in studies.items()
     ]
     missing = [name for name in files if name not in studies]
@@ -40,7 +46,10 @@ def write_report(folder: Path, names: Iterable[str]) -> Path:
         _table(summary),
         f"<p>Not run yet: {escape(', '.join(missing))}.</p>" if missing else "",
         "<ol>",
-        *(f'<li><a href="#finding-{i}">{escape(finding["title"])}</a></li>' for i, finding in enumerate(findings)),
+        *(
+            f'<li><a href="#finding-{i}">{escape(finding["title"])}</a></li>'
+            for i, finding in enumerate(findings)
+        ),
         "</ol>",
         *(_section(folder, i, finding) for i, finding in enumerate(findings)),
         "</html>",

@@ -29,7 +29,9 @@ def escape_direction(name: str, x: np.ndarray, mean: np.ndarray) -> np.ndarray:
     none = np.zeros((x.shape[1], *mean.shape[1:]))
     if name == "categorical":
         masses, logits = np.column_stack([mean, 1 - mean.sum(axis=1)]), np.eye(3, 2)
-        rows = np.array([np.kron(x[c], logits[masses[c].argmax()] - logits[k]) for c in range(len(x)) for k in range(3)])
+        rows = np.array(
+            [np.kron(x[c], logits[masses[c].argmax()] - logits[k]) for c in range(len(x)) for k in range(3)]
+        )
         free = masses.ravel() < 1e-12
     elif name in ("poisson", "negative_binomial", "bernoulli", "binomial"):
         rows, free = np.where(mean == 0, -1, 1)[:, None] * x, (mean == 0) | (mean == top)
@@ -37,7 +39,14 @@ def escape_direction(name: str, x: np.ndarray, mean: np.ndarray) -> np.ndarray:
         return none
     if not free.any():
         return none
-    found = linprog(-rows[free].sum(axis=0), -rows[free], np.zeros(free.sum()), rows[~free], np.zeros((~free).sum()), (-1, 1))
+    found = linprog(
+        -rows[free].sum(axis=0),
+        -rows[free],
+        np.zeros(free.sum()),
+        rows[~free],
+        np.zeros((~free).sum()),
+        (-1, 1),
+    )
     return found.x.reshape(none.shape) if found.fun < -1e-7 else none
 
 
@@ -47,18 +56,25 @@ def check(name: str, problems: Problems, rng: np.random.Generator) -> dict[str, 
     fit = dr.sweep(family, nominal, shift=shift, rho=rho)
     plain = dr.sweep(family, nominal._replace(x=plain_x), shift=shift, rho=rho, tol=1e-10)
     used = np.asarray(nominal.p) > 0
-    escapes = np.stack([escape_direction(name, x[u], m[u]) for x, m, u in zip(plain_x, nominal.mean, used, strict=True)])
+    escapes = np.stack(
+        [escape_direction(name, x[u], m[u]) for x, m, u in zip(plain_x, nominal.mean, used, strict=True)]
+    )
     finite = ~escapes.reshape(len(used), -1).any(axis=1)
 
     @jax.jit
     def risk(x: Any, w: Any) -> Any:
         natural = jax.vmap(jax.numpy.matmul)(x, w)
-        return jax.vmap(lambda n, s, r, at: dr.worst_case(family, n, None, r, at, shift=s).value)(nominal, shift, rho, natural)
+        return jax.vmap(lambda n, s, r, at: dr.worst_case(family, n, None, r, at, shift=s).value)(
+            nominal, shift, rho, natural
+        )
 
     own = risk(nominal.x, fit.w)
     rivals = [risk(plain_x, plain.w), risk(plain_x, plain.w + 30 * escapes)]
     for size in np.logspace(-1, -6, NEIGHBOURS // 2):
-        rivals += [risk(x, w * (1 + size * rng.normal(size=w.shape))) for x, w in ((nominal.x, fit.w), (plain_x, plain.w))]
+        rivals += [
+            risk(x, w * (1 + size * rng.normal(size=w.shape)))
+            for x, w in ((nominal.x, fit.w), (plain_x, plain.w))
+        ]
     if name in CONIC:
         conic = np.full(fit.w.shape, np.nan)
         for i in np.flatnonzero(finite)[:CONIC_CASES]:
@@ -68,7 +84,9 @@ def check(name: str, problems: Problems, rng: np.random.Generator) -> dict[str, 
         rivals.append(risk(plain_x, conic))
 
     slack, converged = TOLERANCE * np.maximum(1, np.abs(fit.value)), np.asarray(fit.converged)
-    wrong = converged & (~(np.abs(own - fit.value) <= slack) | np.any(np.array(rivals) < fit.value - slack, axis=0))
+    wrong = converged & (
+        ~(np.abs(own - fit.value) <= slack) | np.any(np.array(rivals) < np.asarray(fit.value - slack), axis=0)
+    )
     return {
         "family": name,
         "finite optimum": int(finite.sum()),
@@ -88,9 +106,14 @@ def main() -> None:
     args = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     rng = np.random.default_rng(args.seed)
-    table = pd.DataFrame([check(name, draw(name, args.count, args.seed), rng) for name in tqdm(FAMILIES, leave=False)])
+    table = pd.DataFrame(
+        [check(name, draw(name, args.count, args.seed), rng) for name in tqdm(FAMILIES, leave=False)]
+    )
     print(table.to_string(index=False))
-    if table["converged but wrong"].any() or (table["of those, failed"] > 1e-3 * table["finite optimum"]).any():
+    if (
+        table["converged but wrong"].any()
+        or (table["of those, failed"] > 1e-3 * table["finite optimum"]).any()
+    ):
         sys.exit("Some fit was wrong, or more than 0.1% of a family's fits failed.")
 
 

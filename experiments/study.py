@@ -57,7 +57,11 @@ class Study:
 
 def panels(columns: int = 1, rows: int = 1, height: float = 3.3, **shared: Any) -> tuple[Figure, list[Any]]:
     """A figure whose text stays readable at the width of a README, and its axes."""
-    style = {"axes.prop_cycle": mpl.cycler(color=COLOURS), "axes.spines.top": False, "axes.spines.right": False}
+    style = {
+        "axes.prop_cycle": mpl.cycler(color=COLOURS),
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+    }
     with mpl.rc_context(cast(Any, style)):
         figure = Figure(figsize=(min(9.6, 2.4 + 3.2 * columns), height * rows), layout="constrained")
         return figure, list(figure.subplots(rows, columns, squeeze=False, **shared).ravel())

@@ -3,6 +3,9 @@ import os
 import jax
 import pytest
 
+# Compiling is most of the suite's time, and these flags cut it to a quarter. The README's example runs without.
+os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
+
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 2)

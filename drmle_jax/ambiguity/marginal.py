@@ -9,6 +9,7 @@ from jax import Array
 from drmle_jax.ambiguity.tilt import tilt
 from drmle_jax.nominal.cells import Cells, Nominal
 from drmle_jax.numerics.arrays import Numbers, as_float, float_dtype, machine_eps, total
+from drmle_jax.numerics.slopes import vertical
 from drmle_jax.numerics.stable import log_mean_exp, log_or_minus_inf
 from drmle_jax.status import Status, first_fault
 
@@ -72,7 +73,9 @@ def as_single_radii(
     """The radii of one problem."""
     radius, rho = as_radius(eps, shift, nominal.p.dtype), as_rho(rho, len(nominal.p), nominal.p.dtype)
     if rho.ndim > 1 or jax.tree.leaves(radius)[0].ndim > 0:
-        raise ValueError("eps or shift must be a number, and rho a number or one per cell. Use dr.sweep for a grid.")
+        raise ValueError(
+            "eps or shift must be a number, and rho a number or one per cell. Use dr.sweep for a grid."
+        )
     return radius, jnp.broadcast_to(rho, nominal.p.shape)
 
 
@@ -142,4 +145,5 @@ def _robust_mean(losses: Array, p: Array, eps: Array) -> Array:
     value = tilt(log_or_minus_inf(p / jnp.sum(p)), losses, eps).value
     plain = jnp.sum(jnp.where(p > 0, losses, 0))
     value = jnp.where(jnp.isfinite(plain), value, plain)
+    value += vertical(eps, (eps == 0) & jnp.any((p > 0) & (losses != losses[jnp.argmax(p)])))
     return value * jnp.where((eps >= 0) & jnp.all(p >= 0) & jnp.any(p > 0), 1, jnp.nan)

@@ -12,6 +12,7 @@ from drmle_jax.ambiguity.tilt import tilt
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, as_single, clean
 from drmle_jax.numerics.arrays import Numbers, nan_unless, weigh, with_shape
+from drmle_jax.numerics.slopes import undefined_slope, vertical
 from drmle_jax.status import Status, first_fault
 
 
@@ -68,6 +69,19 @@ def worst_law(family: Family, cells: Cells, balls: Balls, shift: Array, natural:
     return WorstCase(found.value, found.q, mean, loss, alpha, found.price, gamma, status)
 
 
+def zero_radius_slopes(
+    family: Family, cells: Cells, balls: Balls, radius: Radius, natural: Array, loss: Array
+) -> Array:
+    """0, with an infinite slope in each radius that is 0 and from which the risk rises as a square root."""
+    ball, given, used = balls.conditional, jax.tree.leaves(radius)[0], cells.p > 0
+    fixed = jax.lax.stop_gradient((ball, family, cells.displacement(natural), loss))
+    moves = fixed[0].cumulant(fixed[1], -fixed[2]) != 0
+    varies = jnp.any(used & (fixed[3] != fixed[3][jnp.argmax(used)]))
+    return jnp.sum(vertical(ball.rho, used & moves & (ball.rho == 0))) + vertical(
+        given, varies & (given == 0)
+    )
+
+
 def worst_case(
     family: Family,
     nominal: Nominal,
@@ -81,12 +95,14 @@ def worst_case(
 
         R = max over q in Q of sum_c q_c t_c,    t_c = max over mu in S_c of Psi(lambda_c) - <mu, lambda_c>
 
+    The value is differentiable in every input, so it can be the loss of any training loop.
+
     Args:
         family: the exponential family.
         nominal: the centre of the set. Its x and offset are not used; its baseline is.
         eps: the radius of the whole law, a number.
         rho: the radius of each conditional law, a number or shape (C,).
-        natural: the model's natural parameters lambda_c, shape (C, K), with any offset already added.
+        natural: the model's natural parameters lambda_c, shape (C, K), after any offset and link.
         shift: eps - min_eps(nominal, rho), in place of eps.
     """
     family, nominal = as_single(family, nominal)
@@ -99,10 +115,16 @@ def _worst_case(family: Family, nominal: Nominal, radius: Radius, rho: Array, na
     cells = clean(family, nominal)
     balls = find_balls(family, cells, rho)
     shift, status = balls.shift(radius)
+    inputs = (family, nominal, radius, rho, natural)
     natural = cells.pad(family, natural)
     found = worst_law(family, cells, balls, shift, natural)
     status = first_fault(status, (~jnp.all(jnp.isfinite(natural)), Status.NOT_FINITE), found.status)
-    return nan_unless(status == Status.CONVERGED, found._replace(status=status))
+    value = found.value + zero_radius_slopes(family, cells, balls, radius, natural, found.loss)
+    found = nan_unless(status == Status.CONVERGED, found._replace(value=value, status=status))
+    return found._replace(
+        value=found.value
+        + undefined_slope(status != Status.CONVERGED, inputs, jax.tree.map(jnp.ndim, inputs))
+    )
 
 
 def dual_objective(
@@ -139,12 +161,19 @@ def dual_objective(
 
 @jax.jit
 def _dual_objective(
-    family: Family, nominal: Nominal, radius: Radius, rho: Array, w: Array, alpha: Array, beta: Array, gamma: Array
+    family: Family,
+    nominal: Nominal,
+    radius: Radius,
+    rho: Array,
+    w: Array,
+    alpha: Array,
+    beta: Array,
+    gamma: Array,
 ) -> Array:
     cells = clean(family, nominal)
     balls = find_balls(family, cells, rho)
     shift, status = balls.shift(radius)
-    natural = cells.predictor(family, w)
+    natural = cells.natural(family, w)
     ball, used = balls.conditional, cells.p > 0
     # With rho = 0 the best gamma is infinite, and G is then the nominal loss.
     in_play = used & ~((ball.rho == 0) & (gamma == jnp.inf))

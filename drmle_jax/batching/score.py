@@ -63,7 +63,7 @@ def _score_tile(inputs: Any, _: Array, columns: Array) -> Array:
     family, rows, saturated, coefficients = inputs
 
     def deviance(w: Array) -> Array:
-        natural = apply(rows.x, w) + (0 if rows.offset is None else rows.offset)
+        natural = family.natural_at(apply(rows.x, w) + (0 if rows.offset is None else rows.offset))
         excess = family.psi(natural) - cell_dot(rows.statistic, natural) - saturated
         return 2 * jnp.sum(jnp.where(rows.weights > 0, rows.weights * excess, 0)) / jnp.sum(rows.weights)
 

@@ -13,9 +13,10 @@ from drmle_jax.batching.grid import Grid
 from drmle_jax.batching.tiles import fill
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, as_arrays, broadcast_grid, core_shapes
-from drmle_jax.numerics.arrays import Numbers
+from drmle_jax.numerics.arrays import Numbers, is_traced
+from drmle_jax.solver.derivatives import differentiable_fit, spoil_failures
 from drmle_jax.solver.design import Design, prepare
-from drmle_jax.solver.lane import Fit, Limits, solve_lane
+from drmle_jax.solver.lane import Fit, Lane, Limits
 from drmle_jax.solver.penalty import Penalty, as_penalty, penalty_shape
 from drmle_jax.solver.solve import MAX_STEPS, as_init, as_limits
 
@@ -69,7 +70,9 @@ def sweep(
     lanes = chunk_size or default_chunk_size(family, nominal.x)
     limits, init = as_limits(nominal, tol, max_steps), as_init(family, nominal, init)
 
-    designs = fill(functools.partial(_designs, grid, penalty is not None), (family, nominal, init), (datasets, 1), lanes)
+    designs = fill(
+        functools.partial(_designs, grid, penalty is not None), (family, nominal, init), (datasets, 1), lanes
+    )
     balls = fill(functools.partial(_balls, grid), (family, designs, rho), (datasets, rhos), lanes)
 
     def fits(inputs: Any, rows: Array, columns: Array) -> Fit:
@@ -78,7 +81,16 @@ def sweep(
         return _solve_tile(family, *_gather(grid, core, *tables, rows, columns), limits)
 
     inputs = (family, limits, designs, balls, radius, penalty)
-    return grid.arrange(fill(fits, inputs, (datasets, rhos * per_rho), lanes, "fits" if progress else None))
+    fit = grid.arrange(fill(fits, inputs, (datasets, rhos * per_rho), lanes, "fits" if progress else None))
+    if not is_traced(fit):
+        return fit
+    cores = [
+        len(core)
+        for core, field in zip(core_shapes(family, nominal.x).values(), nominal, strict=True)
+        if field is not None
+    ]
+    cores = (jax.tree.map(lambda leaf: leaf.ndim, family), cores, 0, 1, jax.tree.map(lambda _: core, penalty))
+    return spoil_failures(fit, (family, nominal, radius, rho, penalty), cores)
 
 
 def default_chunk_size(family: Family, x: Array) -> int:
@@ -93,7 +105,9 @@ def _designs(grid: Grid, penalised: bool, inputs: Any, rows: Array, _: Array) ->
     cores = core_shapes(family, nominal.x)
     fields = {name: field for name, field in nominal._asdict().items() if field is not None}
     tile = Nominal(**{name: grid.take(field, len(cores[name]), rows) for name, field in fields.items()})
-    return jax.tree.map(lambda leaf: leaf[:, None], jax.vmap(lambda one: prepare(family, one, init, penalised))(tile))
+    return jax.tree.map(
+        lambda leaf: leaf[:, None], jax.vmap(lambda one: prepare(family, one, init, penalised))(tile)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -106,7 +120,14 @@ def _balls(grid: Grid, inputs: Any, rows: Array, columns: Array) -> Balls:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _gather(
-    grid: Grid, core: int, designs: Design, balls: Balls, radius: Radius, penalty: Penalty | None, rows: Array, columns: Array
+    grid: Grid,
+    core: int,
+    designs: Design,
+    balls: Balls,
+    radius: Radius,
+    penalty: Penalty | None,
+    rows: Array,
+    columns: Array,
 ) -> tuple[Design, Balls, Radius, Penalty | None]:
     rho_index, rest = divmod(columns[None, :], grid.sizes[2])
     return (
@@ -121,5 +142,7 @@ def _gather(
 def _solve_tile(
     family: Family, designs: Design, balls: Balls, radius: Radius, penalty: Penalty | None, limits: Limits
 ) -> Fit:
-    each_lane = jax.vmap(solve_lane, in_axes=(None, None, 0, 0, 0, None))
-    return jax.vmap(each_lane, in_axes=(None, 0, 0, 0, 0, None))(family, designs, balls, radius, penalty, limits)
+    def one(design: Design, balls: Balls, radius: Radius, penalty: Penalty | None) -> Fit:
+        return differentiable_fit(Lane(family, design, balls, radius, penalty), limits)
+
+    return jax.vmap(jax.vmap(one, in_axes=(None, 0, 0, 0)))(designs, balls, radius, penalty)

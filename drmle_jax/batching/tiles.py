@@ -44,7 +44,9 @@ def fill(
     threads, because XLA keeps a small program on one core, and `label` turns on a progress bar.
     """
     tile = tile_shape(shape, lanes)
-    starts = [np.minimum(np.arange(0, size, step), size - step) for size, step in zip(shape, tile, strict=True)]
+    starts = [
+        np.minimum(np.arange(0, size, step), size - step) for size, step in zip(shape, tile, strict=True)
+    ]
     corners = np.array(list(itertools.product(*starts)), np.int32)
 
     def compute_at(corner: Any) -> Any:
@@ -59,7 +61,9 @@ def fill(
 
     table = _empty(first, shape)
     parts = itertools.chain([first], _in_threads(compute_at, corners[1:]))
-    with tqdm(total=math.prod(shape), desc=label, delay=_SECONDS_BEFORE_BAR, disable=not label, leave=False) as bar:
+    with tqdm(
+        total=math.prod(shape), desc=label, delay=_SECONDS_BEFORE_BAR, disable=not label, leave=False
+    ) as bar:
         for corner, part in zip(corners, parts, strict=True):
             table = _put_in_place(table, part, corner)
             bar.update(min(math.prod(tile), bar.total - bar.n))
@@ -86,7 +90,9 @@ def _in_threads(fn: Callable[[Any], Any], items: np.ndarray) -> Iterator[Any]:
 
 
 def _empty(part: Any, shape: tuple[int, int]) -> Any:
-    return _zeros(jax.tree.structure(part), tuple((shape + a.shape[2:], a.dtype) for a in jax.tree.leaves(part)))
+    return _zeros(
+        jax.tree.structure(part), tuple((shape + a.shape[2:], a.dtype) for a in jax.tree.leaves(part))
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

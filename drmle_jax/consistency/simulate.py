@@ -108,7 +108,9 @@ def simulate(
         found = fit(inner, radius)
         return _summarise(family, sample, natural, found.w, first_fault(status, found.status))
 
-    table = fill(repeat, (key, family, truth, natural, n), (repeats, 1), lanes, "repeats" if progress else None)
+    table = fill(
+        repeat, (key, family, truth, natural, n), (repeats, 1), lanes, "repeats" if progress else None
+    )
     return jax.tree.map(lambda leaf: leaf[:, 0], table)
 
 
@@ -124,7 +126,9 @@ def _check(family: Family, truth: Nominal, n: Numbers, repeats: int) -> None:
         if not (size >= 1 and size.is_integer()):
             raise ValueError(f"n must be a whole number, at least 1, but is {n}.")
         if size > largest:
-            raise ValueError(f"{truth.p.dtype} cannot count to n = {size:g}. Pass x as float64, with jax_enable_x64 on.")
+            raise ValueError(
+                f"{truth.p.dtype} cannot count to n = {size:g}. Pass x as float64, with jax_enable_x64 on."
+            )
     status = jax.jit(clean)(family, truth).status
     if not is_traced(status) and status != Status.CONVERGED:
         cause = "p must be at least 0, and not all 0" if status == Status.INVALID_WEIGHTS else _OUTSIDE
@@ -147,7 +151,8 @@ def _draw(key: Array, family: Family, truth: Nominal, natural: Array, n: Array, 
 
 @jax.jit
 def _fitted(family: Family, sample: Nominal, w: Array, converged: Array) -> Nominal:
-    mean = jax.vmap(lambda w: family.mean(matmul(sample.x, w) + (0 if sample.offset is None else sample.offset)))(w)
+    offset = 0 if sample.offset is None else sample.offset
+    mean = jax.vmap(lambda w: family.mean(family.natural_at(matmul(sample.x, w) + offset)))(w)
     return sample._replace(mean=jnp.where(expand(converged, mean), mean, jnp.nan))
 
 
@@ -157,5 +162,7 @@ def _summarise(family: Family, sample: Nominal, natural: Array, w: Array, status
     kl = jnp.where(interior, family.kl(natural[None], centre), jnp.inf)
     kl = jnp.where((sample.p > 0) & family.contains(sample.mean), kl, jnp.nan)
     converged = status == Status.CONVERGED
-    result = Simulation(jnp.where(expand(converged, w), w, jnp.nan), kl, jnp.asarray(sample.count), converged, status)
+    result = Simulation(
+        jnp.where(expand(converged, w), w, jnp.nan), kl, jnp.asarray(sample.count), converged, status
+    )
     return jax.tree.map(lambda leaf: leaf[:, None], result)

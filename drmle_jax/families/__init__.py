@@ -1,6 +1,7 @@
 """Exponential families, f(y|theta) = h(y) exp(<theta, T(y)> - Psi(theta)), with phi the conjugate of Psi.
 
 A family is a pytree whose numeric parameters are leaves, so a new value of one does not recompile.
+A link other than the canonical one makes theta a function of the predictor offset + x'w.
 `Family` lists the methods.
 """
 
@@ -14,11 +15,12 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.families.base import Family, ScalarFamily
+from drmle_jax.families.compound import Tweedie
 from drmle_jax.families.continuous import Gamma, Gaussian, InverseGaussian
 from drmle_jax.families.counts import Binomial, NegativeBinomial, Poisson
 from drmle_jax.families.custom import CustomScalar, CustomVector
 from drmle_jax.families.vector import Categorical, GaussianMeanVariance
-from drmle_jax.numerics.arrays import is_traced
+from drmle_jax.numerics.arrays import Numbers, as_float, is_traced
 
 __all__ = [
     "Family",
@@ -34,6 +36,7 @@ __all__ = [
     "inverse_gaussian",
     "negative_binomial",
     "poisson",
+    "tweedie",
 ]
 
 
@@ -47,35 +50,59 @@ def poisson() -> Poisson:
     return Poisson()
 
 
-def bernoulli() -> Binomial:
-    """Psi = log(1 + exp(theta)) and phi = mu log mu + (1 - mu) log(1 - mu), for 0 <= mu <= 1."""
-    return Binomial(1.0)
+def bernoulli(link: str = "canonical") -> Binomial:
+    """Psi = log(1 + exp(theta)) and phi = mu log mu + (1 - mu) log(1 - mu), for 0 <= mu <= 1.
+
+    `link` is "canonical" (the logit) or "probit".
+    """
+    return binomial(1, link)
 
 
-def binomial(trials: float | Array) -> Binomial:
-    """Successes in n trials: Psi = n log(1 + exp(theta)) and phi = mu log(mu/n) + (n - mu) log(1 - mu/n)."""
-    trials = _positive("trials", trials)
-    if isinstance(trials, float) and not trials.is_integer():
-        raise ValueError(f"trials must be a whole number, but is {trials}.")
-    return Binomial(trials)
+def binomial(trials: Numbers, link: str = "canonical") -> Binomial:
+    """Successes in n trials: Psi = n log(1 + exp(theta)) and phi = mu log(mu/n) + (n - mu) log(1 - mu/n).
+
+    `trials` is a number, or one for each cell, shape (C,). `link` is "canonical" (the logit) or "probit".
+    """
+    link = _link(link, "probit")
+    if is_traced(trials):
+        return Binomial(jnp.where(jnp.asarray(trials) > 0, as_float(trials), jnp.nan), link)
+    counts: Any = np.asarray(trials, float)
+    if counts.ndim > 1 or not np.all((counts >= 1) & np.isfinite(counts) & (counts == np.round(counts))):
+        raise ValueError(
+            f"trials must be a whole number, at least 1, or one such for each cell, but is {trials}."
+        )
+    return Binomial(counts if counts.ndim else float(counts), link)
 
 
-def exponential() -> Gamma:
-    """Psi = -log(-theta) for theta < 0, and phi = -1 - log mu. The rate is -theta."""
-    return Gamma(1.0)
+def exponential(link: str = "canonical") -> Gamma:
+    """Psi = -log(-theta) for theta < 0, and phi = -1 - log mu. The rate is -theta. `link` may be "log"."""
+    return gamma(1, link)
 
 
-def gamma(shape: float | Array) -> Gamma:
-    """Known shape k: Psi = -k log(-theta) for theta < 0, and phi = -k - k log(mu/k)."""
-    return Gamma(_positive("shape", shape))
+def gamma(shape: float | Array, link: str = "canonical") -> Gamma:
+    """Known shape k: Psi = -k log(-theta) for theta < 0, and phi = -k - k log(mu/k). `link` may be "log"."""
+    return Gamma(_positive("shape", shape), _link(link, "log"))
 
 
-def negative_binomial(r: float | Array) -> NegativeBinomial:
+def negative_binomial(r: float | Array, link: str = "canonical") -> NegativeBinomial:
     """Counts with variance mu + mu^2/r: Psi = -r log(1 - exp(theta)) for theta < 0.
 
-    phi = mu log(mu/(mu + r)) + r log(r/(mu + r)), for mu >= 0.
+    phi = mu log(mu/(mu + r)) + r log(r/(mu + r)), for mu >= 0. `link` may be "log".
     """
-    return NegativeBinomial(_positive("r", r))
+    return NegativeBinomial(_positive("r", r), _link(link, "log"))
+
+
+def tweedie(power: float | Array, dispersion: float | Array = 1.0, link: str = "canonical") -> Tweedie:
+    """Amounts y >= 0 with an atom at 0 and variance s mu^p, for power 1 < p < 2 and dispersion s.
+
+    theta = mu^(1-p) / (s (1-p)) < 0, Psi = mu^(2-p) / (s (2-p)) and phi = Psi / (1-p). `link` may be "log".
+    """
+    if not is_traced(power) and not 1 < power < 2:
+        raise ValueError(
+            f"power must be between 1 and 2, but is {power}. Those limits are poisson and gamma."
+        )
+    power = jnp.where((power > 1) & (power < 2), power, jnp.nan) if is_traced(power) else float(power)
+    return Tweedie(power, _positive("dispersion", dispersion), _link(link, "log"))
 
 
 def inverse_gaussian(shape: float | Array) -> InverseGaussian:
@@ -132,7 +159,9 @@ def from_log_partition(
     shape = () if dim is None else (dim,)
     returned = jax.eval_shape(psi, jax.ShapeDtypeStruct(shape, jnp.result_type(float))).shape
     if returned != ():
-        raise ValueError(f"psi must map a parameter of shape {shape} to a scalar, but returns shape {returned}.")
+        raise ValueError(
+            f"psi must map a parameter of shape {shape} to a scalar, but returns shape {returned}."
+        )
     functions: list[Any] = [_as_pytree(fn) for fn in (psi, statistic, sample_mean, cdf)]
     bounds = tuple(lower.tolist()), tuple(upper.tolist())
     family = (CustomScalar if dim is None else CustomVector)(*functions, bounds=bounds)
@@ -149,6 +178,14 @@ def from_log_partition(
 
 def _as_pytree(fn: Callable[..., Array] | None) -> jax.tree_util.Partial | None:
     return fn if fn is None or isinstance(fn, jax.tree_util.Partial) else jax.tree_util.Partial(fn)
+
+
+def _link(link: str, other: str) -> str:
+    if link not in ("canonical", other):
+        raise ValueError(
+            f'link must be "canonical" or "{other}", which keep this family\'s fit convex, but is {link!r}.'
+        )
+    return link
 
 
 def _positive(name: str, value: float | Array) -> float | Array:

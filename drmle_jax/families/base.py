@@ -18,7 +18,20 @@ _Class = TypeVar("_Class", bound=type)
 @dataclass_transform(frozen_default=True)
 def family_class(cls: _Class) -> _Class:
     """Make a class a frozen pytree whose fields are leaves, unless marked `static`."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+    fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))
+    fixed = [field.name for field in fields if field.metadata.get("static")]
+    leaves = [field.name for field in fields if field.name not in fixed]
+    # Not register_dataclass: in jax 0.10 the structures of two such classes compare equal if their fields
+    # do, and jit then now and again runs one family's program for another.
+    jax.tree_util.register_pytree_node(
+        cls,
+        lambda family: (
+            [getattr(family, name) for name in leaves],
+            tuple(getattr(family, name) for name in fixed),
+        ),
+        lambda values, arrays: cls(**dict(zip(fixed + leaves, (*values, *arrays), strict=True))),
+    )
+    return cls
 
 
 def static() -> Any:
@@ -34,6 +47,11 @@ class Family(abc.ABC):
     """
 
     @property
+    def is_canonical(self) -> bool:
+        """Whether the model's predictor, offset + x'w, is theta itself."""
+        return getattr(self, "link", "canonical") == "canonical"
+
+    @property
     @abc.abstractmethod
     def shape_of_statistic(self) -> tuple[int, ...]:
         """The shape of T(y)."""
@@ -45,8 +63,8 @@ class Family(abc.ABC):
 
     @property
     def is_unconstrained(self) -> bool:
-        """Whether Psi is known to be finite everywhere."""
-        return not np.isfinite(self.box).any()
+        """Whether every predictor is known to give a theta inside the domain."""
+        return not self.is_canonical or not np.isfinite(self.box).any()
 
     def psi(self, theta: Numbers) -> Array:
         """The log-partition function Psi(theta), shape (...). It is +inf outside the domain."""
@@ -66,6 +84,22 @@ class Family(abc.ABC):
         """grad phi(mu), the inverse of `mean` (Lemma B.2). It is not finite on or beyond the boundary."""
         mean = self._parameter(mean)
         return jnp.where(expand(self.contains(mean), mean), self._natural(mean), jnp.nan)
+
+    def natural_at(self, predictor: Numbers) -> Array:
+        """The theta that the family's link gives to the predictor offset + x'w."""
+        return self._parameter(predictor)
+
+    def predictor_at(self, theta: Numbers) -> Array:
+        """The inverse of `natural_at`."""
+        return self._parameter(theta)
+
+    def link_slopes(self, predictor: Array) -> tuple[Array, Array]:
+        """The first two derivatives of `natural_at`, for a scalar family."""
+
+        def slope(at: Array) -> Array:
+            return jax.jvp(self.natural_at, (at,), (jnp.ones_like(at),))[1]
+
+        return jax.jvp(slope, (predictor,), (jnp.ones_like(predictor),))
 
     def natural_inside(self, mean: Array) -> tuple[Array, Array]:
         """`natural`, with a harmless stand-in where the mean is not interior; and whether it is interior."""
@@ -198,7 +232,13 @@ class ScalarFamily(Family):
 
 
 class NegativeDomain(ScalarFamily):
-    """A scalar family with theta < 0 and a positive mean."""
+    """A scalar family with theta < 0 and a positive mean, whose link is canonical or log."""
+
+    def natural_at(self, predictor: Numbers) -> Array:
+        return as_float(predictor) if self.is_canonical else self._natural(jnp.exp(as_float(predictor)))
+
+    def predictor_at(self, theta: Numbers) -> Array:
+        return as_float(theta) if self.is_canonical else jnp.log(self.mean(theta))
 
     @property
     def domain(self) -> tuple[float, float]:

@@ -6,7 +6,7 @@ from jax import Array
 from jax.scipy.special import gammainc, log_ndtr, ndtr
 
 from drmle_jax.families import sampling
-from drmle_jax.families.base import NegativeDomain, ScalarFamily, family_class, nan_unless_negative
+from drmle_jax.families.base import NegativeDomain, ScalarFamily, family_class, nan_unless_negative, static
 from drmle_jax.numerics.arrays import Numbers, as_float
 from drmle_jax.numerics.stable import ratio_divergence
 
@@ -51,6 +51,7 @@ class Gamma(NegativeDomain):
     """Built by `gamma` and `exponential`."""
 
     shape: float | Array
+    link: str = static()
 
     def cdf(self, y: Numbers, theta: Numbers) -> Array:
         return gammainc(self.shape, -nan_unless_negative(as_float(theta)) * jnp.maximum(as_float(y), 0))

@@ -4,12 +4,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.nn import log_sigmoid, sigmoid, softplus
-from jax.scipy.special import betainc, gammaincc, ndtr
+from jax.scipy.special import betainc, gammainc, gammaincc, log_ndtr, ndtr, ndtri
+from jax.scipy.stats import norm
 
 from drmle_jax.families import sampling
-from drmle_jax.families.base import NegativeDomain, ScalarFamily, family_class, nan_unless_negative
+from drmle_jax.families.base import NegativeDomain, ScalarFamily, family_class, nan_unless_negative, static
 from drmle_jax.numerics.arrays import Numbers, as_float
-from drmle_jax.numerics.stable import log_one_minus_exp, mass_divergence, x_log_x
+from drmle_jax.numerics.stable import log_one_minus_exp, mass_divergence, ratio_divergence, x_log_x
 
 
 @family_class
@@ -21,12 +22,16 @@ class Poisson(ScalarFamily):
 
     def cdf(self, y: Numbers, theta: Numbers) -> Array:
         count = jnp.floor(as_float(y))
-        # The incomplete gamma function takes about sqrt(mean) terms. Above 1e7 the Wilson-Hilferty cube root
-        # is within 1e-9 of it.
-        mean, shape = self.mean(theta), jnp.maximum(count, 0) + 1
-        normal = ndtr(3 * jnp.sqrt(shape) * (1 - 1 / (9 * shape) - jnp.cbrt(mean / shape)))
-        large = mean > 1e7
-        return _clamp_cdf(count, jnp.inf, jnp.where(large, normal, gammaincc(shape, jnp.where(large, 1, mean))))
+        # JAX's incomplete gamma function takes about sqrt(mean) terms. Temme's expansion is within 1e-11 of
+        # it above 1e4.
+        mean, shape = self.mean(theta), jnp.clip(count, 0, 1e30) + 1
+        eta = jnp.sign(mean - shape) * jnp.sqrt(2 * ratio_divergence(mean / shape, (mean - shape) / shape))
+        series = -1 / 3 + eta / 12 - 2 * eta**2 / 135 - 1 / (540 * shape)
+        expansion = ndtr(-eta * jnp.sqrt(shape)) + norm.pdf(eta * jnp.sqrt(shape)) * series / jnp.sqrt(shape)
+        large = mean > 1e4
+        return _clamp_cdf(
+            count, jnp.inf, jnp.where(large, expansion, gammaincc(shape, jnp.where(large, 1, mean)))
+        )
 
     def _psi(self, theta: Array) -> Array:
         return jnp.exp(theta)
@@ -55,9 +60,22 @@ class Binomial(ScalarFamily):
     """Built by `binomial` and `bernoulli`."""
 
     trials: float | Array
+    link: str = static()
+
+    def natural_at(self, predictor: Numbers) -> Array:
+        predictor = as_float(predictor)
+        return predictor if self.is_canonical else log_ndtr(predictor) - log_ndtr(-predictor)
+
+    def predictor_at(self, theta: Numbers) -> Array:
+        theta = as_float(theta)
+        return (
+            theta
+            if self.is_canonical
+            else jnp.where(theta > 0, -ndtri(sigmoid(-theta)), ndtri(sigmoid(theta)))
+        )
 
     def mean_bounds(self, dtype: jnp.dtype) -> Array:
-        return jnp.array([0, self.trials], dtype)
+        return jnp.array([0 * self.trials, self.trials], dtype)
 
     def cdf(self, y: Numbers, theta: Numbers) -> Array:
         count = jnp.floor(as_float(y))
@@ -98,10 +116,15 @@ class NegativeBinomial(NegativeDomain):
     """Built by `negative_binomial`."""
 
     r: float | Array
+    link: str = static()
 
     def cdf(self, y: Numbers, theta: Numbers) -> Array:
         count = jnp.floor(as_float(y))
-        return _clamp_cdf(count, jnp.inf, betainc(self.r, count + 1, -jnp.expm1(as_float(theta))))
+        # The incomplete beta function loses its digits at huge counts, where the gamma limit has more.
+        theta = as_float(theta)
+        limit = gammainc(self.r, -theta * (count + (self.r + 1) / 2))
+        inside = jnp.where(count > 1e4 * (1 + self.r), limit, betainc(self.r, count + 1, -jnp.expm1(theta)))
+        return _clamp_cdf(count, jnp.inf, inside)
 
     def _psi(self, theta: Array) -> Array:
         return jnp.where(theta >= 0, jnp.inf, -self.r * log_one_minus_exp(theta))
@@ -126,7 +149,9 @@ class NegativeBinomial(NegativeDomain):
         near = (step < 1) & (jnp.abs(excess) < 0.5)
         far = log_one_minus_exp(theta2) - log_one_minus_exp(theta1)
         log_ratio = jnp.where(near, jnp.log1p(jnp.where(near, excess, 0)), far)
-        trial = mass_divergence(jnp.exp(theta1), jnp.exp(theta2), step) + mass_divergence(stop1, stop2, log_ratio)
+        trial = mass_divergence(jnp.exp(theta1), jnp.exp(theta2), step) + mass_divergence(
+            stop1, stop2, log_ratio
+        )
         return jnp.where(theta2 >= 0, jnp.inf, self.r / stop1 * trial)
 
     def _sample_mean(self, key: Array, theta: Array, count: Array) -> Array:

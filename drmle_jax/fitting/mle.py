@@ -21,7 +21,7 @@ def mle_nominal(
     baseline: Numbers | None = None,
     cells: int | None = None,
 ) -> Nominal:
-    """The MLE nominal of Example 2.3: p_c = N_c / N and mu_c = grad Psi(offset_c + x_c'w_MLE).
+    """The MLE nominal of Example 2.3: p_c = N_c / N and mu_c = grad Psi(lambda_c(w_MLE)).
 
     The arguments and cells are those of `empirical_nominal`.
 
@@ -33,5 +33,6 @@ def mle_nominal(
     fit = solve(family, nominal, 0.0, 0.0)
     if not is_traced(fit) and not fit.converged:
         raise ValueError(f"x and y have no MLE to use as the nominal. {Status(int(fit.status)).message}")
+    family = cast(family, fit.w.dtype)
     predictor = apply(nominal.x, fit.w) + (0 if nominal.offset is None else nominal.offset)
-    return nominal._replace(mean=jnp.where(fit.converged, cast(family, fit.w.dtype).mean(predictor), jnp.nan))
+    return nominal._replace(mean=jnp.where(fit.converged, family.mean(family.natural_at(predictor)), jnp.nan))

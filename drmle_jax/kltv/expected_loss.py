@@ -9,7 +9,7 @@ from jax import Array
 from drmle_jax.kltv.resolution import as_masses
 from drmle_jax.numerics.arrays import Numbers, nan_unless
 from drmle_jax.numerics.roots import boundary
-from drmle_jax.numerics.stable import vertical
+from drmle_jax.numerics.slopes import vertical
 
 
 class _Worst(NamedTuple):
@@ -57,7 +57,7 @@ def _one(loss: Array, p_hat: Array, r: Array, eps: Array) -> tuple[Array, Array]
     value = jnp.sum(worst.law * jnp.where((worst.law > 0) | (loss < jnp.inf), loss, 0))
     change = jax.tree.map(lambda v: jnp.where(jnp.isinf(v), 0, v - jax.lax.stop_gradient(v)), (p_hat, r, eps))
     value += jnp.sum(worst.p_slope * change[0]) + worst.r_slope * change[1] + worst.eps_slope * change[2]
-    value += vertical(r, ((r == 0) & (jnp.ptp(worst.p_slope) > 0)).astype(r.dtype))
+    value += vertical(r, (r == 0) & (jnp.ptp(worst.p_slope) > 0))
     return nan_unless(valid, (value, worst.law))
 
 

@@ -108,7 +108,9 @@ def critical(eps: Array) -> tuple[Array, Array]:
     return jnp.abs(jnp.log(4 * eps * (1 - eps))) / 2, (1 - 2 * eps) * jnp.log((1 - eps) / eps)
 
 
-def least_favourable(x: Numbers, radius: Numbers, eps: Numbers, family: str = "normal") -> tuple[Array, Array, Array]:
+def least_favourable(
+    x: Numbers, radius: Numbers, eps: Numbers, family: str = "normal"
+) -> tuple[Array, Array, Array]:
     """The densities (q-, q+, p_hat*) at x: Huber's pair within eps of -D and D, and the data that confuse them most.
 
         q-, q+ = (g(x - D) + g(x + D)) sigmoid(-+ clipped log ratio),    p_hat* = sqrt(q- q+) exp(r_wc)
@@ -122,7 +124,9 @@ def least_favourable(x: Numbers, radius: Numbers, eps: Numbers, family: str = "n
 def densities(x: Array, radius: Array, eps: Array, family: str) -> tuple[Array, Array, Array]:
     """`least_favourable` as a kernel."""
     law = law_named(family)
-    x, radius, h, r = jnp.broadcast_arrays(x, radius, threshold(radius, eps, family)[0], rate(radius, eps, family))
+    x, radius, h, r = jnp.broadcast_arrays(
+        x, radius, threshold(radius, eps, family)[0], rate(radius, eps, family)
+    )
     both = jnp.logaddexp(law.log_density(x - radius), law.log_density(x + radius))
     score = law.log_ratio(jnp.clip(x, -h, h), radius)
     left, right = both + jax.nn.log_sigmoid(-score), both + jax.nn.log_sigmoid(score)
@@ -144,7 +148,9 @@ def huber_estimate(data: Numbers, h: Numbers, family: str = "normal", radius: Nu
 @_by_family
 def _estimate(data: Array, h: Array, radius: Array, family: str) -> Array:
     if data.ndim < 1 or not data.size or h.ndim or radius.ndim:
-        raise ValueError(f"data must have shape (..., n) with n >= 1, and h and radius be numbers, but data has shape {data.shape}.")
+        raise ValueError(
+            f"data must have shape (..., n) with n >= 1, and h and radius be numbers, but data has shape {data.shape}."
+        )
     score = law_named("normal" if family == "laplace" else family).log_ratio
     median = jnp.median(data, axis=-1, keepdims=True)
     centred = data - median
@@ -158,5 +164,8 @@ def _estimate(data: Array, h: Array, radius: Array, family: str) -> Array:
         inner = jnp.sum(jnp.where(clipped, 0, score(gaps, radius)), axis=-1, keepdims=True)
         return inner + jnp.where(outer == 0, 0, outer * score(h, radius))
 
-    first, last = boundary(lambda t: pull(t) <= 0, -reach, reach), boundary(lambda t: pull(t) >= 0, reach, -reach)
+    first, last = (
+        boundary(lambda t: pull(t) <= 0, -reach, reach),
+        boundary(lambda t: pull(t) >= 0, reach, -reach),
+    )
     return nan_unless(h >= 0, jnp.where(jnp.isinf(median), median, median + (first + last) / 2))[..., 0]

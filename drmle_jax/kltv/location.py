@@ -11,7 +11,11 @@ from drmle_jax.kltv.result import Interval, middle, sorted_samples, summarise
 from drmle_jax.numerics.arrays import Numbers
 
 _MASSES = np.diff(ndtr(EDGES), prepend=0, append=1)
-_METHODS = {"default": "Huber's interval, cut by a KL-TV partition set", "huber": "Huber's interval", "sign": "sign interval"}
+_METHODS = {
+    "default": "Huber's interval, cut by a KL-TV partition set",
+    "huber": "Huber's interval",
+    "sign": "sign interval",
+}
 _SLIVER = 1e-9
 
 
@@ -46,16 +50,32 @@ def location_interval(
         origin = np.nan_to_num(middle(samples), posinf=0, neginf=0)[..., None]
         with np.errstate(over="ignore"):
             standard = (samples - origin) / float(scale)
-        ends = _huber_interval(standard, eps, 1 - level) if method == "huber" else _default_interval(standard, eps, 1 - level)
+        ends = (
+            _huber_interval(standard, eps, 1 - level)
+            if method == "huber"
+            else _default_interval(standard, eps, 1 - level)
+        )
         ends = origin + float(scale) * ends
     target = "median" if method == "sign" else "mean"
-    return summarise(ends[..., None, :], samples, method != "sign", method=_METHODS[method], target=target, level=level, eps=eps)
+    return summarise(
+        ends[..., None, :],
+        samples,
+        method != "sign",
+        method=_METHODS[method],
+        target=target,
+        level=level,
+        eps=eps,
+    )
 
 
 def sign_interval(samples: np.ndarray, eps: float, beta: float) -> np.ndarray:
     """The ends for sorted samples, shape (..., 2). If both are the same infinity, no real number is between."""
     rank = sign_rank(samples.shape[-1], eps, beta)
-    ends = samples[..., [rank - 1, -rank]] if rank else np.broadcast_to([-np.inf, np.inf], (*samples.shape[:-1], 2))
+    ends = (
+        samples[..., [rank - 1, -rank]]
+        if rank
+        else np.broadcast_to([-np.inf, np.inf], (*samples.shape[:-1], 2))
+    )
     return np.where((ends[..., :1] == np.inf) | (ends[..., 1:] == -np.inf), np.nan, ends)
 
 
@@ -72,7 +92,10 @@ def _default_interval(samples: np.ndarray, eps: float, beta: float) -> np.ndarra
     n = samples.shape[-1]
     rate, outer = partition_rate(n, len(_MASSES), beta / 2), _huber_interval(samples, eps, beta / 2)
     with jax.enable_x64(True):
-        ends = [_cut(sample, *limits, eps, rate) for sample, limits in zip(samples.reshape(-1, n), outer.reshape(-1, 2), strict=True)]
+        ends = [
+            _cut(sample, *limits, eps, rate)
+            for sample, limits in zip(samples.reshape(-1, n), outer.reshape(-1, 2), strict=True)
+        ]
     return np.reshape(ends, outer.shape)
 
 
@@ -83,8 +106,15 @@ def _cut(sample: np.ndarray, low: float, high: float, eps: float, rate: float) -
     """
     if np.isnan(low):
         return np.nan, np.nan
-    spans = zip(np.searchsorted(sample, low + EDGES, "right"), np.searchsorted(sample, high + EDGES), EDGES, strict=True)
-    knots = np.sort(np.concatenate([[low, high], *(sample[start:stop] - edge for start, stop, edge in spans)]))
+    spans = zip(
+        np.searchsorted(sample, low + EDGES, "right"),
+        np.searchsorted(sample, high + EDGES),
+        EDGES,
+        strict=True,
+    )
+    knots = np.sort(
+        np.concatenate([[low, high], *(sample[start:stop] - edge for start, stop, edge in spans)])
+    )
     # Crossings that differ only by rounding are one crossing.
     gaps = np.flatnonzero(np.diff(knots) > _SLIVER)
     chunk = 256 if len(sample) < 10_000 else 16_384
@@ -94,7 +124,9 @@ def _cut(sample: np.ndarray, low: float, high: float, eps: float, rate: float) -
             tried = np.resize(gaps[start : start + chunk], chunk)
             thetas = np.nan_to_num(knots[tried]) / 2 + np.nan_to_num(knots[tried + 1]) / 2
             counts = np.diff(np.searchsorted(sample, thetas[:, None] + EDGES), prepend=0, append=len(sample))
-            statistic = partition_statistic(counts.astype(float), _MASSES, eps, replaced_points(len(sample), eps))
+            statistic = partition_statistic(
+                counts.astype(float), _MASSES, eps, replaced_points(len(sample), eps)
+            )
             if (accepted := np.asarray(statistic) <= rate).any():
                 return tried[accepted.argmax()]
         return None

@@ -22,7 +22,9 @@ _WIDE = np.linspace(-40, 40, 161)
 _CENTRES = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
 
 
-def mean_set(family: Family, data: Numbers, eps: float, level: float = 0.95, *, edges: Numbers | None = None) -> Interval:
+def mean_set(
+    family: Family, data: Numbers, eps: float, level: float = 0.95, *, edges: Numbers | None = None
+) -> Interval:
     """The KL-TV set (Section 2) for a family's mean, with coverage at least `level` at every n.
 
     A mean is kept if the `resolution` of the data's counts in a few cells against the model's probabilities is
@@ -41,26 +43,45 @@ def mean_set(family: Family, data: Numbers, eps: float, level: float = 0.95, *, 
             outcome of a binomial with at most 7 trials is a cell. Otherwise eight cells move with the model,
             cut where the signed root of the deviance is -3, -1.5, -0.6, 0, 0.6, 1.5 and 3.
     """
-    if not isinstance(family, ScalarFamily):
-        raise ValueError(f"family must be a scalar family from dr.families, but is {family!r}.")
+    if not isinstance(family, ScalarFamily) or (isinstance(family, Binomial) and np.ndim(family.trials)):
+        raise ValueError(
+            f"family must be a scalar family from dr.families, the same for all points, but is {family!r}."
+        )
     samples = sorted_samples(data, eps, level)
     if edges is None and isinstance(family, Binomial) and family.trials <= len(EDGES):
         edges = np.arange(float(family.trials)) + 0.5
     if edges is not None:
         edges = np.asarray(edges, np.float64)
-        if edges.ndim != 1 or not edges.size or not np.all(np.diff(edges) > 0) or not np.all(np.isfinite(edges)):
+        if (
+            edges.ndim != 1
+            or not edges.size
+            or not np.all(np.diff(edges) > 0)
+            or not np.all(np.isfinite(edges))
+        ):
             raise ValueError(f"edges must be a rising list of finite numbers, but is {edges}.")
     n, cells = samples.shape[-1], 1 + len(EDGES if edges is None else edges)
     rate, replaced = partition_rate(n, cells, 1 - float(level)), replaced_points(n, float(eps))
     with jax.enable_x64(True):
         family = cast(family, jnp.dtype(np.float64))
-        pieces = [_pieces(family, sample, edges, float(eps), replaced, rate) for sample in samples.reshape(-1, n)]
+        pieces = [
+            _pieces(family, sample, edges, float(eps), replaced, rate) for sample in samples.reshape(-1, n)
+        ]
     pieces = np.reshape(pieces, (*samples.shape[:-1], _PIECES, 2))
-    return summarise(pieces, samples, True, method=f"KL-TV partition set on {cells} cells", target="mean", level=float(level), eps=float(eps))
+    return summarise(
+        pieces,
+        samples,
+        True,
+        method=f"KL-TV partition set on {cells} cells",
+        target="mean",
+        level=float(level),
+        eps=float(eps),
+    )
 
 
 @jax.jit
-def _pieces(family: ScalarFamily, sample: Array, edges: Array | None, eps: Array, replaced: Array, rate: Array) -> Array:
+def _pieces(
+    family: ScalarFamily, sample: Array, edges: Array | None, eps: Array, replaced: Array, rate: Array
+) -> Array:
     def excess(theta: Array) -> Array:
         cuts = _moving_edges(family, theta) if edges is None else edges
         counts = jnp.diff(jnp.searchsorted(sample, cuts, "right"), prepend=0, append=len(sample))
@@ -72,7 +93,10 @@ def _pieces(family: ScalarFamily, sample: Array, edges: Array | None, eps: Array
         # The spare places start as copies of one point, and each round fills some.
         values = jax.vmap(excess)(grid)
         best = grid[jnp.argmin(jnp.where(jnp.isnan(values), jnp.inf, values))]
-        ends = jnp.max(grid, where=grid < best, initial=jnp.min(grid)), jnp.min(grid, where=grid > best, initial=jnp.max(grid))
+        ends = (
+            jnp.max(grid, where=grid < best, initial=jnp.min(grid)),
+            jnp.min(grid, where=grid > best, initial=jnp.max(grid)),
+        )
         return jax.lax.dynamic_update_slice(grid, jnp.linspace(*ends, len(_STEPS)), (k * len(_STEPS),)), None
 
     grid = _search_grid(family, sample)
@@ -98,7 +122,9 @@ def _search_grid(family: ScalarFamily, sample: Array) -> Array:
     centres, interior = family.natural_inside(sample[(_CENTRES * len(sample)).astype(int)])
     centres = jnp.where(interior, centres, family.centre(sample.dtype))[:, None]
     near = _STEPS[None, :] / jnp.sqrt(family.covariance(centres))
-    grid = jnp.concatenate([_move(family, centres, near).ravel(), _move(family, family.centre(sample.dtype), _WIDE)])
+    grid = jnp.concatenate(
+        [_move(family, centres, near).ravel(), _move(family, family.centre(sample.dtype), _WIDE)]
+    )
     usable = jnp.isfinite(family.mean(grid)) & (family.covariance(grid) > 0)
     return jnp.where(usable, grid, family.centre(sample.dtype))
 
@@ -112,4 +138,6 @@ def _move(family: ScalarFamily, theta: Array, step: Array | np.ndarray) -> Array
         bound = upper if math.isinf(lower) else lower
         return bound + (theta - bound) * jnp.exp(jnp.clip(step / (theta - bound), -40, 40))
     share = (theta - lower) / (upper - lower)
-    return lower + (upper - lower) * jax.nn.sigmoid(jnp.log(share / (1 - share)) + step / ((upper - lower) * share * (1 - share)))
+    return lower + (upper - lower) * jax.nn.sigmoid(
+        jnp.log(share / (1 - share)) + step / ((upper - lower) * share * (1 - share))
+    )

@@ -30,7 +30,9 @@ def resolution(p_hat: Numbers, p: Numbers, eps: Numbers, eta: Numbers = 0.0) -> 
     return _resolution(*as_masses(p_hat, p, eps, eta))
 
 
-def resolution_minimisers(p_hat: Numbers, p: Numbers, eps: Numbers, eta: Numbers = 0.0) -> tuple[Array, Array]:
+def resolution_minimisers(
+    p_hat: Numbers, p: Numbers, eps: Numbers, eta: Numbers = 0.0
+) -> tuple[Array, Array]:
     """The laws (s, q) that attain `resolution`, equation (6): TV(s, p_hat) <= eta and TV(q, p) <= eps.
 
     Each has shape (..., K). Both move mass between the cells where p_hat/p is clipped above and below.

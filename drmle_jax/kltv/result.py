@@ -49,7 +49,9 @@ class Interval:
             # Enough digits to tell the ends apart, however far they are from 0.
             width = self.upper - self.lower
             digits = 4 + (int(np.log10(max(1, abs(self.upper) / width))) if 0 < width < np.inf else 0)
-            answer = " or ".join(f"[{low:.{digits}g}, {high:.{digits}g}]" for low, high in self.pieces if low <= high)
+            answer = " or ".join(
+                f"[{low:.{digits}g}, {high:.{digits}g}]" for low, high in self.pieces if low <= high
+            )
             if self.unbounded:
                 answer += ". It is unbounded: too few usable points for this level and eps"
             else:
@@ -63,7 +65,9 @@ class Interval:
 def sorted_samples(data: Numbers, eps: float, level: float) -> np.ndarray:
     """The data in float64, sorted along their last axis, after the checks that all intervals share."""
     if is_traced(data, eps, level):
-        raise ValueError("Intervals are computed outside jit and vmap. For a batch, pass data of shape (..., n).")
+        raise ValueError(
+            "Intervals are computed outside jit and vmap. For a batch, pass data of shape (..., n)."
+        )
     if np.ndim(eps) or not 0 <= eps < 0.5:
         raise ValueError(f"eps is the corrupted fraction, and must be a number in [0, 1/2), but is {eps}.")
     if np.ndim(level) or not 0 < level < 1:
@@ -75,9 +79,13 @@ def sorted_samples(data: Numbers, eps: float, level: float) -> np.ndarray:
     if samples.ndim == 0 or samples.size == 0:
         raise ValueError(f"There are no data: pass an array of shape (n,) or (..., n), not {samples.shape}.")
     if samples.shape[-1] == 1 and samples.size > 1:
-        raise ValueError(f"data has shape {samples.shape}, but the points must lie along the last axis. Flatten the column.")
+        raise ValueError(
+            f"data has shape {samples.shape}, but the points must lie along the last axis. Flatten the column."
+        )
     if missing := np.isnan(samples).sum():
-        raise ValueError(f"data holds NaN ({missing} in all). Drop them, or set them to inf to count them as corrupted.")
+        raise ValueError(
+            f"data holds NaN ({missing} in all). Drop them, or set them to inf to count them as corrupted."
+        )
     return np.sort(samples, axis=-1)
 
 
@@ -92,5 +100,7 @@ def summarise(pieces: np.ndarray, samples: np.ndarray, centred: bool, **about: A
     """The result for pieces of shape (..., pieces, 2)."""
     lower, upper = pieces[..., 0, 0], np.fmax.reduce(pieces[..., 1], axis=-1)
     with np.errstate(invalid="ignore"):
-        estimate = np.where(np.isinf(lower) | np.isinf(upper) | (not centred), middle(samples), lower / 2 + upper / 2)
+        estimate = np.where(
+            np.isinf(lower) | np.isinf(upper) | (not centred), middle(samples), lower / 2 + upper / 2
+        )
     return Interval(lower[()], upper[()], estimate[()], pieces, n=samples.shape[-1], **about)

@@ -24,7 +24,9 @@ class _Gates(NamedTuple):
     high: Array
 
 
-def smoothed_resolution(data: Numbers, theta: Numbers, eps: Numbers, delta: Numbers, family: str = "normal") -> Array:
+def smoothed_resolution(
+    data: Numbers, theta: Numbers, eps: Numbers, delta: Numbers, family: str = "normal"
+) -> Array:
     """The least `resolution` against the location model at theta, over laws within delta of the data.
 
     The distance is Levy-Prokhorov's (Theorem 2.8): any mass may move by delta, and a further mass delta
@@ -36,7 +38,14 @@ def smoothed_resolution(data: Numbers, theta: Numbers, eps: Numbers, delta: Numb
 
 
 def smoothed_set(
-    data: Numbers, grid: Numbers, r: Numbers, eps: Numbers, delta: Numbers, family: str = "normal", *, pieces: int = PIECES
+    data: Numbers,
+    grid: Numbers,
+    r: Numbers,
+    eps: Numbers,
+    delta: Numbers,
+    family: str = "normal",
+    *,
+    pieces: int = PIECES,
 ) -> ConfidenceSet:
     """The set S^delta of Theorem 2.8, {theta: smoothed_resolution <= r}, searched on `grid` (G,).
 
@@ -47,14 +56,20 @@ def smoothed_set(
 
 
 @functools.partial(jax.jit, static_argnames=("family", "pieces"))
-def _smoothed_set(data: Array, grid: Array, r: Array, eps: Array, delta: Array, family: str, pieces: int) -> ConfidenceSet:
-    return sublevel_set(lambda theta: _smoothed(data, theta, eps, delta, family) - r, grid, pieces, 2 * data.size + 1)
+def _smoothed_set(
+    data: Array, grid: Array, r: Array, eps: Array, delta: Array, family: str, pieces: int
+) -> ConfidenceSet:
+    return sublevel_set(
+        lambda theta: _smoothed(data, theta, eps, delta, family) - r, grid, pieces, 2 * data.size + 1
+    )
 
 
 @functools.partial(jax.jit, static_argnames="family")
 def _smoothed(data: Array, theta: Array, eps: Array, delta: Array, family: str) -> Array:
     if data.ndim != 1 or not 0 < data.size <= MAX_POINTS:
-        raise ValueError(f"data must have shape (n,) with 1 <= n <= {MAX_POINTS}, but has shape {data.shape}. Bin larger samples.")
+        raise ValueError(
+            f"data must have shape (n,) with 1 <= n <= {MAX_POINTS}, but has shape {data.shape}. Bin larger samples."
+        )
     cdf, gates = law_named(family).cdf, _gates(data, delta)
     edges = jnp.pad(gates.knots - theta, 1, constant_values=(-jnp.inf, jnp.inf))
     p = jnp.where(edges[:-1] > 0, -jnp.diff(cdf(-edges)), jnp.diff(cdf(edges)))
@@ -70,7 +85,10 @@ def _gates(data: Array, delta: Array) -> _Gates:
     low, high = (jnp.append(count, len(data)).astype(data.dtype) / len(data) for count in (low, high))
     # A point that cannot move, being infinite or having delta = 0, sits in the empty cell between its two knots.
     first_of_equals = jnp.append(knots[:-1] == knots[1:], jnp.zeros(2, bool))
-    low, high = jnp.where(first_of_equals, jnp.minimum(low, high), low), jnp.where(first_of_equals, high, jnp.maximum(low, high))
+    low, high = (
+        jnp.where(first_of_equals, jnp.minimum(low, high), low),
+        jnp.where(first_of_equals, high, jnp.maximum(low, high)),
+    )
     return _Gates(knots, low, high)
 
 
@@ -85,7 +103,10 @@ def _taut_string(gates: _Gates, p: Array) -> Array:
         start, height, s = state
         ahead = index >= start
         run = jnp.cumsum(jnp.where(ahead, p, 0))
-        least, most = jnp.where(ahead, (gates.low - height) / run, -jnp.inf), jnp.where(ahead, (gates.high - height) / run, jnp.inf)
+        least, most = (
+            jnp.where(ahead, (gates.low - height) / run, -jnp.inf),
+            jnp.where(ahead, (gates.high - height) / run, jnp.inf),
+        )
         floor, ceiling = jax.lax.cummax(least), jax.lax.cummin(most)
         crossed = floor > ceiling
         gate = jnp.argmax(crossed)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.families import Family
+from drmle_jax.families.counts import Binomial
 from drmle_jax.numerics.arrays import cast, cell_all, cell_dot, float_dtype, select
 from drmle_jax.numerics.linalg import apply
 from drmle_jax.status import Status, first_fault
@@ -22,7 +23,7 @@ class Nominal(NamedTuple):
         p: weights, shape (C,). They are divided by their sum.
         mean: E[T] in each cell, shape (C, K). It may lie on the boundary, as a count of 0 does.
         count: the number of rows behind each cell, shape (C,), for radii such as a / count.
-        offset: added to x'w, shape (C, K).
+        offset: added to x'w before any link, shape (C, K).
         baseline: natural parameters b, shape (C, K). The loss becomes
             Psi(lambda) - Psi(b) - <T(y), lambda - b>, so that the fit shrinks towards b instead of 0.
     """
@@ -50,9 +51,17 @@ class Cells(NamedTuple):
         linear = apply(self.x, w)
         return self.pad(family, linear if self.offset is None else linear + self.offset)
 
+    def natural(self, family: Family, w: Array) -> Array:
+        """The model's lambda, shape (C, K)."""
+        return family.natural_at(self.predictor(family, w))
+
     def pad(self, family: Family, natural: Array) -> Array:
         """A model's parameters, with a harmless value in the padding."""
         return select(self.p > 0, natural, jnp.broadcast_to(family.centre(natural.dtype), natural.shape))
+
+    def anchor(self, family: Family) -> Array:
+        """The lambda towards which a fit shrinks: the baseline, or else 0."""
+        return self.pad(family, jnp.zeros_like(self.mean) if self.baseline is None else self.baseline)
 
     def displacement(self, natural: Array) -> Array:
         """lambda - b: all that a conditional ball sees of the model."""
@@ -90,7 +99,16 @@ def as_arrays(family: Family, nominal: Nominal) -> tuple[Family, Nominal, tuple[
                 f"{type(family).__name__}, but has shape {field.shape}."
             )
         fields[name], leading[name] = jnp.asarray(field, dtype), field.shape[: -len(core)]
+    check_per_cell_parameters(family, x.shape[-2])
     return cast(family, dtype), Nominal(**fields), broadcast_grid(leading)
+
+
+def check_per_cell_parameters(family: Family, cells: int) -> bool:
+    """Whether each cell has its own number of trials. Raises a ValueError if there are too many or too few."""
+    shape = jnp.shape(family.trials) if isinstance(family, Binomial) else ()
+    if shape not in ((), (cells,)):
+        raise ValueError(f"The family has trials of shape {shape}, but x has {cells} rows.")
+    return bool(shape)
 
 
 def as_single(family: Family, nominal: Nominal) -> tuple[Family, Nominal]:
@@ -105,7 +123,14 @@ def core_shapes(family: Family, x: Array) -> dict[str, tuple[int, ...]]:
     """Each field's shape in one nominal."""
     cells, columns = x.shape[-2:]
     each = (cells, *family.shape_of_statistic)
-    return {"x": (cells, columns), "p": (cells,), "mean": each, "count": (cells,), "offset": each, "baseline": each}
+    return {
+        "x": (cells, columns),
+        "p": (cells,),
+        "mean": each,
+        "count": (cells,),
+        "offset": each,
+        "baseline": each,
+    }
 
 
 def broadcast_grid(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:

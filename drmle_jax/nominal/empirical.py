@@ -9,7 +9,7 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.families.vector import Categorical
-from drmle_jax.nominal.cells import Nominal
+from drmle_jax.nominal.cells import Nominal, check_per_cell_parameters
 from drmle_jax.nominal.rows import Rows, as_rows, first_equal_row
 from drmle_jax.numerics.arrays import Numbers, divide_or_zero, expand, is_traced, select, total, weigh
 
@@ -27,6 +27,7 @@ def empirical_nominal(
     """The empirical nominal of Example 2.2: p_c = N_c / N, and mu_c the average of T(y) in cell c.
 
     Rows share a cell if their x, offset and baseline match. Cells come in order of first appearance.
+    If a binomial family has a number of trials for each row, each row stays a cell of its own.
 
     Args:
         family: the exponential family.
@@ -42,6 +43,10 @@ def empirical_nominal(
             reports `Status.NOT_FINITE`.
     """
     family, rows = as_rows(family, x, y, weights, offset, baseline)
+    if check_per_cell_parameters(family, len(rows.x)):
+        if cells not in (None, len(rows.x)):
+            raise ValueError("With a number of trials for each row, every row is a cell. Leave out cells.")
+        return Nominal(rows.x, rows.weights / jnp.sum(rows.weights), *rows[1:])
     keys = [key for key in (rows.x, rows.offset, rows.baseline) if key is not None]
     leader = first_equal_row(keys, rows.weights != 0)
     if not is_traced(leader):

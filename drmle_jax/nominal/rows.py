@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.families import Family, ScalarFamily
+from drmle_jax.nominal.cells import check_per_cell_parameters
 from drmle_jax.numerics.arrays import Numbers, cast, cell_all, expand, float_dtype, is_traced
 
 
@@ -37,12 +38,15 @@ def as_rows(
     x, y = _as_array("x", x), _as_array("y", y)
     if x.ndim != 2 or 0 in x.shape:
         raise ValueError(f"x must have shape (rows, columns), with neither 0, but has shape {x.shape}.")
+    check_per_cell_parameters(family, len(x))
     dtype = float_dtype(x, y)
     family = cast(family, dtype)
     each = (len(x), *family.shape_of_statistic)
     statistic = family.statistic(y.astype(dtype))
     if statistic.shape != each:
-        raise ValueError(f"y must hold one observation for each of the {len(x)} rows of x, but has shape {y.shape}.")
+        raise ValueError(
+            f"y must hold one observation for each of the {len(x)} rows of x, but has shape {y.shape}."
+        )
 
     def per_row(name: str, values: Numbers, shape: tuple[int, ...]) -> Array:
         array = _as_array(name, values).astype(dtype)
@@ -63,7 +67,9 @@ def as_rows(
         return family, rows._replace(statistic=jnp.where(faulty, jnp.nan, statistic))
     for message, fault in zip(_FAULTS, faults, strict=True):
         if len(where := np.flatnonzero(np.asarray(fault))):
-            raise ValueError(f"{message.format(type(family).__name__)}: see row {where[0]} ({len(where)} in all).")
+            raise ValueError(
+                f"{message.format(type(family).__name__)}: see row {where[0]} ({len(where)} in all)."
+            )
     if not np.any(np.asarray(rows.weights)):
         raise ValueError("weights are all 0. At least one row needs a positive weight.")
     return family, rows
@@ -71,7 +77,7 @@ def as_rows(
 
 def _as_array(name: str, values: Numbers) -> Array:
     try:
-        return jnp.asarray(values)
+        return jnp.asarray(values if is_traced(values) or isinstance(values, Array) else np.asarray(values))
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be an array of numbers: {error}") from None
 

@@ -36,7 +36,10 @@ def step_to_divergence(divergence_fn: _Divergence, radius: Array, guess: Array, 
         return jnp.where(skip, 0, divergence_fn(guess * jnp.exp(x))[0] - radius)
 
     root = jax.lax.custom_root(
-        miss, jnp.zeros_like(guess), lambda *_: _log_root(divergence_fn, radius, guess, skip), _divide_by_slope
+        miss,
+        jnp.zeros_like(guess),
+        lambda *_: _log_root(divergence_fn, radius, guess, skip),
+        _divide_by_slope,
     )
     return guess * jnp.exp(root)
 
@@ -97,7 +100,9 @@ def boundary(holds_fn: Callable[[Array], Array], outside: Array, inside: Array) 
 def increasing_root(fn: Callable[[Array], Array], low: Array, high: Array) -> Array:
     """The root of an increasing function between `low` and `high`, elementwise, with implicit derivatives."""
     low, high = jax.lax.stop_gradient((low, high))
-    return jax.lax.custom_root(fn, high, lambda fn, _: boundary(lambda x: fn(x) >= 0, low, high), _divide_by_slope)
+    return jax.lax.custom_root(
+        fn, high, lambda fn, _: boundary(lambda x: fn(x) >= 0, low, high), _divide_by_slope
+    )
 
 
 def highest_point(
@@ -110,7 +115,10 @@ def highest_point(
         grid = weigh(1 - fractions, ends[0][None]) + weigh(fractions, ends[1][None])
         heights = jax.vmap(height_fn)(grid)
         best = jnp.argmax(heights)
-        return (grid[jnp.maximum(best - 1, 0)], grid[jnp.minimum(best + 1, points - 1)]), (grid[best], heights[best])
+        return (grid[jnp.maximum(best - 1, 0)], grid[jnp.minimum(best + 1, points - 1)]), (
+            grid[best],
+            heights[best],
+        )
 
     best, heights = jax.lax.scan(zoom, (start, end), length=zooms)[1]
     return best[-1], heights[-1]

@@ -2,7 +2,6 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import logsumexp
@@ -32,7 +31,9 @@ def mass_divergence(mass1: Array, mass2: Array, log_ratio: Array) -> Array:
 def ratio_divergence(ratio: Array, excess: Array) -> Array:
     """r - 1 - log r, given both r and excess = r - 1. Infinite unless r > 0."""
     near = jnp.abs(excess) < 0.5
-    log_ratio = jnp.where(near, jnp.log1p(jnp.where(near, excess, 0)), jnp.log(jnp.where(ratio <= 0, 1, ratio)))
+    log_ratio = jnp.where(
+        near, jnp.log1p(jnp.where(near, excess, 0)), jnp.log(jnp.where(ratio <= 0, 1, ratio))
+    )
     return jnp.where(ratio <= 0, jnp.inf, exp_remainder(log_ratio))
 
 
@@ -40,7 +41,9 @@ def log_mean_exp(log_p: Array, x: Array) -> Array:
     """log sum p exp(x) along the last axis, for x <= 0 and weights that sum to 1. The axis is kept."""
     excess = jnp.sum(jnp.exp(log_p) * jnp.expm1(x), axis=-1, keepdims=True)
     near = excess > -0.5
-    return jnp.where(near, jnp.log1p(jnp.where(near, excess, 0)), logsumexp(log_p + x, axis=-1, keepdims=True))
+    return jnp.where(
+        near, jnp.log1p(jnp.where(near, excess, 0)), logsumexp(log_p + x, axis=-1, keepdims=True)
+    )
 
 
 def log_one_minus_exp(x: Array) -> Array:
@@ -57,17 +60,3 @@ def log_or_minus_inf(x: Array) -> Array:
 def x_log_x(x: Array) -> Array:
     """x log x, with value and gradient 0 at x = 0."""
     return x * jnp.log(jnp.where(x == 0, 1, x))
-
-
-@jax.custom_jvp
-def vertical(x: Array, sign: Array) -> Array:
-    """Zeros whose slope in x is sign times infinity. Adding them gives a function a square root's slope at 0."""
-    return jnp.zeros_like(x * sign)
-
-
-@vertical.defjvp
-def _vertical_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    # Overflowing, instead of multiplying by infinity, leaves a tangent or cotangent of 0 at 0.
-    x, sign = primals
-    huge = jax.lax.optimization_barrier(jnp.where(sign == 0, 0, jnp.finfo(x.dtype).max).astype(x.dtype))
-    return vertical(x, sign), tangents[0] * sign * huge * huge * huge

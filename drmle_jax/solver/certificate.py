@@ -1,5 +1,7 @@
 """A lower bound on the optimal risk, from any law in the ambiguity set."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -8,20 +10,28 @@ from drmle_jax.numerics.linalg import apply, factorise, gram, transpose_apply
 from drmle_jax.solver.newton import Point, Problem
 
 
-def possible_gain(problem: Problem, point: Point, natural: Array, q: Array, mean: Array) -> Array:
-    """How much any w can lower the risk under the fixed law (q, mean), from the model `natural`.
+def possible_gain(problem: Problem, point: Point, predictor: Array, q: Array, mean: Array) -> Array:
+    """How much any w can lower the risk under the fixed law (q, mean), from the model `predictor`.
 
     For means m with sum q x (m - mean) = 0, duality bounds the gain by sum q KL(m||lambda). One Newton step
     gives such an m. In a cell where it leaves the family's domain, which takes a mean within rounding of the
     boundary or a model far from optimal, the cell is charged its whole divergence and its share of the step.
     Whatever an ill-conditioned step leaves of that sum is charged at the size of w. A penalty enters
     through its Lagrangian, which is quadratic, and whose multipliers take part in the step.
+    With a link there is no closed form for the divergence, and a short step is charged twice its quadratic one.
     """
     family, penalty, x, w = problem.family, problem.penalty, problem.cells.x, point.w
-    fitted, covariance = family.mean(natural), family.covariance(natural)
-    gradient, matrix = transpose_apply(x, weigh(q, fitted - mean)), gram(x, weigh(q, covariance))
+    natural, chain = family.natural_at(predictor), functools.partial(problem.chain, predictor)
+    fitted = family.mean(natural)
+    covariance = problem.curvature(predictor, fitted - mean)
+    gradient, matrix = (
+        transpose_apply(x, chain(weigh(q, fitted - mean))),
+        gram(x, chain(chain(weigh(q, covariance)))),
+    )
     if penalty:
-        d_w = -factorise(matrix + penalty.matrix(w, point.penalty)).solve(gradient + penalty.gradient(point.penalty, w))
+        d_w = -factorise(matrix + penalty.matrix(w, point.penalty)).solve(
+            gradient + penalty.gradient(point.penalty, w)
+        )
         multipliers = penalty.follow(point.penalty, d_w)
         pull = penalty.gradient(multipliers, w + d_w)
         # The Lagrangian lies above its tangent at w + d_w.
@@ -30,13 +40,18 @@ def possible_gain(problem: Problem, point: Point, natural: Array, q: Array, mean
     else:
         gain, d_w = 0, -factorise(matrix).solve(gradient)
 
-    step = apply(x, d_w)
+    step = chain(apply(x, d_w))
     moved = cell_apply(covariance, step)
-    inside = family.contains(fitted + moved)
-    charge = family.kl_from_mean(select(inside, fitted + moved, mean), natural)
-    gain += jnp.abs(jnp.sum(jnp.where(q > 0, q * (charge + jnp.where(inside, 0, cell_dot(step, moved))), 0)))
+    if family.is_canonical:
+        inside = family.contains(fitted + moved)
+        charge = family.kl_from_mean(select(inside, fitted + moved, mean), natural) + jnp.where(
+            inside, 0, cell_dot(step, moved)
+        )
+    else:
+        charge = step * moved + jnp.where(jnp.abs(apply(x, d_w)) < 0.5, 0, family.kl_from_mean(mean, natural))
+    gain += jnp.abs(jnp.sum(jnp.where(q > 0, q * charge, 0)))
 
-    left = jnp.abs(gradient + transpose_apply(x, weigh(q, moved)))
-    sizes = jnp.max(jnp.abs(x), axis=1) * cell_sum(jnp.abs(fitted) + jnp.abs(mean))
+    left = jnp.abs(gradient + transpose_apply(x, chain(weigh(q, moved))))
+    sizes = jnp.max(jnp.abs(x), axis=1) * cell_sum(chain(jnp.abs(fitted) + jnp.abs(mean)))
     rounding = 8 * machine_eps(q) * jnp.sum(q * sizes)
     return gain + jnp.sum(jnp.maximum(left - rounding, 0) * jnp.abs(w))

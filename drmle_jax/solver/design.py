@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.families import Family
+from drmle_jax.families.counts import Binomial
 from drmle_jax.nominal.cells import Cells, Nominal, clean
 from drmle_jax.numerics.arrays import cell_apply, cell_sum, expand, machine_eps, select, weigh
 from drmle_jax.numerics.linalg import apply, back_substitute, factorise, gram, matmul, transpose_apply
@@ -42,19 +43,35 @@ def prepare(family: Family, nominal: Nominal, init: Array | None, penalised: boo
     A penalty acts on single coefficients, so a `penalised` design only rescales its columns.
     """
     cells = clean(family, nominal)
+    design = _prepare(*jax.lax.stop_gradient((family, cells, init)), penalised)
+    return design._replace(cells=cells, whitened=_transform(cells.x, design.basis, design.whitened))
+
+
+@jax.custom_jvp
+def _transform(x: Array, basis: Array, known: Array) -> Array:
+    """x basis, whose value is already known. Only x has a derivative."""
+    return known
+
+
+_transform.defjvps(lambda tangent, _, x, basis, known: matmul(tangent, basis), None, None)
+
+
+def _prepare(family: Family, cells: Cells, init: Array | None, penalised: bool) -> Design:
     rows = jnp.maximum(jnp.sum(cells.p > 0), 1).astype(cells.p.dtype)
     basis = whitening(cells.x) * jnp.sqrt(rows)
     white = cells._replace(x=matmul(cells.x, basis))
 
-    def project(natural: Array) -> Array:
-        """The v whose lambda is nearest to `natural`."""
-        target = natural if cells.offset is None else natural - cells.offset
+    def project(predictor: Array) -> Array:
+        """The v whose predictor is nearest to the one given."""
+        target = predictor if cells.offset is None else predictor - cells.offset
         v = transpose_apply(white.x, target) / rows
         return v + transpose_apply(white.x, target - apply(white.x, v)) / rows
 
-    anchor = jnp.zeros_like(cells.mean) if cells.baseline is None else cells.baseline
-    pooled = _interior_natural(family, jnp.sum(weigh(cells.p, cells.mean), axis=0, keepdims=True))
-    pooled = jnp.broadcast_to(pooled, cells.mean.shape)
+    anchor = family.predictor_at(cells.anchor(family))
+    pooled = jnp.sum(weigh(cells.p, cells.mean), axis=0, keepdims=True)
+    if isinstance(family, Binomial):
+        pooled = jnp.minimum(pooled / jnp.sum(cells.p * family.trials), 1) * family.trials
+    pooled = jnp.broadcast_to(family.predictor_at(_interior_natural(family, pooled)), cells.mean.shape)
     level = pooled
     if cells.offset is not None:
         level += cells.offset - jnp.sum(weigh(cells.p, cells.offset), axis=0, keepdims=True)
@@ -63,12 +80,18 @@ def prepare(family: Family, nominal: Nominal, init: Array | None, penalised: boo
     starts = jnp.concatenate([_least_squares(family, white)[None], projected])
 
     def risk(v: Array) -> Array:
-        natural = white.predictor(family, v)
+        natural = white.natural(family, v)
         value = jnp.sum(cells.p * cells.loss(family, natural, cells.mean))
-        return jnp.where(jnp.isfinite(value) & jnp.all(jnp.isfinite(family.covariance(natural))), value, jnp.inf)
+        return jnp.where(
+            jnp.isfinite(value) & jnp.all(jnp.isfinite(family.covariance(natural))), value, jnp.inf
+        )
 
     risks = jax.vmap(risk)(starts)
-    best = jnp.argmin(risks) if init is None else jnp.where(risks[-1] < jnp.inf, len(risks) - 1, jnp.argmin(risks))
+    best = (
+        jnp.argmin(risks)
+        if init is None
+        else jnp.where(risks[-1] < jnp.inf, len(risks) - 1, jnp.argmin(risks))
+    )
     inside = risks[best] < jnp.inf
     start = jnp.where(inside, starts[best], projected[0])
     lift = weigh(~inside & (cells.p > 0), pooled - white.predictor(family, start))
@@ -76,7 +99,11 @@ def prepare(family: Family, nominal: Nominal, init: Array | None, penalised: boo
     whitened = white.x
     if penalised:
         scales = column_scales(cells.x) * jnp.sqrt(rows)
-        basis, whitened, start = jnp.diag(scales), cells.x * scales[None, :], weigh(1 / scales, matmul(basis, start))
+        basis, whitened, start = (
+            jnp.diag(scales),
+            cells.x * scales[None, :],
+            weigh(1 / scales, matmul(basis, start)),
+        )
     elif not family.is_unconstrained:
         basis, whitened, start = _balance(family, white, basis, start)
     return Design(
@@ -100,8 +127,10 @@ def _interior_natural(family: Family, mean: Array) -> Array:
 def _least_squares(family: Family, cells: Cells) -> Array:
     """The first step of iteratively reweighted least squares: exact if the model holds the nominal."""
     natural = _interior_natural(family, cells.mean)
-    weights = weigh(cells.p, family.covariance(natural))
-    target = natural if cells.offset is None else natural - cells.offset
+    weights, predictor = weigh(cells.p, family.covariance(natural)), family.predictor_at(natural)
+    if not family.is_canonical:
+        weights *= family.link_slopes(predictor)[0] ** 2
+    target = predictor if cells.offset is None else predictor - cells.offset
     return factorise(gram(cells.x, weights)).solve(transpose_apply(cells.x, cell_apply(weights, target)))
 
 

@@ -39,6 +39,8 @@ class Fit(NamedTuple):
         iterations: the number of interior-point steps.
         alpha, beta, gamma: the multipliers of Theorem 3.3 at w, as in `WorstCase`.
         q, mean: the least favourable law, for which w is the MLE (Theorem 4.5); shapes (C,) and (C, K).
+
+    w, value, q and mean are differentiable. The other fields count as constants.
     """
 
     w: Array
@@ -55,10 +57,41 @@ class Fit(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """When to stop."""
+    """When to stop. The loop aims at `target`, so that the certificate can meet `tol`."""
 
     tol: Array
+    target: Array
     max_steps: Array
+
+
+class Lane(NamedTuple):
+    """The inputs of one fit."""
+
+    family: Family
+    design: Design
+    balls: Balls
+    radius: Radius
+    penalty: Penalty | None
+
+    def checked(self) -> tuple[Array, Penalty | None, Array]:
+        """eps - eps_min and the penalty, harmless if they are faulty; and the status of all inputs."""
+        shift, status = self.balls.shift(self.radius)
+        if not self.penalty:
+            return shift, None, status
+        penalty, fault = self.penalty.clean(self.family, self.design.collapsed)
+        return shift, penalty, first_fault(status, fault)
+
+    def problem(self) -> Problem:
+        """The optimality conditions, in the loop's coordinates."""
+        (shift, penalty, _), cells = self.checked(), self.design.cells._replace(x=self.design.whitened)
+        return Problem(
+            family=self.family,
+            cells=cells,
+            outer=Simplex.around(jnp.exp(self.balls.centre.log_p), shift),
+            shape=shape_of(self.balls.conditional),
+            walls=domain_walls(self.family, (cells.p > 0).astype(cells.p.dtype)),
+            penalty=penalty and Regulariser.of(self.family, penalty, jnp.diagonal(self.design.basis)),
+        )
 
 
 class _Attempt(NamedTuple):
@@ -67,22 +100,15 @@ class _Attempt(NamedTuple):
     count: Array
 
 
-def solve_lane(family: Family, design: Design, balls: Balls, radius: Radius, penalty: Penalty | None, limits: Limits) -> Fit:
-    """Solve Theorem 3.3 for one design and one pair of radii."""
-    shift, status = balls.shift(radius)
-    if penalty:
-        penalty, fault = penalty.clean(family, design.collapsed)
-        status = first_fault(status, fault)
-    problem = pose(family, design, balls, shift, penalty)
+def solve_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
+    """Solve Theorem 3.3, and return the loop's last point as well."""
+    (shift, penalty, status), problem, design = lane.checked(), lane.problem(), lane.design
     start, scale = _start(problem, design, penalty)
-    solver = InteriorPoint(problem, limits.tol / 10, jnp.where(status == Status.CONVERGED, limits.max_steps, 0))
-
-    def judge(step: OptStep) -> Fit:
-        return _judge(problem, design, balls, shift, penalty, limits.tol, *step)
+    solver = InteriorPoint(problem, limits.target, jnp.where(status == Status.CONVERGED, limits.max_steps, 0))
 
     def attempt(last: _Attempt) -> _Attempt:
-        point, state = step = solver.run(last.step)
-        fit = judge(step)
+        point, state = solver.run(last.step)
+        fit = _judge(problem, design, lane.balls, shift, penalty, limits.tol, point, state)
         # Where the worst law is not unique, it may still drift after w has settled. Counting the
         # certificate's gap as infeasibility makes the next step a centring one, which settles it too.
         # Every fifth attempt moves along the path instead, in case the gap itself is the obstacle.
@@ -91,12 +117,18 @@ def solve_lane(family: Family, design: Design, balls: Balls, radius: Radius, pen
         state = state._replace(error=jnp.where(retry, jnp.inf, state.error), infeasibility=infeasibility)
         return _Attempt(OptStep(point, state), fit, last.count + 1)
 
-    first = OptStep(start, solver.init_state(start))
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(judge, first))
-    (point, state), fit, _ = jax.lax.while_loop(
-        lambda last: (last.count == 0) | solver.unfinished(last.step.state), attempt, _Attempt(first, blank, jnp.int32(0))
+    zero, count, cells = jnp.zeros_like(scale), jnp.int32(0), design.cells
+    blank = Fit(
+        design.collapsed, zero, zero, jnp.bool_(False), count, count, zero, zero, cells.p, cells.p, cells.mean
     )
-    separable = separable_cells(family, problem.cells, penalty) if design.separable is None else design.separable
+    (point, state), fit, _ = jax.lax.while_loop(
+        lambda last: (last.count == 0) | solver.unfinished(last.step.state),
+        attempt,
+        _Attempt(OptStep(start, solver.init_state(start)), blank, count),
+    )
+    separable = (
+        separable_cells(lane.family, problem.cells, penalty) if design.separable is None else design.separable
+    )
     status = first_fault(status, fit.status)
     valid = status == Status.CONVERGED
     status = first_fault(
@@ -105,16 +137,7 @@ def solve_lane(family: Family, design: Design, balls: Balls, radius: Radius, pen
         (~fit.converged & (state.iter_num >= limits.max_steps), Status.MAX_STEPS),
         (~fit.converged, Status.STALLED),
     )
-    return nan_unless(valid, fit._replace(converged=status == Status.CONVERGED, status=status))
-
-
-def pose(family: Family, design: Design, balls: Balls, shift: Array, penalty: Penalty | None) -> Problem:
-    """The optimality conditions, in the loop's coordinates."""
-    cells = design.cells._replace(x=design.whitened)
-    outer = Simplex.around(jnp.exp(balls.centre.log_p), shift)
-    walls = domain_walls(family, (cells.p > 0).astype(cells.p.dtype))
-    regulariser = penalty and Regulariser.of(family, penalty, jnp.diagonal(design.basis))
-    return Problem(family, cells, outer, shape_of(balls.conditional), walls, regulariser)
+    return nan_unless(valid, fit._replace(converged=status == Status.CONVERGED, status=status)), point
 
 
 def _judge(
@@ -130,14 +153,18 @@ def _judge(
     """The fit at a point. `converged` says only whether the gap is within `tol`."""
     family, cells, regulariser = problem.family, design.cells, problem.penalty
     q, mean = problem.outer.feasible(point.outer), problem.shape.feasible_mean(family, point.inner)
-    natural, w = problem.natural(point.w, None), matmul(design.basis, point.w)
+    predictor, w, anchor = (
+        problem.predictor(point.w, None),
+        matmul(design.basis, point.w),
+        cells.anchor(family),
+    )
+    natural = family.natural_at(predictor)
     risk = jnp.sum(q * cells.loss(family, natural, mean))
-    anchor = cells.pad(family, jnp.zeros_like(mean) if cells.baseline is None else cells.baseline)
-    anchor_risk = jnp.max(cells.loss(family, anchor, mean), where=cells.p > 0, initial=-jnp.inf)
+    anchor_risk = jnp.sum(q * cells.loss(family, anchor, mean))
     excess = anchor_risk - risk
     if penalty and regulariser:
-        snapped = regulariser.snap(point.penalty, point.w, _size(natural), tol)
-        harmless = jnp.sum(q * family.kl(natural, cells.predictor(family, snapped))) <= tol / 10
+        snapped = regulariser.snap(point.penalty, point.w, _size(predictor), tol)
+        harmless = jnp.sum(q * family.kl(natural, cells.natural(family, snapped))) <= tol / 10
         w = penalty.into_bounds(family, jnp.where(harmless, snapped, w))
         excess += penalty.value(family, design.collapsed) - penalty.value(family, w)
 
@@ -145,45 +172,50 @@ def _judge(
     margin = state.gap + state.infeasibility + 4 * machine_eps(q) * jnp.abs(risk)
     collapses = (excess <= margin) & (state.error <= 1) & jnp.all(jnp.isfinite(design.collapsed))
     w, risk = jnp.where(collapses, design.collapsed, w), jnp.where(collapses, anchor_risk, risk)
-    worst = worst_law(family, cells, balls, shift, jnp.where(collapses, anchor, cells.predictor(family, w)))
-    value = worst.value
+    worst = worst_law(family, cells, balls, shift, jnp.where(collapses, anchor, cells.natural(family, w)))
+    value, predictor = worst.value, jnp.where(collapses, family.predictor_at(anchor), predictor)
     if penalty and regulariser:
         point = point._replace(w=jnp.where(collapses, weigh(1 / regulariser.scales, w), point.w))
         value, risk = value + penalty.value(family, w), risk + regulariser.lagrangian(point.penalty, point.w)
 
-    gap = jnp.abs(value - risk) + possible_gain(problem, point, jnp.where(collapses, anchor, natural), q, mean)
+    gap = jnp.abs(value - risk) + possible_gain(problem, point, predictor, q, mean)
     within = gap <= tol * jnp.maximum(1, jnp.abs(value))
-    return Fit(w, value, gap, within, worst.status, state.iter_num, worst.alpha, worst.beta, worst.gamma, q, mean)
+    return Fit(
+        w, value, gap, within, worst.status, state.iter_num, worst.alpha, worst.beta, worst.gamma, q, mean
+    )
 
 
 def _start(problem: Problem, design: Design, penalty: Penalty | None) -> tuple[Point, Array]:
     """The centre of every ball, and the size of the loss that the loop has to resolve."""
     family, cells, p = problem.family, problem.cells, problem.outer.p
-    natural = problem.natural(design.start, design.lift)
-    displacement = cells.displacement(natural)
-    loss = cells.loss(family, natural, cells.mean)
-    spread = jnp.sqrt(jnp.sum(p * (loss - jnp.sum(p * loss)) ** 2))
+    predictor = problem.predictor(design.start, design.lift)
+    natural = family.natural_at(predictor)
+    displacement, loss = cells.displacement(natural), cells.loss(family, natural, cells.mean)
     misfit = family.kl_from_mean(cells.mean, natural)
-    width = problem.shape.premium(family, displacement)
-    scale = spread + jnp.sum(p * (jnp.where(jnp.isfinite(misfit), misfit, 1) + width))
+    scale = jnp.sqrt(jnp.sum(p * (loss - jnp.sum(p * loss)) ** 2))
+    scale += jnp.sum(
+        p * (jnp.where(jnp.isfinite(misfit), misfit, 1) + problem.shape.premium(family, displacement))
+    )
     scale += 1e-6 + 100 * machine_eps(p) * jnp.sum(p * jnp.abs(loss))
     if penalty:
         # Bounds may hold w far from the start, where the loss is of another size.
-        w = matmul(design.basis, design.start)
-        held = design.cells.predictor(family, penalty.into_bounds(family, w))
-        rise = jnp.sum(p * family.kl(natural, held))
-        scale += jnp.where(jnp.isfinite(rise), rise, 1) + jnp.minimum(penalty.value(family, penalty.into_bounds(family, w)), 1 + scale)
+        held = penalty.into_bounds(family, matmul(design.basis, design.start))
+        rise = jnp.sum(p * family.kl(natural, design.cells.natural(family, held)))
+        scale += jnp.where(jnp.isfinite(rise), rise, 1) + jnp.minimum(penalty.value(family, held), 1 + scale)
+
     inner = problem.shape.start(family, displacement, scale)
     loss = cells.loss(family, natural, problem.shape.mean(family, inner)) + problem.cell_gap(inner)
     slack = problem.walls and problem.walls.distance(natural)
     walls = None if slack is None else WallPoint(slack, scale / slack)
-    regulariser = problem.penalty and problem.penalty.start(design.start, scale, _size(natural))
-    return Point(design.start, problem.outer.start(loss, scale), inner, walls, regulariser, design.lift), scale
+    regulariser = problem.penalty and problem.penalty.start(design.start, scale, _size(predictor))
+    return Point(
+        design.start, problem.outer.start(loss, scale), inner, walls, regulariser, design.lift
+    ), scale
 
 
-def _size(natural: Array) -> Array:
-    """The order of magnitude of lambda."""
-    size = jnp.max(jnp.abs(natural))
+def _size(predictor: Array) -> Array:
+    """The order of magnitude of the predictor."""
+    size = jnp.max(jnp.abs(predictor))
     return jnp.where(size > 0, size, 1)
 
 

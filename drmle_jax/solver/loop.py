@@ -63,27 +63,40 @@ class InteriorPoint(IterativeSolver):
         reach = 1 / jnp.maximum(1, fastest_fall(pairs, changes))
         gap = jnp.maximum(state.gap, jnp.finfo(state.gap.dtype).tiny)
         predicted = self._gap(step_along(params._replace(lift=None), predictor, reach))
-        centring = jnp.clip(jnp.maximum((predicted / gap) ** 2, 0.1 * state.infeasibility / gap), _LEAST_CENTRING, 1)
+        centring = jnp.clip(
+            jnp.maximum((predicted / gap) ** 2, 0.1 * state.infeasibility / gap), _LEAST_CENTRING, 1
+        )
         weight = sum(jnp.sum(pair.weight * pair.share) for pair in pairs)
-        tau = centring * state.gap / jnp.where(weight > 0, weight, 1)
+        # Closing the gap far below its target would only cost digits.
+        least = jnp.minimum(
+            state.gap / 2, self.target * jnp.maximum(1, jnp.abs(jnp.sum(problem.q(params) * local.loss))) / 10
+        )
+        tau = jnp.maximum(centring * state.gap, least) / jnp.where(weight > 0, weight, 1)
 
         products = tuple(
             pair.primal * pair.dual + reach * change.primal * change.dual - tau * pair.share
             for pair, change in zip(pairs, changes, strict=True)
         )
-        direction, d_natural = direction_fn(local.residuals, products)
-        q = problem.q(params)
-        decrement = jnp.sum(q * cell_dot(d_natural, cell_apply(problem.family.covariance(local.natural), d_natural)))
+        direction, d_predictor = direction_fn(local.residuals, products)
+        family, q, d_natural = problem.family, problem.q(params), problem.chain(local.predictor, d_predictor)
+        decrement = jnp.sum(
+            q * cell_dot(d_natural, cell_apply(problem.curvature(local.predictor, local.slope), d_natural))
+        )
 
         def trusted(length: Array) -> Array:
-            # Psi may rise over its tangent by less than a Newton step gains, or by a part of the gap.
-            step = length * d_natural
-            rise = jnp.sum(q * problem.family.kl(local.natural, local.natural + step, step=step))
-            return rise <= 0.8 * length * decrement + 0.25 * state.gap + self.target / 10
+            # The loss may rise over its tangent by less than a Newton step gains, or by a part of the gap.
+            natural = family.natural_at(local.predictor + length * d_predictor)
+            step = length * d_natural if family.is_canonical else natural - local.natural
+            rise = family.kl(local.natural, natural, step=step)
+            if not family.is_canonical:
+                rise += local.slope * (step - length * d_natural)
+            return jnp.sum(q * rise) <= 0.8 * length * decrement + 0.25 * state.gap + self.target / 10
 
         # The harder the predictor found its step, the farther the corrector stays from the boundary.
         fraction = 1 - jnp.clip(centring, _NEAREST, _FARTHEST)
-        length = backtrack(trusted, fraction / jnp.maximum(fraction, fastest_fall(pairs, problem.pairs(direction))))
+        length = backtrack(
+            trusted, fraction / jnp.maximum(fraction, fastest_fall(pairs, problem.pairs(direction)))
+        )
         moved = problem.advance(params, direction, length)
         new = self.init_state(moved)
         error = jnp.where(length > 0, self._error(moved, new, decrement, state.gap), jnp.nan)
@@ -95,8 +108,14 @@ class InteriorPoint(IterativeSolver):
 
         jaxopt's own driver cannot resume, and unrolls the first step, which doubles the compile time.
         """
-        start = init_params if isinstance(init_params, OptStep) else OptStep(init_params, self.init_state(init_params))
-        return jax.lax.while_loop(lambda step: self.unfinished(step.state), lambda step: self.update(*step), start)
+        start = (
+            init_params
+            if isinstance(init_params, OptStep)
+            else OptStep(init_params, self.init_state(init_params))
+        )
+        return jax.lax.while_loop(
+            lambda step: self.unfinished(step.state), lambda step: self.update(*step), start
+        )
 
     def unfinished(self, state: State) -> Array:
         return (state.error > self.tol) & (state.iter_num < self.maxiter)

@@ -59,8 +59,10 @@ def separable_cells(family: Family, cells: Cells, penalty: Penalty | None = None
         tau = jnp.sum(path.margin * path.weight) / count
         # An equality row is held as stiffly as a tight one-sided row.
         stiffness = jnp.where(one_sided, path.weight / path.margin, 1 / tau)
-        blocks = stiffness * rows**2 if rows.ndim == 1 else jnp.einsum(
-            "cri,cr,crj->cij", rows, stiffness, rows, precision="highest"
+        blocks = (
+            stiffness * rows**2
+            if rows.ndim == 1
+            else jnp.einsum("cri,cr,crj->cij", rows, stiffness, rows, precision="highest")
         )
         factor = factorise(gram(x, blocks))
         imbalance = balance(path.weight)

@@ -1,7 +1,8 @@
 """The three shapes of conditional ball, as the interior-point loop sees them.
 
 A shape holds the optimality conditions of max -<mu, u> over each cell's ball, where u is the model's
-displacement. `premium` is roughly what the ball adds to each cell's loss. `linearise` returns a positive semidefinite W, with d mu = -W d u + (terms in the residuals),
+displacement. `premium` is roughly what the ball adds to each cell's loss, and `cost` is its
+constraints' part of the Lagrangian. `linearise` returns a positive semidefinite W, with d mu = -W d u + (terms in the residuals),
 and a function from (residuals, products, d u) to the direction and d mu.
 """
 
@@ -63,15 +64,25 @@ class Interval(NamedTuple):
     def infeasibility(self, family: Family, point: IntervalPoint, residuals: Array) -> Array:
         return jnp.abs(residuals) * jnp.minimum(point.lower_share, point.upper_share)
 
-    def advance(self, family: Family, point: IntervalPoint, direction: IntervalPoint, length: Array) -> IntervalPoint:
+    def cost(self, point: IntervalPoint, residuals: Array) -> Array:
+        return jnp.zeros_like(residuals)
+
+    def advance(
+        self, family: Family, point: IntervalPoint, direction: IntervalPoint, length: Array
+    ) -> IntervalPoint:
         return step_along(point, direction, length)
 
     def linearise(self, family: Family, point: IntervalPoint) -> tuple[Array, Response]:
         live = self.width > 0
-        over_lower, over_upper = jnp.where(live, 1 / point.lower_share, 0), jnp.where(live, 1 / point.upper_share, 0)
+        over_lower, over_upper = (
+            jnp.where(live, 1 / point.lower_share, 0),
+            jnp.where(live, 1 / point.upper_share, 0),
+        )
         softness = jnp.where(live, 1 / (point.lower_slack * over_lower + point.upper_slack * over_upper), 0)
 
-        def respond(residuals: Array, products: tuple[Array, ...], change: Array) -> tuple[IntervalPoint, Array]:
+        def respond(
+            residuals: Array, products: tuple[Array, ...], change: Array
+        ) -> tuple[IntervalPoint, Array]:
             lower, upper = products
             moved = (lower * over_lower - upper * over_upper + residuals - self.width * change) * softness
             lower_slack = (point.lower_slack * moved - lower) * over_lower
@@ -109,7 +120,12 @@ class Classes(NamedTuple):
     def infeasibility(self, family: Family, point: SimplexPoint, residuals: SimplexResiduals) -> Array:
         return self.simplex.infeasibility(point, residuals)
 
-    def advance(self, family: Family, point: SimplexPoint, direction: SimplexPoint, length: Array) -> SimplexPoint:
+    def cost(self, point: SimplexPoint, residuals: SimplexResiduals) -> Array:
+        return self.simplex.cost(point, residuals)
+
+    def advance(
+        self, family: Family, point: SimplexPoint, direction: SimplexPoint, length: Array
+    ) -> SimplexPoint:
         return self.simplex.advance(point, direction, length)
 
     def linearise(self, family: Family, point: SimplexPoint) -> tuple[Array, Response]:
@@ -166,18 +182,29 @@ class Smooth(NamedTuple):
 
     def residuals(self, family: Family, point: SmoothPoint, displacement: Array) -> tuple[Array, Array]:
         balance = displacement + weigh(point.price, point.step)
-        return weigh(self.live, balance), self.live * (self._divergence(family, point) + point.room - self.rho)
+        return weigh(self.live, balance), self.live * (
+            self._divergence(family, point) + point.room - self.rho
+        )
 
     def infeasibility(self, family: Family, point: SmoothPoint, residuals: tuple[Array, Array]) -> Array:
         balance, divergence = residuals
         variance = cell_dot(balance, cell_apply(family.covariance(self.natural + point.step), balance))
         return jnp.sqrt(self.rho * jnp.abs(variance)) + point.price * jnp.abs(divergence)
 
-    def advance(self, family: Family, point: SmoothPoint, direction: SmoothPoint, length: Array) -> SmoothPoint:
+    def cost(self, point: SmoothPoint, residuals: tuple[Array, Array]) -> Array:
+        return point.price * residuals[1]
+
+    def advance(
+        self, family: Family, point: SmoothPoint, direction: SmoothPoint, length: Array
+    ) -> SmoothPoint:
         # A cell whose law overshoots its ball is pulled back on its own, keeping both of its products,
         # so that it does not shorten the step of all the others.
         def outside(point: SmoothPoint) -> Array:
-            return ~(self._divergence(family, point) <= 4 * self.rho) & (point.room > 0) & jnp.isfinite(point.price)
+            return (
+                ~(self._divergence(family, point) <= 4 * self.rho)
+                & (point.room > 0)
+                & jnp.isfinite(point.price)
+            )
 
         def pull_back(state: tuple[SmoothPoint, Array]) -> tuple[SmoothPoint, Array]:
             point, factor = state[0], jnp.where(state[1], 0.7, 1).astype(self.rho.dtype)

@@ -82,6 +82,10 @@ class Simplex(NamedTuple):
         gain = total(self.p * point.ratio * jnp.abs(residuals.gain))
         return (gain + point.price * jnp.abs(residuals.divergence))[..., 0]
 
+    def cost(self, point: SimplexPoint, residuals: SimplexResiduals) -> Array:
+        """What the Lagrangian takes off q'gain for the two constraints, up to the gap; shape (...)."""
+        return (point.price * residuals.divergence + point.level * residuals.mass)[..., 0]
+
     def advance(self, point: SimplexPoint, direction: SimplexPoint, length: Array) -> SimplexPoint:
         log_ratio = point.log_ratio + jnp.log1p(length * direction.log_ratio)
         return step_along(point, direction, length)._replace(log_ratio=log_ratio)
@@ -117,7 +121,9 @@ class LinearSimplex(NamedTuple):
     centred: Array
     spread: Array
 
-    def respond(self, residuals: SimplexResiduals, products: tuple[Array, ...], d_gain: Array) -> SimplexPoint:
+    def respond(
+        self, residuals: SimplexResiduals, products: tuple[Array, ...], d_gain: Array
+    ) -> SimplexPoint:
         """The Newton direction, given the residuals of the two pairs and the change in the gains."""
         point, (mass_product, price_product) = self.point, products
         per_mass, per_price = mass_product / point.ratio, price_product / point.price

@@ -9,8 +9,9 @@ from drmle_jax.ambiguity.worst_case import find_balls
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, as_single
 from drmle_jax.numerics.arrays import Numbers, is_traced, with_shape
+from drmle_jax.solver.derivatives import differentiable_fit, spoil_failures
 from drmle_jax.solver.design import prepare
-from drmle_jax.solver.lane import Fit, Limits, solve_lane
+from drmle_jax.solver.lane import Fit, Lane, Limits
 from drmle_jax.solver.penalty import Penalty, as_penalty, penalty_shape
 
 MAX_STEPS = 100
@@ -37,6 +38,7 @@ def solve(
 
     where lambda = offset + x w, Q = {q: sum q (log(q/p) + rho) <= eps} and S_c = {mu: KL(mu||mu_c) <= rho_c}.
     Zero radii give the MLE. Faulty values do not raise: check `converged` or `status`.
+    The fit is differentiable in the radii, the penalties, the nominal and the family's parameters.
 
     Args:
         family: the exponential family.
@@ -55,14 +57,36 @@ def solve(
     radius, rho = as_single_radii(nominal, eps, rho, shift)
     penalty = as_penalty(family, nominal.x, l1, l2, lower, upper)
     if any(field.ndim > len(penalty_shape(family, 1)) for field in jax.tree.leaves(penalty)):
-        raise ValueError("l1, l2, lower and upper must hold at most one number per coefficient. Use dr.sweep for a grid.")
-    return _solve(family, nominal, radius, rho, penalty, as_limits(nominal, tol, max_steps), as_init(family, nominal, init))
+        raise ValueError(
+            "l1, l2, lower and upper must hold at most one number per coefficient. Use dr.sweep for a grid."
+        )
+    return _solve(
+        family,
+        nominal,
+        radius,
+        rho,
+        penalty,
+        as_limits(nominal, tol, max_steps),
+        as_init(family, nominal, init),
+    )
 
 
 @jax.jit
-def _solve(family: Family, nominal: Nominal, radius: Radius, rho: Array, penalty: Penalty | None, limits: Limits, init: Array | None) -> Fit:
+def _solve(
+    family: Family,
+    nominal: Nominal,
+    radius: Radius,
+    rho: Array,
+    penalty: Penalty | None,
+    limits: Limits,
+    init: Array | None,
+) -> Fit:
     design = prepare(family, nominal, init, penalty is not None)
-    return solve_lane(family, design, find_balls(family, design.cells, rho), radius, penalty, limits)
+    fit = differentiable_fit(
+        Lane(family, design, find_balls(family, design.cells, rho), radius, penalty), limits
+    )
+    inputs = (family, nominal, radius, rho, penalty)
+    return spoil_failures(fit, inputs, jax.tree.map(jnp.ndim, inputs))
 
 
 def as_limits(nominal: Nominal, tol: float | Array | None, max_steps: int | Array) -> Limits:
@@ -70,8 +94,10 @@ def as_limits(nominal: Nominal, tol: float | Array | None, max_steps: int | Arra
     dtype = nominal.p.dtype
     tol = (1e-8 if dtype == jnp.float64 else 3e-5) if tol is None else tol
     if not is_traced(tol, max_steps) and not (tol > 0 and max_steps >= 0):
-        raise ValueError(f"tol must be positive and max_steps at least 0, but they are {tol} and {max_steps}.")
-    return Limits(jnp.asarray(tol, dtype), jnp.asarray(max_steps, jnp.int32))
+        raise ValueError(
+            f"tol must be positive and max_steps at least 0, but they are {tol} and {max_steps}."
+        )
+    return Limits(jnp.asarray(tol, dtype), jnp.asarray(tol / 10, dtype), jnp.asarray(max_steps, jnp.int32))
 
 
 def as_init(family: Family, nominal: Nominal, init: Numbers | None) -> Array | None:

@@ -2,7 +2,14 @@
 
 from drmle_jax.theory.bounds import divergence_bound, gap_bounds, reweighting_bound
 from drmle_jax.theory.curvature import curvature
-from drmle_jax.theory.limits import Asymptotics, LimitLaw, asymptotics, coverage_radii, limit_law, wald_interval
+from drmle_jax.theory.limits import (
+    Asymptotics,
+    LimitLaw,
+    asymptotics,
+    coverage_radii,
+    limit_law,
+    wald_interval,
+)
 from drmle_jax.theory.surrogate import SurrogateFit, minimise_surrogate, surrogate
 
 __all__ = [

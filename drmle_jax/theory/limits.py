@@ -10,7 +10,16 @@ from jax.scipy.special import gammainc, ndtri
 
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, as_single, clean
-from drmle_jax.numerics.arrays import Numbers, as_float, cell_apply, cell_dot, divide_or_zero, nan_unless, weigh, with_shape
+from drmle_jax.numerics.arrays import (
+    Numbers,
+    as_float,
+    cell_apply,
+    cell_dot,
+    divide_or_zero,
+    nan_unless,
+    weigh,
+    with_shape,
+)
 from drmle_jax.numerics.linalg import Factor, factorise, gram, matmul, transpose_apply
 from drmle_jax.status import Status
 
@@ -40,7 +49,9 @@ def _cdf(weights: Array, z: Array) -> Array:
     angle = np.pi * np.arange(1, nodes) / nodes
     cotangent = 1 / np.tan(angle)
     path = np.append(1, angle * (cotangent + 1j)) * 2 * nodes / 5
-    rule = np.append(0.5, 1 + 1j * (angle + (angle * cotangent - 1) * cotangent)) * np.exp(path) / path * 2 / 5
+    rule = (
+        np.append(0.5, 1 + 1j * (angle + (angle * cotangent - 1) * cotangent)) * np.exp(path) / path * 2 / 5
+    )
     path, rule = (jnp.asarray(v, jnp.result_type(z, 1j)) for v in (path, rule))
     logs = jax.vmap(lambda at: jnp.sum(jnp.log1p(weights[:, None] * path[None, :] / at), axis=0))(z.ravel())
     unequal = jnp.clip(jnp.sum(rule[None, :] * jnp.exp(-logs / 2), axis=1).real, 0, 1).reshape(z.shape)
@@ -65,7 +76,13 @@ class Asymptotics(NamedTuple):
 
 
 def limit_law(
-    family: Family, x: Numbers, p: Numbers, w0: Numbers, *, nominal: str = "empirical", offset: Numbers | None = None
+    family: Family,
+    x: Numbers,
+    p: Numbers,
+    w0: Numbers,
+    *,
+    nominal: str = "empirical",
+    offset: Numbers | None = None,
 ) -> LimitLaw:
     """Lemma 4.4: the limit law of N_c KL(truth_c||nominal_c), for cells x (C, d) of probability p (C,).
 
@@ -78,10 +95,16 @@ def limit_law(
     covariance, factor = _information(family, cells, natural)
     dim = natural[0].size
     covariance = covariance.reshape(-1, dim, dim)
-    whitened = jnp.einsum("ijk,cj->cik", factor.root.reshape(-1, cells.x.shape[1], dim), cells.x, precision="highest")
+    whitened = jnp.einsum(
+        "ijk,cj->cik", factor.root.reshape(-1, cells.x.shape[1], dim), cells.x, precision="highest"
+    )
     halves = jax.vmap(lambda w, v: matmul(w, matmul(v, factorise(v).root.T)))(whitened, covariance)
     leverage = jnp.maximum(jnp.linalg.eigvalsh(weigh(cells.p, matmul(halves.mT, halves))), 0)
-    return LimitLaw(nan_unless(cells.status == Status.CONVERGED, leverage if nominal == "mle" else jnp.ones_like(leverage)))
+    return LimitLaw(
+        nan_unless(
+            cells.status == Status.CONVERGED, leverage if nominal == "mle" else jnp.ones_like(leverage)
+        )
+    )
 
 
 def check_nominal_kind(nominal: str) -> None:
@@ -90,7 +113,12 @@ def check_nominal_kind(nominal: str) -> None:
 
 
 def coverage_radii(
-    family: Family, count: Numbers, level: Numbers = 0.95, *, law: LimitLaw | None = None, simultaneous: bool = False
+    family: Family,
+    count: Numbers,
+    level: Numbers = 0.95,
+    *,
+    law: LimitLaw | None = None,
+    simultaneous: bool = False,
 ) -> Array:
     """rho_c = (the `level` quantile of Lemma 4.4's law) / N_c, so that large cells' balls cover the truth.
 
@@ -147,10 +175,16 @@ def wald_interval(
     """
     if nominal.count is None:
         raise ValueError("wald_interval needs nominal.count, the number of rows in each cell.")
-    bias, covariance = asymptotics(family, nominal.x, nominal.p, w, radius, offset=nominal.offset, baseline=nominal.baseline)
+    bias, covariance = asymptotics(
+        family, nominal.x, nominal.p, w, radius, offset=nominal.offset, baseline=nominal.baseline
+    )
     root = jnp.sqrt(jnp.sum(jnp.asarray(nominal.count, bias.dtype)))
     centre = jnp.asarray(w, bias.dtype) - bias / root
-    reach = ndtri((1 + jnp.asarray(level, bias.dtype)) / 2) * jnp.sqrt(jnp.diagonal(covariance)).reshape(bias.shape) / root
+    reach = (
+        ndtri((1 + jnp.asarray(level, bias.dtype)) / 2)
+        * jnp.sqrt(jnp.diagonal(covariance)).reshape(bias.shape)
+        / root
+    )
     return centre - reach, centre + reach
 
 
@@ -163,14 +197,18 @@ def population(
     shape = (*x.shape[:1], *family.shape_of_statistic)
     family, truth = as_single(family, Nominal(x, jnp.asarray(p), jnp.zeros(shape, x.dtype), None, *fields))
     w0 = with_shape("w0", w0, (x.shape[1], *family.shape_of_statistic), truth.p.dtype)
-    natural = matmul(truth.x, w0) + (0 if truth.offset is None else truth.offset)
+    natural = family.natural_at(matmul(truth.x, w0) + (0 if truth.offset is None else truth.offset))
     return family, truth._replace(mean=family.mean(natural)), natural
 
 
 def _population(family: Family, *args: Any) -> tuple[Family, Cells, Array]:
     family, truth, natural = population(family, *args)
     cells = clean(family, truth)
-    return family, cells, cells.pad(family, natural)
+    natural = cells.pad(family, natural)
+    if not family.is_canonical:
+        # To first order a link only rescales each cell's covariate.
+        cells = cells._replace(x=weigh(family.link_slopes(family.predictor_at(natural))[0], cells.x))
+    return family, cells, natural
 
 
 def _information(family: Family, cells: Cells, natural: Array) -> tuple[Array, Factor]:

@@ -61,13 +61,15 @@ def minimise_surrogate(family: Family, nominal: Nominal, eps: Numbers, rho: Numb
 
 
 @jax.jit
-def _minimise(family: Family, nominal: Nominal, radius: Radius, rho: Array, start: Array) -> tuple[Array, Array]:
+def _minimise(
+    family: Family, nominal: Nominal, radius: Radius, rho: Array, start: Array
+) -> tuple[Array, Array]:
     cells = clean(family, nominal)
     bound = _bound(family, cells, radius, rho)
 
     def newton(w: Array, smoothing: Array) -> tuple[Array, None]:
         def objective(w: Array) -> Array:
-            return bound(cells.predictor(family, w), smoothing)
+            return bound(cells.natural(family, w), smoothing)
 
         (value, slope), along = jax.linearize(jax.value_and_grad(objective), w)
         _, hessian = jax.vmap(along)(jnp.eye(w.size, dtype=w.dtype).reshape(w.size, *w.shape))
@@ -78,17 +80,20 @@ def _minimise(family: Family, nominal: Nominal, radius: Radius, rho: Array, star
 
     smoothings = jnp.geomspace(0.1, machine_eps(start) ** 0.6, _SMOOTHINGS, dtype=start.dtype)
     found, _ = jax.lax.scan(newton, start, jnp.repeat(smoothings, _NEWTON_STEPS))
-    value, at_start = (bound(cells.predictor(family, w), None) for w in (found, start))
+    value, at_start = (bound(cells.natural(family, w), None) for w in (found, start))
     return jnp.where(value < at_start, found, start), jnp.minimum(value, at_start)
 
 
-def _bound(family: Family, cells: Cells, radius: Radius, rho: Array) -> Callable[[Array, Array | None], Array]:
+def _bound(
+    family: Family, cells: Cells, radius: Radius, rho: Array
+) -> Callable[[Array, Array | None], Array]:
     """The surrogate as a function of lambda and of a smoothing length, None for none."""
     (rho, status), used, p = clean_rho(cells, rho), cells.p > 0, cells.p
-    least, _ = jax.vmap(curvature, in_axes=(None, 0, 0))(family, cells.mean, rho)
+    each = jax.tree.map(lambda leaf: 0 if leaf.shape == p.shape else None, family)
+    least, _ = jax.vmap(curvature, in_axes=(each, 0, 0))(family, cells.mean, rho)
     k1 = jnp.sqrt(2 * jnp.asarray(radius.eps) / jnp.min(jnp.where(used, p, 1)))
     k2 = jnp.sqrt(2 * jnp.max(rho) / jnp.min(jnp.where(used, least, jnp.inf)))
-    covariance = jax.vmap(lambda mean: covariance_at(family, mean))(cells.mean)
+    covariance = jax.vmap(covariance_at, in_axes=(each, 0))(family, cells.mean)
 
     def bound(natural: Array, smoothing: Array | None) -> Array:
         loss, u = cells.loss(family, natural, cells.mean), cells.displacement(natural)

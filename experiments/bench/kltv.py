@@ -51,6 +51,13 @@ def _resolutions() -> dict[str, Any]:
 
 
 def _interval(n: int) -> dict[str, Any]:
-    printed = subprocess.run([sys.executable, "-c", _ONE_INTERVAL, str(n)], capture_output=True, text=True, check=True)
+    printed = subprocess.run(
+        [sys.executable, "-c", _ONE_INTERVAL, str(n)], capture_output=True, text=True, check=True
+    )
     first, second, peak = map(float, printed.stdout.split())
-    return {"work": f"interval, n = {n:,}", "seconds": figures(second), "first call s": round(first, 1), "process peak MB": round(peak)}
+    return {
+        "work": f"interval, n = {n:,}",
+        "seconds": figures(second),
+        "first call s": round(first, 1),
+        "process peak MB": round(peak),
+    }

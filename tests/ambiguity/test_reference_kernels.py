@@ -11,7 +11,9 @@ NAMED = FAMILIES | {"categorical3": FAMILIES["categorical"], "gaussian2": FAMILI
 
 
 def cases(kind):
-    return pytest.mark.parametrize("case", [c for c in reference("kernels") if c["kind"] == kind], ids=lambda c: c["id"])
+    return pytest.mark.parametrize(
+        "case", [c for c in reference("kernels") if c["kind"] == kind], ids=lambda c: c["id"]
+    )
 
 
 def check(got, case, field, tolerance="rtol"):

@@ -22,7 +22,9 @@ def test_the_largest_samples_follow_both_limit_laws(nominal):
     errors, (bias, covariance) = 1e4 * (np.asarray(found.w) - DESIGN.w0), dr.theory.asymptotics(*DESIGN, 1.0)
     assert np.all(np.abs(errors.mean(axis=0) - bias) < 4 * np.sqrt(np.diag(covariance) / REPEATS))
     weights = np.asarray(dr.theory.limit_law(*DESIGN, nominal=nominal).weights)[:, 0]
-    assert np.all(stats.kstest(np.asarray(2 * found.counts * found.kl) / weights, stats.chi2(1).cdf).pvalue > 1e-3)
+    assert np.all(
+        stats.kstest(np.asarray(2 * found.counts * found.kl) / weights, stats.chi2(1).cdf).pvalue > 1e-3
+    )
 
 
 def test_empty_cells_and_failed_fits_are_kept_and_marked():
@@ -42,7 +44,12 @@ def test_the_chunk_size_changes_nothing():
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"n": 2.5}, "whole number"), ({"p": [1, -1, 1]}, "p must be"), ({"nominal": "true"}, "empirical"), ({"w0": [1.0]}, "w0")],
+    [
+        ({"n": 2.5}, "whole number"),
+        ({"p": [1, -1, 1]}, "p must be"),
+        ({"nominal": "true"}, "empirical"),
+        ({"w0": [1.0]}, "w0"),
+    ],
 )
 def test_bad_arguments_are_named(change, cause):
     with pytest.raises(ValueError, match=cause):

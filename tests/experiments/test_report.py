@@ -6,7 +6,9 @@ from experiments.study import Finding, Study, panels
 def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path):
     study, name = Study(tmp_path), "<script>é.csv"
     study.count([True, False])
-    study.findings.append(Finding("A title", "A claim", f"It loses on {name}", [{"data": name}], study.save(panels()[0], "a")))
+    study.findings.append(
+        Finding("A title", "A claim", f"It loses on {name}", [{"data": name}], study.save(panels()[0], "a"))
+    )
     record("first", study, 1.0)
     page = write_report(tmp_path, ["first", "second"]).read_text(encoding="utf-8")
     assert "<script" not in page and page.count("&lt;script&gt;é.csv") == 2

@@ -7,10 +7,12 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 from scipy.special import expit, softmax
+from sklearn.metrics import mean_tweedie_deviance
 
 import drmle_jax as dr
 from tests.cases import FAMILIES, OWN, POISSON, CompileCounter, random_naturals
 
+TWEEDIE = dr.families.tweedie(1.5, 0.7)
 EVERY = FAMILIES | {f"own {name}": family for name, family in OWN.items()}
 LAWS = {
     "gaussian": lambda t: stats.norm(t),
@@ -26,9 +28,9 @@ LAWS = {
 }
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", [*EVERY, "tweedie"])
 def test_psi_and_phi_are_conjugate(name):
-    family = EVERY[name]
+    family = EVERY.get(name, TWEEDIE)
     theta = random_naturals(family, np.random.default_rng(0), 6)
 
     @jax.jit
@@ -51,7 +53,9 @@ def test_kl_is_scipys_expected_log_ratio(name):
     first, second = random_naturals(EVERY[name], np.random.default_rng(1), 2)
     laws = [LAWS[name.removeprefix("own ")](theta) for theta in (first, second)]
     one, two = (getattr(law, "logpmf", None) or law.logpdf for law in laws)
-    assert_allclose(jax.jit(EVERY[name].kl)(first, second), laws[0].expect(lambda y: one(y) - two(y)), rtol=1e-6)
+    assert_allclose(
+        jax.jit(EVERY[name].kl)(first, second), laws[0].expect(lambda y: one(y) - two(y)), rtol=1e-6
+    )
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -66,9 +70,9 @@ def test_cdf_and_sampler_follow_scipy(name):
     assert_allclose((sample[:, None] <= y).mean(axis=0), law.cdf(y), atol=2 / np.sqrt(draws))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "tweedie"])
 def test_sample_means_have_the_right_moments_up_to_the_largest_count(name):
-    family, draws = FAMILIES[name], 40_000
+    family, draws = FAMILIES.get(name, TWEEDIE), 40_000
     theta = random_naturals(family, np.random.default_rng(3))
     sample_mean = jax.jit(family.sample_mean)
     for count in (3.0, 1e4, 1e8):
@@ -80,12 +84,37 @@ def test_sample_means_have_the_right_moments_up_to_the_largest_count(name):
         assert np.all(np.abs(squares.mean(axis=0) - 1) < 4 * squares.std(axis=0) / np.sqrt(draws))
 
 
+@pytest.mark.parametrize("name", ["poisson", "negative_binomial"])
+@pytest.mark.parametrize("mean", [1.1e4, 1e5, 1e9])
+def test_cdfs_at_large_counts(name, mean):
+    theta = float(FAMILIES[name].natural(mean))
+    law = stats.poisson(mean) if name == "poisson" else stats.nbinom(3, -np.expm1(theta))
+    y = law.ppf([1e-3, 0.3, 0.5, 0.999])
+    assert_allclose(FAMILIES[name].cdf(y, theta), law.cdf(y), rtol=1e-6)
+
+
+def test_tweedie_has_scikit_learns_deviance_and_a_skellam_cdf():
+    theta, y = TWEEDIE.natural(2.0), np.array([0.0, 0.5, 2.0, 7.0])
+    assert_allclose(
+        2 * 0.7 * TWEEDIE.kl_from_mean(y, theta).mean(), mean_tweedie_deviance(y, np.full(4, 2.0), power=1.5)
+    )
+    # At power 3/2 the amounts are exponential, and the number that fit below y is Poisson.
+    assert_allclose(
+        TWEEDIE.cdf(y, theta), stats.skellam.cdf(0, TWEEDIE.psi(theta), -theta * y + 1e-12), rtol=1e-8
+    )
+
+
 def test_boundaries_and_domains():
     assert POISSON.phi(0.0) == 0
     assert POISSON.phi(-1.0) == np.inf
     assert FAMILIES["gamma"].psi(0.5) == np.inf
     assert FAMILIES["categorical"].phi([1.0, 0.0]) == 0
     assert jax.jit(OWN["poisson"].phi)(0.0) == pytest.approx(0, abs=1e-12)
+
+
+def test_families_of_different_kinds_never_share_a_compiled_program():
+    kinds = {type(family): jax.tree.structure(family) for family in [*EVERY.values(), TWEEDIE]}
+    assert all((a == b) == (i == j) for i, a in kinds.items() for j, b in kinds.items())
 
 
 def test_a_new_parameter_does_not_recompile():

@@ -31,9 +31,12 @@ def test_resolution_and_its_minimisers_agree_with_cvxpy(seed):
         assert value == np.inf
         return
     a, b = cp.Variable(CELLS, nonneg=True), cp.Variable(CELLS, nonneg=True)
-    expected = cp.Problem(cp.Minimize(cp.sum(cp.rel_entr(a, b))), within(a, s, eta) + within(b, p, eps)).solve("CLARABEL")
-    assert_allclose(value, expected, atol=1e-6)
-    assert_allclose([rel_entr(np.round(data, 15), model).sum(), data.sum(), model.sum()], [value, 1, 1], atol=1e-12)
+    problem = cp.Problem(cp.Minimize(cp.sum(cp.rel_entr(a, b))), within(a, s, eta) + within(b, p, eps))
+    problem.solve("CLARABEL")
+    assert_allclose(value, problem.solution.opt_val, atol=1e-6)
+    assert_allclose(
+        [rel_entr(np.round(data, 15), model).sum(), data.sum(), model.sum()], [value, 1, 1], atol=1e-12
+    )
     assert np.abs(data - s).sum() <= 2 * eta + 1e-12 and np.abs(model - p).sum() <= 2 * eps + 1e-12
 
 
@@ -56,7 +59,9 @@ def test_gradients_match_central_differences(kernel):
     point = (*rng.dirichlet(np.ones(CELLS), 2), np.array(0.05), np.array(0.03))
     for index, gradient in enumerate(jax.jit(jax.grad(kernel, (0, 1, 2, 3)))(*point)):
         step = 1e-6 * rng.normal(size=gradient.shape)
-        ahead, behind = (kernel(*point[:index], point[index] + sign * step, *point[index + 1 :]) for sign in (1, -1))
+        ahead, behind = (
+            kernel(*point[:index], point[index] + sign * step, *point[index + 1 :]) for sign in (1, -1)
+        )
         assert_allclose(np.sum(gradient * step), (ahead - behind) / 2, rtol=1e-6)
 
 
@@ -71,7 +76,9 @@ def test_batches_vmap_and_float32_agree_with_single_calls():
 
 
 def test_faulty_masses_give_nan_and_an_infinite_loss_is_reached_if_it_can_be():
-    assert np.isnan([kltv.resolution([0.5, -0.1], [0.5, 0.5], 0.1), kltv.worst_case_loss([1, 2], [0.5, 0.5], -1, 0.1)]).all()
+    assert np.isnan(
+        [kltv.resolution([0.5, -0.1], [0.5, 0.5], 0.1), kltv.worst_case_loss([1, 2], [0.5, 0.5], -1, 0.1)]
+    ).all()
     assert [kltv.worst_case_loss([1, np.inf], [1, 0], 0, eps) for eps in (0, 0.1)] == [1, np.inf]
 
 
@@ -94,13 +101,19 @@ def test_the_smoothed_set_ends_where_the_smoothed_resolution_is_the_rate():
     assert_allclose(found.intervals[0].sum(), 0, atol=1e-9)
 
 
-@pytest.mark.parametrize(("family", "law"), [("normal", stats.norm), ("laplace", stats.laplace), ("logistic", stats.logistic)])
+@pytest.mark.parametrize(
+    ("family", "law"), [("normal", stats.norm), ("laplace", stats.laplace), ("logistic", stats.logistic)]
+)
 @pytest.mark.parametrize("eps", [0, 0.1])
 def test_the_least_favourable_pair_attains_the_rate(family, law, eps):
     x, step = np.linspace(-30, 30, 60_001, retstep=True)
     left, right, data = kltv.least_favourable(x, 1.5, eps, family)
     rate = kltv.worst_case_rate(1.5, eps, family)
-    assert_allclose(step * np.array([left.sum(), data.sum(), np.abs(right - law.pdf(x - 1.5)).sum() / 2]), [1, 1, eps], atol=1e-6)
+    assert_allclose(
+        step * np.array([left.sum(), data.sum(), np.abs(right - law.pdf(x - 1.5)).sum() / 2]),
+        [1, 1, eps],
+        atol=1e-6,
+    )
     assert_allclose(kltv.resolution(data, law.pdf(x + 1.5), eps), rate, atol=1e-6)
     assert_allclose(kltv.worst_case_radius(rate, eps, family), 1.5)
 

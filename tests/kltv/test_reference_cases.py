@@ -25,7 +25,8 @@ def pieces(density, r, eps):
     return found.intervals[: found.count]
 
 
-def default_interval(x, eps, beta):
+def default_interval(x, eps, beta, edges, **_):
+    assert edges == kltv.partition.EDGES.tolist()
     found = kltv.location_interval(x, eps, 1 - beta, scale=1.0)
     return found.lower, found.upper
 
@@ -39,7 +40,9 @@ def discrete_set(family, counts, eps, beta):
 
 KINDS = {
     "smoothed_resolution": lambda x, **rest: kltv.smoothed_resolution(x, **rest),
-    "mixture_resolution": lambda weights, means, theta, eps: kltv.resolution(mixture(weights, means), normal(theta), eps),
+    "mixture_resolution": lambda weights, means, theta, eps: kltv.resolution(
+        mixture(weights, means), normal(theta), eps
+    ),
     "mixture_set": lambda weights, means, r, eps: pieces(mixture(weights, means), r, eps),
     "least_favourable_set": lambda radius, r, eps: pieces(kltv.least_favourable(X, radius, eps)[2], r, eps),
     "huber_estimate": lambda x, h: kltv.huber_estimate(x, h),
@@ -52,4 +55,6 @@ KINDS = {
 @pytest.mark.parametrize("case", reference("kltv"), ids=lambda case: case["id"])
 def test_reference_case(case):
     compute = KINDS.get(case["kind"]) or getattr(kltv, case["kind"])
-    assert_allclose(compute(**case["inputs"]), np.array(case["expected"], float), rtol=0, atol=case["abs_tol"])
+    assert_allclose(
+        compute(**case["inputs"]), np.array(case["expected"], float), rtol=0, atol=case["abs_tol"]
+    )

@@ -9,7 +9,18 @@ from scipy.special import rel_entr
 
 import drmle_jax as dr
 from experiments.conic import Programme
-from tests.cases import BERNOULLI, CELLS, FAMILIES, GAUSSIAN, OWN, POISSON, CompileCounter, random_problem, reference, reference_problem
+from tests.cases import (
+    BERNOULLI,
+    CELLS,
+    FAMILIES,
+    GAUSSIAN,
+    OWN,
+    POISSON,
+    CompileCounter,
+    random_problem,
+    reference,
+    reference_problem,
+)
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
 
@@ -36,8 +47,10 @@ def test_a_family_from_psi_alone_solves_the_reference_fits(name):
 def test_random_problems_agree_with_clarabel(name):
     for seed in range(6):
         nominal, eps, rho = random_problem(FAMILIES[name], seed)
-        expected = Programme(name, nominal).solve(eps, rho).value
-        assert dr.solve(FAMILIES[name], nominal, eps, rho).value == pytest.approx(expected, rel=1e-6, abs=1e-6)
+        expected = Programme(name, nominal).solve(eps, rho, tol=1e-11).value
+        assert dr.solve(FAMILIES[name], nominal, eps, rho).value == pytest.approx(
+            expected, rel=1e-6, abs=1e-6
+        )
 
 
 @every_family
@@ -50,7 +63,9 @@ def test_the_dual_objective_at_the_multipliers_is_the_value(name):
         if np.all((multipliers > 0) & np.isfinite(multipliers)):
             checked += 1
             tight, loose = (
-                dr.dual_objective(FAMILIES[name], nominal, eps, rho, fit.w, fit.alpha, fit.beta, fit.gamma * factor)
+                dr.dual_objective(
+                    FAMILIES[name], nominal, eps, rho, fit.w, fit.alpha, fit.beta, fit.gamma * factor
+                )
                 for factor in (1, 1.5)
             )
             assert_allclose(tight, fit.value, atol=1e-11)
@@ -77,12 +92,17 @@ def test_zero_radii_solve_the_score_equations_and_the_risk_rises_with_eps(name):
     mle = dr.solve(family, nominal, 0.0, 0.0)
     assert mle.converged
     assert_allclose((nominal.x.T * nominal.p) @ (family.mean(nominal.x @ mle.w) - nominal.mean), 0, atol=1e-7)
-    values = [dr.solve(family, nominal, e, rho).value for e in (float(dr.min_eps(nominal, rho)), eps, 2 * eps, 9, np.inf)]
+    values = [
+        dr.solve(family, nominal, e, rho).value
+        for e in (float(dr.min_eps(nominal, rho)), eps, 2 * eps, 9, np.inf)
+    ]
     assert np.all(np.diff(values) > -1e-8)
     assert values[1] > values[0] + 1e-5
 
 
-@pytest.mark.parametrize(("family", "peer"), [(POISSON, sm.families.Poisson()), (BERNOULLI, sm.families.Binomial())])
+@pytest.mark.parametrize(
+    ("family", "peer"), [(POISSON, sm.families.Poisson()), (BERNOULLI, sm.families.Binomial())]
+)
 def test_zero_radii_give_statsmodels_mle(family, peer):
     nominal, _, _ = random_problem(family, 0)
     expected = sm.GLM(nominal.mean, nominal.x, peer, var_weights=nominal.p).fit(tol=1e-13).params
@@ -104,7 +124,9 @@ def test_padding_order_and_units_leave_the_value_alone(name):
 
 def test_collinear_columns_share_their_coefficient():
     nominal, eps, rho = random_problem(POISSON, 0)
-    single, double = (dr.solve(POISSON, nominal._replace(x=nominal.x[:, [0, 1, 1]] * [1, 1, k]), eps, rho) for k in (0, 1))
+    single, double = (
+        dr.solve(POISSON, nominal._replace(x=nominal.x[:, [0, 1, 1]] * [1, 1, k]), eps, rho) for k in (0, 1)
+    )
     assert double.converged
     assert_allclose(double.w, [single.w[0], single.w[1] / 2, single.w[1] / 2], atol=1e-6)
 

@@ -12,7 +12,11 @@ from tests.cases import FAMILIES, POISSON, random_rows
 def test_the_three_cell_design_has_its_known_bias_spread_and_leverages():
     bias, covariance = jax.jit(dr.theory.asymptotics)(*POPULATIONS["Poisson"], 1.0)
     assert_allclose([bias, np.sqrt(np.diag(covariance))], [[-0.494, -1.234], [0.858, 1.101]], atol=5e-4)
-    assert_allclose(dr.theory.limit_law(*POPULATIONS["Poisson"], nominal="mle").weights[:, 0], [0.466, 0.607, 0.928], atol=5e-4)
+    assert_allclose(
+        dr.theory.limit_law(*POPULATIONS["Poisson"], nominal="mle").weights[:, 0],
+        [0.466, 0.607, 0.928],
+        atol=5e-4,
+    )
     assert_allclose(dr.theory.limit_law(*POPULATIONS["categorical"], nominal="mle").weights.sum(), 4)
 
 
@@ -23,14 +27,19 @@ def test_a_true_lambda_of_zero_has_no_normal_limit():
 def test_unequal_weights_match_a_convolution():
     law = dr.theory.LimitLaw(np.array([[0.9, 0.2]]))
     for z in (0.05, 0.5, 4.0):
-        expected = integrate.quad(lambda t, z=z: stats.chi2.pdf(t, 1) * stats.chi2.cdf((2 * z - 0.2 * t) / 0.9, 1), 0, 10 * z)[0]
+        expected = integrate.quad(
+            lambda t, z=z: stats.chi2.pdf(t, 1) * stats.chi2.cdf((2 * z - 0.2 * t) / 0.9, 1), 0, 10 * z
+        )[0]
         assert_allclose(law.cdf(z), expected, atol=1e-7)
         assert_allclose(law.quantile(expected), z, rtol=1e-4)
 
 
 def test_coverage_radii_are_chi_squared_quantiles():
     count = np.array([10.0, 0, 40])
-    assert_allclose(jax.jit(dr.theory.coverage_radii)(POISSON, count), stats.chi2.ppf(0.95, 1) / np.array([20, np.inf, 80]))
+    assert_allclose(
+        jax.jit(dr.theory.coverage_radii)(POISSON, count),
+        stats.chi2.ppf(0.95, 1) / np.array([20, np.inf, 80]),
+    )
     together = dr.theory.coverage_radii(FAMILIES["categorical"], count, 0.9, simultaneous=True)
     assert_allclose(together[0], stats.chi2.ppf(0.95, 2) / 20)
 

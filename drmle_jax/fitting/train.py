@@ -1,0 +1,101 @@
+"""The robust fit of any model, by gradient descent."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from drmle_jax.ambiguity.marginal import Radius, as_single_radii
+from drmle_jax.ambiguity.worst_case import find_balls, worst_law
+from drmle_jax.families import Family
+from drmle_jax.nominal.cells import Nominal, as_single, clean
+from drmle_jax.numerics.arrays import Numbers, nan_unless, select, with_shape
+from drmle_jax.status import Status, first_fault
+
+Model = Callable[[Any, Array], Array]
+
+
+class Trained(NamedTuple):
+    """The best parameters seen, their exact worst-case risk, and the risk before each step.
+
+    `status` is CONVERGED unless an input is faulty or the model starts outside the family's domain; then the
+    numbers are NaN. Unlike `solve`, training does not prove that it reached a minimum: look at `history`.
+    """
+
+    params: Any
+    value: Array
+    history: Array
+    status: Array
+
+
+def train(
+    family: Family,
+    nominal: Nominal,
+    eps: Numbers | None,
+    rho: Numbers,
+    model: Model,
+    params: Any,
+    *,
+    shift: Numbers | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    steps: int = 2000,
+) -> Trained:
+    """Minimise `worst_case` over the parameters of lambda = link(offset + model(params, x)), on all cells at once.
+
+    Theorem 4.5 gives the gradient: that of the expected loss under the current worst law.
+
+    Args:
+        family, nominal, eps, rho, shift: as in `solve`. For a family with a bounded theta, use a link.
+        model: maps a pytree of parameters and x (C, d) to the predictor, shape (C, K).
+        params: where to start.
+        optimizer: by default Adam, with a rate that falls from 0.03 to 0 along a cosine. The risk has kinks,
+            so a rate that does not fall will not settle.
+        steps: the number of updates.
+    """
+    if steps < 1:
+        raise ValueError(f"steps must be at least 1, but is {steps}.")
+    family, nominal = as_single(family, nominal)
+    return _train(
+        family, nominal, *as_single_radii(nominal, eps, rho, shift), params, model, optimizer, steps
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("model", "optimizer", "steps"))
+def _train(
+    family: Family,
+    nominal: Nominal,
+    radius: Radius,
+    rho: Array,
+    params: Any,
+    model: Model,
+    optimizer: optax.GradientTransformation | None,
+    steps: int,
+) -> Trained:
+    optimizer = optimizer or optax.adam(optax.cosine_decay_schedule(0.03, steps))
+    cells = clean(family, nominal)
+    balls = find_balls(family, cells, rho)
+    shift, status = balls.shift(radius)
+
+    def risk(params: Any) -> Array:
+        predictor = with_shape("The model's output", model(params, cells.x), cells.mean.shape, cells.p.dtype)
+        natural = cells.pad(
+            family, family.natural_at(predictor if cells.offset is None else predictor + cells.offset)
+        )
+        worst = worst_law(family, cells, balls, shift, jax.lax.stop_gradient(natural))
+        return jnp.sum(worst.q * cells.loss(family, natural, worst.mean))
+
+    def update(state: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], Array]:
+        params, memory, best, least = state
+        value, gradient = jax.value_and_grad(risk)(params)
+        best, least = select(value < least, (params, value), (best, least))
+        change, memory = optimizer.update(gradient, memory, params)
+        return (optax.apply_updates(params, change), memory, best, least), value
+
+    start = (params, optimizer.init(params), params, jnp.asarray(jnp.inf, cells.p.dtype))
+    (_, _, best, least), history = jax.lax.scan(update, start, length=steps + 1)
+    status = first_fault(status, (jnp.isinf(least), Status.MODEL_OUTSIDE_DOMAIN))
+    return nan_unless(status == Status.CONVERGED, Trained(best, least, history, status))

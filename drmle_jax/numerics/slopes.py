@@ -1,0 +1,44 @@
+"""Zeros that carry a derivative which is not finite.
+
+Both rules overflow instead of multiplying by infinity or NaN, so a tangent or cotangent of 0 stays 0.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def _overflow(tangent: Array, where: Array) -> Array:
+    huge = jax.lax.optimization_barrier(
+        jnp.where(where, jnp.finfo(tangent.dtype).max, 0).astype(tangent.dtype)
+    )
+    return tangent * huge * huge * huge
+
+
+@jax.custom_jvp
+def vertical(x: Array, where: Array) -> Array:
+    """Zeros whose slope in x is +inf where the mask is set, like that of a square root at 0."""
+    return jnp.zeros(jnp.broadcast_shapes(x.shape, where.shape), x.dtype)
+
+
+@vertical.defjvp
+def _vertical_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return vertical(*primals), _overflow(tangents[0], primals[1])
+
+
+def undefined_slope(failed: Array, inputs: Any, cores: Any) -> Array:
+    """Zeros in the shape of `failed`, whose derivative there is NaN in every float leaf of `inputs`.
+
+    `cores` gives, leaf by leaf, the number of trailing axes that belong to one lane.
+    """
+    zeros = 0
+    for leaf, core in zip(jax.tree.leaves(inputs), jax.tree.leaves(cores), strict=True):
+        if isinstance(leaf, jax.core.Tracer) and jnp.issubdtype(leaf.dtype, jnp.floating):  # pyright: ignore
+            leaf = jnp.expand_dims(leaf, range(failed.ndim + core - leaf.ndim))
+            mask = failed.reshape(failed.shape + (1,) * core)
+            zeros += jnp.sum(
+                vertical(leaf, mask) - vertical(leaf, mask), axis=tuple(range(failed.ndim, leaf.ndim))
+            )
+    return jnp.broadcast_to(zeros, failed.shape)

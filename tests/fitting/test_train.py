@@ -1,0 +1,25 @@
+import numpy as np
+from numpy.testing import assert_allclose
+
+import drmle_jax as dr
+from tests.cases import POISSON, random_problem
+
+
+def linear(params, x):
+    return x @ params["w"]
+
+
+def test_training_a_linear_model_reaches_the_exact_value():
+    for seed in range(4):
+        problem = random_problem(POISSON, seed)
+        trained, exact = dr.train(POISSON, *problem, linear, {"w": np.zeros(3)}), dr.solve(POISSON, *problem)
+        assert -1e-8 < trained.value - exact.value < 1e-3
+        assert_allclose(
+            dr.worst_case(POISSON, *problem, problem[0].x @ trained.params["w"]).value, trained.value
+        )
+
+
+def test_an_empty_set_trains_nothing():
+    nominal, _, rho = random_problem(POISSON, 0)
+    trained = dr.train(POISSON, nominal, 0.0, rho, linear, {"w": np.zeros(3)})
+    assert trained.status == dr.Status.EMPTY_SET and np.isnan(trained.params["w"]).all()

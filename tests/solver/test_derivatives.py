@@ -1,0 +1,161 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import drmle_jax as dr
+from tests.cases import (
+    CELLS,
+    FAMILIES,
+    GAUSSIAN,
+    POISSON,
+    CompileCounter,
+    random_problem,
+    reference,
+    reference_problem,
+    stack,
+)
+
+# At the smallest eps the value has no finite derivative, and under the largest loss w need not be unique.
+SMOOTH = [
+    case for case in reference("fits") if case["id"].split("/")[1] not in ("smallest-eps", "largest-loss")
+]
+CHECKED = ("gaussian", "poisson", "bernoulli", "gamma", "categorical", "gaussian_mean_variance")
+
+
+def outputs(family, nominal, eps, rho, **options):
+    fit = dr.solve(family, nominal, eps, rho, **options)
+    return jnp.append(fit.w, fit.value)
+
+
+@jax.jit
+def along(family, inputs, direction):
+    return jax.jvp(lambda *inputs: outputs(family, *inputs), inputs, direction)[1]
+
+
+def central_difference(fn, inputs, direction, step=1e-5):
+    ahead, behind = (fn(*jax.tree.map(lambda v, d, s=s: v + s * d, inputs, direction)) for s in (step, -step))
+    return (ahead - behind) / (2 * step)
+
+
+def relative_direction(inputs, seed=0):
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda v: v * rng.normal(size=np.shape(v)), inputs)
+
+
+@pytest.mark.parametrize("case", [c for c in SMOOTH if c["family"] in CHECKED], ids=lambda case: case["id"])
+def test_reference_problems_match_central_differences_in_every_input(case):
+    family, nominal, eps, rho = reference_problem(case)
+    inputs = (nominal, np.float64(eps), rho)
+    direction = relative_direction(inputs)
+    interior = family.natural_inside(jnp.asarray(nominal.mean))[1]
+    direction = (
+        direction[0]._replace(
+            mean=(direction[0].mean.T * np.asarray(interior)[None]).T.reshape(nominal.mean.shape)
+        ),
+        *direction[1:],
+    )
+    expected = central_difference(lambda *v: outputs(family, *v, tol=1e-12), inputs, direction)
+    assert_allclose(
+        along(family, inputs, direction), expected, rtol=1e-4, atol=1e-4 * np.abs(expected).max() + 1e-9
+    )
+
+
+def test_columns_with_condition_number_1e8():
+    nominal, eps, rho = random_problem(POISSON, 0)
+    inputs = (nominal._replace(x=nominal.x * [1e-4, 1, 1e4]), eps, rho)
+    direction = relative_direction(inputs)
+    expected = central_difference(lambda *v: outputs(POISSON, *v, tol=1e-12), inputs, direction)
+    assert_allclose(along(POISSON, inputs, direction), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("mean", "slope"), [(0.3, 0), (10.3, 1)])
+def test_soft_thresholding_on_and_off_its_kink(mean, slope):
+    nominal = dr.Nominal(np.eye(1, 3).repeat(CELLS, 0), np.eye(CELLS)[0], np.full(CELLS, mean))
+    inputs = (nominal, np.float64(1), np.full(CELLS, 1 / 8))
+    zero = jax.tree.map(np.zeros_like, inputs)
+    assert_allclose(
+        along(GAUSSIAN, inputs, (zero[0]._replace(mean=np.ones(CELLS)), *zero[1:]))[0], slope, atol=1e-8
+    )
+    assert_allclose(along(GAUSSIAN, inputs, (*zero[:2], np.ones(CELLS)))[0], -2 * slope, atol=1e-8)
+
+
+@jax.jit
+@jax.vmap
+def gradients(nominal, eps, rho):
+    return jax.jacrev(lambda *inputs: outputs(POISSON, *inputs), (0, 1, 2))(nominal, eps, rho)
+
+
+def test_reverse_mode_under_vmap_with_zero_radii_and_failed_lanes():
+    nominal, eps, rho = random_problem(POISSON, 0)
+    lanes = [
+        (nominal, eps, rho),
+        (nominal, 0.0, 0 * rho),
+        (nominal, 0.0, rho),
+        (nominal._replace(mean=0 * nominal.mean), eps, rho),
+    ]
+    found = gradients(*stack(lanes))
+    good, mle, *failed = (jax.tree.map(lambda leaf, i=i: np.asarray(leaf[i]), found) for i in range(4))
+    direction = relative_direction(lanes[0])
+    reverse = sum(
+        g.reshape(4, -1) @ np.ravel(d) for g, d in zip(*map(jax.tree.leaves, (good, direction)), strict=True)
+    )
+    assert_allclose(reverse, along(POISSON, lanes[0], direction), rtol=1e-6)
+    assert all(np.isnan(leaf).all() for leaf in jax.tree.leaves(failed))
+
+    fitted = np.exp(nominal.x @ dr.solve(POISSON, *lanes[1]).w)
+    assert_allclose(
+        mle[0].mean[:3],
+        np.linalg.solve((nominal.x.T * nominal.p * fitted) @ nominal.x, nominal.x.T * nominal.p),
+    )
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(mle[0]))
+    assert mle[1][3] == np.inf and np.all(mle[2][3] == np.inf)
+
+    with CompileCounter() as compiled:
+        gradients(*stack(lanes[::-1]))
+    assert compiled.count == 0
+
+
+def test_a_sweep_can_be_differentiated_with_its_failed_lanes_masked():
+    nominal, _, _ = random_problem(POISSON, 0)
+
+    def total(rho):
+        fit = dr.sweep(POISSON, nominal, np.array([0.0, 0.1, 0.2]), rho, chunk_size=2)
+        return jnp.sum(jnp.where(fit.converged, fit.value, 0))
+
+    def one_by_one(rho):
+        return sum(dr.solve(POISSON, nominal, eps, rho, tol=1e-12).value for eps in (0.1, 0.2))
+
+    assert_allclose(
+        jax.jit(jax.grad(total))(0.01), central_difference(one_by_one, (0.01,), (0.01,)) / 0.01, rtol=1e-5
+    )
+
+
+def test_the_second_derivative_of_the_value_in_float64_and_the_first_in_float32():
+    nominal, eps, rho = random_problem(POISSON, 0)
+    slope = jax.grad(lambda eps, nominal: dr.solve(POISSON, nominal, eps, rho).value)
+    both = jax.jit(lambda eps: jax.jvp(lambda eps: slope(eps, nominal), (eps,), (1.0,)))
+    assert_allclose(
+        both(eps)[1], central_difference(lambda eps: both(eps)[0], (eps,), (1.0,), 1e-6), rtol=1e-4
+    )
+    single = slope(np.float32(eps), jax.tree.map(np.float32, nominal))
+    assert single.dtype == np.float32
+    assert_allclose(single, both(eps)[0], rtol=1e-3)
+
+
+def test_penalties_bounds_and_a_links_parameter():
+    nominal, eps, rho = random_problem(FAMILIES["gamma"], 0)
+
+    def fit(shape, l1, l2, lower, **options):
+        return outputs(
+            dr.families.gamma(shape, "log"), nominal, eps, rho, l1=l1, l2=l2, lower=lower, **options
+        )
+
+    inputs = (np.float64(2), np.array([0.01, 0.01, 5]), np.full(3, 0.1), np.array([-9, 0.5, -9]))
+    direction = relative_direction(inputs)
+    value, found = jax.jit(lambda: jax.jvp(fit, inputs, direction))()
+    assert_array_equal(value[1:3], [0.5, 0])
+    assert_allclose(
+        found, central_difference(lambda *v: fit(*v, tol=1e-12), inputs, direction), rtol=1e-4, atol=1e-8
+    )
