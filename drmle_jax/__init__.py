@@ -5,6 +5,7 @@ from drmle_jax.ambiguity.marginal import min_eps, robust_mean
 from drmle_jax.ambiguity.worst_case import WorstCase, dual_objective, worst_case
 from drmle_jax.batching.score import score
 from drmle_jax.batching.sweep import sweep
+from drmle_jax.fitting.collapse import collapse_radius, collapse_shift
 from drmle_jax.fitting.mle import mle_nominal
 from drmle_jax.fitting.train import Trained, train
 from drmle_jax.nominal.cells import Nominal
@@ -19,6 +20,8 @@ __all__ = [
     "Status",
     "Trained",
     "WorstCase",
+    "collapse_radius",
+    "collapse_shift",
     "consistency",
     "dual_objective",
     "empirical_nominal",

@@ -25,6 +25,7 @@ STUDIES = (
     "bounds",
     "confidence_sets",
     "corruption",
+    "defaults",
 )
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.batching.tiles import fill
+from drmle_jax.batching.tiles import fill, tile_shape
 from drmle_jax.families import Family
 from drmle_jax.nominal.rows import as_rows
 from drmle_jax.numerics.arrays import Numbers, cell_dot
@@ -48,7 +48,8 @@ def score(
     grid = w.shape[: -len(core)]
     inputs = (family, rows, _saturated_loss(family, rows.statistic), w.reshape(-1, *core))
     lanes = max(1, _NUMBERS_PER_TILE // rows.statistic.size)
-    scores = fill(_score_tile, inputs, (1, math.prod(grid)), lanes).reshape(grid)
+    shape = (1, math.prod(grid))
+    scores = fill(_score_tile, inputs, shape, tile_shape(shape, lanes)).reshape(grid)
     return jnp.where(fit.converged, scores, jnp.nan) if isinstance(fit, Fit) else scores
 
 

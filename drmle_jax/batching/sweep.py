@@ -5,14 +5,15 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.ambiguity.marginal import Radius, as_radius, as_rho
 from drmle_jax.ambiguity.worst_case import Balls, find_balls
 from drmle_jax.batching.grid import Grid
-from drmle_jax.batching.tiles import fill
+from drmle_jax.batching.tiles import fill, tile_shape
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Nominal, as_arrays, broadcast_grid, core_shapes
+from drmle_jax.nominal.cells import Cells, Nominal, as_arrays, broadcast_grid, core_shapes
 from drmle_jax.numerics.arrays import Numbers, is_traced
 from drmle_jax.solver.derivatives import differentiable_fit, spoil_failures
 from drmle_jax.solver.design import Design, prepare
@@ -70,18 +71,25 @@ def sweep(
     lanes = chunk_size or default_chunk_size(family, nominal.x)
     limits, init = as_limits(nominal, tol, max_steps), as_init(family, nominal, init)
 
-    designs = fill(
-        functools.partial(_designs, grid, penalty is not None), (family, nominal, init), (datasets, 1), lanes
-    )
-    balls = fill(functools.partial(_balls, grid), (family, designs, rho), (datasets, rhos), lanes)
+    # Each stage gathers apart from computing, so that grids of any size share what is slow to compile.
+    rows, width = tile_shape((datasets, rhos * per_rho), lanes)
 
-    def fits(inputs: Any, rows: Array, columns: Array) -> Fit:
-        # Gathering apart from solving lets grids of any size share one compiled solver.
+    def some_designs(inputs: Any, rows: Array, _: Array) -> Design:
+        family, nominal, init = inputs
+        return _designs(family, _gather_nominals(grid, family, nominal, rows), init, penalty is not None)
+
+    def some_balls(inputs: Any, rows: Array, columns: Array) -> Balls:
+        family, *tables = inputs
+        return _balls(family, *_gather_rhos(grid, *tables, rows, columns))
+
+    def some_fits(inputs: Any, rows: Array, columns: Array) -> Fit:
         family, limits, *tables = inputs
-        return _solve_tile(family, *_gather(grid, core, *tables, rows, columns), limits)
+        return _solve_tile(family, *_gather_lanes(grid, core, *tables, rows, columns), limits)
 
-    inputs = (family, limits, designs, balls, radius, penalty)
-    fit = grid.arrange(fill(fits, inputs, (datasets, rhos * per_rho), lanes, "fits" if progress else None))
+    designs = fill(some_designs, (family, nominal, init), (datasets, 1), (rows, 1))
+    balls = fill(some_balls, (family, designs.cells, rho), (datasets, rhos), (rows, min(rhos, width)))
+    inputs, label = (family, limits, designs, balls, radius, penalty), "fits" if progress else None
+    fit = grid.arrange(fill(some_fits, inputs, (datasets, rhos * per_rho), (rows, width), label))
     if not is_traced(fit):
         return fit
     cores = [
@@ -99,27 +107,32 @@ def default_chunk_size(family: Family, x: Array) -> int:
     return max(1, _NUMBERS_PER_TILE // (cells * dim + (columns * dim) ** 2 // 8))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _designs(grid: Grid, penalised: bool, inputs: Any, rows: Array, _: Array) -> Design:
-    family, nominal, init = inputs
+@functools.partial(jax.jit, static_argnums=0)
+def _gather_nominals(grid: Grid, family: Family, nominal: Nominal, rows: Array) -> Nominal:
     cores = core_shapes(family, nominal.x)
     fields = {name: field for name, field in nominal._asdict().items() if field is not None}
-    tile = Nominal(**{name: grid.take(field, len(cores[name]), rows) for name, field in fields.items()})
-    return jax.tree.map(
-        lambda leaf: leaf[:, None], jax.vmap(lambda one: prepare(family, one, init, penalised))(tile)
-    )
+    return Nominal(**{name: grid.take(field, len(cores[name]), rows) for name, field in fields.items()})
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _designs(family: Family, nominals: Nominal, init: Array | None, penalised: bool) -> Design:
+    designs = jax.vmap(lambda nominal: prepare(family, nominal, init, penalised))(nominals)
+    return jax.tree.map(lambda leaf: leaf[:, None], designs)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _balls(grid: Grid, inputs: Any, rows: Array, columns: Array) -> Balls:
-    family, designs, rho = inputs
-    cells = jax.tree.map(lambda leaf: leaf[rows, 0], designs.cells)
-    each_rho = jax.vmap(functools.partial(find_balls, family), in_axes=(None, 0))
-    return jax.vmap(each_rho)(cells, grid.take(rho, 1, rows[:, None], columns[None, :]))
+def _gather_rhos(grid: Grid, cells: Cells, rho: Array, rows: Array, columns: Array) -> tuple[Cells, Array]:
+    cells, rho = jax.tree.map(lambda leaf: leaf[rows, 0], cells), grid.take(rho, 1, rows[:, None], columns[None, :])
+    return cells, jnp.broadcast_to(rho, (*rho.shape[:2], cells.p.shape[1]))
+
+
+@jax.jit
+def _balls(family: Family, cells: Cells, rho: Array) -> Balls:
+    return jax.vmap(jax.vmap(functools.partial(find_balls, family), in_axes=(None, 0)))(cells, rho)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _gather(
+def _gather_lanes(
     grid: Grid,
     core: int,
     designs: Design,

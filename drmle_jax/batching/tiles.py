@@ -34,7 +34,7 @@ def fill(
     compute: Callable[[Any, Array, Array], Any],
     inputs: Any,
     shape: tuple[int, int],
-    lanes: int,
+    tile: tuple[int, int],
     label: str | None = None,
 ) -> Any:
     """The table of `shape` whose entries at some rows and columns are `compute(inputs, rows, columns)`.
@@ -43,7 +43,6 @@ def fill(
     being short. Memory is that of the results and a few tiles. Outside a trace, tiles run on several
     threads, because XLA keeps a small program on one core, and `label` turns on a progress bar.
     """
-    tile = tile_shape(shape, lanes)
     starts = [
         np.minimum(np.arange(0, size, step), size - step) for size, step in zip(shape, tile, strict=True)
     ]
@@ -100,7 +99,7 @@ def _zeros(structure: Any, leaves: tuple[Any, ...]) -> Any:
     return jax.tree.unflatten(structure, [jnp.zeros(*leaf) for leaf in leaves])
 
 
-def _put(table: Any, part: Any, corner: Array) -> Any:
+def _put(table: Any, part: Any, corner: Any) -> Any:
     def put(whole: Array, piece: Array) -> Array:
         return jax.lax.dynamic_update_slice(whole, piece, [*corner, *[jnp.int32(0)] * (whole.ndim - 2)])
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.batching.sweep import default_chunk_size, sweep
-from drmle_jax.batching.tiles import fill
+from drmle_jax.batching.tiles import fill, tile_shape
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, clean
 from drmle_jax.numerics.arrays import Numbers, expand, is_traced
@@ -109,7 +109,7 @@ def simulate(
         return _summarise(family, sample, natural, found.w, first_fault(status, found.status))
 
     table = fill(
-        repeat, (key, family, truth, natural, n), (repeats, 1), lanes, "repeats" if progress else None
+        repeat, (key, family, truth, natural, n), (repeats, 1), tile_shape((repeats, 1), lanes), "repeats" if progress else None
     )
     return jax.tree.map(lambda leaf: leaf[:, 0], table)
 

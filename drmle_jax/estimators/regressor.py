@@ -1,0 +1,131 @@
+"""The robust generalised linear model."""
+
+import warnings
+from numbers import Integral, Real
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn.base import RegressorMixin
+from sklearn.utils import Tags
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.validation import validate_data
+
+from drmle_jax.estimators.base import Data, RobustEstimator
+from drmle_jax.estimators.engine import worst_deviance
+from drmle_jax.estimators.response import DISPERSED, LINKS, Response
+from drmle_jax.families import ScalarFamily
+
+
+class RobustGLM(RegressorMixin, RobustEstimator):
+    """A generalised linear model fitted against the worst law within KL radii of the data (Theorem 3.3).
+
+    The loss is measured from the intercept-only fit, so the model shrinks towards that, and predictions do not
+    depend on the units of the columns, of the exposure or of y. Everything is computed in float64.
+
+    Args:
+        family: "gaussian", "poisson", "bernoulli", "binomial", "exponential", "gamma", "negative_binomial",
+            "tweedie", "inverse_gaussian", or a scalar family from `drmle_jax.families`.
+        radius: a in rho_c = a / N_c, which guards against a small sample. "cv" tunes it, and "coverage" takes
+            Lemma 4.4's value, which is for cells with many rows. 0 with shift 0 is the plain MLE.
+        shift: eps - eps_min: how far, in KL, the population may move. Cross-validation cannot choose it.
+        nominal: "empirical", "mle" or "ridge" (a cross-validated ridge fit). "auto" is "empirical" if
+            shift > 0, and otherwise "ridge" for a tuned radius and "mle" for a given one.
+        cv: a number of folds, a splitter or a list of splits.
+        link: "auto" is log for counts and amounts, logit for proportions, and otherwise canonical. Proportions
+            also take "probit", and exponential and gamma "inverse".
+        dispersion: s in Var(y) = s mu^power, or in mu + s mu^2 for the negative binomial. None estimates it.
+        power: the Tweedie power, between 1 and 2.
+        trials: the binomial's number of trials. For a number per row, fit "bernoulli" to the proportions, with
+            the trials as weights.
+        l1, l2: penalties on the slopes of standardised columns, in units of the information of one row:
+            l2 = 0.5 about halves uncorrelated slopes. With None, l2 is tuned if the nominal is "ridge", or if
+            it is "auto" and the radius is tuned; otherwise it is 0.
+        coverage: the level for radius="coverage".
+        fit_intercept: whether to add an intercept. Without one the baseline is the offset alone.
+        shrink_to: "zero" gives the paper's own loss, which shrinks the intercept too.
+
+    Attributes:
+        coef_, intercept_: shape (d,), and a number.
+        radius_, l2_, dispersion_: the values used.
+        converged_, n_iter_: of the final fit. A fit that did not converge also warns.
+        cv_results_, coef_path_, collapse_radius_: the tuning table, the coefficients at each radius tried, and
+            the largest radius that keeps a slope; None unless tuned.
+        nominal_weight_, worst_weight_, nominal_mean_, worst_mean_: each row's probability and mean of y, under
+            the nominal and under the least favourable law.
+        observed_total_, predicted_total_: the weighted sums of y and of its fitted mean.
+    """
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = RobustEstimator._parameter_constraints | {
+        "family": [StrOptions(set(LINKS)), ScalarFamily],
+        "link": [str],
+        "dispersion": [None, Interval(Real, 0, None, closed="neither")],
+        "power": [Interval(Real, 1, 2, closed="neither")],
+        "trials": [Interval(Integral, 1, None, closed="left")],
+    }
+
+    def __init__(
+        self,
+        family: Any = "poisson",
+        radius: float | str = "cv",
+        shift: float = 0.0,
+        nominal: str = "auto",
+        cv: Any = 5,
+        *,
+        link: str = "auto",
+        dispersion: float | None = None,
+        power: float = 1.5,
+        trials: int = 1,
+        l1: float = 0.0,
+        l2: float | None = None,
+        coverage: float = 0.95,
+        fit_intercept: bool = True,
+        shrink_to: str = "baseline",
+    ) -> None:
+        self.family, self.link, self.dispersion, self.power, self.trials = family, link, dispersion, power, trials
+        self.radius, self.shift, self.nominal, self.cv, self.coverage = radius, shift, nominal, cv, coverage
+        self.l1, self.l2, self.fit_intercept, self.shrink_to = l1, l2, fit_intercept, shrink_to
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = self.family != "gaussian"
+        return tags
+
+    def _new_response(self) -> Response:
+        links = LINKS[self.family] if isinstance(self.family, str) else ("own",)
+        if self.link not in ("auto", *links):
+            raise ValueError(f"link must be 'auto' or one of {links} for the family {self.family}, but is {self.link!r}.")
+        if self.dispersion is not None and self.family not in DISPERSED:
+            raise ValueError(f"The family {self.family} has no dispersion to set. These have: {', '.join(DISPERSED)}.")
+        size = self.trials if self.family == "binomial" else 1
+        return Response(self.family, links[0] if self.link == "auto" else self.link, self.dispersion or 1.0, self.power, size)
+
+    def _validate(self, X: Any, y: Any, sample_weight: Any, offset: Any, reset: bool) -> Data:
+        checked: Any = validate_data(self, X, y, reset=reset, dtype=np.float64, y_numeric=True)
+        x, y = checked[0], checked[1].astype(np.float64)
+        response = self._new_response() if reset else self._response
+        weights, offset = self._sample_weight(sample_weight, x), self._offset(offset, len(x))
+        # A count of 0 from no exposure says nothing.
+        kept = (weights > 0) & ~(np.isinf(offset) & (y == 0) & (response.link == "log"))
+        if np.isinf(offset[kept]).any() or not kept.any():
+            raise ValueError("offset is -inf in a row whose y is not 0, or in every row. An event needs some exposure.")
+        response.check(y[kept])
+        return Data(x, y, y, weights, offset, kept, response)
+
+    def _present(self, values: np.ndarray) -> np.ndarray:
+        return values
+
+    def predict(self, X: Any, offset: Any = None) -> np.ndarray:
+        """The mean of y, shape (N,)."""
+        predictor = self._predictor(X, offset)
+        mean = self._response.mean(predictor)
+        if not np.all(np.isfinite(mean)):
+            warnings.warn("Some rows are so far from the training data that the link gives no finite mean.", RuntimeWarning, stacklevel=2)
+        return mean
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
+        """D^2: the share of the deviance about the mean of y that the model explains, as for scikit-learn's GLMs."""
+        deviance = self.stress_curve(X, y, sample_weight, offset, shifts=[0])["deviance"][0]
+        data = self._validate(X, y, sample_weight, offset, reset=False)
+        y, weights = data.y[data.kept], data.weights[data.kept]
+        null = worst_deviance(self._response, y, None, weights, np.zeros(1))[0]
+        return float(1 - deviance / null) if null > 0 else float(deviance == 0)

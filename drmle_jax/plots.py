@@ -1,0 +1,79 @@
+"""Pictures of a fitted estimator. Each function draws on `ax`, or on a new figure, and returns the axes."""
+
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from sklearn.utils.validation import check_is_fitted
+
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_STYLES = ("-", "--", ":")
+
+
+def _axes(ax: Axes | None) -> Axes:
+    return plt.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def _legend(ax: Axes, lines: list[Any], labels: list[str]) -> None:
+    for text in ax.legend(lines, labels).get_texts():
+        text.set_parse_math(False)
+
+
+def coefficient_path(model: Any, ax: Axes | None = None, largest: int = 10) -> Axes:
+    """The `largest` slopes against the radius, with the chosen radius marked. The model needs radius="cv"."""
+    check_is_fitted(model)
+    if model.coef_path_ is None:
+        raise ValueError('There is a path only if the radius was tuned. Fit with radius="cv".')
+    ax, path = _axes(ax), model.coef_path_.iloc[:, np.size(model.intercept_) :]
+    path = path.iloc[:, np.argsort(-path.abs().max().to_numpy())[:largest]]
+    lines = [ax.plot(path.index, path.iloc[:, j], color=_COLOURS[j % 7], linestyle=_STYLES[j // 7 % 3])[0] for j in range(path.shape[1])]
+    labels = [", ".join(map(str, name)) if isinstance(name, tuple) else str(name) for name in path.columns]
+    _legend(ax, [*lines, ax.axvline(model.radius_, color="0.5", linewidth=1)], [*labels, "chosen radius"])
+    ax.set(xlabel="radius", ylabel="coefficient")
+    return ax
+
+
+def validation_surface(surface: pd.DataFrame, ax: Axes | None = None) -> Axes:
+    """The table of an estimator's `validation_surface`, as a heat map with its lowest point marked."""
+    ax, grid = _axes(ax), surface.pivot(index="shift", columns="fraction", values="deviance")
+    image = ax.imshow(grid, origin="lower", aspect="auto", cmap="viridis")
+    row, column = np.unravel_index(np.nanargmin(grid.to_numpy()), grid.shape)
+    ax.plot(column, row, "w*", markersize=12)
+    ax.set_xticks(range(0, grid.shape[1], 3), [f"{fraction:.2g}" for fraction in grid.columns[::3]])
+    ax.set_yticks(range(len(grid)), [f"{shift:g}" for shift in grid.index])
+    ax.set(xlabel="radius, over the largest tried", ylabel="shift")
+    ax.figure.colorbar(image, ax=ax, label="held-out deviance")
+    return ax
+
+
+def worst_case_law(model: Any, ax: Axes | None = None) -> Axes:
+    """Each row's worst-case mean against its nominal one, coloured by the change in its weight.
+
+    For three classes or more, each row appears once for each class.
+    """
+    check_is_fitted(model)
+    ax, used = _axes(ax), model.nominal_weight_ > 0
+    nominal, worst = model.nominal_mean_[used], model.worst_mean_[used]
+    change = np.log2(np.maximum(model.worst_weight_[used] / model.nominal_weight_[used], 1e-3))
+    reach = max(np.abs(change).max(), 0.1)
+    colours = np.repeat(change, nominal[0].size)
+    points = ax.scatter(nominal, worst, 18, colours, cmap="coolwarm", vmin=-reach, vmax=reach, edgecolors="0.4", linewidths=0.3)
+    ax.axline((float(nominal.min()),) * 2, slope=1, color="0.5", linewidth=1)
+    ax.set(xlabel="nominal mean", ylabel="worst-case mean")
+    ax.figure.colorbar(points, ax=ax, label="log2(worst-case weight / nominal weight)")
+    return ax
+
+
+def stress_curves(curves: dict[str, pd.DataFrame], ax: Axes | None = None) -> Axes:
+    """The tables of several estimators' `stress_curve`, by name."""
+    ax = _axes(ax)
+    lines = [
+        ax.plot(curve["shift"], curve["deviance"], color=_COLOURS[j % 7], linestyle=_STYLES[j % 3])[0]
+        for j, curve in enumerate(curves.values())
+    ]
+    _legend(ax, lines, list(curves))
+    ax.set_xscale("symlog", linthresh=1e-3)
+    ax.set(xlabel="shift", ylabel="worst-case mean deviance", xlim=(0, None))
+    return ax

@@ -1,0 +1,141 @@
+import io
+import re
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from matplotlib.figure import Figure
+from numpy.testing import assert_allclose
+from sklearn.metrics import d2_tweedie_score
+from sklearn.model_selection import GridSearchCV, GroupKFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import drmle_jax as dr
+from drmle_jax import plots
+from drmle_jax.estimators import CollapseWarning, RobustGLM, RobustLogisticRegression
+from experiments.defaults import hidden_minority
+from tests.cases import POISSON, CompileCounter
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+RNG = np.random.default_rng(0)
+X, OFFSET, WEIGHTS = RNG.normal(size=(60, 3)), RNG.normal(size=60) / 3, RNG.integers(1, 4, 60)
+MEAN = np.exp(0.5 + X @ [0.6, -0.4, 0] + OFFSET)
+COUNTS, AMOUNTS = 1.0 * RNG.poisson(MEAN * RNG.gamma(3, 1 / 3, 60)), RNG.gamma(3, MEAN / 3)
+LABELS, LOG = np.digitize(np.log(AMOUNTS), [0, 1]), sm.families.links.Log()
+
+
+@pytest.mark.parametrize(
+    ("options", "peer", "y"),
+    [
+        ({"family": "poisson"}, sm.families.Poisson(), COUNTS),
+        ({"family": POISSON}, sm.families.Poisson(), COUNTS),
+        ({"family": "gaussian"}, sm.families.Gaussian(), AMOUNTS + 1e6),
+        ({"family": "gamma"}, sm.families.Gamma(LOG), AMOUNTS),
+        ({"family": "bernoulli"}, sm.families.Binomial(), np.minimum(COUNTS, 4) / 4),
+        ({"family": "tweedie"}, sm.families.Tweedie(LOG, 1.5), COUNTS * AMOUNTS),
+        ({"family": "negative_binomial", "dispersion": 0.3}, sm.families.NegativeBinomial(alpha=0.3), COUNTS),
+    ],
+)
+def test_zero_radii_agree_with_statsmodels(options, peer, y):
+    with jax.enable_x64(False):
+        model = RobustGLM(radius=0, **options).fit(X, y, WEIGHTS, OFFSET)
+        assert not jax.config.jax_enable_x64
+    expected = sm.GLM(y, sm.add_constant(X), peer, offset=OFFSET, freq_weights=WEIGHTS).fit(tol=1e-12, tol_criterion="params")
+    assert_allclose(np.append(model.intercept_, model.coef_), expected.params, rtol=0, atol=1e-6)
+    assert_allclose(model.predict(X, OFFSET), expected.fittedvalues, rtol=1e-6)
+    assert_allclose(model.dispersion_, options.get("dispersion", expected.scale), rtol=1e-6)
+
+
+def test_the_negative_binomials_dispersion_and_the_multinomial_are_statsmodels():
+    model, expected = RobustGLM("negative_binomial", 0).fit(X, COUNTS), sm.NegativeBinomial(COUNTS, sm.add_constant(X))
+    assert_allclose([model.intercept_, *model.coef_, model.dispersion_], expected.fit(method="newton", disp=0, tol=1e-12).params, atol=1e-6)
+    expected = sm.MNLogit(LABELS, sm.add_constant(X)).fit(disp=0, tol=1e-12).predict()
+    assert_allclose(RobustLogisticRegression(0).fit(X, LABELS).predict_proba(X), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("shift", [0, 0.02])
+def test_a_given_radius_is_the_kernels_fit(shift):
+    x = sm.add_constant(X)
+    nominal = (dr.empirical_nominal if shift else dr.mle_nominal)(POISSON, x, COUNTS, baseline=np.log(COUNTS.mean()))
+    model, fit = RobustGLM(radius=0.01, shift=shift).fit(X, COUNTS), dr.solve(POISSON, nominal, shift=shift, rho=0.01)
+    assert_allclose(np.append(model.intercept_, model.coef_), fit.w, atol=1e-6)
+    assert_allclose([model.worst_weight_, model.worst_mean_], [fit.q, fit.mean], atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"radius": 0.02}, {"shift": 0.02}])
+@pytest.mark.parametrize(("family", "y", "unit"), [("poisson", COUNTS, 1), ("gaussian", AMOUNTS, 1e5), ("gamma", AMOUNTS, 1e-5)])
+def test_units_and_origins_do_not_matter(family, y, unit, options):
+    offset, moved = OFFSET * (family != "gaussian"), X * [1e6, -1e-6, 1] + [0, 0, 2000]
+    expected = RobustGLM(family, **options).fit(X, y, offset=offset).predict(X, offset)
+    offset = offset + np.log(365) * (family != "gaussian")
+    assert_allclose(RobustGLM(family, **options).fit(moved, unit * y, offset=offset).predict(moved, offset) / unit, expected, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("labels", [LABELS, LABELS > 0])
+def test_the_order_of_the_classes_does_not_matter(labels):
+    first, second = (RobustLogisticRegression().fit(X, y).predict_proba(X) for y in (labels * 1, -1 * labels))
+    assert_allclose(first, second[:, ::-1], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["radius", "shift"])
+def test_a_collapse_warns_with_the_largest_value_that_avoids_it(name):
+    with pytest.warns(CollapseWarning, match=f"largest {name}") as caught:
+        assert not RobustGLM(**({"radius": 0} | {name: 50})).fit(X, COUNTS).coef_.any()
+    limit = float(re.search(r"about (\S+)\.$", str(caught[0].message))[1])
+    assert RobustGLM(**({"radius": 0} | {name: limit})).fit(X, COUNTS).coef_.any()
+    with pytest.warns(CollapseWarning):
+        RobustGLM(**({"radius": 0} | {name: 1.02 * limit})).fit(X, COUNTS)
+
+
+def test_a_shift_protects_against_a_hidden_minority():
+    ((shifted, mle, *_),) = hidden_minority("poisson", 1)
+    assert shifted < 0.95 * mle
+
+
+def test_a_one_norm_selects_columns_and_the_coverage_radius_is_chi_squared():
+    assert list(RobustGLM(l1=0.2, l2=0).fit(X, COUNTS, offset=OFFSET).coef_ == 0) == [False, False, True]
+    assert_allclose(RobustGLM(radius="coverage").fit(X, COUNTS, 100 * WEIGHTS).radius_, 1.920729, rtol=1e-6)
+
+
+def test_data_sets_of_other_sizes_compile_nothing():
+    RobustGLM().fit(X, COUNTS).predict(X)
+    with CompileCounter() as compiled:
+        for rows, columns in ((30, 2), (41, 3), (57, 1)):
+            RobustGLM().fit(X[:rows, :columns], COUNTS[:rows]).predict(X[:rows, :columns])
+    assert compiled.count == 0
+
+
+def test_pipelines_grid_search_and_grouped_folds():
+    search = GridSearchCV(make_pipeline(StandardScaler(), RobustGLM()), {"robustglm__radius": [0.0, 0.01]}).fit(X, COUNTS)
+    assert_allclose(search.score(X, COUNTS), d2_tweedie_score(COUNTS, search.predict(X), power=1))
+    groups = np.arange(60) // 12
+    assert_allclose(RobustGLM(cv=GroupKFold(5)).fit(X, COUNTS, groups=groups).coef_, RobustGLM().fit(X, COUNTS).coef_, atol=1e-7)
+
+
+def test_ways_to_see_a_fit():
+    frame = pd.DataFrame(X, columns=["age", "$a^^b$", "noise"])
+    model = RobustGLM().fit(frame, COUNTS)
+    assert f"observed {COUNTS.sum():.0f}" in model.summary() and "age" in model.summary()
+    assert set(model.cv_results_["parameter"]) == {"l2", "radius"}
+    curve = model.stress_curve(frame, COUNTS)
+    assert np.all(np.diff(curve["deviance"]) > 0)
+    assert_allclose(curve["deviance"][0], sm.families.Poisson().deviance(COUNTS, model.predict(frame)) / 60)
+    figure = Figure()
+    axes = figure.subplots(4)
+    plots.coefficient_path(model, axes[0])
+    plots.worst_case_law(model, axes[1])
+    plots.stress_curves({"default": curve}, axes[2])
+    plots.validation_surface(model.validation_surface(frame, COUNTS, shifts=[0, 0.01]), axes[3])
+    figure.savefig(io.BytesIO())
+    assert all(ax.get_xlabel() and ax.get_ylabel() and ax.has_data() for ax in axes)
+
+
+def test_the_mles_bootstrap_is_near_the_sandwich_interval():
+    found = RobustGLM(radius=0).fit(X, COUNTS, 5 * WEIGHTS).bootstrap(X, COUNTS, 5 * WEIGHTS, level=0.8, repeats=300)
+    rows = np.repeat(np.arange(60), 5 * WEIGHTS)
+    expected = sm.GLM(COUNTS[rows], sm.add_constant(X[rows]), sm.families.Poisson()).fit(cov_type="HC0")
+    # A 10% quantile of 300 draws has a standard error of a tenth of their deviation.
+    assert np.all(np.abs(found[["lower", "upper"]].to_numpy() - expected.conf_int(0.2)) < 0.4 * expected.bse[:, None])
