@@ -28,7 +28,10 @@ def coefficient_path(model: Any, ax: Axes | None = None, largest: int = 10) -> A
         raise ValueError('There is a path only if the radius was tuned. Fit with radius="cv".')
     ax, path = _axes(ax), model.coef_path_.iloc[:, np.size(model.intercept_) :]
     path = path.iloc[:, np.argsort(-path.abs().max().to_numpy())[:largest]]
-    lines = [ax.plot(path.index, path.iloc[:, j], color=_COLOURS[j % 7], linestyle=_STYLES[j // 7 % 3])[0] for j in range(path.shape[1])]
+    lines = [
+        ax.plot(path.index, path.iloc[:, j], color=_COLOURS[j % 7], linestyle=_STYLES[j // 7 % 3])[0]
+        for j in range(path.shape[1])
+    ]
     labels = [", ".join(map(str, name)) if isinstance(name, tuple) else str(name) for name in path.columns]
     _legend(ax, [*lines, ax.axvline(model.radius_, color="0.5", linewidth=1)], [*labels, "chosen radius"])
     ax.set(xlabel="radius", ylabel="coefficient")
@@ -59,8 +62,10 @@ def worst_case_law(model: Any, ax: Axes | None = None) -> Axes:
     change = np.log2(np.maximum(model.worst_weight_[used] / model.nominal_weight_[used], 1e-3))
     reach = max(np.abs(change).max(), 0.1)
     colours = np.repeat(change, nominal[0].size)
-    points = ax.scatter(nominal, worst, 18, colours, cmap="coolwarm", vmin=-reach, vmax=reach, edgecolors="0.4", linewidths=0.3)
-    ax.axline((float(nominal.min()),) * 2, slope=1, color="0.5", linewidth=1)
+    points = ax.scatter(
+        nominal, worst, 18, colours, cmap="coolwarm", vmin=-reach, vmax=reach, edgecolors="0.4", linewidths=0.3
+    )
+    ax.axline((nominal.min(), nominal.min()), slope=1, color="0.5", linewidth=1)
     ax.set(xlabel="nominal mean", ylabel="worst-case mean")
     ax.figure.colorbar(points, ax=ax, label="log2(worst-case weight / nominal weight)")
     return ax

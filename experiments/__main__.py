@@ -31,9 +31,7 @@ STUDIES = (
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments", description=__doc__)
-    parser.add_argument(
-        "studies", nargs="*", metavar="STUDY", help=f"any of {', '.join(STUDIES)}; by default all"
-    )
+    parser.add_argument("studies", nargs="*", metavar="STUDY", help=f"any of {', '.join(STUDIES)}; by default all")
     parser.add_argument("--full", action="store_true", help="up to ten times the repeats")
     parser.add_argument("--data", type=Path, help="a folder of CSV files for the logistic study")
     parser.add_argument("--results", type=Path, default=Path("results"), help="where to write")
@@ -64,9 +62,7 @@ def record(name: str, study: Study, seconds: float) -> None:
     print(f"{name}: {study.fits:,} fits, {study.failed:,} failed, {seconds:.0f} s", flush=True)
     summary = {"full": study.full, "fits": study.fits, "failed": study.failed, "seconds": round(seconds, 1)}
     draft = study.folder / f"{name}.json.part"
-    draft.write_text(
-        json.dumps(summary | {"findings": [dataclasses.asdict(f) for f in study.findings]}, indent=1)
-    )
+    draft.write_text(json.dumps(summary | {"findings": [dataclasses.asdict(f) for f in study.findings]}, indent=1))
     draft.replace(study.folder / f"{name}.json")
 
 

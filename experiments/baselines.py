@@ -20,9 +20,7 @@ class Path(NamedTuple):
 def _penalised(family: Family, nominal: dr.Nominal, l1: np.ndarray, l2: np.ndarray) -> Path:
     # Passing both penalties, though one is 0, lets all baselines share one compiled solver.
     slopes = np.arange(nominal.x.shape[-1]) > 0
-    fit = dr.sweep(
-        family, nominal, 0, 0, l1=l1[..., None] * slopes, l2=l2[..., None] * slopes, progress=False
-    )
+    fit = dr.sweep(family, nominal, 0, 0, l1=l1[..., None] * slopes, l2=l2[..., None] * slopes, progress=False)
     return Path(np.asarray(fit.w), np.asarray(fit.converged))
 
 
@@ -63,9 +61,7 @@ def two_norm_path(family: Family, nominal: dr.Nominal, weights: np.ndarray) -> P
             done = zero | (np.abs(miss) < _SECANT_TOLERANCE)
             if np.all(done | ~path.converged):
                 break
-            step = np.clip(
-                inverse - miss * (inverse - last) / (miss - last_miss), inverse / 1e3, inverse * 1e3
-            )
+            step = np.clip(inverse - miss * (inverse - last) / (miss - last_miss), inverse / 1e3, inverse * 1e3)
             last, last_miss, inverse = inverse, miss, np.where(done, inverse, step)
     intercept_only = flat.w * (np.arange(flat.w.shape[-1]) == 0)
     return Path(np.where(zero[..., None], intercept_only, path.w), done & path.converged)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import drmle_jax as dr
@@ -58,7 +59,7 @@ def _conditional(study: Study) -> Finding:
 
 @jax.jit
 def _one_ball(family: Any, mean: Any, natural: Any, rho: Any) -> tuple[Any, Any, Any]:
-    cell = dr.Nominal(*jax.device_put((np.ones((1, 1)), np.ones(1))), mean[None])
+    cell = dr.Nominal(jnp.ones((1, 1)), jnp.ones(1), mean[None])
     lower, upper = dr.theory.gap_bounds(family, mean, rho, natural)
     worst = dr.worst_case(family, cell, rho, rho, natural[None]).value
     return lower, worst - family.psi(natural) + family.inner(mean, natural), upper
@@ -86,9 +87,9 @@ def _surrogate(study: Study, family: Any, nominal: dr.Nominal, w0: np.ndarray) -
     return Finding(
         "Proposition 4.2: the variance-regularised surrogate",
         "The robust risk is at most the nominal risk plus k1 sd(loss) plus k2 max |lambda_c|.",
-        f"In the three-cell Poisson population the bound holds at {int(np.sum(bound >= exact))} of {len(RADII)} radii, but "
-        f"adds {np.min((bound - risk) / (exact - risk)):.1f} or more times the true excess, so its minimiser shrinks much "
-        "sooner than the exact fit. These values are exact.",
+        f"In the three-cell Poisson population the bound holds at {int(np.sum(bound >= exact))} of {len(RADII)} "
+        f"radii, but adds {np.min((bound - risk) / (exact - risk)):.1f} or more times the true excess, so its "
+        "minimiser shrinks much sooner than the exact fit. These values are exact.",
         [
             {
                 "rho": f"{RADII[i]:.0e}",

@@ -48,7 +48,8 @@ def _mixture(study: Study) -> Finding:
     return Finding(
         "KL-TV Figure 1: a set in two pieces",
         "Within a parametric family the confidence set need not be an interval.",
-        "The data are 0.7 N(0, 1) + 0.3 N(5, 1), and eps = 0.3. The sets come from quadrature, with no Monte Carlo error.",
+        "The data are 0.7 N(0, 1) + 0.3 N(5, 1), and eps = 0.3. The sets come from quadrature, with no Monte Carlo "
+        "error.",
         [{"r": r, "set": text} for r, text in zip((0.4, 0), sets, strict=True)],
         study.save(figure, "kltv_figure_1"),
     )
@@ -65,8 +66,10 @@ def _least_favourable(study: Study) -> Finding:
     right.legend(loc="upper center")
     return Finding(
         "KL-TV Figure 3: the least favourable pair",
-        "On the worst data the set has the radius of Huber's interval, 2 at r = 0.43 and eps = 0.1, but need not fill it.",
-        f"Confirmed, at r = {rate:.6f}, which the paper truncates. At r = 0.43 itself the radius is {kltv.worst_case_radius(0.43, EPS):.4f}.",
+        "On the worst data the set has the radius of Huber's interval, 2 at r = 0.43 and eps = 0.1, but need not "
+        "fill it.",
+        f"Confirmed, at r = {rate:.6f}, which the paper truncates. At r = 0.43 itself the radius is "
+        f"{kltv.worst_case_radius(0.43, EPS):.4f}.",
         [{"h": f"{h:.6f}", "c'": f"{np.exp(-k):.6f}", "r": f"{rate:.6f}", "set": text}],
         study.save(figure, "kltv_figure_3"),
     )
@@ -91,7 +94,8 @@ def _regimes(study: Study) -> Finding:
     ax.legend()
     return Finding(
         "KL-TV Figure 4: four regimes",
-        "As r grows, the almost-sure radius first equals the worst-case one, then is smaller, and stays finite for longer.",
+        "As r grows, the almost-sure radius first equals the worst-case one, then is smaller, and stays finite for "
+        "longer.",
         "The three boundaries, from closed forms and quadrature.",
         [
             {"eps": eps, "radii part": f"{kltv.equality_rate(eps):.5f}"}

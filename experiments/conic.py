@@ -51,9 +51,7 @@ class Programme:
             cp.multiply(gamma, self.rho) + cumulant + psi <= loss,
             cp.ExpCone(loss - alpha - beta * (self.rho + 1), beta * np.ones(len(p)), mass),
         ]
-        self.problem = cp.Problem(
-            cp.Minimize(alpha + beta * self.eps + p @ mass + penalty), constraints + limits
-        )
+        self.problem = cp.Problem(cp.Minimize(alpha + beta * self.eps + p @ mass + penalty), constraints + limits)
 
     def solve(self, eps: Any, rho: Any, tol: float = 1e-8) -> Answer:
         """Solve at these radii. The default `tol` is Clarabel's own; it leaves errors of 1e-5 in the value."""
@@ -87,9 +85,7 @@ def _exponential(natural: Any, u: Any, gamma: Any, mean: np.ndarray) -> tuple[An
 def _categorical(natural: Any, u: Any, gamma: Any, mean: np.ndarray) -> tuple[Any, Any, list]:
     cells = len(mean)
     masses = np.column_stack([mean, 1 - mean.reshape(cells, -1).sum(axis=1)])
-    logits, moves = (
-        cp.hstack([cp.reshape(v, (cells, -1), order="C"), np.zeros((cells, 1))]) for v in (natural, u)
-    )
+    logits, moves = (cp.hstack([cp.reshape(v, (cells, -1), order="C"), np.zeros((cells, 1))]) for v in (natural, u))
     bound, terms = cp.Variable(cells), cp.Variable(masses.shape)
     cones: list = [cp.ExpCone(-moves[:, k] - bound, gamma, terms[:, k]) for k in range(masses.shape[1])]
     return (

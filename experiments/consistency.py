@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
@@ -29,8 +30,7 @@ def measure(name: str, schedule: str, n: int, repeats: int) -> dict[str, Any]:
     result = {"converged": good, "errors": (np.asarray(found.w) - population.w0).reshape(repeats, -1)[good]}
     if schedule == STANDARD:
         result |= {
-            kind: np.asarray(_covers(population, found, a))[good]
-            for kind, a in (("usual", 0.0), ("corrected", 1.0))
+            kind: np.asarray(_covers(population, found, a))[good] for kind, a in (("usual", 0.0), ("corrected", 1.0))
         }
     return result
 
@@ -42,7 +42,7 @@ def _covers(population: Population, found: dr.consistency.Simulation, radius: fl
 
     def covers(w: Any, counts: Any) -> Any:
         lower, upper = dr.theory.wald_interval(
-            family, dr.Nominal(x, counts, family.mean(x @ w), counts), w, radius
+            family, dr.Nominal(jnp.asarray(x), counts, family.mean(x @ w), counts), w, radius
         )
         return ((lower <= w0) & (w0 <= upper))[1].ravel()[0]
 
@@ -80,9 +80,9 @@ def _rates(study: Study, results: dict[Any, Any], repeats: int) -> Finding:
     return Finding(
         "Theorem 4.3: consistency",
         "If rho and eps tend to 0 with eps >= p'rho, the robust estimate tends to the truth. No rate is given.",
-        f"{repeats:,} repeats at each N from 1e2 to 1e8, with the empirical nominal. The rate is the slope of log error "
-        f"against log N from N = 1e4 on. The schedule {FIXED} breaks the theorem's conditions. Failed fits are left "
-        "out of the errors; a small sample can have no finite minimiser.",
+        f"{repeats:,} repeats at each N from 1e2 to 1e8, with the empirical nominal. The rate is the slope of log "
+        f"error against log N from N = 1e4 on. The schedule {FIXED} breaks the theorem's conditions. Failed fits "
+        "are left out of the errors; a small sample can have no finite minimiser.",
         table,
         study.save(figure, "consistency_rates"),
     )
@@ -93,13 +93,9 @@ def _bias(study: Study, results: dict[Any, Any]) -> Finding:
     for (name, population), ax in zip(POPULATIONS.items(), axes, strict=True):
         bias, covariance = dr.theory.asymptotics(*population, 1.0)
         scaled = {int(n): np.sqrt(n) * results[name, STANDARD, n]["errors"] for n in SIZES}
-        labels = (
-            ["intercept", "slope"] if bias.ndim == 1 else ["intercept 1", "intercept 2", "slope 1", "slope 2"]
-        )
+        labels = ["intercept", "slope"] if bias.ndim == 1 else ["intercept 1", "intercept 2", "slope 1", "slope 2"]
         for j, (label, predicted) in enumerate(zip(labels, np.ravel(bias), strict=True)):
-            (line,) = ax.semilogx(
-                SIZES, [errors[:, j].mean() for errors in scaled.values()], MARKERS[j], label=label
-            )
+            (line,) = ax.semilogx(SIZES, [errors[:, j].mean() for errors in scaled.values()], MARKERS[j], label=label)
             ax.axhline(predicted, color=line.get_color(), linewidth=1)
             table.append(
                 {
@@ -129,9 +125,7 @@ def _coverage(study: Study, results: dict[Any, Any]) -> Finding:
     kinds = ("usual", "corrected")
     for name, ax in zip(POPULATIONS, axes, strict=True):
         for kind, marker in zip(kinds, MARKERS, strict=False):
-            ax.semilogx(
-                SIZES, [results[name, STANDARD, n][kind].mean() for n in SIZES], marker=marker, label=kind
-            )
+            ax.semilogx(SIZES, [results[name, STANDARD, n][kind].mean() for n in SIZES], marker=marker, label=kind)
         ax.axhline(0.95, color="black", linestyle="--", linewidth=1)
         ax.set(title=name, xlabel="N")
     axes[0].set_ylabel("coverage of the 95% interval")

@@ -10,7 +10,7 @@ from statsmodels.robust import mad, norms
 from tqdm.auto import tqdm
 
 from drmle_jax import kltv
-from experiments.study import MARKERS, Finding, Study, panels
+from experiments.study import COLOURS, MARKERS, Finding, Study, panels
 
 ATTACKS = ("clean", "far", "tail", "replace", "inlier")
 SETTINGS = ((200, 0.1), (1000, 0.1), (200, 0.2), (1000, 0.2))
@@ -37,9 +37,7 @@ def corrupt(attack: str, rng: np.random.Generator, runs: int, n: int, eps: float
 def intervals(data: np.ndarray, eps: float, scale: float) -> dict[str, tuple[Any, Any]]:
     """Each method's (lower, upper) for data of shape (runs, n). The first two are told the scale."""
     n = data.shape[1]
-    ours = {
-        name: kltv.location_interval(data, eps, LEVEL, scale, method=name.lower()) for name in METHODS[:3]
-    }
+    ours = {name: kltv.location_interval(data, eps, LEVEL, scale, method=name.lower()) for name in METHODS[:3]}
     radius, spread = kltv.huber_radius(n, eps, 1 - LEVEL), np.asarray(mad(data, axis=1))
     score = norms.HuberT(float(kltv.huber_threshold(radius, eps)[0]))
     centre = norms.estimate_location(data.T, spread, score, maxiter=1000, tol=1e-4)
@@ -51,13 +49,8 @@ def intervals(data: np.ndarray, eps: float, scale: float) -> dict[str, tuple[Any
 
 def measure(n: int, eps: float, attack: str) -> dict[str, tuple[float, float]]:
     """Each method's coverage, and its mean width over the runs in which it is not empty."""
-    found = intervals(
-        corrupt(attack, np.random.default_rng([n, ATTACKS.index(attack)]), RUNS, n, eps), eps, 1.0
-    )
-    return {
-        name: (np.mean((low <= 0) & (high >= 0)), np.nanmean(high - low))
-        for name, (low, high) in found.items()
-    }
+    found = intervals(corrupt(attack, np.random.default_rng([n, ATTACKS.index(attack)]), RUNS, n, eps), eps, 1.0)
+    return {name: (np.mean((low <= 0) & (high >= 0)), np.nanmean(high - low)) for name, (low, high) in found.items()}
 
 
 def run(study: Study) -> None:
@@ -80,12 +73,15 @@ def run(study: Study) -> None:
     study.findings.append(
         Finding(
             "KL-TV intervals under attack",
-            "The KL-TV set covers the truth when a fraction eps is corrupted, and is never wider than Huber's interval as n grows.",
-            f"Coverage / mean width of 95% intervals, over {RUNS:,} runs each (standard error at most 0.011). Far: each point "
-            f"goes to {FAR:g} with chance eps. Tail: the points below the eps-quantile do. Replace: the lowest n eps do. Inlier: "
-            "the points below that quantile go just past Huber's clipping point. The least coverage is "
+            "The KL-TV set covers the truth when a fraction eps is corrupted, and is never wider than Huber's "
+            "interval as n grows.",
+            f"Coverage / mean width of 95% intervals, over {RUNS:,} runs each (standard error at most 0.011). Far: "
+            f"each point goes to {FAR:g} with chance eps. Tail: the points below the eps-quantile do. Replace: the "
+            "lowest n eps do. Inlier: the points below that quantile go just past Huber's clipping point. The "
+            "least coverage is "
             + ", ".join(f"{value:.3f} ({name})" for name, value in least.items())
-            + f". At finite n the default can lose: its width is {min(ratios.values()):.2f} to {max(ratios.values()):.2f} times Huber's.",
+            + f". At finite n the default can lose: its width is {min(ratios.values()):.2f} to "
+            f"{max(ratios.values()):.2f} times Huber's.",
             [
                 {"n": n, "eps": eps, "attack": attack}
                 | {name: "{:.3f} / {:.3f}".format(*result[name]) for name in METHODS}
@@ -99,21 +95,20 @@ def run(study: Study) -> None:
 
 def _real_measurements(study: Study) -> Finding:
     iris: Any = load_iris()
+    plant: Any = stackloss.load_pandas().data
     own, other = iris.data[iris.target == 1, 2], iris.data[iris.target == 0, 2]
     samples = {
         "versicolor petals, cm": own,
         "with 5 setosa mixed in": np.append(own[5:], other[:5]),
-        "stack loss": stackloss.load_pandas().data["STACKLOSS"].to_numpy(float),
+        "stack loss": plant["STACKLOSS"].to_numpy(float),
     }
     table, (figure, axes) = [], panels(3, height=2.8)
     for (name, data), ax in zip(samples.items(), axes, strict=True):
         found = kltv.location_interval(data, 0.1)
         t = stats.t.interval(LEVEL, len(data) - 1, data.mean(), stats.sem(data))
         ax.hist(data, 14, color="0.75")
-        for k, (label, ends) in enumerate(
-            {"sign interval": (found.lower, found.upper), "t interval": t}.items()
-        ):
-            ax.plot(ends, [-0.8 * (k + 1)] * 2, marker=MARKERS[k], color=f"C{k}", label=label)
+        for k, (label, ends) in enumerate({"sign interval": (found.lower, found.upper), "t interval": t}.items()):
+            ax.plot(ends, [-0.8 * (k + 1)] * 2, marker=MARKERS[k], color=COLOURS[k], label=label)
         ax.set(xlabel=name, ylabel="count")
         table.append(
             {
@@ -127,9 +122,9 @@ def _real_measurements(study: Study) -> Finding:
     return Finding(
         "Real measurements",
         "The paper has no example on real data.",
-        f"Anderson's 50 petal lengths of Iris versicolor have mean {own.mean():.2f} cm. Replacing five by another species' drags the t "
-        "interval down, while the robust interval hardly moves. Brownlee's stack loss has a few high readings of its own. The "
-        "robust interval is for the median, and is the wider on clean data.",
+        f"Anderson's 50 petal lengths of Iris versicolor have mean {own.mean():.2f} cm. Replacing five by another "
+        "species' drags the t interval down, while the robust interval hardly moves. Brownlee's stack loss has a "
+        "few high readings of its own. The robust interval is for the median, and is the wider on clean data.",
         table,
         study.save(figure, "corruption_example"),
     )

@@ -33,7 +33,9 @@ def poisson_ridge(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     fold = np.arange(len(y)) * FOLDS // len(y)
     train: Any = 1.0 * (fold != np.arange(FOLDS + 1)[:, None])
     rows: Any = (x, train, y)
-    w = np.asarray(dr.sweep(FAMILY, dr.Nominal(*rows), 0, 0, l2=RIDGE_WEIGHTS[:, None, None] * (np.arange(x.shape[1]) > 0)).w)
+    w = np.asarray(
+        dr.sweep(FAMILY, dr.Nominal(*rows), 0, 0, l2=RIDGE_WEIGHTS[:, None, None] * (np.arange(x.shape[1]) > 0)).w
+    )
     natural = w @ x.T
     return w[np.nansum((1 - train) * (np.exp(natural) - y * natural), axis=(1, 2)).argmin(), FOLDS]
 
@@ -56,10 +58,14 @@ def small_logistic(x: np.ndarray, y: np.ndarray, n: int, repeats: int) -> np.nda
     rows = []
     for seed in range(repeats):
         train, test = train_test_split(np.arange(len(y)), train_size=n, stratify=y, random_state=seed)
-        ridge = LogisticRegressionCV(Cs=20, l1_ratios=(0,), scoring="neg_log_loss", max_iter=1000, use_legacy_attributes=False)
+        ridge = LogisticRegressionCV(Cs=20, scoring="neg_log_loss", max_iter=1000)
+        ridge.set_params(l1_ratios=(0,), use_legacy_attributes=False)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The least populated class")
-            models: Any = [model.fit(x[train], y[train]) for model in (RobustLogisticRegression(), make_pipeline(StandardScaler(), ridge))]
+            models: Any = [
+                model.fit(x[train], y[train])
+                for model in (RobustLogisticRegression(), make_pipeline(StandardScaler(), ridge))
+            ]
         rows.append([*(log_loss(y[test], model.predict_proba(x[test])) for model in models), models[0].converged_])
     return np.array(rows)
 
@@ -79,7 +85,10 @@ def hidden_minority(family: str, repeats: int) -> np.ndarray:
         data = sample(rng, 2000, 0.1)
         models = [model.fit(*data) for model in (RobustGLM(family, shift=SHIFT), RobustGLM(family, radius=0))]
         w = np.array([np.append(model.intercept_, model.coef_) for model in models])
-        scores = [dr.score(law, w, np.insert(x, 0, 1, axis=1), y) for x, y in (sample(rng, 20_000, share) for share in (0.5, 0.1))]
+        scores = [
+            dr.score(law, w, np.insert(x, 0, 1, axis=1), y)
+            for x, y in (sample(rng, 20_000, share) for share in (0.5, 0.1))
+        ]
         rows.append([*np.concatenate(scores), models[0].converged_])
     return np.array(rows)
 
@@ -98,7 +107,7 @@ def rare_counts(repeats: int) -> np.ndarray:
 
 
 def bootstrap_coverage(n: int, repeats: int) -> np.ndarray:
-    """For each repeat: the share of the true slopes that the 95% intervals cover, and whether they cover the largest."""
+    """For each repeat: the share of true slopes that the 95% intervals cover, and whether the largest is."""
     rows = []
     for repeat in range(repeats):
         rng = np.random.default_rng([9, repeat])
@@ -122,9 +131,16 @@ def _ratio(study: Study, rows: np.ndarray, column: int = 0) -> tuple[float, floa
 def run(study: Study) -> None:
     size, kept = 3 if study.full else 1, study.resumable
     data = labelled_data.read_folder(study.data) if study.data else labelled_data.installed()
-    cases = [(f"Poisson, {design}", small_poisson, (design, 40 * size)) for design in DESIGNS]
-    cases += [(f"{name}, {n} rows", small_logistic, (x, y, n, 10 * size)) for name, (x, y) in data.items() for n in (50, 200) if len(y) >= n + 50]
-    ratios = {name: _ratio(study, kept(measure)(*args)) for name, measure, args in tqdm(cases, "small samples", leave=False)}
+    cases: list[Any] = [(f"Poisson, {design}", small_poisson, (design, 40 * size)) for design in DESIGNS]
+    cases += [
+        (f"{name}, {n} rows", small_logistic, (x, y, n, 10 * size))
+        for name, (x, y) in data.items()
+        for n in (50, 200)
+        if len(y) >= n + 50
+    ]
+    ratios = {
+        name: _ratio(study, kept(measure)(*args)) for name, measure, args in tqdm(cases, "small samples", leave=False)
+    }
     figure, (ax,) = panels(height=1.2 + 0.27 * len(ratios))
     values, errors = np.transpose(list(ratios.values()))
     ax.errorbar(values, range(len(ratios)), xerr=errors, fmt="o")
@@ -136,8 +152,8 @@ def run(study: Study) -> None:
         Finding(
             "The estimators' default in small samples",
             "Not in the paper: the default should be no worse than cross-validated ridge regression.",
-            f"Mean loss over ridge's, with one standard error: the true KL at N = 50 over {40 * size} Poisson problems, and "
-            f"held-out log loss over {10 * size} splits. It loses on: {'; '.join(losses) or 'none'}.",
+            f"Mean loss over ridge's, with one standard error: the true KL at N = 50 over {40 * size} Poisson "
+            f"problems, and held-out log loss over {10 * size} splits. It loses on: {'; '.join(losses) or 'none'}.",
             [{"problem": name, "default / ridge": "{:.3f} ± {:.3f}".format(*ratio)} for name, ratio in ratios.items()],
             study.save(figure, "defaults"),
         )
@@ -147,21 +163,31 @@ def run(study: Study) -> None:
     for family in ("poisson", "bernoulli"):
         rows = kept(hidden_minority)(family, 4 * size)
         for population, column in (("half-and-half", 0), ("unshifted", 2)):
-            table.append({"measure": f"{family}, shift {SHIFT}: deviance / MLE's, {population}", "value": "{:.3f} ± {:.3f}".format(*_ratio(study, rows, column))})
+            table.append(
+                {
+                    "measure": f"{family}, shift {SHIFT}: deviance / MLE's, {population}",
+                    "value": "{:.3f} ± {:.3f}".format(*_ratio(study, rows, column)),
+                }
+            )
     rows = kept(rare_counts)(2 * size)
-    table.append({"measure": "rare counts: default's deviance / MLE's", "value": "{:.5f} ± {:.5f}".format(*_ratio(study, rows))})
+    table.append(
+        {"measure": "rare counts: default's deviance / MLE's", "value": "{:.5f} ± {:.5f}".format(*_ratio(study, rows))}
+    )
     table.append({"measure": "rare counts: largest error in the total", "value": f"{np.abs(rows[:, 2] - 1).max():.2%}"})
     for n in (50, 500):
         rows = kept(bootstrap_coverage)(n, 10 * size)
         study.count(rows[:, -1] == 1)
         for label, column in (("all slopes", 0), ("the largest slope", 1)):
-            table.append({"measure": f"95% bootstrap coverage of {label}, N = {n}", "value": with_error(rows[:, column], 2)})
+            table.append(
+                {"measure": f"95% bootstrap coverage of {label}, N = {n}", "value": with_error(rows[:, column], 2)}
+            )
     study.findings.append(
         Finding(
             "The estimators under a shift, on rare counts, and their intervals",
-            "Not in the paper: a shift should protect against a changed population, and the default should keep a weak signal.",
-            "In the shifted design a hidden tenth of 2,000 rows has one slope reversed. The rare counts are 20,000 rows with "
-            "mean 0.06. The bootstrap runs on the authors' Poisson design. Errors are one standard error.",
+            "Not in the paper: a shift should protect against a changed population, and the default should keep a "
+            "weak signal.",
+            "In the shifted design a hidden tenth of 2,000 rows has one slope reversed. The rare counts are 20,000 "
+            "rows with mean 0.06. The bootstrap runs on the authors' Poisson design. Errors are one standard error.",
             table,
         )
     )

@@ -1,5 +1,7 @@
 """A sweep over both radii on the RAND Health Insurance Experiment's counts of doctor visits."""
 
+from typing import Any
+
 import numpy as np
 import statsmodels.datasets.randhie as randhie
 from matplotlib.colors import TwoSlopeNorm
@@ -16,7 +18,7 @@ HELD_OUT = 5000
 
 def load() -> tuple[np.ndarray, np.ndarray]:
     """The 20,190 rows: covariates after an intercept column, and counts."""
-    frame = randhie.load_pandas().data
+    frame: Any = randhie.load_pandas().data
     y = frame.pop("mdvis").to_numpy(float)
     return np.column_stack([np.ones(len(y)), frame.to_numpy(float)]), y
 
@@ -69,7 +71,7 @@ def run(study: Study) -> None:
     study.findings.append(
         Finding(
             title="Doctor visits (RAND Health Insurance Experiment)",
-            claim="Not in the paper: robustness should help a small sample of real counts, and cost a large one little.",
+            claim="Not in the paper: robustness should help a small real sample, and cost a large one little.",
             measured=(
                 "Poisson regression from the empirical nominal, with the intercept-only fit as baseline. The radii "
                 f"are tuned on {HELD_OUT:,} rows and scored on {HELD_OUT:,} others, with one standard error over "

@@ -22,7 +22,7 @@ def installed() -> dict[str, Labelled]:
     """Three data sets from scikit-learn and statsmodels."""
     cancer: Any = datasets.load_breast_cancer(return_X_y=True)
     iris: Any = datasets.load_iris(return_X_y=True)
-    election = anes96.load_pandas().data
+    election: Any = anes96.load_pandas().data
     return {
         "breast cancer": (cancer[0], 1.0 * cancer[1]),
         "iris, last two species": (iris[0][50:], iris[1][50:] - 1.0),
@@ -34,9 +34,7 @@ def read_folder(folder: Path) -> dict[str, Labelled]:
     """Every CSV file of a folder, by file name."""
     if not folder.is_dir():
         raise UnusableData(f"{folder} is not a folder.")
-    files = sorted(
-        path for path in folder.iterdir() if path.suffix.lower() == ".csv" and not path.name.startswith(".")
-    )
+    files = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".csv" and not path.name.startswith("."))
     if not files:
         raise UnusableData(f"{folder} holds no .csv file.")
     return {path.name: read_file(path) for path in files}
@@ -49,29 +47,22 @@ def read_file(path: Path) -> Labelled:
             raise ValueError(
                 f"it is over {MAX_BYTES // 10**6} MB, too large for thousands of fits. Take a sample of its rows"
             )
-        return _as_labelled(
-            pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", header=None, dtype=str)
-        )
+        return _as_labelled(pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", header=None, dtype=str))
     except UnicodeError:
         raise UnusableData(f"{path}: it is not UTF-8 text. Save it as CSV UTF-8.") from None
     except (ValueError, OSError, csv.Error) as error:
         raise UnusableData(f"{path}: {str(error).strip().rstrip('.')}.") from None
 
 
-def _as_labelled(cells: pd.DataFrame) -> Labelled:
+def _as_labelled(cells: Any) -> Labelled:
     cells = (
-        cells.apply(lambda column: column.str.strip())
-        .replace("", np.nan)
-        .dropna(how="all")
-        .dropna(how="all", axis=1)
+        cells.apply(lambda column: column.str.strip()).replace("", np.nan).dropna(how="all").dropna(how="all", axis=1)
     )
     if cells.empty:
         raise ValueError("it is empty")
     names = cells.iloc[0].str.lower()
     if list(names).count("label") != 1:
-        raise ValueError(
-            f"its first row must name one column 'label', but begins {cells.iloc[0].tolist()[:5]}"
-        )
+        raise ValueError(f"its first row must name one column 'label', but begins {cells.iloc[0].tolist()[:5]}")
     if names.isna().any():
         raise ValueError("a column has no name. If it holds row numbers, delete it")
     if not 2 <= len(names) <= MAX_COLUMNS + 1:
@@ -86,15 +77,9 @@ def _as_labelled(cells: pd.DataFrame) -> Labelled:
             else f"holds {value!r}, which is not a finite number with '.' for its decimal point"
         )
         raise ValueError(f"column {cells.iat[0, column]!r} in data row {row + 1} {fault}")
-    labels = (
-        numbers[:, is_label]
-        if np.isfinite(numbers[:, is_label]).all()
-        else rows.loc[:, is_label].map(str.lower)
-    )
+    labels = numbers[:, is_label] if np.isfinite(numbers[:, is_label]).all() else rows.loc[:, is_label].map(str.lower)
     classes, y, counts = np.unique(np.ravel(labels), return_inverse=True, return_counts=True)
     if len(classes) != 2 or counts.min() < MIN_PER_CLASS:
         found = dict(zip(classes[:5].tolist(), counts[:5].tolist(), strict=True))
-        raise ValueError(
-            f"'label' must take two values, each in at least {MIN_PER_CLASS} rows, but has {found}"
-        )
+        raise ValueError(f"'label' must take two values, each in at least {MIN_PER_CLASS} rows, but has {found}")
     return numbers[:, ~is_label], y.astype(float)

@@ -19,9 +19,7 @@ SMALL_SIZES = (2, 4, 8, 16, 32, 64, 128, 256, 1024)
 def measure(name: str, nominal: str, n: int, repeats: int) -> tuple[np.ndarray, np.ndarray]:
     """N_c KL in each repeat and cell, and which fits converged."""
     key = jax.random.fold_in(jax.random.key(44), n)
-    found = dr.consistency.simulate(
-        key, *POPULATIONS[name], n, repeats, 0.0, 0.0, nominal=nominal, progress=False
-    )
+    found = dr.consistency.simulate(key, *POPULATIONS[name], n, repeats, 0.0, 0.0, nominal=nominal, progress=False)
     return np.asarray(found.counts * found.kl), np.asarray(found.converged)
 
 
@@ -42,9 +40,7 @@ def _shape(study: Study, results: dict[Any, Any], repeats: int) -> Finding:
             {"family": name, "nominal": nominal},
         )
         for n in SIZES:
-            uniform = np.where(
-                np.isfinite(z := results[name, nominal, n][0]), law.cdf(np.nan_to_num(z, posinf=0)), 1
-            )
+            uniform = np.where(np.isfinite(z := results[name, nominal, n][0]), law.cdf(np.nan_to_num(z, posinf=0)), 1)
             row[f"distance, N = {n:.0e}"] = f"{stats.kstest(uniform, 'uniform').statistic.max():.4f}"  # pyright: ignore
         z = results[name, nominal, SIZES[-1]][0]
         row["largest correlation"] = f"{np.abs(np.corrcoef(z.T) - np.eye(3)).max():.3f}"
@@ -65,10 +61,11 @@ def _shape(study: Study, results: dict[Any, Any], repeats: int) -> Finding:
     return Finding(
         "Lemma 4.4: the limit law",
         "For the empirical nominal, the N_c KL(truth||nominal) tend jointly to independent quadratic forms of normals.",
-        "The limit of 2 N_c KL is chi-squared with the dimension of T. The MLE nominal, which the lemma does not cover, "
-        "has leverage-weighted limits and dependent cells. The table gives the worst cell's Kolmogorov distance and, at "
-        f"N = 1e6, the largest correlation between cells. With {repeats:,} repeats, chance alone gives distances up to "
-        f"{1.63 / repeats**0.5:.4f} and correlations up to {2.58 / repeats**0.5:.3f} (99% points).",
+        "The limit of 2 N_c KL is chi-squared with the dimension of T. The MLE nominal, which the lemma does not "
+        "cover, has leverage-weighted limits and dependent cells. The table gives the worst cell's Kolmogorov "
+        f"distance and, at N = 1e6, the largest correlation between cells. With {repeats:,} repeats, chance alone "
+        f"gives distances up to {1.63 / repeats**0.5:.4f} and correlations up to {2.58 / repeats**0.5:.3f} (99% "
+        "points).",
         table,
         study.save(figure, "limit_law_quantiles"),
     )
@@ -81,9 +78,7 @@ def _coverage(study: Study, results: dict[Any, Any], repeats: int) -> Finding:
         middle = [results[name, "empirical", n][0][:, 1] for n in SMALL_SIZES]
         coverage = [np.mean(z[~np.isnan(z)] <= threshold) for z in middle]
         ax.semilogx(np.array(SMALL_SIZES) / 2, coverage, marker=marker, label=name)
-        shown = {
-            f"{n // 2} rows": f"{value:.3f}" for n, value in zip(SMALL_SIZES[::2], coverage[::2], strict=True)
-        }
+        shown = {f"{n // 2} rows": f"{value:.3f}" for n, value in zip(SMALL_SIZES[::2], coverage[::2], strict=True)}
         table.append(
             {"family": name}
             | shown
@@ -95,9 +90,10 @@ def _coverage(study: Study, results: dict[Any, Any], repeats: int) -> Finding:
     return Finding(
         "Lemma 4.4: coverage in small cells",
         "The limit law suggests rho_c = (a chi-squared quantile) / (2 N_c).",
-        "Those radii under-cover in small cells, chiefly because the ball around a mean on the boundary is a point. "
-        f"The figures are for the middle cell when it is not empty, with standard errors below {0.6 / repeats**0.5:.3f}. "
-        "Many samples this small have no finite MLE; those fits count as failed, but their balls are still measured.",
+        "Those radii under-cover in small cells, chiefly because the ball around a mean on the boundary is a "
+        "point. The figures are for the middle cell when it is not empty, with standard errors below "
+        f"{0.6 / repeats**0.5:.3f}. Many samples this small have no finite MLE; those fits count as failed, but "
+        "their balls are still measured.",
         table,
         study.save(figure, "limit_law_coverage"),
     )

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 import drmle_jax as dr
 from experiments import labelled_data
 from experiments.baselines import Path, mle_path, one_norm_path, two_norm_path
-from experiments.study import MARKERS, Finding, Study, panels, with_error
+from experiments.study import COLOURS, MARKERS, Finding, Study, panels, with_error
 
 FAMILY = dr.families.bernoulli()
 RADII = np.logspace(-4, 1, 10)
@@ -61,36 +61,24 @@ def measure(features: np.ndarray, y: np.ndarray) -> tuple[dict[Any, np.ndarray],
     scores = {}
     for name, (w, converged) in paths.items():
         for metric in (auc, accuracy):
-            tuning, testing = (
-                metric(np.einsum("snd,gsd->gsn", x[rows], w), y[rows]) for rows in (tune, test)
-            )
-            scores[name, metric.__name__] = testing[
-                np.where(converged, tuning, -1).argmax(axis=0), np.arange(SPLITS)
-            ]
+            tuning, testing = (metric(np.einsum("snd,gsd->gsn", x[rows], w), y[rows]) for rows in (tune, test))
+            scores[name, metric.__name__] = testing[np.where(converged, tuning, -1).argmax(axis=0), np.arange(SPLITS)]
     return scores, {name: np.asarray(path.converged) for name, path in paths.items()}
 
 
 def run(study: Study) -> None:
     data = labelled_data.read_folder(study.data) if study.data else labelled_data.installed()
-    results = {
-        name: study.resumable(measure)(*rows) for name, rows in tqdm(data.items(), "data sets", leave=False)
-    }
+    results = {name: study.resumable(measure)(*rows) for name, rows in tqdm(data.items(), "data sets", leave=False)}
     table, losses = [], []
     figure, axes = panels(2, height=1.6 + 0.45 * len(data), sharey=True)
     for place, (name, (scores, converged)) in enumerate(results.items()):
-        failed = ", ".join(
-            f"{method} {count}" for method in METHODS if (count := study.count(converged[method]))
-        )
+        failed = ", ".join(f"{method} {count}" for method in METHODS if (count := study.count(converged[method])))
         for metric, label, ax in zip(("auc", "accuracy"), ("AUC", "% correct"), axes, strict=True):
             row = {method: with_error(100 * scores[method, metric], 2) for method in METHODS}
-            table.append(
-                {"data": name, "score": label, **row, "failed": (failed or 0) if metric == "auc" else ""}
-            )
-            gains = {
-                method: 100 * (scores["robust", metric] - scores[method, metric]) for method in METHODS[1:]
-            }
+            table.append({"data": name, "score": label, **row, "failed": (failed or 0) if metric == "auc" else ""})
+            gains = {method: 100 * (scores["robust", metric] - scores[method, metric]) for method in METHODS[1:]}
             for k, (method, gain) in enumerate(gains.items()):
-                style = {"marker": MARKERS[k], "color": f"C{k}", "label": None if place else method}
+                style = {"marker": MARKERS[k], "color": COLOURS[k], "label": None if place else method}
                 ax.errorbar(gain.mean(), place + 0.22 * (k - 1), xerr=gain.std() / SPLITS**0.5, **style)
             if better := [method for method, gain in gains.items() if gain.mean() < 0 and metric == "auc"]:
                 losses.append(f"{' and '.join(better)} on {name}")
@@ -104,9 +92,9 @@ def run(study: Study) -> None:
         Finding(
             "Logistic regression",
             "The robust fit classifies as well as or better than the MLE and its penalised forms.",
-            f"The authors' protocol, on {SPLITS} stratified splits: half to train, a quarter to tune, a quarter to test. "
-            "Scores are percentages, with one standard error over splits that share their rows. A failed MLE means "
-            "separated classes, and its last iterate is scored. By AUC the robust fit "
+            f"The authors' protocol, on {SPLITS} stratified splits: half to train, a quarter to tune, a quarter to "
+            "test. Scores are percentages, with one standard error over splits that share their rows. A failed MLE "
+            "means separated classes, and its last iterate is scored. By AUC the robust fit "
             + (f"loses to {'; '.join(losses)}." if losses else "loses to no baseline."),
             table,
             study.save(figure, "logistic"),

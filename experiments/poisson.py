@@ -33,17 +33,13 @@ def run(study: Study) -> None:
             "2-norm": two_norm_path(FAMILY, nominal, RADII),
         }
         failed = sum(study.count(fit.converged) for fit in fits.values())
-        scores = {
-            name: np.where(fit.converged, truth.divergence(fit.w), np.nan) for name, fit in fits.items()
-        }
+        scores = {name: np.where(fit.converged, truth.divergence(fit.w), np.nan) for name, fit in fits.items()}
         best = {name: np.nanmin(score.reshape(-1, REPEATS), axis=0) for name, score in scores.items()}
         gains = {
-            f"% better than {name}": with_error(100 * (1 - best["robust"] / best[name]), 1, 1.96)
-            for name in BASELINES
+            f"% better than {name}": with_error(100 * (1 - best["robust"] / best[name]), 1, 1.96) for name in BASELINES
         }
         tails = {
-            f"CVaR {name}": round(float(np.sort(score)[-REPEATS // 20 :].mean()), 4)
-            for name, score in best.items()
+            f"CVaR {name}": round(float(np.sort(score)[-REPEATS // 20 :].mean()), 4) for name, score in best.items()
         }
         table.append({"N": n, **gains, **tails, "failed": failed})
 

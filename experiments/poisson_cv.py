@@ -19,8 +19,7 @@ BASELINES = ("MLE", "1-norm", "2-norm")
 def _nominals(x: Any, y: Any, weights: Any) -> tuple[dr.Nominal, dr.Nominal]:
     def both(x: Any, y: Any, weights: Any) -> tuple[dr.Nominal, dr.Nominal]:
         return tuple(
-            build(FAMILY, x, y, weights=weights, cells=CELLS)
-            for build in (dr.empirical_nominal, dr.mle_nominal)
+            build(FAMILY, x, y, weights=weights, cells=CELLS) for build in (dr.empirical_nominal, dr.mle_nominal)
         )  # pyright: ignore
 
     return jax.vmap(both)(x, y, weights)
@@ -59,9 +58,7 @@ def measure(intercept: float, n: int, batch: int) -> tuple[dict[Any, np.ndarray]
             for v in (truth.divergence(w), _held_out(w, x, y, test))
         )
         # A fold with no fit at all says nothing; a grid point that failed where others did not is ruled out.
-        loss = np.where(np.isnan(held).all(axis=0), 0, np.nan_to_num(held, nan=np.inf))[..., :FOLDS].sum(
-            axis=-1
-        )
+        loss = np.where(np.isnan(held).all(axis=0), 0, np.nan_to_num(held, nan=np.inf))[..., :FOLDS].sum(axis=-1)
         scores[name, "cross-validation"] = true[loss.argmin(axis=0), np.arange(BATCH), FOLDS]
         scores[name, "true score"] = np.fmin.reduce(true[..., FOLDS], axis=0)
     return scores, np.concatenate([np.ravel(path.converged) for path in paths.values()])
@@ -69,9 +66,7 @@ def measure(intercept: float, n: int, batch: int) -> tuple[dict[Any, np.ndarray]
 
 def run(study: Study) -> None:
     repeats = 100 if study.full else 20
-    runs = [
-        (intercept, n, batch) for intercept in INTERCEPTS for n in SIZES for batch in range(repeats // BATCH)
-    ]
+    runs = [(intercept, n, batch) for intercept in INTERCEPTS for n in SIZES for batch in range(repeats // BATCH)]
     results = {at: study.resumable(measure)(*at) for at in tqdm(runs, "cross-validation", leave=False)}
     table, losses, (figure, axes) = [], [], panels(3, height=3.6, sharey=True)
     for intercept, ax in zip(INTERCEPTS, axes, strict=True):
@@ -90,11 +85,7 @@ def run(study: Study) -> None:
                     "repeats": int(whole.sum()),
                 }
                 for name in BASELINES:
-                    gain = (
-                        100
-                        * (scores[name, tuning] - scores["robust", tuning])[whole]
-                        / means[-1][name, tuning]
-                    )
+                    gain = 100 * (scores[name, tuning] - scores["robust", tuning])[whole] / means[-1][name, tuning]
                     row[f"% better than {name}"] = with_error(gain, 0, 1.96)
                     if gain.mean() < 0 and tuning == "cross-validation":
                         losses.append(f"{name} (intercept {intercept}, N = {n})")
@@ -109,13 +100,13 @@ def run(study: Study) -> None:
     study.findings.append(
         Finding(
             "Poisson regression, tuned honestly",
-            "The robust fit beats the MLE and its penalised forms. The authors tune by the true score, with a true intercept of 0.",
-            f"The fall in mean score against each baseline, with 95% intervals, under their tuning and under {FOLDS}-fold "
-            "cross-validation. The paper's fit shrinks lambda towards 0, which an intercept of 0 flatters. A sample with no "
-            "MLE has no robust fit either: its fits count as failed, and the repeat is left out. Cross-validated, the robust fit "
-            + (
-                f"loses on average to: {'; '.join(losses)}." if losses else "loses to no baseline on average."
-            ),
+            "The robust fit beats the MLE and its penalised forms. The authors tune by the true score, with a true "
+            "intercept of 0.",
+            "The fall in mean score against each baseline, with 95% intervals, under their tuning and under "
+            f"{FOLDS}-fold cross-validation. The paper's fit shrinks lambda towards 0, which an intercept of 0 "
+            "flatters. A sample with no MLE has no robust fit either: its fits count as failed, and the repeat is "
+            "left out. Cross-validated, the robust fit "
+            + (f"loses on average to: {'; '.join(losses)}." if losses else "loses to no baseline on average."),
             table,
             study.save(figure, "poisson_cv"),
         )

@@ -20,7 +20,7 @@ class Truth(NamedTuple):
     p: np.ndarray
     w: np.ndarray
 
-    def divergence(self, w: Array) -> Array:
+    def divergence(self, w: Array | np.ndarray) -> Array:
         """The expected KL divergence from the true conditional law to the fitted one, for w (..., d)."""
         return _divergence(self, w)
 
@@ -35,9 +35,7 @@ def _divergence(truth: Truth, w: Array) -> Array:
     return FAMILY.kl(truth.x @ truth.w, w @ truth.x.T) @ truth.p
 
 
-def draw_truth(
-    rng: np.random.Generator, intercept: float = 0, norm: float = 1, correlation: float = 0
-) -> Truth:
+def draw_truth(rng: np.random.Generator, intercept: float = 0, norm: float = 1, correlation: float = 0) -> Truth:
     """100 normal cells in 10 dimensions, with slopes of the given 1-norm."""
     x = rng.normal(size=(CELLS, DIMENSION)) * np.sqrt(1 - correlation)
     x += rng.normal(size=(CELLS, 1)) * np.sqrt(correlation)

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 _STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; color: #1a1a1a; background: #fff }
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 h2 { margin-top: 2.5rem; border-top: 1px solid #ccc; padding-top: 1rem }
 img { max-width: 100% }
 .table { overflow-x: auto }
@@ -39,17 +39,14 @@ def write_report(folder: Path, names: Iterable[str]) -> Path:
     parts = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f"<title>drmle_jax: claims and measurements</title><style>{_STYLE}</style>",
-        "<h1>Claims and measurements</h1><p>The claims are those of <i>Distributionally Robust Parametric Maximum Likelihood "
-        "Estimation</i> (Nguyen, Zhang, Blanchet and Georghiou) and <i>From Distributional Robustness to Robust Statistics</i> "
-        "(Chan, Van Parys and Bennouna). The first paper's experiments follow its authors' protocol; we have not compared "
-        "with its printed tables.</p>",
+        "<h1>Claims and measurements</h1><p>The claims are those of <i>Distributionally Robust Parametric Maximum "
+        "Likelihood Estimation</i> (Nguyen, Zhang, Blanchet and Georghiou) and <i>From Distributional Robustness "
+        "to Robust Statistics</i> (Chan, Van Parys and Bennouna). The first paper's experiments follow its "
+        "authors' protocol; we have not compared with its printed tables.</p>",
         _table(summary),
         f"<p>Not run yet: {escape(', '.join(missing))}.</p>" if missing else "",
         "<ol>",
-        *(
-            f'<li><a href="#finding-{i}">{escape(finding["title"])}</a></li>'
-            for i, finding in enumerate(findings)
-        ),
+        *(f'<li><a href="#finding-{i}">{escape(finding["title"])}</a></li>' for i, finding in enumerate(findings)),
         "</ol>",
         *(_section(folder, i, finding) for i, finding in enumerate(findings)),
         "</html>",

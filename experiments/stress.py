@@ -72,13 +72,14 @@ def check(name: str, problems: Problems, rng: np.random.Generator) -> dict[str, 
     rivals = [risk(plain_x, plain.w), risk(plain_x, plain.w + 30 * escapes)]
     for size in np.logspace(-1, -6, NEIGHBOURS // 2):
         rivals += [
-            risk(x, w * (1 + size * rng.normal(size=w.shape)))
-            for x, w in ((nominal.x, fit.w), (plain_x, plain.w))
+            risk(x, w * (1 + size * rng.normal(size=w.shape))) for x, w in ((nominal.x, fit.w), (plain_x, plain.w))
         ]
     if name in CONIC:
         conic = np.full(fit.w.shape, np.nan)
         for i in np.flatnonzero(finite)[:CONIC_CASES]:
-            one = dr.Nominal(plain_x[i][used[i]], nominal.p[i][used[i]], nominal.mean[i][used[i]])
+            one = dr.Nominal._make(
+                [*(field[i][used[i]] for field in (plain_x, nominal.p, nominal.mean)), None, None, None]
+            )
             eps = shift[i] - np.log(one.p @ np.exp(-rho[i][used[i]]))
             conic[i] = Programme(name, one).solve(eps, rho[i][used[i]]).w
         rivals.append(risk(plain_x, conic))
@@ -106,14 +107,9 @@ def main() -> None:
     args = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     rng = np.random.default_rng(args.seed)
-    table = pd.DataFrame(
-        [check(name, draw(name, args.count, args.seed), rng) for name in tqdm(FAMILIES, leave=False)]
-    )
+    table = pd.DataFrame([check(name, draw(name, args.count, args.seed), rng) for name in tqdm(FAMILIES, leave=False)])
     print(table.to_string(index=False))
-    if (
-        table["converged but wrong"].any()
-        or (table["of those, failed"] > 1e-3 * table["finite optimum"]).any()
-    ):
+    if np.any(table["converged but wrong"]) or np.any(table["of those, failed"] > 1e-3 * table["finite optimum"]):
         sys.exit("Some fit was wrong, or more than 0.1% of a family's fits failed.")
 
 

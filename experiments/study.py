@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import joblib
 import matplotlib as mpl
 import numpy as np
+from cycler import cycler
 from matplotlib.figure import Figure
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -58,7 +59,7 @@ class Study:
 def panels(columns: int = 1, rows: int = 1, height: float = 3.3, **shared: Any) -> tuple[Figure, list[Any]]:
     """A figure whose text stays readable at the width of a README, and its axes."""
     style = {
-        "axes.prop_cycle": mpl.cycler(color=COLOURS),
+        "axes.prop_cycle": cycler(color=COLOURS),
         "axes.spines.top": False,
         "axes.spines.right": False,
     }

@@ -33,9 +33,7 @@ def _normal_psi(theta):
 OWN = {
     "poisson": dr.families.from_log_partition(jnp.exp),
     "exponential": dr.families.from_log_partition(lambda theta: -jnp.log(-theta), domain=(-np.inf, 0)),
-    "gaussian_mean_variance": dr.families.from_log_partition(
-        _normal_psi, dim=2, domain=(-np.inf, (np.inf, 0))
-    ),
+    "gaussian_mean_variance": dr.families.from_log_partition(_normal_psi, dim=2, domain=(-np.inf, (np.inf, 0))),
 }
 
 
@@ -46,9 +44,7 @@ def reference(name):
 def reference_problem(case):
     args = case["args"]
     make = getattr(dr.families, case["family"])
-    fields = {
-        k: np.array(case[k]) for k in ("x", "p", "mean", "offset", "baseline") if case.get(k) is not None
-    }
+    fields = {k: np.array(case[k]) for k in ("x", "p", "mean", "offset", "baseline") if case.get(k) is not None}
     return (
         make(**args) if isinstance(args, dict) else make(*args),
         dr.Nominal(**fields),
@@ -77,9 +73,7 @@ def random_problem(family, seed):
 def random_rows(seed, n=60, distinct=CELLS):
     """Poisson rows that fall into at most `distinct` cells."""
     rng = np.random.default_rng(seed)
-    x = np.column_stack([np.ones(distinct), rng.normal(size=(distinct, COLUMNS - 1))])[
-        rng.integers(distinct, size=n)
-    ]
+    x = np.column_stack([np.ones(distinct), rng.normal(size=(distinct, COLUMNS - 1))])[rng.integers(distinct, size=n)]
     return x, rng.poisson(np.exp(x @ [0.5, 0.4, -0.3])).astype(float)
 
 

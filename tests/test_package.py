@@ -13,7 +13,21 @@ import drmle_jax as dr
 from tests.cases import POISSON, random_problem
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["numerics", "status", "families", "nominal", "ambiguity", "solver", "fitting", "batching", "theory", "consistency", "kltv", "estimators", "plots"]
+LAYERS = [
+    "numerics",
+    "status",
+    "families",
+    "nominal",
+    "ambiguity",
+    "solver",
+    "fitting",
+    "batching",
+    "theory",
+    "consistency",
+    "kltv",
+    "estimators",
+    "plots",
+]
 
 
 def test_import_is_quiet_and_light():
@@ -25,9 +39,7 @@ assert {name: jax.config.values[name] for name in before} == before
 assert not {"sklearn", "pandas", "matplotlib"} & set(sys.modules)
 assert not jax._src.xla_bridge.backends_are_initialized()
 """
-    done = subprocess.run(
-        [sys.executable, "-W", "error", "-c", script], capture_output=True, text=True, cwd=ROOT
-    )
+    done = subprocess.run([sys.executable, "-W", "error", "-c", script], capture_output=True, text=True, cwd=ROOT)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
@@ -45,8 +57,6 @@ def test_each_layer_imports_only_from_those_above_it():
 
 
 def test_no_matrix_product_may_be_rounded_to_tf32():
-    program = (
-        jax.jit(dr.solve).lower(POISSON, *jax.tree.map(np.float32, random_problem(POISSON, 0))).as_text()
-    )
+    program = jax.jit(dr.solve).lower(POISSON, *jax.tree.map(np.float32, random_problem(POISSON, 0))).as_text()
     products = re.findall(r".*dot_general.*", program)
     assert products and all("HIGHEST" in product for product in products)

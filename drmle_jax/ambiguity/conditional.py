@@ -102,9 +102,7 @@ def conditional_ball(family: Family, mean: Array, rho: Array) -> Ball:
     natural, interior = family.natural_inside(mean)
     if not isinstance(family, ScalarFamily):
         return SmoothBall(mean, rho, natural, interior)
-    lower, upper = (
-        _interval_end(family, mean, natural, jnp.where(interior, rho, 0), side) for side in (0, 1)
-    )
+    lower, upper = (_interval_end(family, mean, natural, jnp.where(interior, rho, 0), side) for side in (0, 1))
     return IntervalBall(mean, rho, lower, upper)
 
 

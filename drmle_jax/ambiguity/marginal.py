@@ -73,9 +73,7 @@ def as_single_radii(
     """The radii of one problem."""
     radius, rho = as_radius(eps, shift, nominal.p.dtype), as_rho(rho, len(nominal.p), nominal.p.dtype)
     if rho.ndim > 1 or jax.tree.leaves(radius)[0].ndim > 0:
-        raise ValueError(
-            "eps or shift must be a number, and rho a number or one per cell. Use dr.sweep for a grid."
-        )
+        raise ValueError("eps or shift must be a number, and rho a number or one per cell. Use dr.sweep for a grid.")
     return radius, jnp.broadcast_to(rho, nominal.p.shape)
 
 

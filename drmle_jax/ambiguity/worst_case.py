@@ -77,9 +77,7 @@ def zero_radius_slopes(
     fixed = jax.lax.stop_gradient((ball, family, cells.displacement(natural), loss))
     moves = fixed[0].cumulant(fixed[1], -fixed[2]) != 0
     varies = jnp.any(used & (fixed[3] != fixed[3][jnp.argmax(used)]))
-    return jnp.sum(vertical(ball.rho, used & moves & (ball.rho == 0))) + vertical(
-        given, varies & (given == 0)
-    )
+    return jnp.sum(vertical(ball.rho, used & moves & (ball.rho == 0))) + vertical(given, varies & (given == 0))
 
 
 def worst_case(
@@ -122,8 +120,7 @@ def _worst_case(family: Family, nominal: Nominal, radius: Radius, rho: Array, na
     value = found.value + zero_radius_slopes(family, cells, balls, radius, natural, found.loss)
     found = nan_unless(status == Status.CONVERGED, found._replace(value=value, status=status))
     return found._replace(
-        value=found.value
-        + undefined_slope(status != Status.CONVERGED, inputs, jax.tree.map(jnp.ndim, inputs))
+        value=found.value + undefined_slope(status != Status.CONVERGED, inputs, jax.tree.map(jnp.ndim, inputs))
     )
 
 

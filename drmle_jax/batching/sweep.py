@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -101,7 +102,7 @@ def sweep(
     return spoil_failures(fit, (family, nominal, radius, rho, penalty), cores)
 
 
-def default_chunk_size(family: Family, x: Array) -> int:
+def default_chunk_size(family: Family, x: Any) -> int:
     """As many lanes as keep a tile's working arrays in the processor's cache."""
     (cells, columns), dim = x.shape[-2:], math.prod(family.shape_of_statistic)
     return max(1, _NUMBERS_PER_TILE // (cells * dim + (columns * dim) ** 2 // 8))
@@ -116,7 +117,7 @@ def _gather_nominals(grid: Grid, family: Family, nominal: Nominal, rows: Array) 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _designs(family: Family, nominals: Nominal, init: Array | None, penalised: bool) -> Design:
-    designs = jax.vmap(lambda nominal: prepare(family, nominal, init, penalised))(nominals)
+    designs = _over_rows(lambda nominal: prepare(family, nominal, init, penalised), nominals)
     return jax.tree.map(lambda leaf: leaf[:, None], designs)
 
 
@@ -128,7 +129,7 @@ def _gather_rhos(grid: Grid, cells: Cells, rho: Array, rows: Array, columns: Arr
 
 @jax.jit
 def _balls(family: Family, cells: Cells, rho: Array) -> Balls:
-    return jax.vmap(jax.vmap(functools.partial(find_balls, family), in_axes=(None, 0)))(cells, rho)
+    return _over_rows(jax.vmap(functools.partial(find_balls, family), in_axes=(None, 0)), cells, rho)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -158,4 +159,11 @@ def _solve_tile(
     def one(design: Design, balls: Balls, radius: Radius, penalty: Penalty | None) -> Fit:
         return differentiable_fit(Lane(family, design, balls, radius, penalty), limits)
 
-    return jax.vmap(jax.vmap(one, in_axes=(None, 0, 0, 0)))(designs, balls, radius, penalty)
+    return _over_rows(jax.vmap(one, in_axes=(None, 0, 0, 0)), designs, balls, radius, penalty)
+
+
+def _over_rows(fn: Callable[..., Any], *args: Any) -> Any:
+    """`vmap` over a tile's data sets. Most tiles hold one, and leaving its axis out compiles faster."""
+    if len(jax.tree.leaves(args)[0]) > 1:
+        return jax.vmap(fn)(*args)
+    return jax.tree.map(lambda leaf: leaf[None], fn(*jax.tree.map(lambda leaf: leaf[0], args)))

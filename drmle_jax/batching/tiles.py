@@ -43,9 +43,7 @@ def fill(
     being short. Memory is that of the results and a few tiles. Outside a trace, tiles run on several
     threads, because XLA keeps a small program on one core, and `label` turns on a progress bar.
     """
-    starts = [
-        np.minimum(np.arange(0, size, step), size - step) for size, step in zip(shape, tile, strict=True)
-    ]
+    starts = [np.minimum(np.arange(0, size, step), size - step) for size, step in zip(shape, tile, strict=True)]
     corners = np.array(list(itertools.product(*starts)), np.int32)
 
     def compute_at(corner: Any) -> Any:
@@ -60,9 +58,7 @@ def fill(
 
     table = _empty(first, shape)
     parts = itertools.chain([first], _in_threads(compute_at, corners[1:]))
-    with tqdm(
-        total=math.prod(shape), desc=label, delay=_SECONDS_BEFORE_BAR, disable=not label, leave=False
-    ) as bar:
+    with tqdm(total=math.prod(shape), desc=label, delay=_SECONDS_BEFORE_BAR, disable=not label, leave=False) as bar:
         for corner, part in zip(corners, parts, strict=True):
             table = _put_in_place(table, part, corner)
             bar.update(min(math.prod(tile), bar.total - bar.n))
@@ -89,9 +85,7 @@ def _in_threads(fn: Callable[[Any], Any], items: np.ndarray) -> Iterator[Any]:
 
 
 def _empty(part: Any, shape: tuple[int, int]) -> Any:
-    return _zeros(
-        jax.tree.structure(part), tuple((shape + a.shape[2:], a.dtype) for a in jax.tree.leaves(part))
-    )
+    return _zeros(jax.tree.structure(part), tuple((shape + a.shape[2:], a.dtype) for a in jax.tree.leaves(part)))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -109,7 +109,11 @@ def simulate(
         return _summarise(family, sample, natural, found.w, first_fault(status, found.status))
 
     table = fill(
-        repeat, (key, family, truth, natural, n), (repeats, 1), tile_shape((repeats, 1), lanes), "repeats" if progress else None
+        repeat,
+        (key, family, truth, natural, n),
+        (repeats, 1),
+        tile_shape((repeats, 1), lanes),
+        "repeats" if progress else None,
     )
     return jax.tree.map(lambda leaf: leaf[:, 0], table)
 
@@ -162,7 +166,5 @@ def _summarise(family: Family, sample: Nominal, natural: Array, w: Array, status
     kl = jnp.where(interior, family.kl(natural[None], centre), jnp.inf)
     kl = jnp.where((sample.p > 0) & family.contains(sample.mean), kl, jnp.nan)
     converged = status == Status.CONVERGED
-    result = Simulation(
-        jnp.where(expand(converged, w), w, jnp.nan), kl, jnp.asarray(sample.count), converged, status
-    )
+    result = Simulation(jnp.where(expand(converged, w), w, jnp.nan), kl, jnp.asarray(sample.count), converged, status)
     return jax.tree.map(lambda leaf: leaf[:, None], result)

@@ -90,7 +90,10 @@ class RobustEstimator(BaseEstimator, abc.ABC):
         tuned, nominal = self.radius == "cv", self.nominal
         radius = stats.chi2.ppf(self.coverage, data.statistic[0].size) / 2 if self.radius == "coverage" else self.radius
         if nominal in ("mle", "ridge") and self.shift > 0:
-            raise ValueError(f'A shift cannot protect a fit whose nominal is "{nominal}": that nominal fits the model perfectly. Use nominal="auto".')
+            raise ValueError(
+                f'A shift cannot protect a fit whose nominal is "{nominal}": that nominal fits the model '
+                'perfectly. Use nominal="auto".'
+            )
         if nominal == "auto":
             nominal = "empirical" if self.shift > 0 or self.radius in (0, "coverage") else "ridge" if tuned else "mle"
         cross_validated = nominal == "ridge" or (nominal == "empirical" and tuned and self.nominal == "auto")
@@ -112,9 +115,13 @@ class RobustEstimator(BaseEstimator, abc.ABC):
             origin = float(np.average(centred, weights=weights)) * (self.fit_intercept and plan.baseline)
         if plan.estimate_dispersion:
             response = response.with_estimate(centred, np.average(centred, weights=weights), weights, 0)
-        engine = Engine(tabulate(x, statistic - origin, weights, offset, self.fit_intercept, not self.l1), response, None)
+        engine = Engine(
+            tabulate(x, statistic - origin, weights, offset, self.fit_intercept, not self.l1), response, None
+        )
         if not 0 < engine.information < np.inf:
-            raise ValueError(f"Every y is {data.y[data.kept][0]}, at the edge of the family's range, so no finite model fits best.")
+            raise ValueError(
+                f"Every y is {data.y[data.kept][0]}, at the edge of the family's range, so no finite model fits best."
+            )
         return dataclasses.replace(engine, l1=self.l1 / engine.information**0.5 if self.l1 else None), origin
 
     def _folds(self, data: Data, plan: Plan, groups: Any) -> Folds:
@@ -125,12 +132,16 @@ class RobustEstimator(BaseEstimator, abc.ABC):
         if isinstance(cv, Integral):
             most = np.unique(data.y[rows], return_counts=True)[1].max() if is_classifier(self) else len(rows)
             if most < 2:
-                raise ValueError("Cross-validation needs more than 1 sample (of some class, for a classifier). Pass a number as radius.")
+                raise ValueError(
+                    "Cross-validation needs more than 1 sample (of some class, for a classifier). Pass a number as "
+                    "radius."
+                )
             cv = min(int(cv), int(most))
         else:
             # The user's own splits refer to all rows, those of weight 0 too.
             rows = np.arange(len(data.y))
-        splits = check_cv(cv, data.y[rows], classifier=is_classifier(self)).split(rows, data.y[rows], None if groups is None else np.asarray(groups)[rows])
+        splitter: Any = check_cv(cv, data.y[rows], classifier=is_classifier(self))
+        splits = splitter.split(rows, data.y[rows], None if groups is None else np.asarray(groups)[rows])
         masks = np.array([[np.bincount(rows[part], minlength=len(data.y)) for part in split] for split in splits])
         if not len(masks):
             raise ValueError("cv gave no splits. If it is a generator that was used up, pass a list.")
@@ -148,7 +159,11 @@ class RobustEstimator(BaseEstimator, abc.ABC):
         shown = self._present(self._weights)
         self.intercept_, self.coef_ = shown[0], shown[1:].T
         self.radius_, self.l2_, self.dispersion_ = outcome.plan.radius, outcome.plan.l2, engine.response.dispersion
-        self.converged_, self.n_iter_, self.collapse_radius_ = outcome.converged, int(fit.iterations), outcome.collapse_radius
+        self.converged_, self.n_iter_, self.collapse_radius_ = (
+            outcome.converged,
+            int(fit.iterations),
+            outcome.collapse_radius,
+        )
         self.cv_results_, self.coef_path_ = outcome.results, None
         if outcome.path is not None and outcome.results is not None:
             radii = pd.Index(outcome.results["value"][-len(FRACTIONS) :], name="radius")
@@ -163,9 +178,14 @@ class RobustEstimator(BaseEstimator, abc.ABC):
         share = table.weights / np.bincount(table.cell, table.weights)[table.cell]
         self.nominal_weight_ = per_row(table.weights / table.weights.sum(), 0.0)
         self.worst_weight_ = per_row(fit.q[table.cell] * share, 0.0)
-        self.nominal_mean_, self.worst_mean_ = (per_row(self._show_mean(mean[table.cell] + self._origin), np.nan) for mean in (outcome.nominal_mean, fit.mean))
+        self.nominal_mean_, self.worst_mean_ = (
+            per_row(self._show_mean(mean[table.cell] + self._origin), np.nan)
+            for mean in (outcome.nominal_mean, fit.mean)
+        )
         fitted = engine.response.mean(engine.eta(fit.w[None])[0])[table.cell]
-        self.observed_total_, self.predicted_total_ = (table.weights @ self._show_mean(v + self._origin) for v in (table.statistic, fitted))
+        self.observed_total_, self.predicted_total_ = (
+            table.weights @ self._show_mean(v + self._origin) for v in (table.statistic, fitted)
+        )
 
     def _show_mean(self, mean: np.ndarray) -> np.ndarray:
         """Means of T, with the last class's share added for three or more classes."""
@@ -173,12 +193,18 @@ class RobustEstimator(BaseEstimator, abc.ABC):
 
     def _labels(self) -> pd.Index:
         names = ["intercept", *getattr(self, "feature_names_in_", (f"x{j}" for j in range(len(self._weights) - 1)))]
-        return pd.Index(names) if self._weights.ndim == 1 else pd.MultiIndex.from_product([names, vars(self)["classes_"]])
+        return (
+            pd.Index(names) if self._weights.ndim == 1 else pd.MultiIndex.from_product([names, vars(self)["classes_"]])
+        )
 
     def _offset(self, offset: Any, rows: int, classes: int = 2) -> np.ndarray:
         """The offset as the family sees it. -inf, the log of no exposure, passes."""
         shape = (rows,) if classes == 2 else (rows, classes)
-        offset = np.zeros(shape) if offset is None else check_array(offset, ensure_2d=False, dtype=np.float64, ensure_all_finite=False, input_name="offset")  # pyright: ignore
+        offset = (
+            np.zeros(shape)
+            if offset is None
+            else check_array(offset, ensure_2d=False, dtype="float64", ensure_all_finite=False, input_name="offset")
+        )
         if offset.shape != shape:
             raise ValueError(f"offset must have shape {shape}, but has shape {offset.shape}.")
         if not np.all(offset < np.inf):
@@ -203,21 +229,35 @@ class RobustEstimator(BaseEstimator, abc.ABC):
         plan, response = self._settled, self._response
         nominal = "empirical" if not plan.fitted_nominal else "penalised fit" if plan.l2 or self.l1 else "MLE"
         coefficients = pd.Series(self._present(self._weights).ravel(), self._labels())
-        observed, predicted = (np.array2string(np.asarray(total), precision=2, suppress_small=True) for total in (self.observed_total_, self.predicted_total_))
+        observed, predicted = (
+            np.array2string(np.asarray(total), precision=2, suppress_small=True)
+            for total in (self.observed_total_, self.predicted_total_)
+        )
         name = response.name if isinstance(response.name, str) else type(response.name).__name__
         return "\n".join(
             [
                 f"{type(self).__name__}: {name} family, {response.link} link, dispersion {self.dispersion_:.4g}",
-                f"radius {self.radius_:.4g}, shift {plan.shift:g}, l1 {self.l1:g}, l2 {self.l2_:.4g}, nominal: {nominal}",
+                f"radius {self.radius_:.4g}, shift {plan.shift:g}, l1 {self.l1:g}, l2 {self.l2_:.4g}, nominal: "
+                f"{nominal}",
                 f"converged in {self.n_iter_} steps" if self.converged_ else "DID NOT CONVERGE",
                 f"total of y: observed {observed}, predicted {predicted}",
                 "",
-                (coefficients if self._weights.ndim == 1 else coefficients.unstack(sort=False)).to_string(float_format="{:.5g}".format),
+                (coefficients if self._weights.ndim == 1 else coefficients.unstack(sort=False)).to_string(
+                    float_format=lambda value: f"{value:.5g}"
+                ),
             ]
         )
 
     def bootstrap(
-        self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None, *, level: float = 0.95, repeats: int = 400, random_state: Any = 0
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        offset: Any = None,
+        *,
+        level: float = 0.95,
+        repeats: int = 400,
+        random_state: Any = 0,
     ) -> pd.DataFrame:
         """Percentile intervals for the coefficients, from one batch of refits to resamples of the training data.
 
@@ -225,7 +265,9 @@ class RobustEstimator(BaseEstimator, abc.ABC):
         intervals show its variability, and cover a large true coefficient less often than `level`.
         """
         if not (0 < level < 1 and repeats >= 2):
-            raise ValueError(f"level must be between 0 and 1 and repeats at least 2, but they are {level} and {repeats}.")
+            raise ValueError(
+                f"level must be between 0 and 1 and repeats at least 2, but they are {level} and {repeats}."
+            )
         check_is_fitted(self)
         with jax.enable_x64(True):
             engine, _ = self._engine(self._validate(X, y, sample_weight, offset, reset=False), self._settled)
@@ -242,10 +284,17 @@ class RobustEstimator(BaseEstimator, abc.ABC):
         if not draws:
             raise ValueError("No resample could be fitted.")
         lower, upper = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], axis=0)
-        columns = {"estimate": self._present(self._weights).ravel(), "lower": lower, "upper": upper, "failed": np.sum(~good)}
+        columns = {
+            "estimate": self._present(self._weights).ravel(),
+            "lower": lower,
+            "upper": upper,
+            "failed": np.sum(~good),
+        }
         return pd.DataFrame(columns, self._labels())
 
-    def stress_curve(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None, *, shifts: Any = None) -> pd.DataFrame:
+    def stress_curve(
+        self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None, *, shifts: Any = None
+    ) -> pd.DataFrame:
         """The model's mean deviance on these rows under their worst reweighting within each KL `shift`."""
         check_is_fitted(self)
         shifts = np.append(0, np.geomspace(1e-3, 1, 13)) if shifts is None else np.asarray(shifts, float).ravel()
@@ -253,10 +302,20 @@ class RobustEstimator(BaseEstimator, abc.ABC):
             raise ValueError(f"shifts must be at least 0, but are {shifts}.")
         data = self._validate(X, y, sample_weight, offset, reset=False)
         eta = self._weights[0] + data.x @ self._weights[1:] + data.offset
-        deviance = worst_deviance(self._response, data.statistic[data.kept], eta[data.kept], data.weights[data.kept], shifts)
+        deviance = worst_deviance(
+            self._response, data.statistic[data.kept], eta[data.kept], data.weights[data.kept], shifts
+        )
         return pd.DataFrame({"shift": shifts, "deviance": deviance})
 
-    def validation_surface(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None, *, shifts: Any = (0, 0.003, 0.01, 0.03, 0.1)) -> pd.DataFrame:
+    def validation_surface(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        offset: Any = None,
+        *,
+        shifts: Any = (0, 0.003, 0.01, 0.03, 0.1),
+    ) -> pd.DataFrame:
         """The held-out deviance at each shift and each radius, which is given as a fraction of the largest tried.
 
         Held-out rows come from the same population, so this shows the price of a shift, and not its benefit.
@@ -264,6 +323,14 @@ class RobustEstimator(BaseEstimator, abc.ABC):
         tables = []
         for shift in shifts:
             model: Any = clone(self)
-            results = model.set_params(shift=shift, radius="cv").fit(X, y, sample_weight, offset).cv_results_[-len(FRACTIONS) :]
-            tables.append(pd.DataFrame({"shift": shift, "radius": results["value"], "fraction": FRACTIONS, "deviance": results["deviance"]}))
+            results = (
+                model.set_params(shift=shift, radius="cv")
+                .fit(X, y, sample_weight, offset)
+                .cv_results_[-len(FRACTIONS) :]
+            )
+            tables.append(
+                pd.DataFrame(
+                    {"shift": shift, "radius": results["value"], "fraction": FRACTIONS, "deviance": results["deviance"]}
+                )
+            )
         return pd.concat(tables, ignore_index=True)

@@ -27,7 +27,7 @@ HELD = 1e12
 class Centres(NamedTuple):
     """F nominals over the table's cells: counts (F, C), means (F, C, K), and the baselines' intercepts (F, K)."""
 
-    count: np.ndarray
+    counts: np.ndarray
     mean: np.ndarray
     level: np.ndarray | None
 
@@ -63,12 +63,12 @@ class Engine:
         index = np.arange(-(-wanted // lanes) * lanes) % wanted
         shift, radius = (np.broadcast_to(np.asarray(values, float), wanted)[index] for values in (shift, radius))
         slopes = np.arange(table.x.shape[1]) > 0
-        l2 = np.broadcast_to(l2 * slopes, (len(centres.count), wanted, len(slopes)))[:, index]
+        l2 = np.broadcast_to(l2 * slopes, (len(centres.counts), wanted, len(slopes)))[:, index]
         fit = sweep(
             family,
             jax.tree.map(lambda leaf: leaf[:, None], self._nominal(centres))._replace(x=table.x * self.response.factor),
             shift=shift,
-            rho=radius[:, None] / np.where(centres.count > 0, centres.count, 1)[:, None, :],
+            rho=radius[:, None] / np.where(centres.counts > 0, centres.counts, 1)[:, None, :],
             l1=None if self.l1 is None else self.l1 * self.information * slopes * penalised,
             l2=self.information * np.where(table.spread > 0, l2, 1),
             chunk_size=lanes,
@@ -84,7 +84,7 @@ class Engine:
             pooled = np.average(self.table.statistic, 0, self.table.weights)
             predictors = factor * (offset + centres.level[:, None])
             baseline = np.stack([_natural_or_pooled(family, predictor, pooled) for predictor in predictors])
-        fields: Any = (None, centres.count, centres.mean, None, factor * offset, baseline)
+        fields: Any = (None, centres.counts, centres.mean, None, factor * offset, baseline)
         return Nominal(*fields)
 
     def losses(self, w: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -93,7 +93,10 @@ class Engine:
         count, mean = table.cells(weights)
         saturated = np.asarray(_phi(family, pad(table.statistic, padded_rows(len(table.cell)))))[: len(table.cell)]
         index = np.arange(GRID) % w.shape[1]
-        found = [_losses(family, factor * table.x, factor * table.offset, *each) for each in zip(w[:, index], count, mean, strict=True)]
+        found = [
+            _losses(family, factor * table.x, factor * table.offset, *each)
+            for each in zip(w[:, index], count, mean, strict=True)
+        ]
         return np.array(found)[:, : w.shape[1]] + (weights @ saturated)[:, None]
 
 

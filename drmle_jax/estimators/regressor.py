@@ -93,11 +93,15 @@ class RobustGLM(RegressorMixin, RobustEstimator):
     def _new_response(self) -> Response:
         links = LINKS[self.family] if isinstance(self.family, str) else ("own",)
         if self.link not in ("auto", *links):
-            raise ValueError(f"link must be 'auto' or one of {links} for the family {self.family}, but is {self.link!r}.")
+            raise ValueError(
+                f"link must be 'auto' or one of {links} for the family {self.family}, but is {self.link!r}."
+            )
         if self.dispersion is not None and self.family not in DISPERSED:
             raise ValueError(f"The family {self.family} has no dispersion to set. These have: {', '.join(DISPERSED)}.")
         size = self.trials if self.family == "binomial" else 1
-        return Response(self.family, links[0] if self.link == "auto" else self.link, self.dispersion or 1.0, self.power, size)
+        return Response(
+            self.family, links[0] if self.link == "auto" else self.link, self.dispersion or 1.0, self.power, size
+        )
 
     def _validate(self, X: Any, y: Any, sample_weight: Any, offset: Any, reset: bool) -> Data:
         checked: Any = validate_data(self, X, y, reset=reset, dtype=np.float64, y_numeric=True)
@@ -119,12 +123,16 @@ class RobustGLM(RegressorMixin, RobustEstimator):
         predictor = self._predictor(X, offset)
         mean = self._response.mean(predictor)
         if not np.all(np.isfinite(mean)):
-            warnings.warn("Some rows are so far from the training data that the link gives no finite mean.", RuntimeWarning, stacklevel=2)
+            warnings.warn(
+                "Some rows are so far from the training data that the link gives no finite mean.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         return mean
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
         """D^2: the share of the deviance about the mean of y that the model explains, as for scikit-learn's GLMs."""
-        deviance = self.stress_curve(X, y, sample_weight, offset, shifts=[0])["deviance"][0]
+        deviance = self.stress_curve(X, y, sample_weight, offset, shifts=[0])["deviance"].to_numpy()[0]
         data = self._validate(X, y, sample_weight, offset, reset=False)
         y, weights = data.y[data.kept], data.weights[data.kept]
         null = worst_deviance(self._response, y, None, weights, np.zeros(1))[0]

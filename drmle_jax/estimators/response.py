@@ -108,7 +108,9 @@ class Response:
                 choose = np.where(y > 0, -special.betaln(r, y + (y == 0)), 0)
                 return -weights @ (choose - r * np.log1p(mean / r) + special.xlogy(y, mean / (mean + r)))
 
-            return dataclasses.replace(self, dispersion=float(np.exp(-np.asarray(optimize.fminbound(misfit, -9, 14, xtol=1e-9)))))
+            return dataclasses.replace(
+                self, dispersion=float(np.exp(-np.asarray(optimize.fminbound(misfit, -9, 14, xtol=1e-9))))
+            )
         power = {"gaussian": 0, "gamma": 2, "tweedie": self.power, "inverse_gaussian": 3}[self.name]
         spare = weights.sum() - parameters
         found = weights @ ((y - mean) ** 2 / np.abs(mean) ** power) / max(spare, 0.5)

@@ -73,7 +73,9 @@ def fit_robustly(engine: Engine, plan: Plan, folds: Folds) -> Outcome:
     whole = Stage(stage.centres.take(np.s_[-1:]), stage.l2[-1:], stage.status[-1:])
     if plan.radius is None:
         largest = collapse_point(engine, plan, whole, "radius", rounds=2)
-        radii = FRACTIONS * (largest if np.isfinite(largest) else np.median(whole.centres.count[whole.centres.count > 0]))
+        radii = FRACTIONS * (
+            largest if np.isfinite(largest) else np.median(whole.centres.counts[whole.centres.counts > 0])
+        )
         fits = solve_stage(engine, plan, stage._replace(l2=stage.l2 + _TIE_BREAK), plan.shift, radii)
         support, table = _validate(engine, fits, folds)
         tables.append(table.assign(parameter="radius", value=radii))
@@ -91,8 +93,21 @@ def fit_robustly(engine: Engine, plan: Plan, folds: Folds) -> Outcome:
         warnings.warn(f"The fit did not converge. {status.message}{hint}", ConvergenceWarning, stacklevel=4)
     elif (plan.radius or plan.shift) and _is_collapsed(fit.w[None])[0]:
         _warn_of_collapse(engine, plan, whole)
-    results = pd.concat(tables, ignore_index=True).loc[:, ["parameter", "value", "deviance", "weight", "failed"]] if tables else None
-    return Outcome(engine, plan._replace(radius=radius), fit, status == Status.CONVERGED, whole.centres.mean[0], largest, results, path)
+    results = (
+        pd.concat(tables, ignore_index=True).loc[:, ["parameter", "value", "deviance", "weight", "failed"]]
+        if tables
+        else None
+    )
+    return Outcome(
+        engine,
+        plan._replace(radius=radius),
+        fit,
+        status == Status.CONVERGED,
+        whole.centres.mean[0],
+        largest,
+        results,
+        path,
+    )
 
 
 def _plain_fits(engine: Engine, weights: np.ndarray, l2: np.ndarray) -> tuple[Centres, Any]:
@@ -121,13 +136,19 @@ def _choose_ridge_and_dispersion(engine: Engine, plan: Plan, folds: Folds) -> tu
         response = last.with_estimate(table.statistic, mean, table.weights, used)
         response = dataclasses.replace(response, dispersion=max(response.dispersion, 1e-8 * first))
         engine = dataclasses.replace(engine, response=response)
-        if last.name != "negative_binomial" or abs(response.dispersion / last.dispersion - 1) < (1e-2 if plan.l2 is None else 1e-7):
+        if last.name != "negative_binomial" or abs(response.dispersion / last.dispersion - 1) < (
+            1e-2 if plan.l2 is None else 1e-7
+        ):
             break
     if plan.l2 is not None:
         return engine, plan, []
     support, results = _validate(engine, path() if fits is None else fits, folds)
     share = _NOMINAL_RIDGE_SHARE if plan.fitted_nominal and plan.radius is None else 1
-    return engine, plan._replace(l2=share * float(np.exp(support @ np.log(grid)))), [results.assign(parameter="l2", value=grid)]
+    return (
+        engine,
+        plan._replace(l2=share * float(np.exp(support @ np.log(grid)))),
+        [results.assign(parameter="l2", value=grid)],
+    )
 
 
 def _validate(engine: Engine, fits: Any, folds: Folds) -> tuple[np.ndarray, pd.DataFrame]:
@@ -136,14 +157,21 @@ def _validate(engine: Engine, fits: Any, folds: Folds) -> tuple[np.ndarray, pd.D
     Their mean is a steadier choice than the best point. A fold in which every fit failed, as when it lacks
     a class, says nothing and is left out.
     """
-    converged = fits.converged[:-1]
+    # A fit that rounding stopped just short of the tolerance is as good as any for choosing among settings.
+    converged = (fits.converged | ((fits.status == Status.STALLED) & (fits.gap < 1e-6)))[:-1]
     usable = converged.any(axis=1)
     if not usable.any():
-        raise ValueError("No cross-validation fold can be fitted: each lacks a class, or any y above 0. Pass a number as radius.")
+        raise ValueError(
+            "No cross-validation fold can be fitted: each lacks a class, or any y above 0. Pass a number as radius."
+        )
     losses = np.where(converged, engine.losses(fits.w[:-1], folds.test), np.inf)[usable].sum(axis=0)
     losses = np.nan_to_num(losses, nan=np.inf, posinf=np.inf)
     if not converged[usable].all():
-        warnings.warn("Some cross-validation fits did not converge, and their settings were ruled out.", ConvergenceWarning, stacklevel=5)
+        warnings.warn(
+            "Some cross-validation fits did not converge, and their settings were ruled out.",
+            ConvergenceWarning,
+            stacklevel=5,
+        )
     support = softmax(-losses) if np.isfinite(losses).any() else np.eye(len(losses))[-1]
     deviance = 2 * losses / folds.test[usable].sum()
     return support, pd.DataFrame({"deviance": deviance, "weight": support, "failed": (~converged).sum(axis=0)})
@@ -178,12 +206,12 @@ def solve_stage(engine: Engine, plan: Plan, stage: Stage, shift: Any, radius: An
 
 def _is_collapsed(w: np.ndarray) -> np.ndarray:
     """Whether each w of (L, D, K) has no slopes. The solver returns a collapsed fit exactly."""
-    return ~w[:, 1:].reshape(len(w), -1).any(axis=1)
+    return np.count_nonzero(w[:, 1:].reshape(len(w), -1), axis=1) == 0
 
 
 def collapse_point(engine: Engine, plan: Plan, whole: Stage, which: str, rounds: int) -> float:
     """The largest "radius" or "shift" found not to collapse the fit, with the other as planned."""
-    size = whole.centres.count.max() if which == "radius" else 1
+    size = whole.centres.counts.max() if which == "radius" else 1
     low, high = size * collapse.SMALLEST, size * collapse.LARGEST
     for done in range(rounds):
         grid = np.geomspace(low, high, GRID)

@@ -45,7 +45,9 @@ class Table:
 
     def pool(self, weights: np.ndarray, values: np.ndarray) -> np.ndarray:
         """For each row of `weights` (F, N), the weighted sum of `values` (N, ...) in each cell: (F, C, ...)."""
-        members = sparse.csr_array((np.ones(len(self.cell)), (self.cell, np.arange(len(self.cell)))), (len(self.x), len(self.cell)))
+        members = sparse.csr_array(
+            (np.ones(len(self.cell)), (self.cell, np.arange(len(self.cell)))), (len(self.x), len(self.cell))
+        )
         return np.stack([members @ (values.T * row).T for row in weights])
 
     def cells(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -58,16 +60,23 @@ class Table:
         return count, mean.clip(self.statistic.min(axis=0), self.statistic.max(axis=0))
 
 
-def tabulate(x: np.ndarray, statistic: np.ndarray, weights: np.ndarray, offset: np.ndarray, intercept: bool, rotate: bool) -> Table:
+def tabulate(
+    x: np.ndarray, statistic: np.ndarray, weights: np.ndarray, offset: np.ndarray, intercept: bool, rotate: bool
+) -> Table:
     """Standardise the columns and, if `rotate`, turn to their principal axes and drop those with no spread.
 
     A ridge penalty does not notice the rotation, and the dropped axes make collinear columns share evenly.
     """
     coefficients = (min(x.shape) if rotate else x.shape[1]) * statistic[0].size
     if coefficients > MAX_COEFFICIENTS:
-        raise ValueError(f"The model has {coefficients} coefficients, and the exact solver takes at most {MAX_COEFFICIENTS}. Select or merge columns.")
+        raise ValueError(
+            f"The model has {coefficients} coefficients, and the exact solver takes at most {MAX_COEFFICIENTS}. "
+            "Select or merge columns."
+        )
     keys = np.ascontiguousarray(np.column_stack([x, offset]) + 0.0)
-    _, first, cell = np.unique(keys.view(np.dtype((np.void, keys.strides[0]))).ravel(), return_index=True, return_inverse=True)
+    _, first, cell = np.unique(
+        keys.view(np.dtype((np.void, keys.strides[0]))).ravel(), return_index=True, return_inverse=True
+    )
     # Cells go in order of first appearance, which no change of units disturbs.
     order = np.argsort(first)
     first, cell = first[order], np.argsort(order)[cell]

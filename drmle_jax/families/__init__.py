@@ -68,9 +68,7 @@ def binomial(trials: Numbers, link: str = "canonical") -> Binomial:
         return Binomial(jnp.where(jnp.asarray(trials) > 0, as_float(trials), jnp.nan), link)
     counts: Any = np.asarray(trials, float)
     if counts.ndim > 1 or not np.all((counts >= 1) & np.isfinite(counts) & (counts == np.round(counts))):
-        raise ValueError(
-            f"trials must be a whole number, at least 1, or one such for each cell, but is {trials}."
-        )
+        raise ValueError(f"trials must be a whole number, at least 1, or one such for each cell, but is {trials}.")
     return Binomial(counts if counts.ndim else float(counts), link)
 
 
@@ -98,9 +96,7 @@ def tweedie(power: float | Array, dispersion: float | Array = 1.0, link: str = "
     theta = mu^(1-p) / (s (1-p)) < 0, Psi = mu^(2-p) / (s (2-p)) and phi = Psi / (1-p). `link` may be "log".
     """
     if not is_traced(power) and not 1 < power < 2:
-        raise ValueError(
-            f"power must be between 1 and 2, but is {power}. Those limits are poisson and gamma."
-        )
+        raise ValueError(f"power must be between 1 and 2, but is {power}. Those limits are poisson and gamma.")
     power = jnp.where((power > 1) & (power < 2), power, jnp.nan) if is_traced(power) else float(power)
     return Tweedie(power, _positive("dispersion", dispersion), _link(link, "log"))
 
@@ -159,9 +155,7 @@ def from_log_partition(
     shape = () if dim is None else (dim,)
     returned = jax.eval_shape(psi, jax.ShapeDtypeStruct(shape, jnp.result_type(float))).shape
     if returned != ():
-        raise ValueError(
-            f"psi must map a parameter of shape {shape} to a scalar, but returns shape {returned}."
-        )
+        raise ValueError(f"psi must map a parameter of shape {shape} to a scalar, but returns shape {returned}.")
     functions: list[Any] = [_as_pytree(fn) for fn in (psi, statistic, sample_mean, cdf)]
     bounds = tuple(lower.tolist()), tuple(upper.tolist())
     family = (CustomScalar if dim is None else CustomVector)(*functions, bounds=bounds)

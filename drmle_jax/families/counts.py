@@ -29,9 +29,7 @@ class Poisson(ScalarFamily):
         series = -1 / 3 + eta / 12 - 2 * eta**2 / 135 - 1 / (540 * shape)
         expansion = ndtr(-eta * jnp.sqrt(shape)) + norm.pdf(eta * jnp.sqrt(shape)) * series / jnp.sqrt(shape)
         large = mean > 1e4
-        return _clamp_cdf(
-            count, jnp.inf, jnp.where(large, expansion, gammaincc(shape, jnp.where(large, 1, mean)))
-        )
+        return _clamp_cdf(count, jnp.inf, jnp.where(large, expansion, gammaincc(shape, jnp.where(large, 1, mean))))
 
     def _psi(self, theta: Array) -> Array:
         return jnp.exp(theta)
@@ -68,11 +66,7 @@ class Binomial(ScalarFamily):
 
     def predictor_at(self, theta: Numbers) -> Array:
         theta = as_float(theta)
-        return (
-            theta
-            if self.is_canonical
-            else jnp.where(theta > 0, -ndtri(sigmoid(-theta)), ndtri(sigmoid(theta)))
-        )
+        return theta if self.is_canonical else jnp.where(theta > 0, -ndtri(sigmoid(-theta)), ndtri(sigmoid(theta)))
 
     def mean_bounds(self, dtype: jnp.dtype) -> Array:
         return jnp.array([0 * self.trials, self.trials], dtype)
@@ -149,9 +143,7 @@ class NegativeBinomial(NegativeDomain):
         near = (step < 1) & (jnp.abs(excess) < 0.5)
         far = log_one_minus_exp(theta2) - log_one_minus_exp(theta1)
         log_ratio = jnp.where(near, jnp.log1p(jnp.where(near, excess, 0)), far)
-        trial = mass_divergence(jnp.exp(theta1), jnp.exp(theta2), step) + mass_divergence(
-            stop1, stop2, log_ratio
-        )
+        trial = mass_divergence(jnp.exp(theta1), jnp.exp(theta2), step) + mass_divergence(stop1, stop2, log_ratio)
         return jnp.where(theta2 >= 0, jnp.inf, self.r / stop1 * trial)
 
     def _sample_mean(self, key: Array, theta: Array, count: Array) -> Array:

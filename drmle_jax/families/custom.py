@@ -42,9 +42,7 @@ class _FromLogPartition(Family):
 
     def sample(self, key: Array, theta: Numbers) -> Array:
         if self.statistic_fn is not None:
-            raise ValueError(
-                "This family has its own statistic, so it can draw T but not y. Use sample_mean."
-            )
+            raise ValueError("This family has its own statistic, so it can draw T but not y. Use sample_mean.")
         return super().sample(key, theta)
 
     def cdf(self, y: Numbers, theta: Numbers) -> Array:

@@ -36,9 +36,7 @@ class Categorical(Family):
 
     def statistic(self, y: Numbers) -> Array:
         labels = as_float(y)[..., None]
-        matches = labels == jax.lax.broadcasted_iota(
-            labels.dtype, (*labels.shape[:-1], self.classes), labels.ndim - 1
-        )
+        matches = labels == jax.lax.broadcasted_iota(labels.dtype, (*labels.shape[:-1], self.classes), labels.ndim - 1)
         known = jnp.any(matches, axis=-1, keepdims=True)
         return jnp.where(known, matches[..., :-1].astype(labels.dtype), jnp.nan)
 
@@ -167,13 +165,9 @@ class GaussianMeanVariance(Family):
     def _sample_mean(self, key: Array, theta: Array, count: Array) -> Array:
         location, variance = _location_and_variance(theta)
         normal_key, gamma_key = jax.random.split(key)
-        average = location + jnp.sqrt(variance / count) * jax.random.normal(
-            normal_key, count.shape, theta.dtype
-        )
+        average = location + jnp.sqrt(variance / count) * jax.random.normal(normal_key, count.shape, theta.dtype)
         chi_squared = 2 * jax.random.gamma(gamma_key, jnp.maximum(count - 1, 1) / 2, dtype=theta.dtype)
-        return jnp.stack(
-            [average, average**2 + jnp.where(count > 1, variance * chi_squared / count, 0)], axis=-1
-        )
+        return jnp.stack([average, average**2 + jnp.where(count > 1, variance * chi_squared / count, 0)], axis=-1)
 
 
 def _location_and_variance(theta: Array) -> tuple[Array, Array]:

@@ -56,7 +56,9 @@ def _collapses(family: Family, nominal: Nominal, shift: Array, rho: Array) -> Ar
     anchor = jnp.zeros_like(nominal.mean) if nominal.baseline is None else nominal.baseline
     value = solve(family, nominal, rho=rho, shift=shift).value
     level = worst_case(family, nominal, None, rho, anchor, shift=shift).value
-    return jnp.where(jnp.isnan(value), jnp.nan, jnp.abs(value - level) <= 4 * jnp.finfo(value.dtype).eps * jnp.abs(level))
+    return jnp.where(
+        jnp.isnan(value), jnp.nan, jnp.abs(value - level) <= 4 * jnp.finfo(value.dtype).eps * jnp.abs(level)
+    )
 
 
 def _search(collapses_fn: Callable[[Array], Array], dtype: Any) -> Array:

@@ -59,9 +59,7 @@ def train(
     if steps < 1:
         raise ValueError(f"steps must be at least 1, but is {steps}.")
     family, nominal = as_single(family, nominal)
-    return _train(
-        family, nominal, *as_single_radii(nominal, eps, rho, shift), params, model, optimizer, steps
-    )
+    return _train(family, nominal, *as_single_radii(nominal, eps, rho, shift), params, model, optimizer, steps)
 
 
 @functools.partial(jax.jit, static_argnames=("model", "optimizer", "steps"))
@@ -82,9 +80,7 @@ def _train(
 
     def risk(params: Any) -> Array:
         predictor = with_shape("The model's output", model(params, cells.x), cells.mean.shape, cells.p.dtype)
-        natural = cells.pad(
-            family, family.natural_at(predictor if cells.offset is None else predictor + cells.offset)
-        )
+        natural = cells.pad(family, family.natural_at(predictor if cells.offset is None else predictor + cells.offset))
         worst = worst_law(family, cells, balls, shift, jax.lax.stop_gradient(natural))
         return jnp.sum(worst.q * cells.loss(family, natural, worst.mean))
 

@@ -50,9 +50,7 @@ def almost_sure_rate(radius: Numbers, eps: Numbers) -> AlmostSure:
 
 @jax.jit
 def _solve(radius: Array, eps: Array) -> AlmostSure:
-    theta, _ = highest_point(
-        lambda at: -_solve_at(at, radius, eps).rate, jnp.zeros_like(radius), radius, 9, 3
-    )
+    theta, _ = highest_point(lambda at: -_solve_at(at, radius, eps).rate, jnp.zeros_like(radius), radius, 9, 3)
     return nan_unless((radius >= 0) & (eps >= 0) & (eps < 0.5), _solve_at(theta, radius, eps))
 
 
@@ -120,9 +118,7 @@ def _radius(r: Array, eps: Array) -> tuple[Array, Array]:
         return ~known & ((at.steps == 0) | (bracketed & (at.steps < _MAX_ROOT_STEPS)))
 
     low = huber.radius_at(equal_rate, eps, "normal")
-    end = jax.lax.while_loop(
-        unsettled, narrow, _Bracket(low, equal_rate - r, low, equal_rate - r, 0 * r, jnp.int32(0))
-    )
+    end = jax.lax.while_loop(unsettled, narrow, _Bracket(low, equal_rate - r, low, equal_rate - r, 0 * r, jnp.int32(0)))
     return jnp.where(known, widest, end.latest), jnp.where(known, 0, end.gap + jnp.abs(end.miss))
 
 
@@ -155,9 +151,7 @@ def _equality_rate(eps: Array) -> Array:
             miss = 2 * h * jnp.mean(jnp.abs(fixed - norm.pdf(middle - theta)))
             for model in (norm.pdf(tail - theta), norm.pdf(tail + theta)):
                 nearest = jnp.clip(model, floor, ceiling)
-                miss += length * jnp.mean(jnp.abs(nearest - model)) + jnp.abs(
-                    length * jnp.mean(nearest) - mass
-                )
+                miss += length * jnp.mean(jnp.abs(nearest - model)) + jnp.abs(length * jnp.mean(nearest) - mass)
             return -miss / 2
 
         return -highest_point(closeness, jnp.zeros_like(radius), radius, 9, 6)[1]

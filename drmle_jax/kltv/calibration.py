@@ -47,9 +47,7 @@ def partition_rate(n: int, cells: int, beta: float) -> float:
     logs = np.append(0, np.cumsum(np.log1p((1 - j) / n) + np.log1p((cells - 2) / j)))
 
     def rate(t: float) -> float:
-        return float(
-            np.asarray(special.logsumexp(logs + np.arange(n + 1) * math.log(t))) - math.log(beta)
-        ) / (t * n)
+        return float(np.asarray(special.logsumexp(logs + np.arange(n + 1) * math.log(t))) - math.log(beta)) / (t * n)
 
     return min(rate(optimize.fminbound(rate, 0, 1, xtol=1e-9)), rate(1))  # pyright: ignore
 
@@ -82,9 +80,7 @@ def _chance_of_a_miss(radius: float, n: int, eps: float) -> float:
     cumulative = special.ndtr(np.linspace(-h, h, _BINS + 1)[:-1] + radius)
     clean, corrupted = (np.diff(np.maximum(cumulative - moved, 0), prepend=0, append=1) for moved in (0, eps))
     middle = n * _BINS // 2
-    return max(
-        _tail_of_sum(corrupted, n, middle), _tail_of_sum(clean, n, middle - _BINS * replaced_points(n, eps))
-    )
+    return max(_tail_of_sum(corrupted, n, middle), _tail_of_sum(clean, n, middle - _BINS * replaced_points(n, eps)))
 
 
 def _tail_of_sum(masses: np.ndarray, n: int, least: int) -> float:

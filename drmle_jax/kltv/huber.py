@@ -108,9 +108,7 @@ def critical(eps: Array) -> tuple[Array, Array]:
     return jnp.abs(jnp.log(4 * eps * (1 - eps))) / 2, (1 - 2 * eps) * jnp.log((1 - eps) / eps)
 
 
-def least_favourable(
-    x: Numbers, radius: Numbers, eps: Numbers, family: str = "normal"
-) -> tuple[Array, Array, Array]:
+def least_favourable(x: Numbers, radius: Numbers, eps: Numbers, family: str = "normal") -> tuple[Array, Array, Array]:
     """The densities (q-, q+, p_hat*) at x: Huber's pair within eps of -D and D, and the data that confuse them most.
 
         q-, q+ = (g(x - D) + g(x + D)) sigmoid(-+ clipped log ratio),    p_hat* = sqrt(q- q+) exp(r_wc)
@@ -124,9 +122,7 @@ def least_favourable(
 def densities(x: Array, radius: Array, eps: Array, family: str) -> tuple[Array, Array, Array]:
     """`least_favourable` as a kernel."""
     law = law_named(family)
-    x, radius, h, r = jnp.broadcast_arrays(
-        x, radius, threshold(radius, eps, family)[0], rate(radius, eps, family)
-    )
+    x, radius, h, r = jnp.broadcast_arrays(x, radius, threshold(radius, eps, family)[0], rate(radius, eps, family))
     both = jnp.logaddexp(law.log_density(x - radius), law.log_density(x + radius))
     score = law.log_ratio(jnp.clip(x, -h, h), radius)
     left, right = both + jax.nn.log_sigmoid(-score), both + jax.nn.log_sigmoid(score)

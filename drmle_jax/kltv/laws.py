@@ -46,9 +46,7 @@ _LAWS = {
     ),
     "laplace": Law(
         log_density=lambda x: -jnp.abs(x) - math.log(2),
-        cdf=lambda x: jnp.where(
-            x < 0, jnp.exp(jnp.minimum(x, 0)) / 2, 1 - jnp.exp(-jnp.where(x < 0, 0, x)) / 2
-        ),
+        cdf=lambda x: jnp.where(x < 0, jnp.exp(jnp.minimum(x, 0)) / 2, 1 - jnp.exp(-jnp.where(x < 0, 0, x)) / 2),
         quantile=lambda level: jnp.log(2 * level),
         log_ratio=lambda x, radius: 2 * jnp.clip(x, -radius, radius),
         log_overlap=lambda h, radius: jnp.log(h) - radius,
@@ -59,9 +57,7 @@ _LAWS = {
         cdf=jax.nn.sigmoid,
         quantile=logit,
         log_ratio=_logistic_log_ratio,
-        log_overlap=lambda h, radius: (
-            jnp.log(_logistic_log_ratio(h, radius) / -jnp.expm1(-2 * radius)) - radius
-        ),
+        log_overlap=lambda h, radius: jnp.log(_logistic_log_ratio(h, radius) / -jnp.expm1(-2 * radius)) - radius,
         reach=lambda radius: radius + 40,
     ),
 }

@@ -71,11 +71,7 @@ def location_interval(
 def sign_interval(samples: np.ndarray, eps: float, beta: float) -> np.ndarray:
     """The ends for sorted samples, shape (..., 2). If both are the same infinity, no real number is between."""
     rank = sign_rank(samples.shape[-1], eps, beta)
-    ends = (
-        samples[..., [rank - 1, -rank]]
-        if rank
-        else np.broadcast_to([-np.inf, np.inf], (*samples.shape[:-1], 2))
-    )
+    ends = samples[..., [rank - 1, -rank]] if rank else np.broadcast_to([-np.inf, np.inf], (*samples.shape[:-1], 2))
     return np.where((ends[..., :1] == np.inf) | (ends[..., 1:] == -np.inf), np.nan, ends)
 
 
@@ -93,8 +89,8 @@ def _default_interval(samples: np.ndarray, eps: float, beta: float) -> np.ndarra
     rate, outer = partition_rate(n, len(_MASSES), beta / 2), _huber_interval(samples, eps, beta / 2)
     with jax.enable_x64(True):
         ends = [
-            _cut(sample, *limits, eps, rate)
-            for sample, limits in zip(samples.reshape(-1, n), outer.reshape(-1, 2), strict=True)
+            _cut(sample, low, high, eps, rate)
+            for sample, (low, high) in zip(samples.reshape(-1, n), outer.reshape(-1, 2), strict=True)
         ]
     return np.reshape(ends, outer.shape)
 
@@ -112,9 +108,7 @@ def _cut(sample: np.ndarray, low: float, high: float, eps: float, rate: float) -
         EDGES,
         strict=True,
     )
-    knots = np.sort(
-        np.concatenate([[low, high], *(sample[start:stop] - edge for start, stop, edge in spans)])
-    )
+    knots = np.sort(np.concatenate([[low, high], *(sample[start:stop] - edge for start, stop, edge in spans)]))
     # Crossings that differ only by rounding are one crossing.
     gaps = np.flatnonzero(np.diff(knots) > _SLIVER)
     chunk = 256 if len(sample) < 10_000 else 16_384
@@ -124,9 +118,7 @@ def _cut(sample: np.ndarray, low: float, high: float, eps: float, rate: float) -
             tried = np.resize(gaps[start : start + chunk], chunk)
             thetas = np.nan_to_num(knots[tried]) / 2 + np.nan_to_num(knots[tried + 1]) / 2
             counts = np.diff(np.searchsorted(sample, thetas[:, None] + EDGES), prepend=0, append=len(sample))
-            statistic = partition_statistic(
-                counts.astype(float), _MASSES, eps, replaced_points(len(sample), eps)
-            )
+            statistic = partition_statistic(counts.astype(float), _MASSES, eps, replaced_points(len(sample), eps))
             if (accepted := np.asarray(statistic) <= rate).any():
                 return tried[accepted.argmax()]
         return None

@@ -52,20 +52,13 @@ def mean_set(
         edges = np.arange(float(family.trials)) + 0.5
     if edges is not None:
         edges = np.asarray(edges, np.float64)
-        if (
-            edges.ndim != 1
-            or not edges.size
-            or not np.all(np.diff(edges) > 0)
-            or not np.all(np.isfinite(edges))
-        ):
+        if edges.ndim != 1 or not edges.size or not np.all(np.diff(edges) > 0) or not np.all(np.isfinite(edges)):
             raise ValueError(f"edges must be a rising list of finite numbers, but is {edges}.")
     n, cells = samples.shape[-1], 1 + len(EDGES if edges is None else edges)
     rate, replaced = partition_rate(n, cells, 1 - float(level)), replaced_points(n, float(eps))
     with jax.enable_x64(True):
         family = cast(family, jnp.dtype(np.float64))
-        pieces = [
-            _pieces(family, sample, edges, float(eps), replaced, rate) for sample in samples.reshape(-1, n)
-        ]
+        pieces = [_pieces(family, sample, edges, float(eps), replaced, rate) for sample in samples.reshape(-1, n)]
     pieces = np.reshape(pieces, (*samples.shape[:-1], _PIECES, 2))
     return summarise(
         pieces,
@@ -122,9 +115,7 @@ def _search_grid(family: ScalarFamily, sample: Array) -> Array:
     centres, interior = family.natural_inside(sample[(_CENTRES * len(sample)).astype(int)])
     centres = jnp.where(interior, centres, family.centre(sample.dtype))[:, None]
     near = _STEPS[None, :] / jnp.sqrt(family.covariance(centres))
-    grid = jnp.concatenate(
-        [_move(family, centres, near).ravel(), _move(family, family.centre(sample.dtype), _WIDE)]
-    )
+    grid = jnp.concatenate([_move(family, centres, near).ravel(), _move(family, family.centre(sample.dtype), _WIDE)])
     usable = jnp.isfinite(family.mean(grid)) & (family.covariance(grid) > 0)
     return jnp.where(usable, grid, family.centre(sample.dtype))
 

@@ -14,6 +14,4 @@ EDGES = np.array([-3, -1.5, -0.6, 0, 0.6, 1.5, 3])
 @jax.jit
 def partition_statistic(counts: Array, p: Array, eps: Array, replaced: Array) -> Array:
     """The smaller resolution under the two readings of corruption: of the law, or of `replaced` points."""
-    return jnp.minimum(
-        resolution(counts, p, eps), resolution(counts, p, 0, replaced / jnp.sum(counts, axis=-1))
-    )
+    return jnp.minimum(resolution(counts, p, eps), resolution(counts, p, 0, replaced / jnp.sum(counts, axis=-1)))

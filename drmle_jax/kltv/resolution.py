@@ -30,9 +30,7 @@ def resolution(p_hat: Numbers, p: Numbers, eps: Numbers, eta: Numbers = 0.0) -> 
     return _resolution(*as_masses(p_hat, p, eps, eta))
 
 
-def resolution_minimisers(
-    p_hat: Numbers, p: Numbers, eps: Numbers, eta: Numbers = 0.0
-) -> tuple[Array, Array]:
+def resolution_minimisers(p_hat: Numbers, p: Numbers, eps: Numbers, eta: Numbers = 0.0) -> tuple[Array, Array]:
     """The laws (s, q) that attain `resolution`, equation (6): TV(s, p_hat) <= eta and TV(q, p) <= eps.
 
     Each has shape (..., K). Both move mass between the cells where p_hat/p is clipped above and below.
@@ -45,7 +43,8 @@ def as_masses(first: Numbers, second: Numbers, *radii: Numbers) -> list[Array]:
     arrays = [jnp.asarray(value) for value in (first, second, *radii)]
     if arrays[0].shape[-1:] != arrays[1].shape[-1:] or arrays[0].shape[-1:] in ((), (0,)):
         raise ValueError(
-            f"The first two arguments must end in one axis of outcomes, but have shapes {arrays[0].shape} and {arrays[1].shape}."
+            f"The first two arguments must end in one axis of outcomes, but have shapes {arrays[0].shape} and "
+            f"{arrays[1].shape}."
         )
     return cast(arrays, float_dtype(arrays[:2]))
 

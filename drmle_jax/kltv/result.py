@@ -42,16 +42,15 @@ class Interval:
 
     def __repr__(self) -> str:
         if np.ndim(self.lower):
-            answer = f"{np.size(self.lower)} data sets, of which {np.sum(self.empty)} empty and {np.sum(self.unbounded)} unbounded"
+            empty, unbounded = np.sum(self.empty), np.sum(self.unbounded)
+            answer = f"{np.size(self.lower)} data sets, of which {empty} empty and {unbounded} unbounded"
         elif self.empty:
             answer = "empty. No value fits the data: the model is wrong, or more than eps is corrupted"
         else:
             # Enough digits to tell the ends apart, however far they are from 0.
             width = self.upper - self.lower
             digits = 4 + (int(np.log10(max(1, abs(self.upper) / width))) if 0 < width < np.inf else 0)
-            answer = " or ".join(
-                f"[{low:.{digits}g}, {high:.{digits}g}]" for low, high in self.pieces if low <= high
-            )
+            answer = " or ".join(f"[{low:.{digits}g}, {high:.{digits}g}]" for low, high in self.pieces if low <= high)
             if self.unbounded:
                 answer += ". It is unbounded: too few usable points for this level and eps"
             else:
@@ -65,9 +64,7 @@ class Interval:
 def sorted_samples(data: Numbers, eps: float, level: float) -> np.ndarray:
     """The data in float64, sorted along their last axis, after the checks that all intervals share."""
     if is_traced(data, eps, level):
-        raise ValueError(
-            "Intervals are computed outside jit and vmap. For a batch, pass data of shape (..., n)."
-        )
+        raise ValueError("Intervals are computed outside jit and vmap. For a batch, pass data of shape (..., n).")
     if np.ndim(eps) or not 0 <= eps < 0.5:
         raise ValueError(f"eps is the corrupted fraction, and must be a number in [0, 1/2), but is {eps}.")
     if np.ndim(level) or not 0 < level < 1:
@@ -100,7 +97,5 @@ def summarise(pieces: np.ndarray, samples: np.ndarray, centred: bool, **about: A
     """The result for pieces of shape (..., pieces, 2)."""
     lower, upper = pieces[..., 0, 0], np.fmax.reduce(pieces[..., 1], axis=-1)
     with np.errstate(invalid="ignore"):
-        estimate = np.where(
-            np.isinf(lower) | np.isinf(upper) | (not centred), middle(samples), lower / 2 + upper / 2
-        )
+        estimate = np.where(np.isinf(lower) | np.isinf(upper) | (not centred), middle(samples), lower / 2 + upper / 2)
     return Interval(lower[()], upper[()], estimate[()], pieces, n=samples.shape[-1], **about)

@@ -26,7 +26,7 @@ class ConfidenceSet(NamedTuple):
     """
 
     intervals: Array
-    count: Array
+    count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
     touches: Array
 
     @property
@@ -35,9 +35,7 @@ class ConfidenceSet(NamedTuple):
         return (jnp.nanmax(self.intervals[..., 1], axis=-1) - self.intervals[..., 0, 0]) / 2
 
 
-def sublevel_set(
-    excess_fn: Callable[[Array], Array], grid: Array, pieces: int, size: int = 1
-) -> ConfidenceSet:
+def sublevel_set(excess_fn: Callable[[Array], Array], grid: Array, pieces: int, size: int = 1) -> ConfidenceSet:
     """{theta: excess(theta) <= 0}, with each change of sign on the grid refined by bisection.
 
     `size` is how many numbers one evaluation holds, which sets how many run at once.
@@ -84,9 +82,7 @@ def confidence_set(
         distance = jnp.sum(jnp.abs(s / jnp.sum(s) - p / jnp.sum(p))) / 2
         # At r = 0 the resolution has a double root, which TV locates better.
         value = resolution(s, p, level)
-        return jnp.where(
-            rate > 0, value - rate, jnp.where(jnp.isnan(value) | (rate != 0), jnp.nan, distance - level)
-        )
+        return jnp.where(rate > 0, value - rate, jnp.where(jnp.isnan(value) | (rate != 0), jnp.nan, distance - level))
 
     return sublevel_set(excess, as_float(grid), pieces, as_float(p_hat).size)
 

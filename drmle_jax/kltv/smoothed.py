@@ -24,9 +24,7 @@ class _Gates(NamedTuple):
     high: Array
 
 
-def smoothed_resolution(
-    data: Numbers, theta: Numbers, eps: Numbers, delta: Numbers, family: str = "normal"
-) -> Array:
+def smoothed_resolution(data: Numbers, theta: Numbers, eps: Numbers, delta: Numbers, family: str = "normal") -> Array:
     """The least `resolution` against the location model at theta, over laws within delta of the data.
 
     The distance is Levy-Prokhorov's (Theorem 2.8): any mass may move by delta, and a further mass delta
@@ -59,9 +57,7 @@ def smoothed_set(
 def _smoothed_set(
     data: Array, grid: Array, r: Array, eps: Array, delta: Array, family: str, pieces: int
 ) -> ConfidenceSet:
-    return sublevel_set(
-        lambda theta: _smoothed(data, theta, eps, delta, family) - r, grid, pieces, 2 * data.size + 1
-    )
+    return sublevel_set(lambda theta: _smoothed(data, theta, eps, delta, family) - r, grid, pieces, 2 * data.size + 1)
 
 
 @functools.partial(jax.jit, static_argnames="family")

@@ -31,7 +31,7 @@ class Nominal(NamedTuple):
     x: Array
     p: Array
     mean: Array
-    count: Array | None = None
+    count: Array | None = None  # pyright: ignore[reportIncompatibleMethodOverride]
     offset: Array | None = None
     baseline: Array | None = None
 

@@ -44,9 +44,7 @@ def as_rows(
     each = (len(x), *family.shape_of_statistic)
     statistic = family.statistic(y.astype(dtype))
     if statistic.shape != each:
-        raise ValueError(
-            f"y must hold one observation for each of the {len(x)} rows of x, but has shape {y.shape}."
-        )
+        raise ValueError(f"y must hold one observation for each of the {len(x)} rows of x, but has shape {y.shape}.")
 
     def per_row(name: str, values: Numbers, shape: tuple[int, ...]) -> Array:
         array = _as_array(name, values).astype(dtype)
@@ -67,9 +65,7 @@ def as_rows(
         return family, rows._replace(statistic=jnp.where(faulty, jnp.nan, statistic))
     for message, fault in zip(_FAULTS, faults, strict=True):
         if len(where := np.flatnonzero(np.asarray(fault))):
-            raise ValueError(
-                f"{message.format(type(family).__name__)}: see row {where[0]} ({len(where)} in all)."
-            )
+            raise ValueError(f"{message.format(type(family).__name__)}: see row {where[0]} ({len(where)} in all).")
     if not np.any(np.asarray(rows.weights)):
         raise ValueError("weights are all 0. At least one row needs a positive weight.")
     return family, rows

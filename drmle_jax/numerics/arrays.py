@@ -75,11 +75,7 @@ def cell_apply(matrix: Array, vector: Array) -> Array:
 
 def cell_diagonal(entries: Array) -> Array:
     """Each cell's diagonal matrix, shape (C,) or (C, K, K)."""
-    return (
-        entries
-        if entries.ndim == 1
-        else entries[:, :, None] * jnp.eye(entries.shape[1], dtype=entries.dtype)[None]
-    )
+    return entries if entries.ndim == 1 else entries[:, :, None] * jnp.eye(entries.shape[1], dtype=entries.dtype)[None]
 
 
 def cell_all(flags: Array) -> Array:
@@ -115,7 +111,5 @@ def with_shape(name: str, values: Numbers | None, shape: tuple[int, ...], dtype:
     """An argument as an array, or a ValueError if it has another shape."""
     array = None if values is None else jnp.asarray(values, dtype)
     if array is None or array.shape != shape:
-        raise ValueError(
-            f"{name} must have shape {shape}, but is {'None' if array is None else array.shape}."
-        )
+        raise ValueError(f"{name} must have shape {shape}, but is {'None' if array is None else array.shape}.")
     return array

@@ -100,9 +100,7 @@ def boundary(holds_fn: Callable[[Array], Array], outside: Array, inside: Array) 
 def increasing_root(fn: Callable[[Array], Array], low: Array, high: Array) -> Array:
     """The root of an increasing function between `low` and `high`, elementwise, with implicit derivatives."""
     low, high = jax.lax.stop_gradient((low, high))
-    return jax.lax.custom_root(
-        fn, high, lambda fn, _: boundary(lambda x: fn(x) >= 0, low, high), _divide_by_slope
-    )
+    return jax.lax.custom_root(fn, high, lambda fn, _: boundary(lambda x: fn(x) >= 0, low, high), _divide_by_slope)
 
 
 def highest_point(

@@ -11,9 +11,7 @@ from jax import Array
 
 
 def _overflow(tangent: Array, where: Array) -> Array:
-    huge = jax.lax.optimization_barrier(
-        jnp.where(where, jnp.finfo(tangent.dtype).max, 0).astype(tangent.dtype)
-    )
+    huge = jax.lax.optimization_barrier(jnp.where(where, jnp.finfo(tangent.dtype).max, 0).astype(tangent.dtype))
     return tangent * huge * huge * huge
 
 
@@ -38,7 +36,5 @@ def undefined_slope(failed: Array, inputs: Any, cores: Any) -> Array:
         if isinstance(leaf, jax.core.Tracer) and jnp.issubdtype(leaf.dtype, jnp.floating):  # pyright: ignore
             leaf = jnp.expand_dims(leaf, range(failed.ndim + core - leaf.ndim))
             mask = failed.reshape(failed.shape + (1,) * core)
-            zeros += jnp.sum(
-                vertical(leaf, mask) - vertical(leaf, mask), axis=tuple(range(failed.ndim, leaf.ndim))
-            )
+            zeros += jnp.sum(vertical(leaf, mask) - vertical(leaf, mask), axis=tuple(range(failed.ndim, leaf.ndim)))
     return jnp.broadcast_to(zeros, failed.shape)

@@ -23,17 +23,13 @@ def exp_remainder(x: Array) -> Array:
 def mass_divergence(mass1: Array, mass2: Array, log_ratio: Array) -> Array:
     """m1 log(m1/m2) - m1 + m2, given log_ratio = log(m2/m1). Summed over outcomes, it is KL(1||2)."""
     near = log_ratio < 1
-    return jnp.where(
-        near, mass1 * exp_remainder(jnp.where(near, log_ratio, 0)), mass2 - mass1 * (1 + log_ratio)
-    )
+    return jnp.where(near, mass1 * exp_remainder(jnp.where(near, log_ratio, 0)), mass2 - mass1 * (1 + log_ratio))
 
 
 def ratio_divergence(ratio: Array, excess: Array) -> Array:
     """r - 1 - log r, given both r and excess = r - 1. Infinite unless r > 0."""
     near = jnp.abs(excess) < 0.5
-    log_ratio = jnp.where(
-        near, jnp.log1p(jnp.where(near, excess, 0)), jnp.log(jnp.where(ratio <= 0, 1, ratio))
-    )
+    log_ratio = jnp.where(near, jnp.log1p(jnp.where(near, excess, 0)), jnp.log(jnp.where(ratio <= 0, 1, ratio)))
     return jnp.where(ratio <= 0, jnp.inf, exp_remainder(log_ratio))
 
 
@@ -41,9 +37,7 @@ def log_mean_exp(log_p: Array, x: Array) -> Array:
     """log sum p exp(x) along the last axis, for x <= 0 and weights that sum to 1. The axis is kept."""
     excess = jnp.sum(jnp.exp(log_p) * jnp.expm1(x), axis=-1, keepdims=True)
     near = excess > -0.5
-    return jnp.where(
-        near, jnp.log1p(jnp.where(near, excess, 0)), logsumexp(log_p + x, axis=-1, keepdims=True)
-    )
+    return jnp.where(near, jnp.log1p(jnp.where(near, excess, 0)), logsumexp(log_p + x, axis=-1, keepdims=True))
 
 
 def log_one_minus_exp(x: Array) -> Array:

@@ -29,9 +29,7 @@ def possible_gain(problem: Problem, point: Point, predictor: Array, q: Array, me
         gram(x, chain(chain(weigh(q, covariance)))),
     )
     if penalty:
-        d_w = -factorise(matrix + penalty.matrix(w, point.penalty)).solve(
-            gradient + penalty.gradient(point.penalty, w)
-        )
+        d_w = -factorise(matrix + penalty.matrix(w, point.penalty)).solve(gradient + penalty.gradient(point.penalty, w))
         multipliers = penalty.follow(point.penalty, d_w)
         pull = penalty.gradient(multipliers, w + d_w)
         # The Lagrangian lies above its tangent at w + d_w.

@@ -55,15 +55,11 @@ def _solve_jvp(primals: tuple[Lane, Limits], tangents: tuple[Any, Any]) -> tuple
         lane = jax.tree.unflatten(structure, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
         problem = lane.problem()
         local = problem.envelope(point, problem.evaluate(point))
-        steep = zero_radius_slopes(
-            lane.family, problem.cells, lane.balls, lane.radius, local.natural, local.loss
-        )
+        steep = zero_radius_slopes(lane.family, problem.cells, lane.balls, lane.radius, local.natural, local.loss)
         law = problem.q(point), problem.shape.mean(lane.family, point.inner)
         return local, problem.lagrangian(point, local) + steep, law
 
-    (local, *_), (d_local, d_value, (d_q, d_mean)) = jax.jvp(
-        conditions, ({i: leaves[i] for i in moving},), (moving,)
-    )
+    (local, *_), (d_local, d_value, (d_q, d_mean)) = jax.jvp(conditions, ({i: leaves[i] for i in moving},), (moving,))
     still = tuple(jnp.zeros_like(pair.primal) for pair in problem.pairs(point))
     newton = problem.linearise(point, local, enveloped=True)
     direction, _ = newton(d_local.residuals, still)
@@ -76,9 +72,7 @@ def _solve_jvp(primals: tuple[Lane, Limits], tangents: tuple[Any, Any]) -> tuple
         value=d_value,
         q=d_q + weigh(problem.outer.p, direction.outer.ratio),
         mean=d_mean
-        + jax.jvp(lambda inner: problem.shape.mean(lane.family, inner), (point.inner,), (direction.inner,))[
-            1
-        ],
+        + jax.jvp(lambda inner: problem.shape.mean(lane.family, inner), (point.inner,), (direction.inner,))[1],
     )
     return (fit, found), (d_fit, direction._replace(lift=zero_from_primal(found.lift, symbolic_zeros=True)))
 

@@ -82,16 +82,10 @@ def _prepare(family: Family, cells: Cells, init: Array | None, penalised: bool) 
     def risk(v: Array) -> Array:
         natural = white.natural(family, v)
         value = jnp.sum(cells.p * cells.loss(family, natural, cells.mean))
-        return jnp.where(
-            jnp.isfinite(value) & jnp.all(jnp.isfinite(family.covariance(natural))), value, jnp.inf
-        )
+        return jnp.where(jnp.isfinite(value) & jnp.all(jnp.isfinite(family.covariance(natural))), value, jnp.inf)
 
     risks = jax.vmap(risk)(starts)
-    best = (
-        jnp.argmin(risks)
-        if init is None
-        else jnp.where(risks[-1] < jnp.inf, len(risks) - 1, jnp.argmin(risks))
-    )
+    best = jnp.argmin(risks) if init is None else jnp.where(risks[-1] < jnp.inf, len(risks) - 1, jnp.argmin(risks))
     inside = risks[best] < jnp.inf
     start = jnp.where(inside, starts[best], projected[0])
     lift = weigh(~inside & (cells.p > 0), pooled - white.predictor(family, start))

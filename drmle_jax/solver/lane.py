@@ -97,7 +97,7 @@ class Lane(NamedTuple):
 class _Attempt(NamedTuple):
     step: OptStep
     fit: Fit
-    count: Array
+    tries: Array
 
 
 def solve_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
@@ -112,23 +112,19 @@ def solve_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
         # Where the worst law is not unique, it may still drift after w has settled. Counting the
         # certificate's gap as infeasibility makes the next step a centring one, which settles it too.
         # Every fifth attempt moves along the path instead, in case the gap itself is the obstacle.
-        retry = (state.error <= 1) & ~fit.converged & (last.count < _MAX_ATTEMPTS)
-        infeasibility = jnp.where((last.count % 5 < 4) & jnp.isfinite(fit.gap), fit.gap, state.infeasibility)
+        retry = (state.error <= 1) & ~fit.converged & (last.tries < _MAX_ATTEMPTS)
+        infeasibility = jnp.where((last.tries % 5 < 4) & jnp.isfinite(fit.gap), fit.gap, state.infeasibility)
         state = state._replace(error=jnp.where(retry, jnp.inf, state.error), infeasibility=infeasibility)
-        return _Attempt(OptStep(point, state), fit, last.count + 1)
+        return _Attempt(OptStep(point, state), fit, last.tries + 1)
 
     zero, count, cells = jnp.zeros_like(scale), jnp.int32(0), design.cells
-    blank = Fit(
-        design.collapsed, zero, zero, jnp.bool_(False), count, count, zero, zero, cells.p, cells.p, cells.mean
-    )
+    blank = Fit(design.collapsed, zero, zero, jnp.bool_(False), count, count, zero, zero, cells.p, cells.p, cells.mean)
     (point, state), fit, _ = jax.lax.while_loop(
-        lambda last: (last.count == 0) | solver.unfinished(last.step.state),
+        lambda last: (last.tries == 0) | solver.unfinished(last.step.state),
         attempt,
         _Attempt(OptStep(start, solver.init_state(start)), blank, count),
     )
-    separable = (
-        separable_cells(lane.family, problem.cells, penalty) if design.separable is None else design.separable
-    )
+    separable = separable_cells(lane.family, problem.cells, penalty) if design.separable is None else design.separable
     status = first_fault(status, fit.status)
     valid = status == Status.CONVERGED
     status = first_fault(
@@ -180,9 +176,7 @@ def _judge(
 
     gap = jnp.abs(value - risk) + possible_gain(problem, point, predictor, q, mean)
     within = gap <= tol * jnp.maximum(1, jnp.abs(value))
-    return Fit(
-        w, value, gap, within, worst.status, state.iter_num, worst.alpha, worst.beta, worst.gamma, q, mean
-    )
+    return Fit(w, value, gap, within, worst.status, state.iter_num, worst.alpha, worst.beta, worst.gamma, q, mean)
 
 
 def _start(problem: Problem, design: Design, penalty: Penalty | None) -> tuple[Point, Array]:
@@ -193,9 +187,7 @@ def _start(problem: Problem, design: Design, penalty: Penalty | None) -> tuple[P
     displacement, loss = cells.displacement(natural), cells.loss(family, natural, cells.mean)
     misfit = family.kl_from_mean(cells.mean, natural)
     scale = jnp.sqrt(jnp.sum(p * (loss - jnp.sum(p * loss)) ** 2))
-    scale += jnp.sum(
-        p * (jnp.where(jnp.isfinite(misfit), misfit, 1) + problem.shape.premium(family, displacement))
-    )
+    scale += jnp.sum(p * (jnp.where(jnp.isfinite(misfit), misfit, 1) + problem.shape.premium(family, displacement)))
     scale += 1e-6 + 100 * machine_eps(p) * jnp.sum(p * jnp.abs(loss))
     if penalty:
         # Bounds may hold w far from the start, where the loss is of another size.
@@ -208,9 +200,7 @@ def _start(problem: Problem, design: Design, penalty: Penalty | None) -> tuple[P
     slack = problem.walls and problem.walls.distance(natural)
     walls = None if slack is None else WallPoint(slack, scale / slack)
     regulariser = problem.penalty and problem.penalty.start(design.start, scale, _size(predictor))
-    return Point(
-        design.start, problem.outer.start(loss, scale), inner, walls, regulariser, design.lift
-    ), scale
+    return Point(design.start, problem.outer.start(loss, scale), inner, walls, regulariser, design.lift), scale
 
 
 def _size(predictor: Array) -> Array:

@@ -63,9 +63,7 @@ class InteriorPoint(IterativeSolver):
         reach = 1 / jnp.maximum(1, fastest_fall(pairs, changes))
         gap = jnp.maximum(state.gap, jnp.finfo(state.gap.dtype).tiny)
         predicted = self._gap(step_along(params._replace(lift=None), predictor, reach))
-        centring = jnp.clip(
-            jnp.maximum((predicted / gap) ** 2, 0.1 * state.infeasibility / gap), _LEAST_CENTRING, 1
-        )
+        centring = jnp.clip(jnp.maximum((predicted / gap) ** 2, 0.1 * state.infeasibility / gap), _LEAST_CENTRING, 1)
         weight = sum(jnp.sum(pair.weight * pair.share) for pair in pairs)
         # Closing the gap far below its target would only cost digits.
         least = jnp.minimum(
@@ -94,9 +92,7 @@ class InteriorPoint(IterativeSolver):
 
         # The harder the predictor found its step, the farther the corrector stays from the boundary.
         fraction = 1 - jnp.clip(centring, _NEAREST, _FARTHEST)
-        length = backtrack(
-            trusted, fraction / jnp.maximum(fraction, fastest_fall(pairs, problem.pairs(direction)))
-        )
+        length = backtrack(trusted, fraction / jnp.maximum(fraction, fastest_fall(pairs, problem.pairs(direction))))
         moved = problem.advance(params, direction, length)
         new = self.init_state(moved)
         error = jnp.where(length > 0, self._error(moved, new, decrement, state.gap), jnp.nan)
@@ -108,14 +104,8 @@ class InteriorPoint(IterativeSolver):
 
         jaxopt's own driver cannot resume, and unrolls the first step, which doubles the compile time.
         """
-        start = (
-            init_params
-            if isinstance(init_params, OptStep)
-            else OptStep(init_params, self.init_state(init_params))
-        )
-        return jax.lax.while_loop(
-            lambda step: self.unfinished(step.state), lambda step: self.update(*step), start
-        )
+        start = init_params if isinstance(init_params, OptStep) else OptStep(init_params, self.init_state(init_params))
+        return jax.lax.while_loop(lambda step: self.unfinished(step.state), lambda step: self.update(*step), start)
 
     def unfinished(self, state: State) -> Array:
         return (state.error > self.tol) & (state.iter_num < self.maxiter)

@@ -158,9 +158,7 @@ class Problem(NamedTuple):
         """The residuals of the balls, in units of the loss."""
         inner = self.shape.infeasibility(self.family, point.inner, residuals.inner)
         bounds = self.penalty.infeasibility(point.penalty, residuals.penalty) if self.penalty else 0
-        return (
-            self.outer.infeasibility(point.outer, residuals.outer) + jnp.sum(self.q(point) * inner) + bounds
-        )
+        return self.outer.infeasibility(point.outer, residuals.outer) + jnp.sum(self.q(point) * inner) + bounds
 
     def linearise(self, point: Point, local: Local, *, enveloped: bool = False) -> Direction:
         """Factor the Newton system once, for any number of right-hand sides.
@@ -198,17 +196,13 @@ class Problem(NamedTuple):
 
             def penalty_responds(d_w: Array) -> tuple[Any, Array | float]:
                 own = rest[1:] if self.walls else rest
-                return (
-                    self.penalty.respond(point.penalty, residuals.penalty, own, d_w)
-                    if self.penalty
-                    else (None, 0)
-                )
+                return self.penalty.respond(point.penalty, residuals.penalty, own, d_w) if self.penalty else (None, 0)
 
             # First let the balls respond with w held still, then solve for w, then let them respond to it.
             # A cell's loss moves by <slope, d lambda> + drift. Leaving out u'W d lambda, which vanishes
             # with the gap, keeps the matrix symmetric.
             _, d_mean = respond(residuals.inner, inner_products, jnp.zeros_like(slope))
-            closing = sum(cell_sum(w * r) for w, r in zip(inner_weights, inner_products, strict=True))
+            closing = jnp.asarray(sum(cell_sum(w * r) for w, r in zip(inner_weights, inner_products, strict=True)))
             drift = -closing if enveloped else -closing - cell_dot(displacement, d_mean)
             d_pull, d_loss = -weigh(q, d_mean), drift
             if self.walls and (held := walls_respond(jnp.zeros_like(slope))):
@@ -218,8 +212,7 @@ class Problem(NamedTuple):
                 d_loss -= cell_dot(slope, point.lift)
             d_q = self.outer.p * outer.respond(residuals.outer, outer_products, d_loss).ratio
             d_gradient = (
-                transpose_apply(x, chain(d_pull + weigh(d_q, slope)))
-                + penalty_responds(jnp.zeros_like(point.w))[1]
+                transpose_apply(x, chain(d_pull + weigh(d_q, slope))) + penalty_responds(jnp.zeros_like(point.w))[1]
             )
             d_w = -factor.solve(residuals.gradient + d_gradient)
 
@@ -227,8 +220,6 @@ class Problem(NamedTuple):
             d_natural = chain(d_predictor)
             d_outer = outer.respond(residuals.outer, outer_products, drift + cell_dot(slope, d_natural))
             d_inner, _ = respond(residuals.inner, inner_products, d_natural)
-            return Point(
-                d_w, d_outer, d_inner, walls_respond(d_natural), penalty_responds(d_w)[0], None
-            ), d_predictor
+            return Point(d_w, d_outer, d_inner, walls_respond(d_natural), penalty_responds(d_w)[0], None), d_predictor
 
         return direction

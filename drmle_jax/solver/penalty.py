@@ -22,18 +22,14 @@ class Penalty(NamedTuple):
     def clean(self, family: Family, w: Array) -> tuple["Penalty", Array]:
         """The fields in the shape of c, and harmless if they are faulty; and the status."""
         like = coefficients(family, w)
-        full = Penalty._make(
-            None if f is None else jnp.broadcast_to(expand(f, like), like.shape) for f in self
-        )
+        full = Penalty._make(None if f is None else jnp.broadcast_to(expand(f, like), like.shape) for f in self)
         l1, l2, lower, upper = full._filled()
         sound = (l1 >= 0) & (l1 < jnp.inf) & (l2 >= 0) & (l2 < jnp.inf)
         sound &= (lower <= upper) & (lower < jnp.inf) & (upper > -jnp.inf)
         if isinstance(family, Categorical):
             sound &= (lower <= 0) & (upper >= 0)
         valid = jnp.all(sound)
-        fields = (
-            None if f is None else jnp.where(valid, f, none) for f, none in zip(full, _NEUTRAL, strict=True)
-        )
+        fields = (None if f is None else jnp.where(valid, f, none) for f, none in zip(full, _NEUTRAL, strict=True))
         return Penalty._make(fields), first_fault((~valid, Status.INVALID_PENALTY))
 
     def value(self, family: Family, w: Array) -> Array:
@@ -63,9 +59,7 @@ class Penalty(NamedTuple):
 
     def _filled(self) -> tuple[Array, ...]:
         like = next(field for field in self if field is not None)
-        return tuple(
-            jnp.full_like(like, none) if f is None else f for f, none in zip(self, _NEUTRAL, strict=True)
-        )
+        return tuple(jnp.full_like(like, none) if f is None else f for f, none in zip(self, _NEUTRAL, strict=True))
 
 
 _NEUTRAL = (0, 0, -jnp.inf, jnp.inf)
@@ -91,9 +85,7 @@ def as_penalty(family: Family, x: Array, *fields: Numbers | None) -> Penalty | N
     def as_array(name: str, field: Numbers) -> Array:
         array = jnp.asarray(field, x.dtype)
         array = array.reshape((1,) * len(core)) if array.ndim == 0 else array
-        if array.ndim < len(core) or any(
-            a not in (1, c) for a, c in zip(array.shape[::-1], core[::-1], strict=False)
-        ):
+        if array.ndim < len(core) or any(a not in (1, c) for a, c in zip(array.shape[::-1], core[::-1], strict=False)):
             raise ValueError(
                 f"{name} must be a number, or end in axes of length 1 or {core}, but has shape {array.shape}. "
                 f"For a grid of numbers, pass {name}[..., None] to dr.sweep."
@@ -102,6 +94,4 @@ def as_penalty(family: Family, x: Array, *fields: Numbers | None) -> Penalty | N
 
     if all(field is None for field in fields):
         return None
-    return Penalty._make(
-        None if f is None else as_array(n, f) for n, f in zip(Penalty._fields, fields, strict=True)
-    )
+    return Penalty._make(None if f is None else as_array(n, f) for n, f in zip(Penalty._fields, fields, strict=True))

@@ -37,9 +37,7 @@ class Regulariser(NamedTuple):
         l1, kinks, walls = penalty.l1, None, None
         if l1 is not None:
             kinks = Interval(-l1.size * l1, 2 * l1.size * l1)
-        sides = {
-            sign: bound for sign, bound in ((1, penalty.lower), (-1, penalty.upper)) if bound is not None
-        }
+        sides = {sign: bound for sign, bound in ((1, penalty.lower), (-1, penalty.upper)) if bound is not None}
         if sides:
             bounds = jnp.stack(list(sides.values()))
             finite, signs = jnp.isfinite(bounds), expand(jnp.array(list(sides), bounds.dtype), bounds)
@@ -111,9 +109,7 @@ class Regulariser(NamedTuple):
         change, kinks, walls = self.image(d_v), None, None
         d_gradient = jnp.zeros_like(change)
         if self.kinks and point.kinks:
-            kinks, d_mean = self.kinks.linearise(self.family, point.kinks)[1](
-                residuals[0], products[:2], change
-            )
+            kinks, d_mean = self.kinks.linearise(self.family, point.kinks)[1](residuals[0], products[:2], change)
             d_gradient -= d_mean / change.size
         if self.walls and point.walls:
             walls = self.walls.respond(point.walls, residuals[1], products[-1], change)
@@ -125,9 +121,7 @@ class Regulariser(NamedTuple):
         zero = jnp.zeros_like(self.image(d_v))
         products = tuple(jnp.zeros_like(pair.primal) for pair in self.pairs(point))
         residuals = (zero, zero[None])
-        kinks, walls = step_along(
-            point, self.respond(point, residuals, products, d_v)[0], jnp.ones((), d_v.dtype)
-        )
+        kinks, walls = step_along(point, self.respond(point, residuals, products, d_v)[0], jnp.ones((), d_v.dtype))
         return RegulariserPoint(
             kinks and kinks._replace(upper_share=jnp.clip(kinks.upper_share, 0, 1)),
             walls and walls._replace(force=jnp.maximum(walls.force, 0)),

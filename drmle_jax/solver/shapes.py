@@ -1,9 +1,9 @@
 """The three shapes of conditional ball, as the interior-point loop sees them.
 
 A shape holds the optimality conditions of max -<mu, u> over each cell's ball, where u is the model's
-displacement. `premium` is roughly what the ball adds to each cell's loss, and `cost` is its
-constraints' part of the Lagrangian. `linearise` returns a positive semidefinite W, with d mu = -W d u + (terms in the residuals),
-and a function from (residuals, products, d u) to the direction and d mu.
+displacement. `premium` is roughly what the ball adds to each cell's loss, and `cost` is its constraints'
+part of the Lagrangian. `linearise` returns a positive semidefinite W, with d mu = -W d u + (terms in the
+residuals), and a function from (residuals, products, d u) to the direction and d mu.
 """
 
 from collections.abc import Callable
@@ -67,9 +67,7 @@ class Interval(NamedTuple):
     def cost(self, point: IntervalPoint, residuals: Array) -> Array:
         return jnp.zeros_like(residuals)
 
-    def advance(
-        self, family: Family, point: IntervalPoint, direction: IntervalPoint, length: Array
-    ) -> IntervalPoint:
+    def advance(self, family: Family, point: IntervalPoint, direction: IntervalPoint, length: Array) -> IntervalPoint:
         return step_along(point, direction, length)
 
     def linearise(self, family: Family, point: IntervalPoint) -> tuple[Array, Response]:
@@ -80,9 +78,7 @@ class Interval(NamedTuple):
         )
         softness = jnp.where(live, 1 / (point.lower_slack * over_lower + point.upper_slack * over_upper), 0)
 
-        def respond(
-            residuals: Array, products: tuple[Array, ...], change: Array
-        ) -> tuple[IntervalPoint, Array]:
+        def respond(residuals: Array, products: tuple[Array, ...], change: Array) -> tuple[IntervalPoint, Array]:
             lower, upper = products
             moved = (lower * over_lower - upper * over_upper + residuals - self.width * change) * softness
             lower_slack = (point.lower_slack * moved - lower) * over_lower
@@ -123,9 +119,7 @@ class Classes(NamedTuple):
     def cost(self, point: SimplexPoint, residuals: SimplexResiduals) -> Array:
         return self.simplex.cost(point, residuals)
 
-    def advance(
-        self, family: Family, point: SimplexPoint, direction: SimplexPoint, length: Array
-    ) -> SimplexPoint:
+    def advance(self, family: Family, point: SimplexPoint, direction: SimplexPoint, length: Array) -> SimplexPoint:
         return self.simplex.advance(point, direction, length)
 
     def linearise(self, family: Family, point: SimplexPoint) -> tuple[Array, Response]:
@@ -182,9 +176,7 @@ class Smooth(NamedTuple):
 
     def residuals(self, family: Family, point: SmoothPoint, displacement: Array) -> tuple[Array, Array]:
         balance = displacement + weigh(point.price, point.step)
-        return weigh(self.live, balance), self.live * (
-            self._divergence(family, point) + point.room - self.rho
-        )
+        return weigh(self.live, balance), self.live * (self._divergence(family, point) + point.room - self.rho)
 
     def infeasibility(self, family: Family, point: SmoothPoint, residuals: tuple[Array, Array]) -> Array:
         balance, divergence = residuals
@@ -194,17 +186,11 @@ class Smooth(NamedTuple):
     def cost(self, point: SmoothPoint, residuals: tuple[Array, Array]) -> Array:
         return point.price * residuals[1]
 
-    def advance(
-        self, family: Family, point: SmoothPoint, direction: SmoothPoint, length: Array
-    ) -> SmoothPoint:
+    def advance(self, family: Family, point: SmoothPoint, direction: SmoothPoint, length: Array) -> SmoothPoint:
         # A cell whose law overshoots its ball is pulled back on its own, keeping both of its products,
         # so that it does not shorten the step of all the others.
         def outside(point: SmoothPoint) -> Array:
-            return (
-                ~(self._divergence(family, point) <= 4 * self.rho)
-                & (point.room > 0)
-                & jnp.isfinite(point.price)
-            )
+            return ~(self._divergence(family, point) <= 4 * self.rho) & (point.room > 0) & jnp.isfinite(point.price)
 
         def pull_back(state: tuple[SmoothPoint, Array]) -> tuple[SmoothPoint, Array]:
             point, factor = state[0], jnp.where(state[1], 0.7, 1).astype(self.rho.dtype)

@@ -121,9 +121,7 @@ class LinearSimplex(NamedTuple):
     centred: Array
     spread: Array
 
-    def respond(
-        self, residuals: SimplexResiduals, products: tuple[Array, ...], d_gain: Array
-    ) -> SimplexPoint:
+    def respond(self, residuals: SimplexResiduals, products: tuple[Array, ...], d_gain: Array) -> SimplexPoint:
         """The Newton direction, given the residuals of the two pairs and the change in the gains."""
         point, (mass_product, price_product) = self.point, products
         per_mass, per_price = mass_product / point.ratio, price_product / point.price

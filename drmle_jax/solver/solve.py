@@ -82,9 +82,7 @@ def _solve(
     init: Array | None,
 ) -> Fit:
     design = prepare(family, nominal, init, penalty is not None)
-    fit = differentiable_fit(
-        Lane(family, design, find_balls(family, design.cells, rho), radius, penalty), limits
-    )
+    fit = differentiable_fit(Lane(family, design, find_balls(family, design.cells, rho), radius, penalty), limits)
     inputs = (family, nominal, radius, rho, penalty)
     return spoil_failures(fit, inputs, jax.tree.map(jnp.ndim, inputs))
 
@@ -94,9 +92,7 @@ def as_limits(nominal: Nominal, tol: float | Array | None, max_steps: int | Arra
     dtype = nominal.p.dtype
     tol = (1e-8 if dtype == jnp.float64 else 3e-5) if tol is None else tol
     if not is_traced(tol, max_steps) and not (tol > 0 and max_steps >= 0):
-        raise ValueError(
-            f"tol must be positive and max_steps at least 0, but they are {tol} and {max_steps}."
-        )
+        raise ValueError(f"tol must be positive and max_steps at least 0, but they are {tol} and {max_steps}.")
     return Limits(jnp.asarray(tol, dtype), jnp.asarray(tol / 10, dtype), jnp.asarray(max_steps, jnp.int32))
 
 

@@ -50,9 +50,7 @@ def domain_walls(family: Family, used: Array) -> Walls | None:
     Psi alone would keep lambda inside, but in a cell of small weight it acts so late that every step would
     be cut short by a collision. These walls are felt equally in all cells, and fade with the gap.
     """
-    sides = [
-        (sign, bound) for sign, bound in zip((1, -1), family.box, strict=True) if np.isfinite(bound).any()
-    ]
+    sides = [(sign, bound) for sign, bound in zip((1, -1), family.box, strict=True) if np.isfinite(bound).any()]
     if not sides or not family.is_canonical:
         return None
     bounds = np.stack([bound for _, bound in sides])[:, None]

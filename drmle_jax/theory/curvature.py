@@ -53,7 +53,7 @@ def _curvature(family: Family, mean: Array, rho: Array) -> tuple[Array, Array]:
             # The first pass only walks from the centre to the start.
             point, direction = state
             target = farthest(direction)
-            point, _ = highest_point(height, jnp.where(jnp.isnan(point), target, point), target)
+            point = highest_point(height, jnp.where(jnp.isnan(point), target, point), target)[0]
             return (point, jnp.nan_to_num(jax.grad(height)(point))), None
 
         def climb(direction: Array) -> Array:

@@ -49,9 +49,7 @@ def _cdf(weights: Array, z: Array) -> Array:
     angle = np.pi * np.arange(1, nodes) / nodes
     cotangent = 1 / np.tan(angle)
     path = np.append(1, angle * (cotangent + 1j)) * 2 * nodes / 5
-    rule = (
-        np.append(0.5, 1 + 1j * (angle + (angle * cotangent - 1) * cotangent)) * np.exp(path) / path * 2 / 5
-    )
+    rule = np.append(0.5, 1 + 1j * (angle + (angle * cotangent - 1) * cotangent)) * np.exp(path) / path * 2 / 5
     path, rule = (jnp.asarray(v, jnp.result_type(z, 1j)) for v in (path, rule))
     logs = jax.vmap(lambda at: jnp.sum(jnp.log1p(weights[:, None] * path[None, :] / at), axis=0))(z.ravel())
     unequal = jnp.clip(jnp.sum(rule[None, :] * jnp.exp(-logs / 2), axis=1).real, 0, 1).reshape(z.shape)
@@ -95,15 +93,11 @@ def limit_law(
     covariance, factor = _information(family, cells, natural)
     dim = natural[0].size
     covariance = covariance.reshape(-1, dim, dim)
-    whitened = jnp.einsum(
-        "ijk,cj->cik", factor.root.reshape(-1, cells.x.shape[1], dim), cells.x, precision="highest"
-    )
+    whitened = jnp.einsum("ijk,cj->cik", factor.root.reshape(-1, cells.x.shape[1], dim), cells.x, precision="highest")
     halves = jax.vmap(lambda w, v: matmul(w, matmul(v, factorise(v).root.T)))(whitened, covariance)
     leverage = jnp.maximum(jnp.linalg.eigvalsh(weigh(cells.p, matmul(halves.mT, halves))), 0)
     return LimitLaw(
-        nan_unless(
-            cells.status == Status.CONVERGED, leverage if nominal == "mle" else jnp.ones_like(leverage)
-        )
+        nan_unless(cells.status == Status.CONVERGED, leverage if nominal == "mle" else jnp.ones_like(leverage))
     )
 
 
@@ -181,9 +175,7 @@ def wald_interval(
     root = jnp.sqrt(jnp.sum(jnp.asarray(nominal.count, bias.dtype)))
     centre = jnp.asarray(w, bias.dtype) - bias / root
     reach = (
-        ndtri((1 + jnp.asarray(level, bias.dtype)) / 2)
-        * jnp.sqrt(jnp.diagonal(covariance)).reshape(bias.shape)
-        / root
+        ndtri((1 + jnp.asarray(level, bias.dtype)) / 2) * jnp.sqrt(jnp.diagonal(covariance)).reshape(bias.shape) / root
     )
     return centre - reach, centre + reach
 

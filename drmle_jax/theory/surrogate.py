@@ -57,13 +57,11 @@ def minimise_surrogate(family: Family, nominal: Nominal, eps: Numbers, rho: Numb
     exact = solve(family, nominal, eps, rho)
     family, nominal = as_single(family, nominal)
     w, value = _minimise(family, nominal, *as_single_radii(nominal, eps, rho, None), exact.w)
-    return SurrogateFit(*nan_unless(exact.converged, (w, value)), exact)
+    return SurrogateFit(nan_unless(exact.converged, w), nan_unless(exact.converged, value), exact)
 
 
 @jax.jit
-def _minimise(
-    family: Family, nominal: Nominal, radius: Radius, rho: Array, start: Array
-) -> tuple[Array, Array]:
+def _minimise(family: Family, nominal: Nominal, radius: Radius, rho: Array, start: Array) -> tuple[Array, Array]:
     cells = clean(family, nominal)
     bound = _bound(family, cells, radius, rho)
 
@@ -84,9 +82,7 @@ def _minimise(
     return jnp.where(value < at_start, found, start), jnp.minimum(value, at_start)
 
 
-def _bound(
-    family: Family, cells: Cells, radius: Radius, rho: Array
-) -> Callable[[Array, Array | None], Array]:
+def _bound(family: Family, cells: Cells, radius: Radius, rho: Array) -> Callable[[Array, Array | None], Array]:
     """The surrogate as a function of lambda and of a smoothing length, None for none."""
     (rho, status), used, p = clean_rho(cells, rho), cells.p > 0, cells.p
     each = jax.tree.map(lambda leaf: 0 if leaf.shape == p.shape else None, family)

@@ -9,20 +9,16 @@ from pathlib import Path
 import jax
 import pandas as pd
 
-BENCHMARKS = ("grid", "kltv")
+BENCHMARKS = ("estimator", "grid", "gradient", "kltv")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.bench", description=__doc__)
-    parser.add_argument(
-        "names", nargs="*", metavar="BENCHMARK", help=f"any of {', '.join(BENCHMARKS)}; by default all"
-    )
+    parser.add_argument("names", nargs="*", metavar="BENCHMARK", help=f"any of {', '.join(BENCHMARKS)}; by default all")
     parser.add_argument("--results", type=Path, default=Path("results"), help="where to write")
     args = parser.parse_args()
     if unknown := set(args.names) - set(BENCHMARKS):
-        parser.error(
-            f"no benchmark is called {', '.join(sorted(unknown))}. Choose from {', '.join(BENCHMARKS)}."
-        )
+        parser.error(f"no benchmark is called {', '.join(sorted(unknown))}. Choose from {', '.join(BENCHMARKS)}.")
 
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_enable_compilation_cache", False)
@@ -33,9 +29,7 @@ def main() -> None:
         module = importlib.import_module(f"experiments.bench.{name}")
         table = module.run()
         print(f"\n{module.__doc__}\n{pd.DataFrame(table).fillna('').to_string(index=False)}", flush=True)
-        (args.results / f"bench_{name}.json").write_text(
-            json.dumps({"machine": machine, "table": table}, indent=1)
-        )
+        (args.results / f"bench_{name}.json").write_text(json.dumps({"machine": machine, "table": table}, indent=1))
 
 
 if __name__ == "__main__":

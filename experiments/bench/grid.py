@@ -65,8 +65,4 @@ def _lbfgs(nominal: dr.Nominal, eps: Array, rho: Array) -> Array:
         return dr.dual_objective(FAMILY, nominal, eps, rho, w, alpha, jnp.exp(log_beta), jnp.exp(log_gamma))
 
     start = (jnp.zeros(nominal.x.shape[1]), jnp.zeros(()), jnp.zeros(()), jnp.zeros_like(rho))
-    return (
-        jaxopt.LBFGS(objective, maxiter=LBFGS_STEPS, tol=1e-8, unroll=False, verbose=False)
-        .run(start)
-        .params[0]
-    )
+    return jaxopt.LBFGS(objective, maxiter=LBFGS_STEPS, tol=1e-8, unroll=False, verbose=False).run(start).params[0]

@@ -34,7 +34,7 @@ def run() -> list[dict[str, Any]]:
 def _resolutions() -> dict[str, Any]:
     data, models = np.random.default_rng(0).dirichlet(np.ones(CELLS), (2, BATCH))
     on_device = jax.device_put((data, models))
-    ours = timed(lambda: kltv.resolution(*on_device, EPS), 31)
+    ours = timed(lambda: kltv.resolution(on_device[0], on_device[1], EPS), 31)
     s, p, q = cp.Parameter(CELLS, nonneg=True), cp.Parameter(CELLS), cp.Variable(CELLS)
     problem = cp.Problem(cp.Minimize(cp.sum(cp.rel_entr(s, q))), [cp.sum(q) == 1, cp.norm1(q - p) <= 2 * EPS])
     seconds, values = [], []
@@ -51,9 +51,7 @@ def _resolutions() -> dict[str, Any]:
 
 
 def _interval(n: int) -> dict[str, Any]:
-    printed = subprocess.run(
-        [sys.executable, "-c", _ONE_INTERVAL, str(n)], capture_output=True, text=True, check=True
-    )
+    printed = subprocess.run([sys.executable, "-c", _ONE_INTERVAL, str(n)], capture_output=True, text=True, check=True)
     first, second, peak = map(float, printed.stdout.split())
     return {
         "work": f"interval, n = {n:,}",

@@ -27,6 +27,6 @@ def timed(fn: Callable[[], Any], repeats: int = 11) -> Timing:
     return Timing(result, warm, max(times[0] - warm, 0))
 
 
-def figures(value: float, digits: int = 3) -> float:
+def figures(value: Any, digits: int = 3) -> float:
     """`value` to a few significant figures."""
     return float(f"{value:.{digits}g}")

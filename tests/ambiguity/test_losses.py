@@ -59,7 +59,5 @@ def test_robust_means_gradient_is_the_worst_weights_and_masks_hide_anything():
     q, p = np.asarray(gradient)[mask], weights[mask] / 4
     assert gradient.dtype == np.float32 and gradient[1] == 0
     assert_allclose([q.sum(), q @ np.log(q / p)], [1, 0.1], rtol=1e-5)
-    assert_allclose(
-        np.diff(np.log(q / p)) / np.diff(losses[mask]), np.log(q[1] / p[1] * p[0] / q[0]), rtol=1e-4
-    )
+    assert_allclose(np.diff(np.log(q / p)) / np.diff(losses[mask]), np.log(q[1] / p[1] * p[0] / q[0]), rtol=1e-4)
     assert_allclose(jax.grad(dr.robust_mean)(np.ones(4), 0.1), 0.25)

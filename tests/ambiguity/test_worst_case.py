@@ -46,9 +46,9 @@ def test_an_eps_a_few_ulps_below_the_least_counts_as_the_least():
 @pytest.mark.parametrize("eps", [0.01, 0.5, 5.0])
 def test_robust_mean_agrees_with_cvxpy(eps):
     losses, q = np.random.default_rng(0).normal(size=12), cp.Variable(12)
-    expected = cp.Problem(
-        cp.Maximize(losses @ q), [cp.sum(q) == 1, cp.sum(cp.rel_entr(q, 1 / 12)) <= eps]
-    ).solve("CLARABEL")
+    expected = cp.Problem(cp.Maximize(losses @ q), [cp.sum(q) == 1, cp.sum(cp.rel_entr(q, 1 / 12)) <= eps]).solve(
+        "CLARABEL"
+    )
     assert_allclose(dr.robust_mean(losses.reshape(3, 4), eps), expected, atol=1e-7)
 
 

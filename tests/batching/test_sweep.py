@@ -22,9 +22,7 @@ def one_by_one():
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_a_chunked_sweep_over_three_axes_matches_single_solves(wrap):
     batch = jax.tree.map(lambda leaf: leaf[:, None], stack(NOMINALS))
-    fit = wrap(
-        lambda: dr.sweep(POISSON, batch, shift=SHIFTS[:, None, None], rho=RADII[:, None], chunk_size=4)
-    )()
+    fit = wrap(lambda: dr.sweep(POISSON, batch, shift=SHIFTS[:, None, None], rho=RADII[:, None], chunk_size=4))()
     assert fit.w.shape == (5, 3, 2, 3) and fit.gamma.shape == (5, 3, 2, CELLS)
     assert_allclose(fit.value, one_by_one(), atol=1e-8)
     assert np.all(fit.status[-1] == dr.Status.NEGATIVE_RADIUS) and np.all(fit.converged[:-1])
@@ -44,9 +42,7 @@ def test_scores_are_scikit_learns_deviance_and_nan_for_failed_fits():
     fit = dr.sweep(POISSON, NOMINALS[0], shift=SHIFTS[1:], rho=0.01)
     weights, offset = np.arange(len(y)) % 3, np.linspace(-1, 1, len(y))
     scores = dr.score(POISSON, fit, x, y, weights=weights, offset=offset)
-    expected = [
-        mean_poisson_deviance(y, np.exp(x @ w + offset), sample_weight=weights) for w in np.asarray(fit.w[:3])
-    ]
+    expected = [mean_poisson_deviance(y, np.exp(x @ w + offset), sample_weight=weights) for w in np.asarray(fit.w[:3])]
     assert_allclose(scores, [*expected, np.nan])
 
 

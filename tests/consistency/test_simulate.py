@@ -22,9 +22,7 @@ def test_the_largest_samples_follow_both_limit_laws(nominal):
     errors, (bias, covariance) = 1e4 * (np.asarray(found.w) - DESIGN.w0), dr.theory.asymptotics(*DESIGN, 1.0)
     assert np.all(np.abs(errors.mean(axis=0) - bias) < 4 * np.sqrt(np.diag(covariance) / REPEATS))
     weights = np.asarray(dr.theory.limit_law(*DESIGN, nominal=nominal).weights)[:, 0]
-    assert np.all(
-        stats.kstest(np.asarray(2 * found.counts * found.kl) / weights, stats.chi2(1).cdf).pvalue > 1e-3
-    )
+    assert np.all(stats.kstest(np.asarray(2 * found.counts * found.kl) / weights, stats.chi2(1).cdf).pvalue > 1e-3)
 
 
 def test_empty_cells_and_failed_fits_are_kept_and_marked():

@@ -43,7 +43,9 @@ def test_zero_radii_agree_with_statsmodels(options, peer, y):
     with jax.enable_x64(False):
         model = RobustGLM(radius=0, **options).fit(X, y, WEIGHTS, OFFSET)
         assert not jax.config.jax_enable_x64
-    expected = sm.GLM(y, sm.add_constant(X), peer, offset=OFFSET, freq_weights=WEIGHTS).fit(tol=1e-12, tol_criterion="params")
+    expected = sm.GLM(y, sm.add_constant(X), peer, offset=OFFSET, freq_weights=WEIGHTS).fit(
+        tol=1e-12, tol_criterion="params"
+    )
     assert_allclose(np.append(model.intercept_, model.coef_), expected.params, rtol=0, atol=1e-6)
     assert_allclose(model.predict(X, OFFSET), expected.fittedvalues, rtol=1e-6)
     assert_allclose(model.dispersion_, options.get("dispersion", expected.scale), rtol=1e-6)
@@ -51,7 +53,11 @@ def test_zero_radii_agree_with_statsmodels(options, peer, y):
 
 def test_the_negative_binomials_dispersion_and_the_multinomial_are_statsmodels():
     model, expected = RobustGLM("negative_binomial", 0).fit(X, COUNTS), sm.NegativeBinomial(COUNTS, sm.add_constant(X))
-    assert_allclose([model.intercept_, *model.coef_, model.dispersion_], expected.fit(method="newton", disp=0, tol=1e-12).params, atol=1e-6)
+    assert_allclose(
+        [model.intercept_, *model.coef_, model.dispersion_],
+        expected.fit(method="newton", disp=0, tol=1e-12).params,
+        atol=1e-6,
+    )
     expected = sm.MNLogit(LABELS, sm.add_constant(X)).fit(disp=0, tol=1e-12).predict()
     assert_allclose(RobustLogisticRegression(0).fit(X, LABELS).predict_proba(X), expected, atol=1e-6)
 
@@ -66,12 +72,19 @@ def test_a_given_radius_is_the_kernels_fit(shift):
 
 
 @pytest.mark.parametrize("options", [{}, {"radius": 0.02}, {"shift": 0.02}])
-@pytest.mark.parametrize(("family", "y", "unit"), [("poisson", COUNTS, 1), ("gaussian", AMOUNTS, 1e5), ("gamma", AMOUNTS, 1e-5)])
+@pytest.mark.parametrize(
+    ("family", "y", "unit"), [("poisson", COUNTS, 1), ("gaussian", AMOUNTS, 1e5), ("gamma", AMOUNTS, 1e-5)]
+)
 def test_units_and_origins_do_not_matter(family, y, unit, options):
     offset, moved = OFFSET * (family != "gaussian"), X * [1e6, -1e-6, 1] + [0, 0, 2000]
     expected = RobustGLM(family, **options).fit(X, y, offset=offset).predict(X, offset)
     offset = offset + np.log(365) * (family != "gaussian")
-    assert_allclose(RobustGLM(family, **options).fit(moved, unit * y, offset=offset).predict(moved, offset) / unit, expected, rtol=1e-5, atol=1e-6)
+    assert_allclose(
+        RobustGLM(family, **options).fit(moved, unit * y, offset=offset).predict(moved, offset) / unit,
+        expected,
+        rtol=1e-5,
+        atol=1e-6,
+    )
 
 
 @pytest.mark.parametrize("labels", [LABELS, LABELS > 0])
@@ -109,10 +122,14 @@ def test_data_sets_of_other_sizes_compile_nothing():
 
 
 def test_pipelines_grid_search_and_grouped_folds():
-    search = GridSearchCV(make_pipeline(StandardScaler(), RobustGLM()), {"robustglm__radius": [0.0, 0.01]}).fit(X, COUNTS)
+    search = GridSearchCV(make_pipeline(StandardScaler(), RobustGLM()), {"robustglm__radius": [0.0, 0.01]}).fit(
+        X, COUNTS
+    )
     assert_allclose(search.score(X, COUNTS), d2_tweedie_score(COUNTS, search.predict(X), power=1))
     groups = np.arange(60) // 12
-    assert_allclose(RobustGLM(cv=GroupKFold(5)).fit(X, COUNTS, groups=groups).coef_, RobustGLM().fit(X, COUNTS).coef_, atol=1e-7)
+    assert_allclose(
+        RobustGLM(cv=GroupKFold(5)).fit(X, COUNTS, groups=groups).coef_, RobustGLM().fit(X, COUNTS).coef_, atol=1e-7
+    )
 
 
 def test_ways_to_see_a_fit():

@@ -5,6 +5,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from drmle_jax.estimators import RobustGLM, RobustLogisticRegression
 
 
-@parametrize_with_checks([RobustLogisticRegression(), *(RobustGLM(family) for family in ("gaussian", "poisson", "gamma"))])
+@parametrize_with_checks(
+    [RobustLogisticRegression(), *(RobustGLM(family) for family in ("gaussian", "poisson", "gamma"))]
+)
 def test_check_estimator(estimator, check):
     check(estimator)

@@ -34,7 +34,11 @@ def test_plain_fits_are_the_known_ones_and_tuned_fits_are_finite(name, radius):
     model = build(case, radius=radius, cv=cv).fit(x, y, case.get("sample_weight"), offset)
     assert model.converged_ and np.isfinite(model.coef_).all()
     if radius == 0 and "mle_coef" in case["expect"]:
-        assert_allclose(np.append(model.intercept_, model.coef_), [case["expect"]["mle_intercept"], *case["expect"]["mle_coef"]], rtol=1e-6)
+        assert_allclose(
+            np.append(model.intercept_, model.coef_),
+            [case["expect"]["mle_intercept"], *case["expect"]["mle_coef"]],
+            rtol=1e-6,
+        )
     if radius == 0 and "mle_mean" in case["expect"]:
         mean = getattr(model, "predict_proba", model.predict)(x, offset)
         assert_allclose(mean[:, 1] if case["family"] == "logistic" else mean, case["expect"]["mle_mean"], rtol=1e-6)
@@ -82,7 +86,10 @@ def test_reordered_columns_are_refused():
 @pytest.mark.parametrize("radius", [0.01, "cv"])
 def test_rows_of_weight_zero_are_as_good_as_deleted(radius):
     (x, y), weights = data("zero-weight-rows"), np.array(CASES["zero-weight-rows"]["sample_weight"])
-    weighted, deleted = RobustGLM(radius=radius).fit(x, y, weights), RobustGLM(radius=radius).fit(x[weights > 0], y[weights > 0])
+    weighted, deleted = (
+        RobustGLM(radius=radius).fit(x, y, weights),
+        RobustGLM(radius=radius).fit(x[weights > 0], y[weights > 0]),
+    )
     assert_array_equal(weighted.coef_, deleted.coef_)
     assert_array_equal(weighted.worst_weight_[weights == 0], 0)
 

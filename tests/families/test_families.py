@@ -53,9 +53,7 @@ def test_kl_is_scipys_expected_log_ratio(name):
     first, second = random_naturals(EVERY[name], np.random.default_rng(1), 2)
     laws = [LAWS[name.removeprefix("own ")](theta) for theta in (first, second)]
     one, two = (getattr(law, "logpmf", None) or law.logpdf for law in laws)
-    assert_allclose(
-        jax.jit(EVERY[name].kl)(first, second), laws[0].expect(lambda y: one(y) - two(y)), rtol=1e-6
-    )
+    assert_allclose(jax.jit(EVERY[name].kl)(first, second), laws[0].expect(lambda y: one(y) - two(y)), rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -99,9 +97,7 @@ def test_tweedie_has_scikit_learns_deviance_and_a_skellam_cdf():
         2 * 0.7 * TWEEDIE.kl_from_mean(y, theta).mean(), mean_tweedie_deviance(y, np.full(4, 2.0), power=1.5)
     )
     # At power 3/2 the amounts are exponential, and the number that fit below y is Poisson.
-    assert_allclose(
-        TWEEDIE.cdf(y, theta), stats.skellam.cdf(0, TWEEDIE.psi(theta), -theta * y + 1e-12), rtol=1e-8
-    )
+    assert_allclose(TWEEDIE.cdf(y, theta), stats.skellam.cdf(0, TWEEDIE.psi(theta), -theta * y + 1e-12), rtol=1e-8)
 
 
 def test_boundaries_and_domains():

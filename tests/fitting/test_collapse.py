@@ -16,7 +16,9 @@ def test_the_collapse_shift_is_the_nearest_reweighting_whose_mle_is_the_baseline
 
 def test_one_gaussian_cell_collapses_when_its_ball_reaches_zero():
     def radius(mean, offset=0.0):
-        return dr.collapse_radius(GAUSSIAN, dr.Nominal(np.ones((1, 1)), np.ones(1), np.array([mean]), np.array([40.0]), offset))
+        return dr.collapse_radius(
+            GAUSSIAN, dr.Nominal(np.ones((1, 1)), np.ones(1), np.array([mean]), np.array([40.0]), offset)
+        )
 
     assert_allclose(radius(0.3), 40 * 0.3**2 / 2, rtol=1e-3)
     assert (radius(0.0), radius(1e3)) == (0, np.inf)

@@ -14,9 +14,7 @@ def test_training_a_linear_model_reaches_the_exact_value():
         problem = random_problem(POISSON, seed)
         trained, exact = dr.train(POISSON, *problem, linear, {"w": np.zeros(3)}), dr.solve(POISSON, *problem)
         assert -1e-8 < trained.value - exact.value < 1e-3
-        assert_allclose(
-            dr.worst_case(POISSON, *problem, problem[0].x @ trained.params["w"]).value, trained.value
-        )
+        assert_allclose(dr.worst_case(POISSON, *problem, problem[0].x @ trained.params["w"]).value, trained.value)
 
 
 def test_an_empty_set_trains_nothing():

@@ -22,9 +22,7 @@ def test_coverage_under_every_attack(attack, scale):
 
 def test_outliers_that_use_up_the_budget_narrow_the_interval():
     data = corrupt("replace", np.random.default_rng(2), 20, 1000, 0.2)
-    default, huber = (
-        kltv.location_interval(data, 0.2, scale=1.0, method=method) for method in ("default", "huber")
-    )
+    default, huber = (kltv.location_interval(data, 0.2, scale=1.0, method=method) for method in ("default", "huber"))
     assert np.mean(default.upper - default.lower) < 0.6 * np.mean(huber.upper - huber.lower)
 
 
@@ -72,9 +70,7 @@ def test_bad_input_is_named(change, cause):
         kltv.location_interval(**({"data": CLEAN, "eps": 0.1} | change))
 
 
-@pytest.mark.parametrize(
-    "name", ["gaussian", "poisson", "binomial", "gamma", "negative_binomial", "inverse_gaussian"]
-)
+@pytest.mark.parametrize("name", ["gaussian", "poisson", "binomial", "gamma", "negative_binomial", "inverse_gaussian"])
 def test_a_familys_set_covers_its_mean_despite_outliers(name):
     family, theta = FAMILIES[name], -0.3
     data = np.array(family.sample(jax.random.key(0), np.full((5, 400), theta)))
@@ -88,8 +84,6 @@ def test_sets_at_the_boundary_and_at_large_counts():
     none = kltv.mean_set(BERNOULLI, np.zeros(400), 0.05)
     assert none.lower == 0
     # At the upper end, someone has hidden 20 ones, and the sample that they saw is just plausible.
-    assert_allclose(
-        stats.entropy([0.05, 0.95], [none.upper, 1 - none.upper]), kltv.partition_rate(400, 2, 0.05)
-    )
+    assert_allclose(stats.entropy([0.05, 0.95], [none.upper, 1 - none.upper]), kltv.partition_rate(400, 2, 0.05))
     large = kltv.mean_set(POISSON, np.random.default_rng(0).poisson(1e9, 400), 0.05)
     assert 1e9 - 3e4 < large.lower < 1e9 < large.upper < 1e9 + 3e4

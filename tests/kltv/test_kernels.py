@@ -34,9 +34,7 @@ def test_resolution_and_its_minimisers_agree_with_cvxpy(seed):
     problem = cp.Problem(cp.Minimize(cp.sum(cp.rel_entr(a, b))), within(a, s, eta) + within(b, p, eps))
     problem.solve("CLARABEL")
     assert_allclose(value, problem.solution.opt_val, atol=1e-6)
-    assert_allclose(
-        [rel_entr(np.round(data, 15), model).sum(), data.sum(), model.sum()], [value, 1, 1], atol=1e-12
-    )
+    assert_allclose([rel_entr(np.round(data, 15), model).sum(), data.sum(), model.sum()], [value, 1, 1], atol=1e-12)
     assert np.abs(data - s).sum() <= 2 * eta + 1e-12 and np.abs(model - p).sum() <= 2 * eps + 1e-12
 
 
@@ -59,9 +57,7 @@ def test_gradients_match_central_differences(kernel):
     point = (*rng.dirichlet(np.ones(CELLS), 2), np.array(0.05), np.array(0.03))
     for index, gradient in enumerate(jax.jit(jax.grad(kernel, (0, 1, 2, 3)))(*point)):
         step = 1e-6 * rng.normal(size=gradient.shape)
-        ahead, behind = (
-            kernel(*point[:index], point[index] + sign * step, *point[index + 1 :]) for sign in (1, -1)
-        )
+        ahead, behind = (kernel(*point[:index], point[index] + sign * step, *point[index + 1 :]) for sign in (1, -1))
         assert_allclose(np.sum(gradient * step), (ahead - behind) / 2, rtol=1e-6)
 
 

@@ -55,6 +55,4 @@ KINDS = {
 @pytest.mark.parametrize("case", reference("kltv"), ids=lambda case: case["id"])
 def test_reference_case(case):
     compute = KINDS.get(case["kind"]) or getattr(kltv, case["kind"])
-    assert_allclose(
-        compute(**case["inputs"]), np.array(case["expected"], float), rtol=0, atol=case["abs_tol"]
-    )
+    assert_allclose(compute(**case["inputs"]), np.array(case["expected"], float), rtol=0, atol=case["abs_tol"])

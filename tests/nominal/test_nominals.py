@@ -24,9 +24,7 @@ def test_cells_are_those_of_a_pandas_group_by():
 
 def test_boundary_means_are_exact_and_zero_has_one_sign():
     x, weights = np.array([[0.0], [-0.0], [0.0], [1.0]]), [0.1, 0.7, 0.3, 1]
-    assert_array_equal(
-        dr.empirical_nominal(FAMILIES["binomial"], x, [5, 5, 5, 0], weights=weights).mean, [5, 0]
-    )
+    assert_array_equal(dr.empirical_nominal(FAMILIES["binomial"], x, [5, 5, 5, 0], weights=weights).mean, [5, 0])
     nominal = dr.empirical_nominal(FAMILIES["categorical"], x, [0, 1, 1, 2], weights=weights)
     assert_array_equal(FAMILIES["categorical"].masses(nominal.mean)[:, 2], [0, 1])
 

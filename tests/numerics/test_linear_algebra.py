@@ -35,8 +35,6 @@ def test_whitening_finds_the_rank_and_the_shortest_coefficients(rows, rank):
     units = np.logspace(-6, 6, 6)
     basis = np.asarray(jax.jit(whitening)(x * units)) * units[:, None]
     white = x @ basis
-    assert_allclose(
-        np.sort(np.linalg.eigvalsh(white.T @ white))[::-1], np.arange(white.shape[1]) < rank, atol=1e-6
-    )
+    assert_allclose(np.sort(np.linalg.eigvalsh(white.T @ white))[::-1], np.arange(white.shape[1]) < rank, atol=1e-6)
     shortest = np.linalg.pinv(x, 1e-12)
     assert_allclose(basis @ white.T, shortest, atol=1e-5 * np.abs(shortest).max())

@@ -18,9 +18,7 @@ from tests.cases import (
 )
 
 # At the smallest eps the value has no finite derivative, and under the largest loss w need not be unique.
-SMOOTH = [
-    case for case in reference("fits") if case["id"].split("/")[1] not in ("smallest-eps", "largest-loss")
-]
+SMOOTH = [case for case in reference("fits") if case["id"].split("/")[1] not in ("smallest-eps", "largest-loss")]
 CHECKED = ("gaussian", "poisson", "bernoulli", "gamma", "categorical", "gaussian_mean_variance")
 
 
@@ -51,15 +49,11 @@ def test_reference_problems_match_central_differences_in_every_input(case):
     direction = relative_direction(inputs)
     interior = family.natural_inside(jnp.asarray(nominal.mean))[1]
     direction = (
-        direction[0]._replace(
-            mean=(direction[0].mean.T * np.asarray(interior)[None]).T.reshape(nominal.mean.shape)
-        ),
+        direction[0]._replace(mean=(direction[0].mean.T * np.asarray(interior)[None]).T.reshape(nominal.mean.shape)),
         *direction[1:],
     )
     expected = central_difference(lambda *v: outputs(family, *v, tol=1e-12), inputs, direction)
-    assert_allclose(
-        along(family, inputs, direction), expected, rtol=1e-4, atol=1e-4 * np.abs(expected).max() + 1e-9
-    )
+    assert_allclose(along(family, inputs, direction), expected, rtol=1e-4, atol=1e-4 * np.abs(expected).max() + 1e-9)
 
 
 def test_columns_with_condition_number_1e8():
@@ -75,9 +69,7 @@ def test_soft_thresholding_on_and_off_its_kink(mean, slope):
     nominal = dr.Nominal(np.eye(1, 3).repeat(CELLS, 0), np.eye(CELLS)[0], np.full(CELLS, mean))
     inputs = (nominal, np.float64(1), np.full(CELLS, 1 / 8))
     zero = jax.tree.map(np.zeros_like, inputs)
-    assert_allclose(
-        along(GAUSSIAN, inputs, (zero[0]._replace(mean=np.ones(CELLS)), *zero[1:]))[0], slope, atol=1e-8
-    )
+    assert_allclose(along(GAUSSIAN, inputs, (zero[0]._replace(mean=np.ones(CELLS)), *zero[1:]))[0], slope, atol=1e-8)
     assert_allclose(along(GAUSSIAN, inputs, (*zero[:2], np.ones(CELLS)))[0], -2 * slope, atol=1e-8)
 
 
@@ -98,9 +90,7 @@ def test_reverse_mode_under_vmap_with_zero_radii_and_failed_lanes():
     found = gradients(*stack(lanes))
     good, mle, *failed = (jax.tree.map(lambda leaf, i=i: np.asarray(leaf[i]), found) for i in range(4))
     direction = relative_direction(lanes[0])
-    reverse = sum(
-        g.reshape(4, -1) @ np.ravel(d) for g, d in zip(*map(jax.tree.leaves, (good, direction)), strict=True)
-    )
+    reverse = sum(g.reshape(4, -1) @ np.ravel(d) for g, d in zip(*map(jax.tree.leaves, (good, direction)), strict=True))
     assert_allclose(reverse, along(POISSON, lanes[0], direction), rtol=1e-6)
     assert all(np.isnan(leaf).all() for leaf in jax.tree.leaves(failed))
 
@@ -127,18 +117,14 @@ def test_a_sweep_can_be_differentiated_with_its_failed_lanes_masked():
     def one_by_one(rho):
         return sum(dr.solve(POISSON, nominal, eps, rho, tol=1e-12).value for eps in (0.1, 0.2))
 
-    assert_allclose(
-        jax.jit(jax.grad(total))(0.01), central_difference(one_by_one, (0.01,), (0.01,)) / 0.01, rtol=1e-5
-    )
+    assert_allclose(jax.jit(jax.grad(total))(0.01), central_difference(one_by_one, (0.01,), (0.01,)) / 0.01, rtol=1e-5)
 
 
 def test_the_second_derivative_of_the_value_in_float64_and_the_first_in_float32():
     nominal, eps, rho = random_problem(POISSON, 0)
     slope = jax.grad(lambda eps, nominal: dr.solve(POISSON, nominal, eps, rho).value)
     both = jax.jit(lambda eps: jax.jvp(lambda eps: slope(eps, nominal), (eps,), (1.0,)))
-    assert_allclose(
-        both(eps)[1], central_difference(lambda eps: both(eps)[0], (eps,), (1.0,), 1e-6), rtol=1e-4
-    )
+    assert_allclose(both(eps)[1], central_difference(lambda eps: both(eps)[0], (eps,), (1.0,), 1e-6), rtol=1e-4)
     single = slope(np.float32(eps), jax.tree.map(np.float32, nominal))
     assert single.dtype == np.float32
     assert_allclose(single, both(eps)[0], rtol=1e-3)
@@ -148,14 +134,10 @@ def test_penalties_bounds_and_a_links_parameter():
     nominal, eps, rho = random_problem(FAMILIES["gamma"], 0)
 
     def fit(shape, l1, l2, lower, **options):
-        return outputs(
-            dr.families.gamma(shape, "log"), nominal, eps, rho, l1=l1, l2=l2, lower=lower, **options
-        )
+        return outputs(dr.families.gamma(shape, "log"), nominal, eps, rho, l1=l1, l2=l2, lower=lower, **options)
 
     inputs = (np.float64(2), np.array([0.01, 0.01, 5]), np.full(3, 0.1), np.array([-9, 0.5, -9]))
     direction = relative_direction(inputs)
     value, found = jax.jit(lambda: jax.jvp(fit, inputs, direction))()
     assert_array_equal(value[1:3], [0.5, 0])
-    assert_allclose(
-        found, central_difference(lambda *v: fit(*v, tol=1e-12), inputs, direction), rtol=1e-4, atol=1e-8
-    )
+    assert_allclose(found, central_difference(lambda *v: fit(*v, tol=1e-12), inputs, direction), rtol=1e-4, atol=1e-8)

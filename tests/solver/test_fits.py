@@ -48,9 +48,7 @@ def test_random_problems_agree_with_clarabel(name):
     for seed in range(6):
         nominal, eps, rho = random_problem(FAMILIES[name], seed)
         expected = Programme(name, nominal).solve(eps, rho, tol=1e-11).value
-        assert dr.solve(FAMILIES[name], nominal, eps, rho).value == pytest.approx(
-            expected, rel=1e-6, abs=1e-6
-        )
+        assert dr.solve(FAMILIES[name], nominal, eps, rho).value == pytest.approx(expected, rel=1e-6, abs=1e-6)
 
 
 @every_family
@@ -63,9 +61,7 @@ def test_the_dual_objective_at_the_multipliers_is_the_value(name):
         if np.all((multipliers > 0) & np.isfinite(multipliers)):
             checked += 1
             tight, loose = (
-                dr.dual_objective(
-                    FAMILIES[name], nominal, eps, rho, fit.w, fit.alpha, fit.beta, fit.gamma * factor
-                )
+                dr.dual_objective(FAMILIES[name], nominal, eps, rho, fit.w, fit.alpha, fit.beta, fit.gamma * factor)
                 for factor in (1, 1.5)
             )
             assert_allclose(tight, fit.value, atol=1e-11)
@@ -93,16 +89,13 @@ def test_zero_radii_solve_the_score_equations_and_the_risk_rises_with_eps(name):
     assert mle.converged
     assert_allclose((nominal.x.T * nominal.p) @ (family.mean(nominal.x @ mle.w) - nominal.mean), 0, atol=1e-7)
     values = [
-        dr.solve(family, nominal, e, rho).value
-        for e in (float(dr.min_eps(nominal, rho)), eps, 2 * eps, 9, np.inf)
+        dr.solve(family, nominal, e, rho).value for e in (float(dr.min_eps(nominal, rho)), eps, 2 * eps, 9, np.inf)
     ]
     assert np.all(np.diff(values) > -1e-8)
     assert values[1] > values[0] + 1e-5
 
 
-@pytest.mark.parametrize(
-    ("family", "peer"), [(POISSON, sm.families.Poisson()), (BERNOULLI, sm.families.Binomial())]
-)
+@pytest.mark.parametrize(("family", "peer"), [(POISSON, sm.families.Poisson()), (BERNOULLI, sm.families.Binomial())])
 def test_zero_radii_give_statsmodels_mle(family, peer):
     nominal, _, _ = random_problem(family, 0)
     expected = sm.GLM(nominal.mean, nominal.x, peer, var_weights=nominal.p).fit(tol=1e-13).params

@@ -24,17 +24,13 @@ def test_penalised_and_bounded_fits_agree_with_clarabel(name):
     def extra(w):
         c = w @ (np.eye(2, 3) - 1 / 3) if name == "categorical" else w
         penalty = cp.sum(LIMITS["l1"] @ cp.abs(c) + LIMITS["l2"] @ cp.square(c))
-        return penalty, [
-            limit for j in (1, 2) for limit in (c[j] >= LIMITS["lower"][j], c[j] <= LIMITS["upper"][j])
-        ]
+        return penalty, [limit for j in (1, 2) for limit in (c[j] >= LIMITS["lower"][j], c[j] <= LIMITS["upper"][j])]
 
     for seed in range(4):
         nominal, eps, rho = random_problem(FAMILIES[name], seed)
         fit = dr.solve(FAMILIES[name], nominal, eps, rho, **LIMITS)
         assert fit.converged
-        assert_allclose(
-            fit.value, Programme(name, nominal, extra).solve(eps, rho, tol=1e-11).value, atol=1e-6
-        )
+        assert_allclose(fit.value, Programme(name, nominal, extra).solve(eps, rho, tol=1e-11).value, atol=1e-6)
 
 
 def test_the_reference_class_does_not_matter():
@@ -42,8 +38,7 @@ def test_the_reference_class_does_not_matter():
     nominal, eps, rho = random_problem(family, 0)
     swapped = nominal._replace(mean=np.asarray(family.masses(nominal.mean))[:, [2, 1]])
     first, second = (
-        softmax(family.logits(nominal.x @ dr.solve(family, n, eps, rho, **LIMITS).w), 1)
-        for n in (nominal, swapped)
+        softmax(family.logits(nominal.x @ dr.solve(family, n, eps, rho, **LIMITS).w), 1) for n in (nominal, swapped)
     )
     assert_allclose(first, second[:, ::-1], atol=1e-6)
 
@@ -53,9 +48,7 @@ def test_penalties_are_swept_give_exact_zeros_and_report_faults():
     weights = np.array([[0.01], [50], [-1]]) * [0, 1, 1]
     fit = dr.sweep(POISSON, nominal, eps, rho, l1=weights)
     assert_array_equal(fit.status, [0, 0, dr.Status.INVALID_PENALTY])
-    assert_allclose(
-        fit.w[0], dr.solve(POISSON, nominal, eps, rho, **(NONE | {"l1": weights[0]})).w, atol=1e-6
-    )
+    assert_allclose(fit.w[0], dr.solve(POISSON, nominal, eps, rho, **(NONE | {"l1": weights[0]})).w, atol=1e-6)
     assert_array_equal(fit.w[1, 1:], 0)
     assert (
         dr.solve(POISSON, nominal, eps, rho, **(NONE | {"lower": np.ones(3), "upper": np.zeros(3)})).status
@@ -104,9 +97,7 @@ def test_links_give_statsmodels_mle_and_a_robust_fit_that_search_cannot_beat(nam
 
     def risk(w):
         return float(
-            dr.worst_case(
-                family, nominal, 0.03, 0.01, family.natural_at(nominal.x @ w + nominal.offset)
-            ).value
+            dr.worst_case(family, nominal, 0.03, 0.01, family.natural_at(nominal.x @ w + nominal.offset)).value
         )
 
     fit, rival = (

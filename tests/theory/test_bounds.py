@@ -23,9 +23,7 @@ def test_reference_constants_and_bounds(case):
 
 
 def test_a_family_from_psi_alone_has_the_same_constants():
-    assert_allclose(
-        dr.theory.curvature(OWN["poisson"], 1.0, 0.5), dr.theory.curvature(POISSON, 1.0, 0.5), rtol=1e-9
-    )
+    assert_allclose(dr.theory.curvature(OWN["poisson"], 1.0, 0.5), dr.theory.curvature(POISSON, 1.0, 0.5), rtol=1e-9)
 
 
 def test_a_categorical_ball_that_touches_the_boundary_has_no_upper_constant():
@@ -39,9 +37,7 @@ def test_the_conditional_bounds(name):
     family, rng = FAMILIES[name], np.random.default_rng(0)
     mean, natural = family.mean(random_naturals(family, rng, CELLS)), random_naturals(family, rng, CELLS)
     rho = np.logspace(-5, 0, CELLS)
-    worst = dr.worst_case(
-        family, dr.Nominal(np.ones((CELLS, 3)), np.ones(CELLS), np.asarray(mean)), 9.0, rho, natural
-    )
+    worst = dr.worst_case(family, dr.Nominal(np.ones((CELLS, 3)), np.ones(CELLS), np.asarray(mean)), 9.0, rho, natural)
     gap, divergence = (
         family.inner(mean - worst.mean, natural),
         family.kl_from_mean(worst.mean, family.natural(mean)),
@@ -50,14 +46,10 @@ def test_the_conditional_bounds(name):
     @jax.jit
     @jax.vmap
     def bounds(mean, rho, natural, other):
-        return *dr.theory.gap_bounds(family, mean, rho, natural), dr.theory.divergence_bound(
-            family, mean, other, rho
-        )
+        return *dr.theory.gap_bounds(family, mean, rho, natural), dr.theory.divergence_bound(family, mean, other, rho)
 
     lower, upper, floor = bounds(mean, rho, natural, worst.mean)
-    assert np.all(
-        (lower <= gap * (1 + 1e-9)) & (gap <= upper * (1 + 1e-9)) & (floor <= divergence * (1 + 1e-9))
-    )
+    assert np.all((lower <= gap * (1 + 1e-9)) & (gap <= upper * (1 + 1e-9)) & (floor <= divergence * (1 + 1e-9)))
     assert np.any(gap > 0.9 * upper) and np.any(gap < 1.1 * lower) and np.any(divergence < 1.2 * floor)
 
 
@@ -126,8 +118,6 @@ def test_distinct_rows_and_no_rho_give_the_kl_ball_around_the_sample():
     y, q = np.array([0.0, 2.0]), cp.Variable(2)
     ball = [cp.sum(q) == 1, cp.sum(cp.rel_entr(q, 0.5)) <= 0.1]
     expected = cp.Problem(cp.Maximize((0.5 - y) @ q), ball).solve("CLARABEL")
-    distinct, shared = (
-        dr.empirical_nominal(GAUSSIAN, [[0.0], [second]], y, cells=2) for second in (1.0, 0.0)
-    )
+    distinct, shared = (dr.empirical_nominal(GAUSSIAN, [[0.0], [second]], y, cells=2) for second in (1.0, 0.0))
     assert_allclose(dr.worst_case(GAUSSIAN, distinct, 0.1, 0.0, np.ones(2)).value, expected, atol=1e-6)
     assert_allclose(dr.worst_case(GAUSSIAN, shared, 0.1, 0.0, np.ones(2)).value, -0.5)
