@@ -51,7 +51,8 @@ def main() -> None:
         importlib.import_module(f"experiments.{name}").run(study)
         record(name, study, time.perf_counter() - start)
         write_report(args.results, STUDIES)
-    shutil.rmtree(args.results / "unfinished", ignore_errors=True)
+    for name in args.studies or STUDIES:
+        shutil.rmtree(args.results / "unfinished" / f"experiments.{name}", ignore_errors=True)
     print(f"\nThe report is {args.results / 'report.html'}")
 
 

@@ -107,7 +107,7 @@ def _bias(study: Study, results: dict[Any, Any]) -> Finding:
                     "simulated sd": round(scaled[10**6][:, j].std(), 3),
                 }
             )
-        ax.set(title=name, xlabel="N", ylim=(-3.6, 1.4))
+        ax.set(title=name, xlabel="N", ylim=(-10.5, 3.5))
         ax.legend(loc="lower right", ncols=2, fontsize="small", columnspacing=0.5, handletextpad=0.1)
     axes[0].set_ylabel("mean of √N (w - w0)")
     return Finding(

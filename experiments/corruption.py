@@ -73,8 +73,8 @@ def run(study: Study) -> None:
     study.findings.append(
         Finding(
             "KL-TV intervals under attack",
-            "The KL-TV set covers the truth when a fraction eps is corrupted, and is never wider than Huber's "
-            "interval as n grows.",
+            "The KL-TV set covers the truth when a fraction eps is corrupted, and at the same rate it is the smallest "
+            "set that does. The guarantee is asymptotic.",
             f"Coverage / mean width of 95% intervals, over {RUNS:,} runs each (standard error at most 0.011). Far: "
             f"each point goes to {FAR:g} with chance eps. Tail: the points below the eps-quantile do. Replace: the "
             "lowest n eps do. Inlier: the points below that quantile go just past Huber's clipping point. The "
@@ -109,7 +109,7 @@ def _real_measurements(study: Study) -> Finding:
         ax.hist(data, 14, color="0.75")
         for k, (label, ends) in enumerate({"sign interval": (found.lower, found.upper), "t interval": t}.items()):
             ax.plot(ends, [-0.8 * (k + 1)] * 2, marker=MARKERS[k], color=COLOURS[k], label=label)
-        ax.set(xlabel=name, ylabel="count")
+        ax.set(xlabel=name, ylabel="count", yticks=range(0, 13, 4))
         table.append(
             {
                 "data": name,
@@ -123,7 +123,7 @@ def _real_measurements(study: Study) -> Finding:
         "Real measurements",
         "The paper has no example on real data.",
         f"Anderson's 50 petal lengths of Iris versicolor have mean {own.mean():.2f} cm. Replacing five by another "
-        "species' drags the t interval down, while the robust interval hardly moves. Brownlee's stack loss has a "
+        "species' drags the t interval off that mean, which the robust interval keeps. Brownlee's stack loss has a "
         "few high readings of its own. The robust interval is for the median, and is the wider on clean data.",
         table,
         study.save(figure, "corruption_example"),

@@ -51,15 +51,14 @@ def run(study: Study) -> None:
         ratio = testing / testing[0, 0]
         reach = np.nanmax(np.abs(ratio - 1))
         image = ax.imshow(ratio, origin="lower", cmap="RdBu_r", norm=TwoSlopeNorm(1, 1 - reach, 1 + reach))
-        ax.plot(best[1], best[0], "k*", markersize=12, label="tuned")
+        ax.plot(best[1], best[0], "k*", markersize=12)
         ax.set_xticks(range(1, 10, 2), [f"{a:g}" for a in RADII[1::2]])
         ax.set_yticks(range(1, 10, 2), [f"{shift:g}" for shift in SHIFTS[1::2]])
         ax.set(
             xlabel="a, in rho = a / N_c (first column: 0)",
             ylabel="eps - eps_min (first row: 0)",
-            title=f"{n:,} rows",
+            title=f"{n:,} rows; ★ is the tuned point",
         )
-        ax.legend(loc="upper left")
         figure.colorbar(image, ax=ax, label="test deviance / the MLE's", shrink=0.8)
 
     verdicts = [

@@ -43,6 +43,8 @@ def read_folder(folder: Path) -> dict[str, Labelled]:
 def read_file(path: Path) -> Labelled:
     """The features and 0/1 labels of a CSV file with a `label` column of two values and numbers elsewhere."""
     try:
+        if not path.stat().st_size:
+            raise ValueError("it is empty")
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(
                 f"it is over {MAX_BYTES // 10**6} MB, too large for thousands of fits. Take a sample of its rows"
@@ -62,7 +64,9 @@ def _as_labelled(cells: Any) -> Labelled:
         raise ValueError("it is empty")
     names = cells.iloc[0].str.lower()
     if list(names).count("label") != 1:
-        raise ValueError(f"its first row must name one column 'label', but begins {cells.iloc[0].tolist()[:5]}")
+        raise ValueError(
+            f"its first row must be the header, with one column 'label', but begins {cells.iloc[0].tolist()[:5]}"
+        )
     if names.isna().any():
         raise ValueError("a column has no name. If it holds row numbers, delete it")
     if not 2 <= len(names) <= MAX_COLUMNS + 1:
@@ -72,7 +76,7 @@ def _as_labelled(cells: Any) -> Labelled:
     for row, column in np.argwhere(rows.isna().to_numpy() | (~np.isfinite(numbers) & ~is_label))[:1]:
         value = rows.iat[row, column]
         fault = (
-            "is empty"
+            "is empty or marked as missing"
             if pd.isna(value)
             else f"holds {value!r}, which is not a finite number with '.' for its decimal point"
         )

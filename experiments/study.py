@@ -48,7 +48,7 @@ class Study:
 
     def resumable(self, fn: _Function) -> _Function:
         """`fn`, with its results kept on disk until the run ends, so that a killed run need not repeat them."""
-        return cast(_Function, joblib.Memory(self.folder / "unfinished", verbose=0).cache(fn))
+        return cast(_Function, joblib.Memory(self.folder / "unfinished" / fn.__module__, verbose=0).cache(fn))
 
     def save(self, figure: Figure, name: str) -> str:
         """Write a figure, and return its file name."""

@@ -10,10 +10,11 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
 
 from drmle_jax.estimators.base import Data, RobustEstimator
+from drmle_jax.estimators.inspection import InspectableEstimator
 from drmle_jax.estimators.response import Response
 
 
-class RobustLogisticRegression(ClassifierMixin, RobustEstimator):
+class RobustLogisticRegression(ClassifierMixin, InspectableEstimator):
     """Logistic or multinomial regression fitted against the worst law within KL radii of the data (Theorem 3.3).
 
     The model shrinks towards the class frequencies, and does not depend on which class comes first. The

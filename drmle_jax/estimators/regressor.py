@@ -12,11 +12,12 @@ from sklearn.utils.validation import validate_data
 
 from drmle_jax.estimators.base import Data, RobustEstimator
 from drmle_jax.estimators.engine import worst_deviance
+from drmle_jax.estimators.inspection import InspectableEstimator
 from drmle_jax.estimators.response import DISPERSED, LINKS, Response
 from drmle_jax.families import ScalarFamily
 
 
-class RobustGLM(RegressorMixin, RobustEstimator):
+class RobustGLM(RegressorMixin, InspectableEstimator):
     """A generalised linear model fitted against the worst law within KL radii of the data (Theorem 3.3).
 
     The loss is measured from the intercept-only fit, so the model shrinks towards that, and predictions do not

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import pandas as pd
 
-BENCHMARKS = ("estimator", "grid", "gradient", "kltv")
+BENCHMARKS = ("estimator", "grid", "gradient", "kltv", "large")
 
 
 def main() -> None:
@@ -28,7 +28,7 @@ def main() -> None:
     for name in args.names or BENCHMARKS:
         module = importlib.import_module(f"experiments.bench.{name}")
         table = module.run()
-        print(f"\n{module.__doc__}\n{pd.DataFrame(table).fillna('').to_string(index=False)}", flush=True)
+        print(f"\n{module.__doc__}\n{pd.DataFrame(table, dtype=object).fillna('').to_string(index=False)}", flush=True)
         (args.results / f"bench_{name}.json").write_text(json.dumps({"machine": machine, "table": table}, indent=1))
 
 

@@ -25,6 +25,8 @@ for _ in range(2):
     print(time.perf_counter() - start)
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
 """
+# A child inherits its parent's peak memory, so a small process stands between the two.
+_RELAY = "import subprocess, sys; subprocess.run([sys.executable, '-c', *sys.argv[1:]], check=True)"
 
 
 def run() -> list[dict[str, Any]]:
@@ -51,7 +53,9 @@ def _resolutions() -> dict[str, Any]:
 
 
 def _interval(n: int) -> dict[str, Any]:
-    printed = subprocess.run([sys.executable, "-c", _ONE_INTERVAL, str(n)], capture_output=True, text=True, check=True)
+    printed = subprocess.run(
+        [sys.executable, "-c", _RELAY, _ONE_INTERVAL, str(n)], capture_output=True, text=True, check=True
+    )
     first, second, peak = map(float, printed.stdout.split())
     return {
         "work": f"interval, n = {n:,}",
