@@ -1,18 +1,14 @@
 """Run studies: `python -m experiments [--full] [--data FOLDER] [STUDY ...]`."""
 
 import argparse
-import dataclasses
-import importlib
-import json
+import os
 import shutil
-import time
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
-
-import jax
-import pandas as pd
 
 from experiments.labelled_data import UnusableData, read_folder
 from experiments.report import write_report
+from experiments.runner import run
 from experiments.study import Study
 
 STUDIES = (
@@ -44,27 +40,21 @@ def main() -> None:
         except UnusableData as error:
             parser.exit(1, f"{error}\n")
 
-    jax.config.update("jax_enable_x64", True)
     args.results.mkdir(parents=True, exist_ok=True)
-    for name in args.studies or STUDIES:
-        study, start = Study(args.results, args.full, args.data), time.perf_counter()
-        importlib.import_module(f"experiments.{name}").run(study)
-        record(name, study, time.perf_counter() - start)
-        write_report(args.results, STUDIES)
+    # Much of a study is compiling, which uses one core, so two run at once. Each has a new process, which
+    # returns its memory, and takes only what it needs of a GPU's.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jobs = [(name, Study(args.results, args.full, args.data)) for name in args.studies or STUDIES]
+    with ProcessPoolExecutor(2, max_tasks_per_child=1) as pool:
+        try:
+            for finished in as_completed([pool.submit(run, *job) for job in jobs]):
+                finished.result()
+                write_report(args.results, STUDIES)
+        finally:
+            pool.shutdown(cancel_futures=True)
     for name in args.studies or STUDIES:
         shutil.rmtree(args.results / "unfinished" / f"experiments.{name}", ignore_errors=True)
     print(f"\nThe report is {args.results / 'report.html'}")
-
-
-def record(name: str, study: Study, seconds: float) -> None:
-    """Print a finished study, and store it in one step, so that a kill never leaves half a file."""
-    for finding in study.findings:
-        print(f"\n{finding.title}\n{pd.DataFrame(finding.table).to_string(index=False)}")
-    print(f"{name}: {study.fits:,} fits, {study.failed:,} failed, {seconds:.0f} s", flush=True)
-    summary = {"full": study.full, "fits": study.fits, "failed": study.failed, "seconds": round(seconds, 1)}
-    draft = study.folder / f"{name}.json.part"
-    draft.write_text(json.dumps(summary | {"findings": [dataclasses.asdict(f) for f in study.findings]}, indent=1))
-    draft.replace(study.folder / f"{name}.json")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import drmle_jax as dr
 from drmle_jax.estimators import RobustGLM, RobustLogisticRegression
 from experiments import labelled_data
 from experiments.poisson_design import FAMILY, draw_truth
-from experiments.study import Finding, Study, panels, with_error
+from experiments.study import Finding, Study, panels, ratio_draws, with_error
 
 DESIGNS = {
     "the authors'": {},
@@ -122,10 +122,9 @@ def bootstrap_coverage(n: int, repeats: int) -> np.ndarray:
 
 def _ratio(study: Study, rows: np.ndarray, column: int = 0) -> tuple[float, float]:
     """The ratio of two columns' means, and its standard error."""
-    ours, theirs = rows[:, column], rows[:, column + 1]
-    ratio = ours.mean() / theirs.mean()
+    draws = ratio_draws(rows[:, column], rows[:, column + 1])
     study.count(rows[: 0 if column else None, -1] == 1)
-    return ratio, np.std(ours - ratio * theirs, ddof=1) / np.sqrt(len(rows)) / theirs.mean()
+    return draws.mean(), draws.std(ddof=1) / np.sqrt(len(draws))
 
 
 def run(study: Study) -> None:

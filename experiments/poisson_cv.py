@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 import drmle_jax as dr
 from experiments.baselines import Path, mle_path, one_norm_path, two_norm_path
 from experiments.poisson_design import CELLS, FAMILY, RADII, draw_truth, paper_grid
-from experiments.study import MARKERS, Finding, Study, panels, with_error
+from experiments.study import MARKERS, Finding, Study, panels, ratio_draws, with_error
 
 INTERCEPTS, SIZES, FOLDS, BATCH = (-1, 0, 2), (50, 100, 500), 5, 10
 BASELINES = ("MLE", "1-norm", "2-norm")
@@ -85,7 +85,7 @@ def run(study: Study) -> None:
                     "repeats": int(whole.sum()),
                 }
                 for name in BASELINES:
-                    gain = 100 * (scores[name, tuning] - scores["robust", tuning])[whole] / means[-1][name, tuning]
+                    gain = 100 * (1 - ratio_draws(scores["robust", tuning][whole], scores[name, tuning][whole]))
                     row[f"% better than {name}"] = with_error(gain, 0, 1.96)
                     if gain.mean() < 0 and tuning == "cross-validation":
                         losses.append(f"{name} (intercept {intercept}, N = {n})")

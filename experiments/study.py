@@ -68,6 +68,12 @@ def panels(columns: int = 1, rows: int = 1, height: float = 3.3, **shared: Any) 
         return figure, list(figure.subplots(rows, columns, squeeze=False, **shared).ravel())
 
 
+def ratio_draws(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """Draws whose mean is the ratio of two paired samples' means, and whose spread gives its standard error."""
+    ratio = ours.mean() / theirs.mean()
+    return ratio + (ours - ratio * theirs) / theirs.mean()
+
+
 def with_error(values: Any, digits: int = 3, spread: float = 1) -> str:
     """The mean of independent draws, plus or minus `spread` standard errors."""
     values = np.asarray(values, float)

@@ -1,5 +1,5 @@
-from experiments.__main__ import record
 from experiments.report import write_report
+from experiments.runner import record
 from experiments.study import Finding, Study, panels
 
 
