@@ -1,9 +1,10 @@
 """Run studies: `python -m experiments [--full] [--data FOLDER] [STUDY ...]`."""
 
 import argparse
+import multiprocessing
 import os
 import shutil
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from multiprocessing.connection import wait
 from pathlib import Path
 
 from experiments.labelled_data import UnusableData, read_folder
@@ -28,7 +29,7 @@ STUDIES = (
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments", description=__doc__)
     parser.add_argument("studies", nargs="*", metavar="STUDY", help=f"any of {', '.join(STUDIES)}; by default all")
-    parser.add_argument("--full", action="store_true", help="up to ten times the repeats")
+    parser.add_argument("--full", action="store_true", help="more repeats: 100,000 for each N of the simulations")
     parser.add_argument("--data", type=Path, help="a folder of CSV files for the logistic study")
     parser.add_argument("--results", type=Path, default=Path("results"), help="where to write")
     args = parser.parse_args()
@@ -44,14 +45,21 @@ def main() -> None:
     # Much of a study is compiling, which uses one core, so two run at once. Each has a new process, which
     # returns its memory, and takes only what it needs of a GPU's.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    jobs = [(name, Study(args.results, args.full, args.data)) for name in args.studies or STUDIES]
-    with ProcessPoolExecutor(2, max_tasks_per_child=1) as pool:
-        try:
-            for finished in as_completed([pool.submit(run, *job) for job in jobs]):
-                finished.result()
-                write_report(args.results, STUDIES)
-        finally:
-            pool.shutdown(cancel_futures=True)
+    waiting, running, failed = list(args.studies or STUDIES), {}, []
+    while waiting or running:
+        while waiting and len(running) < 2:
+            name, study = waiting.pop(0), Study(args.results, args.full, args.data)
+            process = multiprocessing.get_context("spawn").Process(
+                target=run, args=(name, study), name=name, daemon=True
+            )
+            process.start()
+            running[process.sentinel] = process
+        for process in map(running.pop, wait(list(running))):
+            process.join()
+            failed += [process.name] if process.exitcode else []
+            write_report(args.results, STUDIES)
+    if failed:
+        parser.exit(1, f"These studies did not finish: {', '.join(failed)}.\n")
     for name in args.studies or STUDIES:
         shutil.rmtree(args.results / "unfinished" / f"experiments.{name}", ignore_errors=True)
     print(f"\nThe report is {args.results / 'report.html'}")

@@ -128,7 +128,7 @@ def _ratio(study: Study, rows: np.ndarray, column: int = 0) -> tuple[float, floa
 
 
 def run(study: Study) -> None:
-    size, kept = 3 if study.full else 1, study.resumable
+    size, kept = 2 if study.full else 1, study.resumable
     data = labelled_data.read_folder(study.data) if study.data else labelled_data.installed()
     cases: list[Any] = [(f"Poisson, {design}", small_poisson, (design, 40 * size)) for design in DESIGNS]
     cases += [

@@ -15,8 +15,15 @@ BASELINES = ("MLE", "1-norm", "2-norm")
 
 def draw_nominals(truth: Truth, rng: np.random.Generator, n: int, repeats: int) -> dr.Nominal:
     """The MLE nominals of `repeats` samples, padded to the number of cells in the population."""
-    x, y = (np.stack(part) for part in zip(*(truth.sample(rng, n) for _ in range(repeats)), strict=True))
-    return jax.jit(jax.vmap(lambda x, y: dr.mle_nominal(FAMILY, x, y, cells=CELLS)))(x, y)
+    # Rows of weight 0 give every n the same shape, and so one compilation.
+    rows = np.arange(max(SIZES))
+    x, y = (np.stack(part)[:, rows % n] for part in zip(*(truth.sample(rng, n) for _ in range(repeats)), strict=True))
+    return _mle_nominals(x, y, 1.0 * (rows < n))
+
+
+@jax.jit
+def _mle_nominals(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> dr.Nominal:
+    return jax.vmap(lambda x, y: dr.mle_nominal(FAMILY, x, y, weights=weights, cells=CELLS))(x, y)
 
 
 def run(study: Study) -> None:

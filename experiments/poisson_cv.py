@@ -65,7 +65,7 @@ def measure(intercept: float, n: int, batch: int) -> tuple[dict[Any, np.ndarray]
 
 
 def run(study: Study) -> None:
-    repeats = 100 if study.full else 20
+    repeats = 50 if study.full else 20
     runs = [(intercept, n, batch) for intercept in INTERCEPTS for n in SIZES for batch in range(repeats // BATCH)]
     results = {at: study.resumable(measure)(*at) for at in tqdm(runs, "cross-validation", leave=False)}
     table, losses, (figure, axes) = [], [], panels(3, height=3.6, sharey=True)

@@ -58,7 +58,7 @@ def write_report(folder: Path, names: Iterable[str]) -> Path:
 
 def _section(folder: Path, index: int, finding: dict[str, Any]) -> str:
     title, picture = escape(finding["title"]), ""
-    if finding["figure"]:
+    if finding["figure"] and (folder / finding["figure"]).exists():
         encoded = base64.b64encode((folder / finding["figure"]).read_bytes()).decode()
         picture = f'<img alt="{title}" src="data:image/png;base64,{encoded}">'
     return (
