@@ -45,13 +45,12 @@ def main() -> None:
     # Much of a study is compiling, which uses one core, so two run at once. Each has a new process, which
     # returns its memory, and takes only what it needs of a GPU's.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    context = multiprocessing.get_context("spawn")
     waiting, running, failed = list(args.studies or STUDIES), {}, []
     while waiting or running:
         while waiting and len(running) < 2:
             name, study = waiting.pop(0), Study(args.results, args.full, args.data)
-            process = multiprocessing.get_context("spawn").Process(
-                target=run, args=(name, study), name=name, daemon=True
-            )
+            process = context.Process(target=run, args=(name, study), name=name, daemon=True)
             process.start()
             running[process.sentinel] = process
         for process in map(running.pop, wait(list(running))):
