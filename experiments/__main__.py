@@ -22,19 +22,22 @@ STUDIES = (
     "bounds",
     "confidence_sets",
     "corruption",
-    "defaults",
 )
+ON_REQUEST = ("defaults",)
+KNOWN = STUDIES + ON_REQUEST
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments", description=__doc__)
-    parser.add_argument("studies", nargs="*", metavar="STUDY", help=f"any of {', '.join(STUDIES)}; by default all")
+    parser.add_argument(
+        "studies", nargs="*", metavar="STUDY", help=f"any of {', '.join(KNOWN)}; by default all but the last"
+    )
     parser.add_argument("--full", action="store_true", help="more repeats: 100,000 for each N of the simulations")
-    parser.add_argument("--data", type=Path, help="a folder of CSV files for the logistic study")
+    parser.add_argument("--data", type=Path, help="a folder of CSV files for the logistic and defaults studies")
     parser.add_argument("--results", type=Path, default=Path("results"), help="where to write")
     args = parser.parse_args()
-    if unknown := set(args.studies) - set(STUDIES):
-        parser.error(f"no study is called {', '.join(sorted(unknown))}. Choose from {', '.join(STUDIES)}.")
+    if unknown := set(args.studies) - set(KNOWN):
+        parser.error(f"no study is called {', '.join(sorted(unknown))}. Choose from {', '.join(KNOWN)}.")
     if args.data:
         try:
             read_folder(args.data)
@@ -56,7 +59,7 @@ def main() -> None:
         for process in map(running.pop, wait(list(running))):
             process.join()
             failed += [process.name] if process.exitcode else []
-            write_report(args.results, STUDIES)
+            write_report(args.results, KNOWN)
     if failed:
         parser.exit(1, f"These studies did not finish: {', '.join(failed)}.\n")
     for name in args.studies or STUDIES:
