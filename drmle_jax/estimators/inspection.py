@@ -40,7 +40,7 @@ class InspectableEstimator(RobustEstimator):
                 f"total of y: observed {observed}, predicted {predicted}",
                 "",
                 (coefficients if self._weights.ndim == 1 else coefficients.unstack(sort=False)).to_string(
-                    float_format=lambda value: f"{value:.5g}"
+                    float_format="%.5g"
                 ),
             ]
         )
