@@ -8,7 +8,6 @@ os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_backend_opt
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-jax.config.update("jax_num_cpu_devices", 2)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -13,18 +13,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh, PartitionSpec
 from tqdm.auto import tqdm
 
 from drmle_jax.numerics.arrays import under_trace
-from drmle_jax.numerics.devices import AXIS, replicate
 
 _SECONDS_BEFORE_BAR = 2.0
 
 
-def tile_shape(shape: tuple[int, int], lanes: int, mesh: Mesh | None = None) -> tuple[int, int]:
-    """A tile of at most `lanes` entries that covers a table of `shape` with little overlap, and idles no device."""
-    lanes = min(lanes, math.ceil(math.prod(shape) / (1 if mesh is None else mesh.size)))
+def tile_shape(shape: tuple[int, int], lanes: int) -> tuple[int, int]:
+    """A tile of at most `lanes` entries that covers a table of `shape` with little overlap."""
     columns = _even_share(shape[1], lanes)
     return _even_share(shape[0], max(1, lanes // columns)), columns
 
@@ -39,40 +36,26 @@ def fill(
     shape: tuple[int, int],
     tile: tuple[int, int],
     label: str | None = None,
-    mesh: Mesh | None = None,
 ) -> Any:
     """The table of `shape` whose entries at some rows and columns are `compute(inputs, rows, columns)`.
 
     All tiles have one shape, so `compute` compiles once: the last tile overlaps its neighbour instead of
     being short. Memory is that of the results and a few tiles. Outside a trace, tiles run on several
-    threads, because XLA keeps a small program on one core, and `label` turns on a progress bar. With a `mesh`,
-    which needs `jit`, each device takes a share of the tiles, and only their results are exchanged.
+    threads, because XLA keeps a small program on one core, and `label` turns on a progress bar.
     """
     starts = [np.minimum(np.arange(0, size, step), size - step) for size, step in zip(shape, tile, strict=True)]
     corners = np.array(list(itertools.product(*starts)), np.int32)
 
-    def compute_at(corner: Any, inputs: Any = inputs) -> Any:
+    def compute_at(corner: Any) -> Any:
         return compute(inputs, *(corner[axis] + np.arange(tile[axis], dtype=np.int32) for axis in (0, 1)))
 
+    first = compute_at(corners[0]) if len(corners) == 1 or not under_trace(inputs) else None
     if len(corners) == 1:
-        return compute_at(corners[0])
-    if mesh is not None:
-        corners = np.resize(corners, (math.ceil(len(corners) / mesh.size) * mesh.size, 2))
-        share = jax.shard_map(
-            lambda mine, inputs: jax.lax.map(lambda corner: compute_at(corner, inputs), mine),
-            mesh=mesh,
-            in_specs=(PartitionSpec(AXIS), PartitionSpec()),
-            out_specs=PartitionSpec(AXIS),
-            check_vma=False,
-        )
-        parts = replicate(share(corners, inputs), mesh)
-        table = _empty(jax.tree.map(lambda leaf: leaf[0], parts), shape)
-        return jax.lax.scan(lambda table, each: (_put(table, *each), None), table, (parts, corners))[0]
-    if under_trace(inputs):
+        return first
+    if first is None:
         table = _empty(jax.eval_shape(compute_at, corners[0]), shape)
         return jax.lax.scan(lambda table, at: (_put(table, compute_at(at), at), None), table, corners)[0]
 
-    first = compute_at(corners[0])
     table = _empty(first, shape)
     parts = itertools.chain([first], _in_threads(compute_at, corners[1:]))
     with tqdm(total=math.prod(shape), desc=label, delay=_SECONDS_BEFORE_BAR, disable=not label, leave=False) as bar:

@@ -1,18 +1,14 @@
 """The public entry to the solver."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import Mesh
 
 from drmle_jax.ambiguity.marginal import Radius, as_single_radii
 from drmle_jax.ambiguity.worst_case import find_balls
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, as_single
 from drmle_jax.numerics.arrays import Numbers, is_traced, with_shape
-from drmle_jax.numerics.devices import Devices, mesh_of, replicate, split
 from drmle_jax.solver.derivatives import differentiable_fit, spoil_failures
 from drmle_jax.solver.design import prepare
 from drmle_jax.solver.lane import Fit, Lane, Limits
@@ -35,7 +31,6 @@ def solve(
     tol: float | Array | None = None,
     max_steps: int | Array = MAX_STEPS,
     init: Numbers | None = None,
-    devices: Devices | None = None,
 ) -> Fit:
     """The distributionally robust MLE (Theorem 3.3), with a certificate of optimality.
 
@@ -57,7 +52,6 @@ def solve(
         tol: the largest gap, relative to max(1, |value|). By default 1e-8 in float64 and 3e-5 in float32.
         max_steps: the limit on interior-point steps; most fits take 8 to 15.
         init: a w to start from, shape (d, K). It is ignored if its lambda is outside the domain.
-        devices: such as `jax.devices()`, to divide the cells of one large fit among them.
     """
     family, nominal = as_single(family, nominal)
     radius, rho = as_single_radii(nominal, eps, rho, shift)
@@ -66,11 +60,18 @@ def solve(
         raise ValueError(
             "l1, l2, lower and upper must hold at most one number per coefficient. Use dr.sweep for a grid."
         )
-    limits, init = as_limits(nominal, tol, max_steps), as_init(family, nominal, init)
-    return _solve(family, nominal, radius, rho, penalty, limits, init, mesh_of(devices))
+    return _solve(
+        family,
+        nominal,
+        radius,
+        rho,
+        penalty,
+        as_limits(nominal, tol, max_steps),
+        as_init(family, nominal, init),
+    )
 
 
-@functools.partial(jax.jit, static_argnames="mesh")
+@jax.jit
 def _solve(
     family: Family,
     nominal: Nominal,
@@ -79,14 +80,11 @@ def _solve(
     penalty: Penalty | None,
     limits: Limits,
     init: Array | None,
-    mesh: Mesh | None,
 ) -> Fit:
-    # Every operation is cell by cell or a sum over cells, so XLA needs to exchange only those sums.
-    nominal, rho = split((nominal, rho), mesh)
     design = prepare(family, nominal, init, penalty is not None)
     fit = differentiable_fit(Lane(family, design, find_balls(family, design.cells, rho), radius, penalty), limits)
     inputs = (family, nominal, radius, rho, penalty)
-    return replicate(spoil_failures(fit, inputs, jax.tree.map(jnp.ndim, inputs)), mesh)
+    return spoil_failures(fit, inputs, jax.tree.map(jnp.ndim, inputs))
 
 
 def as_limits(nominal: Nominal, tol: float | Array | None, max_steps: int | Array) -> Limits:

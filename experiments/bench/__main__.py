@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import pandas as pd
 
-BENCHMARKS = ("estimator", "grid", "gradient", "kltv", "large")
+BENCHMARKS = ("estimator", "grid", "gradient", "kltv")
 
 
 def main() -> None:
