@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 
 from drmle_jax.ambiguity.marginal import Radius, as_radius, as_rho
 from drmle_jax.ambiguity.worst_case import Balls, find_balls
@@ -16,6 +17,7 @@ from drmle_jax.batching.tiles import fill, tile_shape
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, as_arrays, broadcast_grid, core_shapes
 from drmle_jax.numerics.arrays import Numbers, is_traced
+from drmle_jax.numerics.devices import LANES, Devices, mesh_of, replicate
 from drmle_jax.solver.derivatives import differentiable_fit, spoil_failures
 from drmle_jax.solver.design import Design, prepare
 from drmle_jax.solver.lane import Fit, Lane, Limits
@@ -43,6 +45,7 @@ def sweep(
     init: Numbers | None = None,
     chunk_size: int | None = None,
     progress: bool = True,
+    devices: Devices | None = None,
 ) -> Fit:
     """`solve` (Theorem 3.3) at every point of a grid of radii and data sets.
 
@@ -59,6 +62,7 @@ def sweep(
         tol, max_steps, init: as in `solve`, shared by all lanes.
         chunk_size: the most lanes to solve at once. It bounds the memory used beyond the results.
         progress: whether a long run outside `jit` shows a progress bar.
+        devices: such as `jax.devices()`, to share the lanes among them, in one program with no progress bar.
     """
     family, nominal, nominal_axes = as_arrays(family, nominal)
     cells, columns = nominal.x.shape[-2:]
@@ -68,14 +72,36 @@ def sweep(
     if penalty:
         axes |= {name: field.shape[:-core] for name, field in penalty._asdict().items() if field is not None}
     grid = Grid.of(broadcast_grid(axes), nominal_axes, rho.shape[:-1])
-    datasets, rhos, per_rho = grid.sizes
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, but is {chunk_size}.")
-    lanes = chunk_size or default_chunk_size(family, nominal.x)
-    limits, init = as_limits(nominal, tol, max_steps), as_init(family, nominal, init)
+    lanes, mesh = chunk_size or default_chunk_size(family, nominal.x), mesh_of(devices, LANES)
+    inputs = (family, nominal, radius, rho, penalty)
+    options = (as_limits(nominal, tol, max_steps), as_init(family, nominal, init))
+    fit = (_stages if mesh is None else _jitted_stages)(*inputs, *options, grid, lanes, progress, mesh)
+    if not is_traced(fit):
+        return fit
+    shapes = zip(core_shapes(family, nominal.x).values(), nominal, strict=True)
+    cores = [len(shape) for shape, field in shapes if field is not None]
+    cores = (jax.tree.map(jnp.ndim, family), cores, 0, 1, jax.tree.map(lambda _: core, penalty))
+    return spoil_failures(fit, inputs, cores)
 
+
+def _stages(
+    family: Family,
+    nominal: Nominal,
+    radius: Radius,
+    rho: Array,
+    penalty: Penalty | None,
+    limits: Limits,
+    init: Array | None,
+    grid: Grid,
+    lanes: int,
+    progress: bool,
+    mesh: Mesh | None,
+) -> Fit:
     # Each stage gathers apart from computing, so that grids of any size share what is slow to compile.
-    rows, width = tile_shape((datasets, rhos * per_rho), lanes)
+    (datasets, rhos, per_rho), core = grid.sizes, len(penalty_shape(family, 1))
+    rows, width = tile_shape((datasets, rhos * per_rho), lanes, mesh)
 
     def some_designs(inputs: Any, rows: Array, _: Array) -> Design:
         family, nominal, init = inputs
@@ -89,19 +115,14 @@ def sweep(
         family, limits, *tables = inputs
         return _solve_tile(family, *_gather_lanes(grid, core, *tables, rows, columns), limits)
 
-    designs = fill(some_designs, (family, nominal, init), (datasets, 1), (rows, 1))
-    balls = fill(some_balls, (family, designs.cells, rho), (datasets, rhos), (rows, min(rhos, width)))
+    designs = fill(some_designs, (family, nominal, init), (datasets, 1), (rows, 1), mesh=mesh)
+    balls = fill(some_balls, (family, designs.cells, rho), (datasets, rhos), (rows, min(rhos, width)), mesh=mesh)
     inputs, label = (family, limits, designs, balls, radius, penalty), "fits" if progress else None
-    fit = grid.arrange(fill(some_fits, inputs, (datasets, rhos * per_rho), (rows, width), label))
-    if not is_traced(fit):
-        return fit
-    cores = [
-        len(core)
-        for core, field in zip(core_shapes(family, nominal.x).values(), nominal, strict=True)
-        if field is not None
-    ]
-    cores = (jax.tree.map(lambda leaf: leaf.ndim, family), cores, 0, 1, jax.tree.map(lambda _: core, penalty))
-    return spoil_failures(fit, (family, nominal, radius, rho, penalty), cores)
+    fits = fill(some_fits, inputs, (datasets, rhos * per_rho), (rows, width), label, mesh)
+    return replicate(grid.arrange(fits), mesh)
+
+
+_jitted_stages = jax.jit(_stages, static_argnames=("grid", "lanes", "progress", "mesh"))
 
 
 def default_chunk_size(family: Family, x: Any) -> int:
@@ -125,7 +146,7 @@ def _gather_nominals(grid: Grid, family: Family, nominal: Nominal, rows: Array) 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _designs(family: Family, nominals: Nominal, init: Array | None, penalised: bool) -> Design:
-    designs = _over_rows(lambda nominal: prepare(family, nominal, init, penalised), nominals)
+    designs = _map(lambda nominal: prepare(family, nominal, init, penalised), nominals)
     return jax.tree.map(lambda leaf: leaf[:, None], designs)
 
 
@@ -137,7 +158,7 @@ def _gather_rhos(grid: Grid, cells: Cells, rho: Array, rows: Array, columns: Arr
 
 @jax.jit
 def _balls(family: Family, cells: Cells, rho: Array) -> Balls:
-    return _over_rows(jax.vmap(functools.partial(find_balls, family), in_axes=(None, 0)), cells, rho)
+    return _map(jax.vmap(functools.partial(find_balls, family), in_axes=(None, 0)), cells, rho)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -167,11 +188,11 @@ def _solve_tile(
     def one(design: Design, balls: Balls, radius: Radius, penalty: Penalty | None) -> Fit:
         return differentiable_fit(Lane(family, design, balls, radius, penalty), limits)
 
-    return _over_rows(jax.vmap(one, in_axes=(None, 0, 0, 0)), designs, balls, radius, penalty)
+    return _map(lambda design, *lanes: _map(functools.partial(one, design), *lanes), designs, balls, radius, penalty)
 
 
-def _over_rows(fn: Callable[..., Any], *args: Any) -> Any:
-    """`vmap` over a tile's data sets. Most tiles hold one, and leaving its axis out compiles faster."""
+def _map(fn: Callable[..., Any], *args: Any) -> Any:
+    """`vmap`, less an axis of length 1. Most tiles have one, and the other axis can then be the fastest."""
     if len(jax.tree.leaves(args)[0]) > 1:
         return jax.vmap(fn)(*args)
     return jax.tree.map(lambda leaf: leaf[None], fn(*jax.tree.map(lambda leaf: leaf[0], args)))

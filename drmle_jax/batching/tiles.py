@@ -13,21 +13,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
 from drmle_jax.numerics.arrays import under_trace
+from drmle_jax.numerics.devices import on_each_share, replicate
+from drmle_jax.numerics.lanes import FEWEST_LANES
 
 _SECONDS_BEFORE_BAR = 2.0
+_VECTOR = 8
 
 
-def tile_shape(shape: tuple[int, int], lanes: int) -> tuple[int, int]:
-    """A tile of at most `lanes` entries that covers a table of `shape` with little overlap."""
+def tile_shape(shape: tuple[int, int], lanes: int, mesh: Mesh | None = None) -> tuple[int, int]:
+    """A tile of at most `lanes` entries that covers a table of `shape` with little overlap, and idles no device."""
+    lanes = lanes if mesh is None else min(lanes, math.ceil(math.prod(shape) / mesh.size))
     columns = _even_share(shape[1], lanes)
     return _even_share(shape[0], max(1, lanes // columns)), columns
 
 
 def _even_share(size: int, limit: int) -> int:
-    return math.ceil(size / math.ceil(size / limit))
+    """About the least share that covers `size` in as few pieces as `limit` does. Whole vectors run faster."""
+    share = math.ceil(size / math.ceil(size / limit))
+    return share if share < FEWEST_LANES else min(limit, size, share + -share % _VECTOR)
 
 
 def fill(
@@ -36,31 +43,39 @@ def fill(
     shape: tuple[int, int],
     tile: tuple[int, int],
     label: str | None = None,
+    mesh: Mesh | None = None,
 ) -> Any:
     """The table of `shape` whose entries at some rows and columns are `compute(inputs, rows, columns)`.
 
     All tiles have one shape, so `compute` compiles once: the last tile overlaps its neighbour instead of
     being short. Memory is that of the results and a few tiles. Outside a trace, tiles run on several
-    threads, because XLA keeps a small program on one core, and `label` turns on a progress bar.
+    threads, because XLA keeps a small program on one core, and `label` turns on a progress bar. With a `mesh`,
+    which needs `jit`, each device takes a share of the tiles, and only their results are exchanged.
     """
     starts = [np.minimum(np.arange(0, size, step), size - step) for size, step in zip(shape, tile, strict=True)]
     corners = np.array(list(itertools.product(*starts)), np.int32)
 
-    def compute_at(corner: Any) -> Any:
+    def compute_at(corner: Any, inputs: Any = inputs) -> Any:
         return compute(inputs, *(corner[axis] + np.arange(tile[axis], dtype=np.int32) for axis in (0, 1)))
 
-    first = compute_at(corners[0]) if len(corners) == 1 or not under_trace(inputs) else None
+    def compute_all(corners: Array, inputs: Any) -> Any:
+        return jax.lax.map(lambda corner: compute_at(corner, inputs), corners)
+
     if len(corners) == 1:
-        return first
-    if first is None:
+        return compute_at(corners[0])
+    if mesh is not None:
+        corners = np.resize(corners, (len(corners) + -len(corners) % mesh.size, 2))
+        parts = replicate(on_each_share(compute_all, mesh, corners, inputs), mesh)
+        table = _empty(jax.tree.map(lambda leaf: leaf[0], parts), shape)
+        return jax.lax.scan(lambda table, each: (_put(table, *each), None), table, (parts, corners))[0]
+    if under_trace(inputs):
         table = _empty(jax.eval_shape(compute_at, corners[0]), shape)
         return jax.lax.scan(lambda table, at: (_put(table, compute_at(at), at), None), table, corners)[0]
 
-    table = _empty(first, shape)
-    parts = itertools.chain([first], _in_threads(compute_at, corners[1:]))
+    table = None
     with tqdm(total=math.prod(shape), desc=label, delay=_SECONDS_BEFORE_BAR, disable=not label, leave=False) as bar:
-        for corner, part in zip(corners, parts, strict=True):
-            table = _put_in_place(table, part, corner)
+        for corner, part in zip(corners, _in_threads(compute_at, corners), strict=True):
+            table = _put_in_place(_empty(part, shape) if table is None else table, part, corner)
             bar.update(min(math.prod(tile), bar.total - bar.n))
     return table
 

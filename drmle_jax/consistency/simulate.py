@@ -13,6 +13,7 @@ from drmle_jax.batching.tiles import fill, tile_shape
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, clean
 from drmle_jax.numerics.arrays import Numbers, expand, is_traced
+from drmle_jax.numerics.devices import LANES, Devices, mesh_of, replicate
 from drmle_jax.numerics.linalg import matmul
 from drmle_jax.status import Status, first_fault
 from drmle_jax.theory.limits import check_nominal_kind, population
@@ -60,6 +61,7 @@ def simulate(
     baseline: Numbers | None = None,
     chunk_size: int | None = None,
     progress: bool = True,
+    devices: Devices | None = None,
 ) -> Simulation:
     """Fit `repeats` samples of size n from the model lambda = offset + x w0 (Theorem 4.3, Lemma 4.4).
 
@@ -77,7 +79,7 @@ def simulate(
         shift: eps - eps_min, in the same form, in place of eps.
         nominal: "empirical" or "mle".
         offset, baseline: as in `Nominal`.
-        chunk_size, progress: as in `sweep`.
+        chunk_size, progress, devices: as in `sweep`.
     """
     check_nominal_kind(nominal)
     if eps is not None and shift is not None:
@@ -86,7 +88,7 @@ def simulate(
     _check(family, truth, n, repeats)
     n = jnp.asarray(n, natural.dtype)
     name, outer = ("eps", eps) if eps is not None else ("shift", 0.0 if shift is None else shift)
-    lanes = chunk_size or default_chunk_size(family, truth.x)
+    lanes, mesh = chunk_size or default_chunk_size(family, truth.x), mesh_of(devices, LANES)
 
     def radii(weights: Array, counts: Array | None) -> tuple[Array, Array]:
         inner = jnp.where(weights > 0, _value(rho, counts), 0).astype(n.dtype)
@@ -108,14 +110,12 @@ def simulate(
         found = fit(inner, radius)
         return _summarise(family, sample, natural, found.w, first_fault(status, found.status))
 
-    table = fill(
-        repeat,
-        (key, family, truth, natural, n),
-        (repeats, 1),
-        tile_shape((repeats, 1), lanes),
-        "repeats" if progress else None,
-    )
-    return jax.tree.map(lambda leaf: leaf[:, 0], table)
+    def run(*inputs: Any) -> Simulation:
+        tile, label = tile_shape((repeats, 1), lanes, mesh), "repeats" if progress else None
+        table = fill(repeat, inputs, (repeats, 1), tile, label, mesh)
+        return replicate(jax.tree.map(lambda leaf: leaf[:, 0], table), mesh)
+
+    return (run if mesh is None else jax.jit(run))(key, family, truth, natural, n)
 
 
 def _value(schedule: Schedule, *args: Any) -> Array:

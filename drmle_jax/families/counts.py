@@ -3,14 +3,14 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.nn import log_sigmoid, sigmoid, softplus
+from jax.nn import sigmoid
 from jax.scipy.special import betainc, gammainc, gammaincc, log_ndtr, ndtr, ndtri
 from jax.scipy.stats import norm
 
 from drmle_jax.families import sampling
 from drmle_jax.families.base import NegativeDomain, ScalarFamily, family_class, nan_unless_negative, static
 from drmle_jax.numerics.arrays import Numbers, as_float
-from drmle_jax.numerics.stable import log_one_minus_exp, mass_divergence, ratio_divergence, x_log_x
+from drmle_jax.numerics.stable import log1p, log_one_minus_exp, mass_divergence, ratio_divergence, softplus, x_log_x
 
 
 @family_class
@@ -92,14 +92,16 @@ class Binomial(ScalarFamily):
         return self.trials * sigmoid(theta) * sigmoid(-theta)
 
     def _kl(self, theta1: Array, theta2: Array, step: Array) -> Array:
-        near = jnp.abs(step) < 1
-
-        def outcome(sign: int) -> Array:
-            close = -jnp.log1p(sigmoid(-sign * theta1) * jnp.expm1(-sign * jnp.where(near, step, 0)))
-            log_ratio = jnp.where(near, close, log_sigmoid(sign * theta2) - log_sigmoid(sign * theta1))
-            return mass_divergence(sigmoid(sign * theta1), sigmoid(sign * theta2), log_ratio)
-
-        return self.trials * (outcome(1) + outcome(-1))
+        # Turned so that the first outcome is the likelier. The other's log ratio then follows without cancelling.
+        sign, near = jnp.where(theta1 < 0, -1, 1), jnp.abs(step) < 1
+        theta1, theta2, step = sign * theta1, sign * theta2, sign * jnp.where(near, step, 0)
+        close = -log1p(sigmoid(-theta1) * jnp.expm1(-step))
+        likely = jnp.where(near, close, softplus(-theta1) - softplus(-theta2))
+        unlikely = jnp.where(near, close - step, softplus(theta1) - softplus(theta2))
+        return self.trials * (
+            mass_divergence(sigmoid(theta1), sigmoid(theta2), likely)
+            + mass_divergence(sigmoid(-theta1), sigmoid(-theta2), unlikely)
+        )
 
     def _sample_mean(self, key: Array, theta: Array, count: Array) -> Array:
         return jax.random.binomial(key, count * self.trials, sigmoid(theta), dtype=theta.dtype) / count

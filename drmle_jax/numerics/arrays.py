@@ -11,6 +11,9 @@ from jax.typing import ArrayLike
 Numbers = ArrayLike | Sequence[Any]
 """Anything that `jnp.asarray` takes."""
 
+# Between these lengths a sum is fastest as a product with ones. Beyond them that would lose digits.
+_SHORT_SUM, _LONG_SUM = 16, 2048
+
 
 def as_float(values: Numbers) -> Array:
     """An array of floats: float input keeps its dtype, and integers get the default one."""
@@ -90,7 +93,21 @@ def cell_sum(values: Array) -> Array:
 
 def total(values: Array) -> Array:
     """The sum along the last axis, which is kept."""
-    return jnp.sum(values, axis=-1, keepdims=True)
+    return add_up(values)[..., None] if values.ndim == 1 else jnp.sum(values, axis=-1, keepdims=True)
+
+
+def add_up(values: Array) -> Array:
+    """The sum of all entries, in the form that XLA runs fastest on a CPU."""
+    if values.size <= _SHORT_SUM or not jnp.issubdtype(values.dtype, jnp.floating):
+        return jnp.sum(values)
+    if values.size <= _LONG_SUM:
+        return jnp.dot(values.ravel(), jnp.ones(values.size, values.dtype), precision="highest")
+    return jnp.sum(written_out(values))
+
+
+def written_out(values: Array) -> Array:
+    """`values`, unchanged. Without this, XLA recomputes them inside a long reduction, in a slower engine."""
+    return jnp.where(jnp.isnan(values), jnp.nan, values)
 
 
 def divide_or_zero(numerator: Array, denominator: Array) -> Array:

@@ -7,12 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import machine_eps
+from drmle_jax.numerics.arrays import expand, machine_eps
+from drmle_jax.numerics.blocks import NUMBERS_PER_BLOCK, over_blocks
+from drmle_jax.numerics.lanes import takes_lanes
 
 matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 """A matrix product that a GPU may not round to TF32."""
 
-_MAX_SHARED_PRODUCTS = 2**18
+
+def plain_matmul(left: Array, right: Array) -> Array:
+    """`matmul`, with `left` written out first. XLA would fold a transpose into the product, at a third of the speed."""
+    return matmul(jax.lax.optimization_barrier(left), right)
 
 
 class Factor(NamedTuple):
@@ -36,25 +41,34 @@ def factorise(matrix: Array, diagonal: Array | None = None) -> Factor:
     The elimination is written out because LAPACK returns NaN on a singular matrix, and because two
     batched LAPACK solves in one program can deadlock jax 0.10 on a CPU.
     """
-    size = matrix.shape[0]
-    diagonal = jnp.diagonal(matrix) if diagonal is None else diagonal
+    return Factor(_inverse_cholesky_factor(matrix, jnp.diagonal(matrix) if diagonal is None else diagonal))
+
+
+@takes_lanes
+def _inverse_cholesky_factor(matrix: Array, diagonal: Array) -> Array:
     scale = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
-    index = jnp.arange(size)
+    index = expand(jnp.arange(len(matrix)), diagonal)
     rows, columns = index[:, None], index[None, :]
     noise = 8 * machine_eps(matrix)
 
-    def eliminate(j: Array, work: Array) -> Array:
-        # Left of the diagonal, `work` holds the inverse of the unit triangular factor so far.
-        row = jax.lax.dynamic_index_in_dim(work, j, keepdims=False)
-        pivot = jnp.maximum(jnp.abs(jax.lax.dynamic_index_in_dim(row, j, keepdims=False)), noise)
-        multiplier = jnp.where(index > j, row / pivot, 0)[:, None]
-        return jnp.where((columns == j) & (rows > j), -multiplier, work - multiplier * row[None, :])
+    def column_at(j: Array | int, work: Array) -> tuple[Array, Array]:
+        # Left of the diagonal, `work` holds the inverse of the unit triangular factor so far. The 1 added to
+        # the pivot leaves that inverse's next column in the place of the one that is eliminated.
+        row = jax.lax.dynamic_index_in_dim(work, j, keepdims=False, allow_negative_indices=False)
+        pivot = jnp.maximum(jnp.abs(jax.lax.dynamic_index_in_dim(row, j, allow_negative_indices=False)), noise)
+        return jnp.where(index > j, row, 0) / pivot, jnp.where(index == j, pivot + 1, row)
+
+    def eliminate(j: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        # Taking the next column here, for the next round, keeps the update a plain loop that vectorises.
+        work, multiplier, row = state
+        work -= multiplier[:, None] * row[None, :]
+        return work, *column_at(j, work)
 
     scaled = matrix * scale[:, None] * scale[None, :] + jnp.where(rows == columns, noise, 0)
-    work = jax.lax.fori_loop(0, size - 1, eliminate, scaled)
-    pivots = jnp.maximum(jnp.abs(jnp.diagonal(work)), noise)
+    work = jax.lax.fori_loop(1, len(matrix), eliminate, (scaled, *column_at(0, scaled)))[0]
+    pivots = work.reshape(-1, *work.shape[2:])[:: len(work) + 1]
     lower = jnp.where(rows > columns, work, jnp.where(rows == columns, 1, 0))
-    return Factor(lower * jax.lax.rsqrt(pivots)[:, None] * scale[None, :])
+    return lower * jax.lax.rsqrt(jnp.maximum(jnp.abs(pivots), noise))[:, None] * scale[None, :]
 
 
 def back_substitute(upper: Array, rhs: Array) -> Array:
@@ -71,20 +85,33 @@ def gram(x: Array, weights: Array) -> Array:
     """sum_c x_c x_c' (Kronecker) weights_c, for x (C, d) and weights (C,) or (C, K, K): (dK, dK)."""
     cells, columns = x.shape
     blocks = weights.reshape(cells, -1)
-    if cells * columns**2 <= _MAX_SHARED_PRODUCTS:
+    if cells * columns**2 <= NUMBERS_PER_BLOCK:
         # Lanes that share x share these products, and one matrix product then serves them all.
         summed = matmul(blocks.T, (x[:, :, None] * x[:, None, :]).reshape(cells, -1))
     else:
-        summed = jax.lax.map(lambda block: matmul(x.T, block[:, None] * x), blocks.T)
+        summed = jax.lax.map(lambda entry: over_blocks(_weighted_square, (x, entry)), blocks.T)
     dim = 1 if weights.ndim == 1 else weights.shape[1]
     return summed.reshape(dim, dim, columns, columns).transpose(2, 0, 3, 1).reshape(columns * dim, -1)
 
 
+def _weighted_square(x: Array, weights: Array) -> Array:
+    return plain_matmul(x.T, weights[:, None] * x)
+
+
 def transpose_apply(x: Array, values: Array) -> Array:
     """sum_c x_c (Kronecker) values_c, for values (C,) or (C, K): shape (d,) or (d, K)."""
-    return matmul(values.T, x).T
+    return transpose_apply_each(x, [values])[0]
+
+
+def transpose_apply_each(x: Array, values: list[Array]) -> list[Array]:
+    """`transpose_apply` for several arrays of one shape. An x that is beyond the cache is read only once."""
+    if x.size <= 2 * NUMBERS_PER_BLOCK:
+        return [matmul(each.T, x).T for each in values]
+    # A product with one row takes twice as long as a product with two, because XLA leaves it to one core.
+    stacked = jnp.stack([each.T for each in (values * 2 if len(values) == 1 else values)])
+    return [product.T for product in plain_matmul(stacked, x)[: len(values)]]
 
 
 def apply(x: Array, w: Array) -> Array:
     """x w, for w (d,) or (d, K): shape (C,) or (C, K). Under `vmap` the lanes stay in front."""
-    return matmul(w.T, x.T).T
+    return jax.lax.dot_general(w, x, (((0,), (1,)), ((), ())), precision="highest").T

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import logsumexp
@@ -13,11 +14,49 @@ _SERIES_TERMS = 12
 def exp_remainder(x: Array) -> Array:
     """exp(x) - 1 - x."""
     near = jnp.abs(x) < _SERIES_RANGE
-    small = jnp.where(near, x, 0)
-    series = jnp.zeros_like(small)
+    return jnp.where(near, _remainder_series(jnp.where(near, x, 0)), jnp.exp(x) - 1 - x)
+
+
+def _remainder_series(x: Array) -> Array:
+    series = jnp.zeros_like(x)
     for power in range(_SERIES_TERMS, 1, -1):
-        series = series * small + 1 / math.factorial(power)
-    return jnp.where(near, series * small**2, jnp.exp(x) - 1 - x)
+        series = series * x + 1 / math.factorial(power)
+    return series * x**2
+
+
+def divergence_of_ratio(ratio: Array, log_ratio: Array) -> Array:
+    """r log r - r + 1, given both r and log r. Its mean under p is KL(p r||p)."""
+    near = jnp.abs(log_ratio) < _SERIES_RANGE
+    return jnp.where(near, ratio * _remainder_series(jnp.where(near, -log_ratio, 0)), 1 - ratio * (1 - log_ratio))
+
+
+@jax.custom_jvp
+def log1p(x: Array) -> Array:
+    """log(1 + x) for x > -1 and far from overflow. XLA's own calls libm for each number, at five times the cost."""
+    info = jnp.finfo(x.dtype)
+    bias, whole = info.maxexp - 1, jnp.dtype(f"int{info.bits}")
+    exponent = jax.lax.shift_right_logical(((1 + x) * math.sqrt(2)).view(whole), jnp.asarray(info.nmant, whole))
+    scale = ((2 * bias - exponent) << info.nmant).view(x.dtype)
+    # 1 + x = 2^k (1 + f), with 1 + f within a factor sqrt(2) of 1, and log(1 + f) = 2 artanh(f / (2 + f)).
+    f = x * scale + (scale - 1)
+    square, series = (f / (2 + f)) ** 2, jnp.zeros_like(x)
+    for term in range(info.nmant // 5, -1, -1):
+        series = series * square + 2 / (2 * term + 1)
+    octaves = (exponent.astype(jnp.int32) - bias).astype(x.dtype)
+    # Ending in a division keeps XLA from copying the series into every kernel that uses the result.
+    return (octaves * math.log(2) * (2 + f) + f * series) / (2 + f)
+
+
+log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))
+
+
+@jax.custom_jvp
+def softplus(x: Array) -> Array:
+    """log(1 + exp(x))."""
+    return jnp.maximum(x, 0) + log1p(jnp.exp(jnp.minimum(x, -x)))
+
+
+softplus.defjvps(lambda tangent, _, x: tangent * jax.nn.sigmoid(x))
 
 
 def mass_divergence(mass1: Array, mass2: Array, log_ratio: Array) -> Array:

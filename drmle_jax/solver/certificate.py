@@ -5,7 +5,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import cell_apply, cell_dot, cell_sum, machine_eps, select, weigh
+from drmle_jax.numerics.arrays import add_up, cell_apply, cell_dot, cell_sum, machine_eps, select, weigh
 from drmle_jax.numerics.linalg import apply, factorise, gram, transpose_apply
 from drmle_jax.solver.newton import Point, Problem
 
@@ -33,7 +33,7 @@ def possible_gain(problem: Problem, point: Point, predictor: Array, q: Array, me
         multipliers = penalty.follow(point.penalty, d_w)
         pull = penalty.gradient(multipliers, w + d_w)
         # The Lagrangian lies above its tangent at w + d_w.
-        tangent = penalty.lagrangian(multipliers, w + d_w) - jnp.sum(pull * d_w)
+        tangent = penalty.lagrangian(multipliers, w + d_w) - add_up(pull * d_w)
         gain, gradient = jnp.abs(penalty.lagrangian(point.penalty, w) - tangent), gradient + pull
     else:
         gain, d_w = 0, -factorise(matrix).solve(gradient)
@@ -47,9 +47,9 @@ def possible_gain(problem: Problem, point: Point, predictor: Array, q: Array, me
         )
     else:
         charge = step * moved + jnp.where(jnp.abs(apply(x, d_w)) < 0.5, 0, family.kl_from_mean(mean, natural))
-    gain += jnp.abs(jnp.sum(jnp.where(q > 0, q * charge, 0)))
+    gain += jnp.abs(add_up(jnp.where(q > 0, q * charge, 0)))
 
     left = jnp.abs(gradient + transpose_apply(x, chain(weigh(q, moved))))
     sizes = jnp.max(jnp.abs(x), axis=1) * cell_sum(chain(jnp.abs(fitted) + jnp.abs(mean)))
-    rounding = 8 * machine_eps(q) * jnp.sum(q * sizes)
-    return gain + jnp.sum(jnp.maximum(left - rounding, 0) * jnp.abs(w))
+    rounding = 8 * machine_eps(q) * add_up(q * sizes)
+    return gain + add_up(jnp.maximum(left - rounding, 0) * jnp.abs(w))

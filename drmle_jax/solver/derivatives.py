@@ -64,7 +64,7 @@ def _solve_jvp(primals: tuple[Lane, Limits], tangents: tuple[Any, Any]) -> tuple
     newton = problem.linearise(point, local, enveloped=True)
     direction, _ = newton(d_local.residuals, still)
     # On a kink the matrix is as ill-conditioned as the gap is small. One refinement wins the digits back.
-    _, moved = jax.jvp(lambda at: problem.evaluate(at).residuals.gradient, (point,), (direction,))
+    _, moved = jax.jvp(lambda at: problem.envelope(at, problem.evaluate(at)).residuals.gradient, (point,), (direction,))
     left = jax.tree.map(jnp.zeros_like, local.residuals)._replace(gradient=d_local.residuals.gradient + moved)
     direction = jax.tree.map(jnp.add, direction, newton(left, still)[0])
     d_fit = zero_from_primal(fit, symbolic_zeros=True)._replace(

@@ -1,5 +1,6 @@
 """The work that all radii share: better coordinates for w, a start, and the test for separation."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -10,16 +11,18 @@ from drmle_jax.families import Family
 from drmle_jax.families.counts import Binomial
 from drmle_jax.nominal.cells import Cells, Nominal, clean
 from drmle_jax.numerics.arrays import cell_apply, cell_sum, expand, machine_eps, select, weigh
+from drmle_jax.numerics.lanes import lanes_last
 from drmle_jax.numerics.linalg import apply, back_substitute, factorise, gram, matmul, transpose_apply
-from drmle_jax.numerics.whitening import column_scales, whitening
+from drmle_jax.numerics.whitening import column_peaks, masked, whitening
 from drmle_jax.solver.separation import separable_cells
+from drmle_jax.status import Status
 
 
 class Design(NamedTuple):
     """One nominal, ready for any radii.
 
     Attributes:
-        cells: the nominal in the user's coordinates.
+        cells: the nominal in the user's coordinates. Its x is the user's own array, so as not to hold a copy.
         basis: maps the loop's coordinates to the user's, w = basis v.
         whitened: x basis, whose columns are well scaled.
         start: the v to start from.
@@ -42,9 +45,10 @@ def prepare(family: Family, nominal: Nominal, init: Array | None, penalised: boo
 
     A penalty acts on single coefficients, so a `penalised` design only rescales its columns.
     """
-    cells = clean(family, nominal)
-    design = _prepare(*jax.lax.stop_gradient((family, cells, init)), penalised)
-    return design._replace(cells=cells, whitened=_transform(cells.x, design.basis, design.whitened))
+    cleaned = clean(family, nominal)
+    cells = cleaned._replace(x=nominal.x)
+    design = _PREPARE[penalised](*jax.lax.stop_gradient((family, cells, init)))
+    return design._replace(cells=cells, whitened=_transform(cleaned.x, design.basis, design.whitened))
 
 
 @jax.custom_jvp
@@ -58,8 +62,10 @@ _transform.defjvps(lambda tangent, _, x, basis, known: matmul(tangent, basis), N
 
 def _prepare(family: Family, cells: Cells, init: Array | None, penalised: bool) -> Design:
     rows = jnp.maximum(jnp.sum(cells.p > 0), 1).astype(cells.p.dtype)
-    basis = whitening(cells.x) * jnp.sqrt(rows)
-    white = cells._replace(x=matmul(cells.x, basis))
+    used = (cells.p > 0) & (cells.status == Status.CONVERGED)
+    peaks = column_peaks(cells.x, used)
+    basis, scales = (part * jnp.sqrt(rows) for part in whitening(cells.x, used, peaks))
+    white = cells._replace(x=masked(matmul(cells.x, basis), used))
 
     def project(predictor: Array) -> Array:
         """The v whose predictor is nearest to the one given."""
@@ -89,13 +95,12 @@ def _prepare(family: Family, cells: Cells, init: Array | None, penalised: bool) 
     inside = risks[best] < jnp.inf
     start = jnp.where(inside, starts[best], projected[0])
     lift = weigh(~inside & (cells.p > 0), pooled - white.predictor(family, start))
-    collapsed = _collapsed(family, cells, matmul(basis, projected[1]), anchor)
+    collapsed = _collapsed(family, cells, peaks, matmul(basis, projected[1]), anchor)
     whitened = white.x
     if penalised:
-        scales = column_scales(cells.x) * jnp.sqrt(rows)
         basis, whitened, start = (
             jnp.diag(scales),
-            cells.x * scales[None, :],
+            masked(cells.x * scales[None, :], used),
             weigh(1 / scales, matmul(basis, start)),
         )
     elif not family.is_unconstrained:
@@ -109,6 +114,12 @@ def _prepare(family: Family, cells: Cells, init: Array | None, penalised: bool) 
         collapsed=jnp.where(risks[2] < jnp.inf, collapsed, jnp.nan),
         separable=None if penalised else separable_cells(family, white),
     )
+
+
+_PREPARE = {
+    penalised: lanes_last(functools.partial(_prepare, penalised=penalised), lambda _, cells, __: len(cells.p))
+    for penalised in (False, True)
+}
 
 
 def _interior_natural(family: Family, mean: Array) -> Array:
@@ -141,11 +152,11 @@ def _balance(family: Family, white: Cells, basis: Array, start: Array) -> tuple[
     return matmul(basis, change), matmul(white.x, change), back_substitute(change, start)
 
 
-def _collapsed(family: Family, cells: Cells, w: Array, anchor: Array) -> Array:
+def _collapsed(family: Family, cells: Cells, peaks: Array, w: Array, anchor: Array) -> Array:
     """`w` with its rounding noise set to 0, if it reproduces `anchor`; NaN otherwise."""
     size = jnp.abs(anchor) if cells.offset is None else jnp.abs(anchor) + jnp.abs(cells.offset)
     noise = 64 * machine_eps(w) * jnp.max(weigh(cells.p > 0, size))
-    reach = expand(jnp.max(jnp.abs(cells.x), axis=0), w) * jnp.abs(w)
+    reach = expand(peaks, w) * jnp.abs(w)
     w = jnp.where(reach <= noise, 0, w)
     miss = jnp.max(weigh(cells.p > 0, jnp.abs(cells.predictor(family, w) - anchor)))
     return jnp.where(miss <= noise, w, jnp.nan)

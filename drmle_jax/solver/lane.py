@@ -9,7 +9,8 @@ from jax import Array
 from drmle_jax.ambiguity.marginal import Radius
 from drmle_jax.ambiguity.worst_case import Balls, worst_law
 from drmle_jax.families import Family
-from drmle_jax.numerics.arrays import machine_eps, nan_unless, weigh
+from drmle_jax.numerics.arrays import add_up, machine_eps, nan_unless, weigh
+from drmle_jax.numerics.lanes import in_any_lane, lanes_last
 from drmle_jax.numerics.linalg import matmul
 from drmle_jax.solver.certificate import possible_gain
 from drmle_jax.solver.design import Design
@@ -100,7 +101,7 @@ class _Attempt(NamedTuple):
     tries: Array
 
 
-def solve_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
+def _solve_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
     """Solve Theorem 3.3, and return the loop's last point as well."""
     (shift, penalty, status), problem, design = lane.checked(), lane.problem(), lane.design
     start, scale = _start(problem, design, penalty)
@@ -112,15 +113,16 @@ def solve_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
         # Where the worst law is not unique, it may still drift after w has settled. Counting the
         # certificate's gap as infeasibility makes the next step a centring one, which settles it too.
         # Every fifth attempt moves along the path instead, in case the gap itself is the obstacle.
-        retry = (state.error <= 1) & ~fit.converged & (last.tries < _MAX_ATTEMPTS)
-        infeasibility = jnp.where((last.tries % 5 < 4) & jnp.isfinite(fit.gap), fit.gap, state.infeasibility)
+        retry = (state.error <= 1) & ~fit.converged & (last.tries < _MAX_ATTEMPTS) & (state.iter_num < solver.maxiter)
+        centre = retry & (last.tries % 5 < 4) & jnp.isfinite(fit.gap)
+        infeasibility = jnp.where(centre, fit.gap, state.infeasibility)
         state = state._replace(error=jnp.where(retry, jnp.inf, state.error), infeasibility=infeasibility)
         return _Attempt(OptStep(point, state), fit, last.tries + 1)
 
     zero, count, cells = jnp.zeros_like(scale), jnp.int32(0), design.cells
     blank = Fit(design.collapsed, zero, zero, jnp.bool_(False), count, count, zero, zero, cells.p, cells.p, cells.mean)
     (point, state), fit, _ = jax.lax.while_loop(
-        lambda last: (last.tries == 0) | solver.unfinished(last.step.state),
+        lambda last: in_any_lane((last.tries == 0) | solver.unfinished(last.step.state)),
         attempt,
         _Attempt(OptStep(start, solver.init_state(start)), blank, count),
     )
@@ -134,6 +136,9 @@ def solve_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
         (~fit.converged, Status.STALLED),
     )
     return nan_unless(valid, fit._replace(converged=status == Status.CONVERGED, status=status)), point
+
+
+solve_lane = lanes_last(_solve_lane, lambda lane, _: len(lane.design.cells.p))
 
 
 def _judge(
@@ -155,12 +160,12 @@ def _judge(
         cells.anchor(family),
     )
     natural = family.natural_at(predictor)
-    risk = jnp.sum(q * cells.loss(family, natural, mean))
-    anchor_risk = jnp.sum(q * cells.loss(family, anchor, mean))
+    risk = add_up(q * cells.loss(family, natural, mean))
+    anchor_risk = add_up(q * cells.loss(family, anchor, mean))
     excess = anchor_risk - risk
     if penalty and regulariser:
         snapped = regulariser.snap(point.penalty, point.w, _size(predictor), tol)
-        harmless = jnp.sum(q * family.kl(natural, cells.natural(family, snapped))) <= tol / 10
+        harmless = add_up(q * family.kl(natural, cells.natural(family, snapped))) <= tol / 10
         w = penalty.into_bounds(family, jnp.where(harmless, snapped, w))
         excess += penalty.value(family, design.collapsed) - penalty.value(family, w)
 
@@ -186,13 +191,13 @@ def _start(problem: Problem, design: Design, penalty: Penalty | None) -> tuple[P
     natural = family.natural_at(predictor)
     displacement, loss = cells.displacement(natural), cells.loss(family, natural, cells.mean)
     misfit = family.kl_from_mean(cells.mean, natural)
-    scale = jnp.sqrt(jnp.sum(p * (loss - jnp.sum(p * loss)) ** 2))
-    scale += jnp.sum(p * (jnp.where(jnp.isfinite(misfit), misfit, 1) + problem.shape.premium(family, displacement)))
-    scale += 1e-6 + 100 * machine_eps(p) * jnp.sum(p * jnp.abs(loss))
+    scale = jnp.sqrt(add_up(p * (loss - add_up(p * loss)) ** 2))
+    scale += add_up(p * (jnp.where(jnp.isfinite(misfit), misfit, 1) + problem.shape.premium(family, displacement)))
+    scale += 1e-6 + 100 * machine_eps(p) * add_up(p * jnp.abs(loss))
     if penalty:
         # Bounds may hold w far from the start, where the loss is of another size.
         held = penalty.into_bounds(family, matmul(design.basis, design.start))
-        rise = jnp.sum(p * family.kl(natural, design.cells.natural(family, held)))
+        rise = add_up(p * family.kl(natural, design.cells.natural(family, held)))
         scale += jnp.where(jnp.isfinite(rise), rise, 1) + jnp.minimum(penalty.value(family, held), 1 + scale)
 
     inner = problem.shape.start(family, displacement, scale)

@@ -15,6 +15,7 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import (
+    add_up,
     cell_apply,
     cell_diagonal,
     cell_dot,
@@ -23,7 +24,7 @@ from drmle_jax.numerics.arrays import (
     machine_eps,
     weigh,
 )
-from drmle_jax.numerics.linalg import apply, factorise, gram, transpose_apply
+from drmle_jax.numerics.linalg import apply, factorise, gram, transpose_apply, transpose_apply_each
 from drmle_jax.solver.pairs import Pair, step_along
 from drmle_jax.solver.regulariser import Regulariser
 from drmle_jax.solver.simplex import Simplex, SimplexPoint, SimplexResiduals
@@ -46,9 +47,13 @@ class Point(NamedTuple):
 
 
 class Residuals(NamedTuple):
-    """Left minus right in every equation except the complementary pairs."""
+    """Left minus right in every equation except the complementary pairs.
+
+    The gradient in w is `gradient` + x' `pull`. It is kept in two parts, to save a pass over x.
+    """
 
     gradient: Array
+    pull: Array
     outer: SimplexResiduals
     inner: Any
     walls: Array | None
@@ -116,7 +121,7 @@ class Problem(NamedTuple):
 
     def advance(self, point: Point, direction: Point, length: Array) -> Point:
         return Point(
-            w=point.w + length * direction.w,
+            w=step_along(point.w, direction.w, length),
             outer=self.outer.advance(point.outer, direction.outer, length),
             inner=self.shape.advance(self.family, point.inner, direction.inner, length),
             walls=step_along(point.walls, direction.walls, length),
@@ -133,9 +138,9 @@ class Problem(NamedTuple):
         if self.walls and point.walls:
             pull += self.walls.gradient(point.walls.force)
             walls = point.walls.slack - self.walls.distance(natural)
-        gradient = transpose_apply(cells.x, self.chain(predictor, pull))
         residuals = Residuals(
-            gradient=gradient + self.penalty.gradient(point.penalty, point.w) if self.penalty else gradient,
+            gradient=self.penalty.gradient(point.penalty, point.w) if self.penalty else jnp.zeros_like(point.w),
+            pull=self.chain(predictor, pull),
             outer=self.outer.residuals(point.outer, loss + self.cell_gap(point.inner)),
             inner=self.shape.residuals(family, point.inner, cells.displacement(natural)),
             walls=walls,
@@ -144,21 +149,28 @@ class Problem(NamedTuple):
         return Local(predictor, natural, slope, loss, residuals)
 
     def envelope(self, point: Point, local: Local) -> Local:
-        """`local`, with each cell's Lagrangian in place of its loss. At an optimal point the two are equal."""
+        """`local`, with each cell's Lagrangian in place of its loss. At an optimal point the two are equal.
+
+        Its gradient is in one part, so that a derivative of it sees the change in x.
+        """
         cost, outer = self.shape.cost(point.inner, local.residuals.inner), local.residuals.outer
-        residuals = local.residuals._replace(outer=outer._replace(gain=outer.gain - cost))
+        residuals = local.residuals._replace(
+            gradient=local.residuals.gradient + transpose_apply(self.cells.x, local.residuals.pull),
+            pull=jnp.zeros_like(local.slope),
+            outer=outer._replace(gain=outer.gain - cost),
+        )
         return local._replace(loss=local.loss - cost, residuals=residuals)
 
     def lagrangian(self, point: Point, local: Local) -> Array:
         """Given the `envelope`, a function whose derivatives in the data, at an optimal point, are the value's."""
-        value = jnp.sum(self.q(point) * local.loss) - self.outer.cost(point.outer, local.residuals.outer)
+        value = add_up(self.q(point) * local.loss) - self.outer.cost(point.outer, local.residuals.outer)
         return value + self.penalty.lagrangian(point.penalty, point.w) if self.penalty else value
 
     def infeasibility(self, point: Point, residuals: Residuals) -> Array:
         """The residuals of the balls, in units of the loss."""
         inner = self.shape.infeasibility(self.family, point.inner, residuals.inner)
         bounds = self.penalty.infeasibility(point.penalty, residuals.penalty) if self.penalty else 0
-        return self.outer.infeasibility(point.outer, residuals.outer) + jnp.sum(self.q(point) * inner) + bounds
+        return self.outer.infeasibility(point.outer, residuals.outer) + add_up(self.q(point) * inner) + bounds
 
     def linearise(self, point: Point, local: Local, *, enveloped: bool = False) -> Direction:
         """Factor the Newton system once, for any number of right-hand sides.
@@ -179,9 +191,8 @@ class Problem(NamedTuple):
         if self.penalty:
             matrix += self.penalty.matrix(point.w, point.penalty)
         diagonal = jnp.diagonal(matrix)
-        for part in removed:
-            column = transpose_apply(x, chain(weigh(part, slope))).ravel()
-            matrix -= column[:, None] * column[None, :]
+        for column in transpose_apply_each(x, [chain(weigh(part, slope)) for part in removed]):
+            matrix -= jnp.outer(column, column)
         factor = factorise(matrix, diagonal)
         inner_weights = [pair.weight for pair in self.shape.pairs(point.inner)]
 
@@ -211,10 +222,8 @@ class Problem(NamedTuple):
                 d_pull -= cell_apply(curvature, point.lift)
                 d_loss -= cell_dot(slope, point.lift)
             d_q = self.outer.p * outer.respond(residuals.outer, outer_products, d_loss).ratio
-            d_gradient = (
-                transpose_apply(x, chain(d_pull + weigh(d_q, slope))) + penalty_responds(jnp.zeros_like(point.w))[1]
-            )
-            d_w = -factor.solve(residuals.gradient + d_gradient)
+            gradient = residuals.gradient + transpose_apply(x, residuals.pull + chain(d_pull + weigh(d_q, slope)))
+            d_w = -factor.solve(gradient + penalty_responds(jnp.zeros_like(point.w))[1])
 
             d_predictor = apply(x, d_w) if point.lift is None else apply(x, d_w) - point.lift
             d_natural = chain(d_predictor)

@@ -9,12 +9,28 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import cell_all, cell_apply, divide_or_zero, expand, machine_eps, weigh
+from drmle_jax.numerics.blocks import every_nth_row
 from drmle_jax.numerics.linalg import apply, factorise, gram, transpose_apply
 from drmle_jax.solver.penalty import Penalty
 
 _MAX_STEPS = 60
 _CENTRING = 0.05
 _CLEAR_MARGIN = 1e-2
+_SAMPLE_PER_COEFFICIENT, _LEAST_STRIDE = 50, 8
+
+
+class _System(NamedTuple):
+    """The matrix A. Each cell adds the rows x (Kronecker) rows, shape (C, d) and (C,) or (C, K, K)."""
+
+    x: Array
+    rows: Array
+    one_sided: Array
+
+    def gram(self, weights: Array) -> Array:
+        """A' diag(weights) A."""
+        if self.rows.ndim == 1:
+            return gram(self.x, weights * self.rows**2)
+        return gram(self.x, jnp.einsum("cri,cr,crj->cij", self.rows, weights, self.rows, precision="highest"))
 
 
 class _Path(NamedTuple):
@@ -38,16 +54,37 @@ def separable_cells(family: Family, cells: Cells, penalty: Penalty | None = None
     rows, one_sided = family.free_directions(cells.mean)
     rows = weigh(divide_or_zero(jnp.ones_like(length), length), rows)
     one_sided &= expand(length > 0, one_sided)
-    x, none, cell_count = cells.x, ~jnp.any(one_sided), len(cells.x)
+    system, cell_count = _System(cells.x, rows, one_sided), len(cells.x)
+    settled = ~jnp.any(one_sided)
+    stride = cell_count // (_SAMPLE_PER_COEFFICIENT * cells.x.shape[1] * cells.mean[0].size)
+    if stride >= _LEAST_STRIDE:
+        settled |= _sample_overlaps(system, length, stride)
     if penalty:
         # Each row of w becomes a cell of its own, stiff enough to outweigh all the others together.
         held, held_one_way = penalty.free_directions(family)
-        held = weigh(jnp.where(cell_all(~held_one_way), 100 * cell_count, 1).astype(x.dtype), held)
-        x = jnp.concatenate([x, jnp.eye(x.shape[1], dtype=x.dtype)])
-        rows, one_sided = jnp.concatenate([rows, held]), jnp.concatenate([one_sided, held_one_way])
+        held = weigh(jnp.where(cell_all(~held_one_way), 100 * cell_count, 1).astype(length.dtype), held)
+        own = _System(jnp.eye(cells.x.shape[1], dtype=length.dtype), held, held_one_way)
+        system = jax.tree.map(lambda *parts: jnp.concatenate(parts), system, own)
+    end = _search(system, settled)
+    separable = ~end.overlap & (jnp.max(end.margin[:cell_count]) > _CLEAR_MARGIN)
+    return separable & ~cell_all(~system.one_sided | (end.margin <= end.weight))[:cell_count]
+
+
+def _sample_overlaps(system: _System, length: Array, stride: int) -> Array:
+    """Whether a sample of the cells leaves no free direction, and spans all of them: then the rest add none."""
+    sample = every_nth_row(system, stride)
+    inverse = jnp.sum(factorise(sample.gram(jnp.ones_like(sample.one_sided, length.dtype))).root ** 2, axis=0)
+    whole = jnp.sum(weigh(divide_or_zero(jnp.ones_like(length), length), system.x) ** 2, axis=0)
+    spans = jnp.all(weigh(whole, inverse.reshape(len(whole), -1)) < stride * machine_eps(length) ** -0.25)
+    return spans & _search(sample, ~jnp.any(sample.one_sided)).overlap
+
+
+def _search(system: _System, settled: Array) -> _Path:
+    """The end of the path towards a free direction or balancing weights. If `settled`, there is known to be none."""
+    x, rows, one_sided = system
     columns = rows if rows.ndim == 1 else jnp.swapaxes(rows, 1, 2)
-    count = jnp.maximum(jnp.sum(one_sided), 1).astype(length.dtype)
-    last_tau = machine_eps(length) ** 0.75
+    count = jnp.maximum(jnp.sum(one_sided), 1).astype(x.dtype)
+    last_tau = machine_eps(x) ** 0.75
 
     def margins(d: Array) -> Array:
         return cell_apply(rows, apply(x, d))
@@ -59,12 +96,7 @@ def separable_cells(family: Family, cells: Cells, penalty: Penalty | None = None
         tau = jnp.sum(path.margin * path.weight) / count
         # An equality row is held as stiffly as a tight one-sided row.
         stiffness = jnp.where(one_sided, path.weight / path.margin, 1 / tau)
-        blocks = (
-            stiffness * rows**2
-            if rows.ndim == 1
-            else jnp.einsum("cri,cr,crj->cij", rows, stiffness, rows, precision="highest")
-        )
-        factor = factorise(gram(x, blocks))
+        factor = factorise(system.gram(stiffness))
         imbalance = balance(path.weight)
         balanced = path.weight - stiffness * margins(factor.solve(imbalance))
         overlap = (tau > last_tau**0.5) & jnp.all(~one_sided | (balanced > path.weight / 10))
@@ -80,8 +112,6 @@ def separable_cells(family: Family, cells: Cells, penalty: Penalty | None = None
         moved = (path.d + step * d_d, path.margin + step * d_margin, path.weight + step * d_weight)
         return _Path(*moved, done, overlap, path.steps + 1)
 
-    ones = one_sided.astype(length.dtype)
-    start = _Path(jnp.zeros_like(balance(ones)), ones, ones, none, none, jnp.int32(0))
-    end = jax.lax.while_loop(lambda path: ~path.done & (path.steps < _MAX_STEPS), advance, start)
-    separable = ~end.overlap & (jnp.max(end.margin[:cell_count]) > _CLEAR_MARGIN)
-    return separable & ~cell_all(~one_sided | (end.margin <= end.weight))[:cell_count]
+    ones, origin = one_sided.astype(x.dtype), jnp.zeros((x.shape[1], *one_sided.shape[1:]), x.dtype)
+    start = _Path(origin, ones, ones, settled, settled, jnp.int32(0))
+    return jax.lax.while_loop(lambda path: ~path.done & (path.steps < _MAX_STEPS), advance, start)

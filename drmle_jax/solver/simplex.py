@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps, total
-from drmle_jax.numerics.stable import mass_divergence
+from drmle_jax.numerics.stable import divergence_of_ratio, log1p
 from drmle_jax.solver.pairs import Pair, step_along
 
 
@@ -67,7 +67,7 @@ class Simplex(NamedTuple):
         )
 
     def divergence(self, point: SimplexPoint) -> Array:
-        return total(self.p * mass_divergence(point.ratio, jnp.ones_like(self.p), -point.log_ratio))
+        return total(self.p * divergence_of_ratio(point.ratio, point.log_ratio))
 
     def residuals(self, point: SimplexPoint, gain: Array) -> SimplexResiduals:
         residuals = SimplexResiduals(
@@ -87,7 +87,7 @@ class Simplex(NamedTuple):
         return (point.price * residuals.divergence + point.level * residuals.mass)[..., 0]
 
     def advance(self, point: SimplexPoint, direction: SimplexPoint, length: Array) -> SimplexPoint:
-        log_ratio = point.log_ratio + jnp.log1p(length * direction.log_ratio)
+        log_ratio = point.log_ratio + log1p(jnp.where(length > 0, length * direction.log_ratio, 0))
         return step_along(point, direction, length)._replace(log_ratio=log_ratio)
 
     def feasible(self, point: SimplexPoint) -> Array:

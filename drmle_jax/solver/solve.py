@@ -1,14 +1,19 @@
 """The public entry to the solver."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 
 from drmle_jax.ambiguity.marginal import Radius, as_single_radii
 from drmle_jax.ambiguity.worst_case import find_balls
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Nominal, as_single
+from drmle_jax.nominal.cells import Nominal, as_single, check_per_cell_parameters
 from drmle_jax.numerics.arrays import Numbers, is_traced, with_shape
+from drmle_jax.numerics.devices import CELLS, Devices, divide, mesh_of, replicate
 from drmle_jax.solver.derivatives import differentiable_fit, spoil_failures
 from drmle_jax.solver.design import prepare
 from drmle_jax.solver.lane import Fit, Lane, Limits
@@ -31,6 +36,7 @@ def solve(
     tol: float | Array | None = None,
     max_steps: int | Array = MAX_STEPS,
     init: Numbers | None = None,
+    devices: Devices | None = None,
 ) -> Fit:
     """The distributionally robust MLE (Theorem 3.3), with a certificate of optimality.
 
@@ -52,6 +58,7 @@ def solve(
         tol: the largest gap, relative to max(1, |value|). By default 1e-8 in float64 and 3e-5 in float32.
         max_steps: the limit on interior-point steps; most fits take 8 to 15.
         init: a w to start from, shape (d, K). It is ignored if its lambda is outside the domain.
+        devices: such as `jax.devices()`, to divide the cells of one large fit among them.
     """
     family, nominal = as_single(family, nominal)
     radius, rho = as_single_radii(nominal, eps, rho, shift)
@@ -60,15 +67,25 @@ def solve(
         raise ValueError(
             "l1, l2, lower and upper must hold at most one number per coefficient. Use dr.sweep for a grid."
         )
-    return _solve(
-        family,
-        nominal,
-        radius,
-        rho,
-        penalty,
-        as_limits(nominal, tol, max_steps),
-        as_init(family, nominal, init),
-    )
+    inputs = (family, nominal, radius, rho, penalty, as_limits(nominal, tol, max_steps), as_init(family, nominal, init))
+    return _solve(*inputs) if devices is None else _solve_divided(mesh_of(devices, CELLS), *inputs)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _solve_divided(mesh: Mesh, family: Family, nominal: Nominal, radius: Radius, rho: Array, *rest: Any) -> Fit:
+    """All work is cell by cell or a sum over cells, so the devices exchange only those sums, and the result."""
+    cells = len(rho)
+
+    def padded(tree: Any, mode: str) -> Any:
+        extra = [(0, -cells % mesh.size)]
+        return divide(jax.tree.map(lambda leaf: jnp.pad(leaf, extra + [(0, 0)] * (leaf.ndim - 1), mode), tree), mesh)
+
+    family = padded(family, "edge") if check_per_cell_parameters(family, cells) else family
+    nominal, rho = padded((nominal, rho), "constant")
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        fit = _solve(family, nominal, radius, rho, *rest)
+    fit = replicate(fit, mesh)
+    return fit._replace(gamma=fit.gamma[:cells], q=fit.q[:cells], mean=fit.mean[:cells])
 
 
 @jax.jit

@@ -20,20 +20,23 @@ def test_back_substitution():
     assert_allclose(back_substitute(*jax.device_put((upper, rhs))), np.linalg.solve(upper, rhs))
 
 
-@pytest.mark.parametrize("cells", [5, 40_000])
+@pytest.mark.parametrize("cells", [5, 40_000, 200_003])
 def test_gram_is_a_sum_of_kronecker_products(cells):
     rng = np.random.default_rng(0)
     x, weights = rng.normal(size=(cells, 3)), rng.normal(size=(cells, 2, 2))
     assert_allclose(gram(x, weights), np.einsum("ci,cj,ckl->ikjl", x, x, weights).reshape(6, 6), rtol=1e-9)
 
 
-@pytest.mark.parametrize(("rows", "rank"), [(30, 6), (30, 3), (4, 4), (4, 2)])
+@pytest.mark.parametrize(("rows", "rank"), [(30, 6), (30, 3), (4, 4), (4, 2), (100_001, 6), (100_001, 3)])
 def test_whitening_finds_the_rank_and_the_shortest_coefficients(rows, rank):
     rng = np.random.default_rng(rank)
     x = rng.normal(size=(rows, rank)) * np.logspace(0, -5, rank) @ rng.normal(size=(rank, 6))
     x /= np.linalg.norm(x, axis=0)
     units = np.logspace(-6, 6, 6)
-    basis = np.asarray(jax.jit(whitening)(x * units)) * units[:, None]
+    basis = (
+        np.asarray(jax.jit(whitening)(x * units, np.ones(rows, bool), np.abs(x * units).max(axis=0))[0])
+        * units[:, None]
+    )
     white = x @ basis
     assert_allclose(np.sort(np.linalg.eigvalsh(white.T @ white))[::-1], np.arange(white.shape[1]) < rank, atol=1e-6)
     shortest = np.linalg.pinv(x, 1e-12)
