@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import OptimizeResult, minimize
+from scipy.special import expit
 
 import drmle_jax as dr
 from drmle_jax.families import Family
@@ -65,3 +67,20 @@ def two_norm_path(family: Family, nominal: dr.Nominal, weights: np.ndarray) -> P
             last, last_miss, inverse = inverse, miss, np.where(done, inverse, step)
     intercept_only = flat.w * (np.arange(flat.w.shape[-1]) == 0)
     return Path(np.where(zero[..., None], intercept_only, path.w), done & path.converged)
+
+
+def minimise_smooth_dual(x: np.ndarray, y: np.ndarray, eps: float, tol: float = 1e-5) -> OptimizeResult:
+    """SciPy's BFGS on (w, log beta) for the logistic fit with rho = 0, where the dual is smooth:
+
+    beta (eps + log mean exp(loss / beta)). The default `tol` is SciPy's own.
+    """
+
+    def dual(point: np.ndarray) -> tuple[float, np.ndarray]:
+        natural, beta = x @ point[:-1], np.exp(point[-1])
+        scaled = (np.logaddexp(0, natural) - y * natural) / beta
+        q = np.exp(scaled - scaled.max())
+        value = beta * (eps + scaled.max() + np.log(q.mean()))
+        q /= q.sum()
+        return value, np.append(x.T @ (q * (expit(natural) - y)), value - beta * (q @ scaled))
+
+    return minimize(dual, np.zeros(x.shape[1] + 1), jac=True, method="BFGS", tol=tol)

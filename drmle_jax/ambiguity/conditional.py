@@ -102,23 +102,28 @@ def conditional_ball(family: Family, mean: Array, rho: Array) -> Ball:
     natural, interior = family.natural_inside(mean)
     if not isinstance(family, ScalarFamily):
         return SmoothBall(mean, rho, natural, interior)
-    lower, upper = (_interval_end(family, mean, natural, jnp.where(interior, rho, 0), side) for side in (0, 1))
-    return IntervalBall(mean, rho, lower, upper)
+    sides = (*jnp.asarray([(-1, 1), family.domain], mean.dtype), family.mean_bounds(mean.dtype))
+    ends = jax.lax.map(lambda side: _interval_end(family, mean, natural, jnp.where(interior, rho, 0), *side), sides)
+    return IntervalBall(mean, rho, *(End(ends.mean[side], ends.price[side]) for side in (0, 1)))
 
 
-def _interval_end(family: ScalarFamily, mean: Array, natural: Array, rho: Array, side: int) -> End:
-    sign, bound = 2 * side - 1, family.domain[side]
-    edge = jnp.broadcast_to(family.mean_bounds(mean.dtype)[side], mean.shape)
+def _interval_end(
+    family: ScalarFamily, mean: Array, natural: Array, rho: Array, sign: Array, bound: Array, edge: Array
+) -> End:
+    """The end on the side of `sign`, where theta is limited by `bound` and the mean by `edge`."""
+    edge = jnp.broadcast_to(edge, mean.shape)
     to_edge = jax.lax.stop_gradient(family.kl_from_mean(edge, natural))
     saturated = (rho > 0) & jnp.isfinite(edge) & (rho >= to_edge * (1 - 4 * machine_eps(rho)))
     regular = (rho > 0) & ~saturated
 
     def move(length: Array) -> tuple[Array, Array, Array]:
         """theta, theta - th and d theta / d length. A finite bound is approached geometrically."""
-        if math.isinf(bound):
-            return natural + sign * length, sign * length, sign * jnp.ones_like(length)
-        left = (bound - natural) * jnp.exp(-length)
-        return bound - left, (natural - bound) * jnp.expm1(-length), left
+        straight = natural + sign * length, sign * length, sign * jnp.ones_like(length)
+        if all(map(math.isinf, family.domain)):
+            return straight
+        wall = jnp.where(jnp.isinf(bound), natural, bound)
+        left = (wall - natural) * jnp.exp(-length)
+        return select(jnp.isinf(bound), straight, (wall - left, (natural - wall) * jnp.expm1(-length), left))
 
     def divergence(length: Array) -> tuple[Array, Array]:
         theta, step, speed = move(length)

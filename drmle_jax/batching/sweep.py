@@ -13,10 +13,11 @@ from jax.sharding import Mesh
 from drmle_jax.ambiguity.marginal import Radius, as_radius, as_rho
 from drmle_jax.ambiguity.worst_case import Balls, find_balls
 from drmle_jax.batching.grid import Grid
-from drmle_jax.batching.tiles import fill, tile_shape
+from drmle_jax.batching.tiles import balanced, fill, tile_shape
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, as_arrays, broadcast_grid, core_shapes
 from drmle_jax.numerics.arrays import Numbers, is_traced
+from drmle_jax.numerics.compiling import wide_jit
 from drmle_jax.numerics.devices import LANES, Devices, mesh_of, replicate
 from drmle_jax.solver.derivatives import differentiable_fit, spoil_failures
 from drmle_jax.solver.design import Design, prepare
@@ -74,7 +75,8 @@ def sweep(
     grid = Grid.of(broadcast_grid(axes), nominal_axes, rho.shape[:-1])
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, but is {chunk_size}.")
-    lanes, mesh = chunk_size or default_chunk_size(family, nominal.x), mesh_of(devices, LANES)
+    lanes = chunk_size or balanced(math.prod(grid.shape), default_chunk_size(family, nominal.x))
+    mesh = mesh_of(devices, LANES)
     inputs = (family, nominal, radius, rho, penalty)
     options = (as_limits(nominal, tol, max_steps), as_init(family, nominal, init))
     fit = (_stages if mesh is None else _jitted_stages)(*inputs, *options, grid, lanes, progress, mesh)
@@ -156,7 +158,7 @@ def _gather_rhos(grid: Grid, cells: Cells, rho: Array, rows: Array, columns: Arr
     return cells, jnp.broadcast_to(rho, (*rho.shape[:2], cells.p.shape[1]))
 
 
-@jax.jit
+@wide_jit
 def _balls(family: Family, cells: Cells, rho: Array) -> Balls:
     return _map(jax.vmap(functools.partial(find_balls, family), in_axes=(None, 0)), cells, rho)
 
@@ -181,7 +183,7 @@ def _gather_lanes(
     )
 
 
-@jax.jit
+@wide_jit
 def _solve_tile(
     family: Family, designs: Design, balls: Balls, radius: Radius, penalty: Penalty | None, limits: Limits
 ) -> Fit:

@@ -31,6 +31,17 @@ def tile_shape(shape: tuple[int, int], lanes: int, mesh: Mesh | None = None) -> 
     return _even_share(shape[0], max(1, lanes // columns)), columns
 
 
+def balanced(size: int, lanes: int) -> int:
+    """At most `lanes`, such that tiles of `size` entries in all keep every thread busy to the end."""
+    rounds = math.ceil(size / (lanes * _threads()))
+    return lanes if rounds == 1 else min(lanes, _even_share(size, math.ceil(size / (rounds * _threads())) + _VECTOR))
+
+
+def _threads() -> int:
+    """One for each core. An accelerator needs only a second tile in its queue."""
+    return (os.cpu_count() or 1) if jax.default_backend() == "cpu" else 2
+
+
 def _even_share(size: int, limit: int) -> int:
     """About the least share that covers `size` in as few pieces as `limit` does. Whole vectors run faster."""
     share = math.ceil(size / math.ceil(size / limit))
@@ -82,7 +93,7 @@ def fill(
 
 def _in_threads(fn: Callable[[Any], Any], items: np.ndarray) -> Iterator[Any]:
     """fn(item) for each item in order, computed a few items ahead."""
-    workers = min((os.cpu_count() or 1) if jax.default_backend() == "cpu" else 2, len(items))
+    workers = min(_threads(), len(items))
     # These two settings are local to a thread, and the workers must compute as their caller would.
     x64, device = jax.enable_x64.value, jax.default_device.value
 

@@ -35,7 +35,9 @@ def poisson(key: Array, rate: Array) -> Array:
     start = (rate + zero, zero, zero, zero)
     (left, arrived, trials, chance), _ = jax.lax.scan(reduce, start, jax.random.split(round_key, _ROUNDS))
     thinned = jax.random.binomial(binomial_key, trials, chance, dtype=rate.dtype)
-    return jnp.where(rate >= 0, arrived + thinned + jax.random.poisson(poisson_key, left), jnp.nan)
+    # One key each: drawn together, a rounding error in one entry's rejection loop would redraw all the others.
+    direct = jax.vmap(jax.random.poisson)(jax.random.split(poisson_key, left.size), left.ravel())
+    return jnp.where(rate >= 0, arrived + thinned + direct.reshape(rate.shape), jnp.nan)
 
 
 def inverse_gaussian(key: Array, mean: Array, shape: Array) -> Array:

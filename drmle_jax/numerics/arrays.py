@@ -43,7 +43,12 @@ def is_traced(*trees: Any) -> bool:
 
 def under_trace(*trees: Any) -> bool:
     """Whether results computed now would be abstract. Inside `jit` they are, even from constants."""
-    return is_traced(*trees, jnp.zeros(()))
+    return is_traced(*trees, _zero())
+
+
+@jax.jit
+def _zero() -> Array:
+    return jnp.zeros(())
 
 
 def select(condition: Array, if_true: Any, if_false: Any) -> Any:

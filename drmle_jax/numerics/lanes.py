@@ -22,7 +22,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 FEWEST_LANES = 40
 """LLVM unrolls a shorter loop, and then does not vectorise it."""
 
-_TAKE_LANES: dict[str, Callable[..., Array]] = {}
+_TAKE_LANES: dict[tuple[str | int, ...], Callable[..., Array]] = {}
 
 
 def lanes_last(fn: _Function, length_fn: Callable[..., int]) -> _Function:
@@ -50,10 +50,14 @@ def lanes_last(fn: _Function, length_fn: Callable[..., int]) -> _Function:
     return cast(_Function, batchable)
 
 
-def takes_lanes(fn: _Function) -> _Function:
-    """Mark a function from arrays to an array which itself maps over a last axis that they all share."""
-    _TAKE_LANES[fn.__name__] = fn
-    return cast(_Function, jax.jit(fn))
+def takes_lanes(*ranks: int) -> Callable[[_Function], _Function]:
+    """Mark a function, from arrays of these ranks to one array, which itself maps over a last axis that they share."""
+
+    def mark(fn: _Function) -> _Function:
+        _TAKE_LANES[(fn.__name__, *ranks, 1)] = fn
+        return cast(_Function, jax.jit(fn))
+
+    return mark
 
 
 @custom_vmap
@@ -119,8 +123,9 @@ def _call(step: Any, lanes: int, values: Sequence[_Value]) -> list[_Value]:
     name = step.params.get("name")
     if name == "in_any_lane":
         return [_Value(in_any_lane(jnp.any(values[0].array)), False)]
-    if name in _TAKE_LANES:
-        return [_Value(_TAKE_LANES[name](*(value.spread(lanes) for value in values)), True)]
+    # A call keeps its name when it is batched or differentiated, but not its signature.
+    if fn := _TAKE_LANES.get((name, *(variable.aval.ndim for variable in step.invars), len(step.outvars))):
+        return [_Value(fn(*(value.spread(lanes) for value in values)), True)]
     return _replay(step.params["jaxpr" if step.primitive.name == "jit" else "call_jaxpr"], lanes, values)
 
 

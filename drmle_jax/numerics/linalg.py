@@ -14,6 +14,8 @@ from drmle_jax.numerics.lanes import takes_lanes
 matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 """A matrix product that a GPU may not round to TF32."""
 
+_MAX_SHARED_PRODUCTS = 2**20
+
 
 def plain_matmul(left: Array, right: Array) -> Array:
     """`matmul`, with `left` written out first. XLA would fold a transpose into the product, at a third of the speed."""
@@ -44,7 +46,7 @@ def factorise(matrix: Array, diagonal: Array | None = None) -> Factor:
     return Factor(_inverse_cholesky_factor(matrix, jnp.diagonal(matrix) if diagonal is None else diagonal))
 
 
-@takes_lanes
+@takes_lanes(2, 1)
 def _inverse_cholesky_factor(matrix: Array, diagonal: Array) -> Array:
     scale = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
     index = expand(jnp.arange(len(matrix)), diagonal)
@@ -85,7 +87,7 @@ def gram(x: Array, weights: Array) -> Array:
     """sum_c x_c x_c' (Kronecker) weights_c, for x (C, d) and weights (C,) or (C, K, K): (dK, dK)."""
     cells, columns = x.shape
     blocks = weights.reshape(cells, -1)
-    if cells * columns**2 <= NUMBERS_PER_BLOCK:
+    if cells * columns**2 <= _MAX_SHARED_PRODUCTS:
         # Lanes that share x share these products, and one matrix product then serves them all.
         summed = matmul(blocks.T, (x[:, :, None] * x[:, None, :]).reshape(cells, -1))
     else:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps, weigh
+from drmle_jax.numerics.lanes import in_any_lane
 
 _MAX_ROOT_STEPS = 200
 _Divergence = Callable[[Array], tuple[Array, Array]]
@@ -82,7 +83,7 @@ def _log_root(divergence_fn: _Divergence, radius: Array, guess: Array, skip: Arr
     far = zero + jnp.inf
     usable = (guess > 0) & jnp.isfinite(guess) & (radius > 0)
     start = _Search(zero, -far, far, zero + 2, (far, far), skip | ~usable, jnp.int32(0))
-    found = jax.lax.while_loop(lambda s: ~jnp.all(s.done) & (s.steps < _MAX_ROOT_STEPS), advance, start)
+    found = jax.lax.while_loop(lambda s: in_any_lane(~jnp.all(s.done) & (s.steps < _MAX_ROOT_STEPS)), advance, start)
     return found.x
 
 

@@ -205,7 +205,7 @@ def _start(problem: Problem, design: Design, penalty: Penalty | None) -> tuple[P
     slack = problem.walls and problem.walls.distance(natural)
     walls = None if slack is None else WallPoint(slack, scale / slack)
     regulariser = problem.penalty and problem.penalty.start(design.start, scale, _size(predictor))
-    return Point(design.start, problem.outer.start(loss, scale), inner, walls, regulariser, design.lift), scale
+    return Point(design.start, problem.outer.tilted_start(loss, scale), inner, walls, regulariser, design.lift), scale
 
 
 def _size(predictor: Array) -> Array:

@@ -19,7 +19,7 @@ with warnings.catch_warnings():
     from jaxopt.base import IterativeSolver, OptStep
 
 _LEAST_CENTRING = 1e-3
-_NEAREST, _FARTHEST = 0.001, 0.1
+_NEAREST, _FARTHEST = 0.001, 0.03
 _ROUNDING_ULPS = 4
 
 
@@ -79,7 +79,7 @@ class InteriorPoint(IterativeSolver):
         tau = jnp.maximum(centring * state.gap, least) / jnp.where(weight > 0, weight, 1)
 
         products = tuple(
-            pair.primal * pair.dual + reach * change.primal * change.dual - tau * pair.share
+            pair.primal * pair.dual + jnp.sqrt(reach) * change.primal * change.dual - tau * pair.share
             for pair, change in zip(pairs, changes, strict=True)
         )
         direction, d_predictor = direction_fn(local.residuals, products)

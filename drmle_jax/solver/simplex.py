@@ -59,6 +59,14 @@ class Simplex(NamedTuple):
         price = scale / jnp.minimum(1, jnp.sqrt(2 * self.radius))
         return SimplexPoint(one, one - 1, scale * one, total(self.p * gain) + 2 * scale, price, self.radius)
 
+    def tilted_start(self, gain: Array, scale: Array) -> SimplexPoint:
+        """`start`, with q moved towards the larger gains. At q = p the divergence has no slope to steer the price."""
+        point = self.start(gain, scale)
+        lean = jnp.where(self.live & (self.p > 0), jnp.clip((gain - total(self.p * gain)) / point.price, -1, 1), 0)
+        log_ratio = lean - jnp.log1p(total(self.p * jnp.expm1(lean)))
+        ratio = jnp.exp(log_ratio)
+        return point._replace(ratio=ratio, log_ratio=log_ratio, slack=point.slack / ratio)
+
     def pairs(self, point: SimplexPoint) -> tuple[Pair, ...]:
         share = self.radius / jnp.minimum(1, jnp.sqrt(2 * self.radius))
         return (

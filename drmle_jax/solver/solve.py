@@ -13,6 +13,7 @@ from drmle_jax.ambiguity.worst_case import find_balls
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, as_single, check_per_cell_parameters
 from drmle_jax.numerics.arrays import Numbers, is_traced, with_shape
+from drmle_jax.numerics.compiling import wide_jit
 from drmle_jax.numerics.devices import CELLS, Devices, divide, mesh_of, replicate
 from drmle_jax.solver.derivatives import differentiable_fit, spoil_failures
 from drmle_jax.solver.design import prepare
@@ -88,7 +89,7 @@ def _solve_divided(mesh: Mesh, family: Family, nominal: Nominal, radius: Radius,
     return fit._replace(gamma=fit.gamma[:cells], q=fit.q[:cells], mean=fit.mean[:cells])
 
 
-@jax.jit
+@wide_jit
 def _solve(
     family: Family,
     nominal: Nominal,
@@ -110,6 +111,11 @@ def as_limits(nominal: Nominal, tol: float | Array | None, max_steps: int | Arra
     tol = (1e-8 if dtype == jnp.float64 else 3e-5) if tol is None else tol
     if not is_traced(tol, max_steps) and not (tol > 0 and max_steps >= 0):
         raise ValueError(f"tol must be positive and max_steps at least 0, but they are {tol} and {max_steps}.")
+    return _limits(tol, max_steps, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _limits(tol: Array, max_steps: Array, dtype: jnp.dtype) -> Limits:
     return Limits(jnp.asarray(tol, dtype), jnp.asarray(tol / 10, dtype), jnp.asarray(max_steps, jnp.int32))
 
 

@@ -1,0 +1,24 @@
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import expit
+
+from drmle_jax.numerics.stable import log1p, softplus
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_log1p_is_within_a_few_ulps_of_numpys(dtype):
+    eps, sizes = np.finfo(dtype).eps, np.geomspace(1e-30, 1e30, 20_001)
+    x = np.concatenate([sizes, -sizes[sizes < 0.9], np.geomspace(eps, 1, 2000) - 1, np.linspace(-0.9, 3, 20_001)])
+    x = x.astype(dtype)
+    found = jax.jit(log1p)(x)
+    assert found.dtype == dtype
+    assert_allclose(found, np.log1p(x.astype(np.longdouble)).astype(float), rtol=4 * eps)
+
+
+def test_softplus_and_its_slope_in_both_tails():
+    x = np.concatenate([np.linspace(-700, 700, 2801), [-np.inf, np.inf]])
+    assert_allclose(jax.jit(softplus)(x), np.logaddexp(0, x), rtol=1e-15)
+    assert_allclose(jax.jit(jax.vmap(jax.grad(softplus)))(x), expit(x), rtol=1e-15)
+    assert np.isnan(softplus(jax.numpy.asarray(np.nan)))
