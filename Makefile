@@ -1,15 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
-OPTIONS := $(if $(DATA),--data "$(DATA)") $(STUDY)
+OPTIONS := $(if $(DATA),--data "$(DATA)")
 
 .PHONY: experiments experiments-full test lint bench stress constraints
 
 experiments: $(READY)
-	$(BIN)/python -m experiments $(OPTIONS)
+	$(BIN)/python -m experiments $(OPTIONS) $(STUDY)
 
 experiments-full: $(READY)
-	$(BIN)/python -m experiments --full $(OPTIONS)
+	$(BIN)/python -m experiments --full $(OPTIONS) $(STUDY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile -q
@@ -19,15 +19,20 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 
-bench: $(READY)
-	$(BIN)/python -m experiments.bench $(BENCH)
+bench: $(READY) .venv/peers
+	$(BIN)/python -m experiments.bench $(OPTIONS) $(BENCH)
+
+# Without its dependencies, of which the one model that we time needs none that we lack.
+.venv/peers: $(READY)
+	$(BIN)/python -m pip install --quiet --no-deps dro==0.4.2
+	touch $@
 
 stress: $(READY)
 	$(BIN)/python -m experiments.stress
 
 # Pin what is installed now. Run it under the oldest supported Python.
 constraints: $(READY)
-	$(BIN)/python -m pip freeze --exclude-editable > constraints.txt
+	$(BIN)/python -m pip freeze --exclude-editable --exclude dro > constraints.txt
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

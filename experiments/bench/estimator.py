@@ -1,5 +1,6 @@
 """The default estimator: its first fit in a process, and later ones, beside scikit-learn's cross-validated ridge."""
 
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from experiments.doctor_visits import load
 from experiments.poisson_design import draw_truth
 
 
-def run() -> list[dict[str, Any]]:
+def run(_: Path | None) -> list[dict[str, Any]]:
     rng, table = np.random.default_rng(0), []
     jax.clear_caches()
     for name, (x, y) in {"50 by 10": draw_truth(rng).sample(rng, 50), "randhie, 20,190 by 9": load()}.items():

@@ -1,5 +1,6 @@
 """What a gradient in every input costs, in fits."""
 
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from experiments.poisson_design import FAMILY, draw_truth, paper_grid
 ROUNDS = 15
 
 
-def run() -> list[dict[str, Any]]:
+def run(_: Path | None) -> list[dict[str, Any]]:
     rng = np.random.default_rng(0)
     truth = draw_truth(rng)
     small = dr.mle_nominal(FAMILY, *truth.sample(rng, 500))

@@ -1,7 +1,6 @@
 """Resolutions on 100 cells beside Clarabel, and how an interval's time and memory grow with n."""
 
-import subprocess
-import sys
+from pathlib import Path
 from typing import Any
 
 import cvxpy as cp
@@ -9,12 +8,12 @@ import jax
 import numpy as np
 
 from drmle_jax import kltv
-from experiments.bench.timing import figures, timed
+from experiments.bench.timing import figures, peak_megabytes, timed
 
 CELLS, BATCH, CONIC_CASES, EPS = 100, 1000, 100, 0.1
 
 _ONE_INTERVAL = """
-import resource, sys, time
+import sys, time
 import numpy as np
 from drmle_jax import kltv
 data = np.random.default_rng(0).normal(size=int(sys.argv[1]))
@@ -23,13 +22,10 @@ for _ in range(2):
     start = time.perf_counter()
     kltv.location_interval(data, 0.1, scale=1.0)
     print(time.perf_counter() - start)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
 """
-# A child inherits its parent's peak memory, so a small process stands between the two.
-_RELAY = "import subprocess, sys; subprocess.run([sys.executable, '-c', *sys.argv[1:]], check=True)"
 
 
-def run() -> list[dict[str, Any]]:
+def run(_: Path | None) -> list[dict[str, Any]]:
     return [_resolutions(), *(_interval(n) for n in (10**4, 10**5, 10**6))]
 
 
@@ -53,10 +49,8 @@ def _resolutions() -> dict[str, Any]:
 
 
 def _interval(n: int) -> dict[str, Any]:
-    printed = subprocess.run(
-        [sys.executable, "-c", _RELAY, _ONE_INTERVAL, str(n)], capture_output=True, text=True, check=True
-    )
-    first, second, peak = map(float, printed.stdout.split())
+    peak, printed = peak_megabytes(_ONE_INTERVAL, str(n))
+    first, second = map(float, printed)
     return {
         "work": f"interval, n = {n:,}",
         "seconds": figures(second),

@@ -1,11 +1,20 @@
-"""Timing a call that compiles."""
+"""Measuring time and memory."""
 
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+
+_PRINT_PEAK = """
+import resource, sys
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+"""
+# A child inherits its parent's peak memory, so a small process stands between the two.
+_RELAY = "import subprocess, sys; subprocess.run([sys.executable, '-c', *sys.argv[1:]], check=True)"
 
 
 class Timing(NamedTuple):
@@ -25,6 +34,21 @@ def timed(fn: Callable[[], Any], repeats: int = 11) -> Timing:
         times.append(time.perf_counter() - start)
     warm = float(np.median(times[1:] or times))
     return Timing(result, warm, max(times[0] - warm, 0))
+
+
+def in_turns(*fns: Callable[[], Any], turns: int) -> list[float]:
+    """Each function's median time when they take turns, so that a slow spell of the machine falls on all.
+
+    A turn's first call is not counted: it shares the cores with the threads that its rival left spinning.
+    """
+    return np.median([[timed(fn, 1).seconds for fn in fns] for _ in range(turns)], axis=0).tolist()
+
+
+def peak_megabytes(script: str, *args: str) -> tuple[float, list[str]]:
+    """The peak resident memory of a script in a new process, and the words that it printed."""
+    command = [sys.executable, "-c", _RELAY, script + _PRINT_PEAK, *args]
+    *printed, peak = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.split()
+    return float(peak), printed
 
 
 def figures(value: Any, digits: int = 3) -> float:
