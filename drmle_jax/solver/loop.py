@@ -126,5 +126,6 @@ class InteriorPoint(IterativeSolver):
     def _error(self, state: State, decrement: Array, last_gap: Array) -> Array:
         allowed = jnp.maximum(self.target * jnp.maximum(1, jnp.abs(state.value)), state.rounding)
         # The step is judged absolutely, so that large counts in some cells do not hide error in others.
-        settled = jnp.maximum(jnp.maximum(self.target, last_gap), state.rounding)
+        # It may be as long as the gap that it closed, but a long last step would leave its own error in w.
+        settled = jnp.maximum(jnp.clip(last_gap, self.target, 30 * self.target), state.rounding)
         return jnp.maximum((state.gap + state.infeasibility) / allowed, decrement / settled)
