@@ -22,9 +22,9 @@ lint: $(READY)
 bench: $(READY) .venv/peers
 	$(BIN)/python -m experiments.bench $(OPTIONS) $(BENCH)
 
-# Without its dependencies, of which the one model that we time needs none that we lack.
+# dro's own list of dependencies holds PyTorch, which the model that we time does not use.
 .venv/peers: $(READY)
-	$(BIN)/python -m pip install --quiet --no-deps dro==0.4.2
+	$(BIN)/python -m pip install --quiet --no-deps dro==0.4.2 ecos==2.0.14
 	touch $@
 
 stress: $(READY)
@@ -32,7 +32,7 @@ stress: $(READY)
 
 # Pin what is installed now. Run it under the oldest supported Python.
 constraints: $(READY)
-	$(BIN)/python -m pip freeze --exclude-editable --exclude dro > constraints.txt
+	$(BIN)/python -m pip freeze --exclude-editable --exclude dro --exclude ecos > constraints.txt
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -20,11 +20,12 @@ class Tilt(NamedTuple):
     level: Array
 
 
-def tilt(log_p: Array, gain: Array, radius: Array) -> Tilt:
+def tilt(log_p: Array, gain: Array, radius: Array, near_price: Array | None = None) -> Tilt:
     """max q'gain over KL(q||p) <= radius (Lemmas B.1 and C.4), along the last axis.
 
     `log_p` and `gain` have shape (..., n), and `radius` (...). Entries with p = 0 are ignored. The price
-    is infinite at radius 0, and 0 once the ball holds p conditioned on the largest gains.
+    is infinite at radius 0, and 0 once the ball holds p conditioned on the largest gains. The search for it
+    starts from `near_price`, shape (..., 1), if that is given.
     """
     radius, support, p = radius[..., None], log_p > -jnp.inf, jnp.exp(log_p)
     top = jax.lax.stop_gradient(jnp.max(jnp.where(support, gain, -jnp.inf), axis=-1, keepdims=True))
@@ -47,8 +48,12 @@ def tilt(log_p: Array, gain: Array, radius: Array) -> Tilt:
         value = total(mass_divergence(q, p, -ratio))
         return value, total(q * (ratio - value) ** 2)
 
-    variance = total(p * (scaled - total(p * scaled)) ** 2)
-    guess = jnp.sqrt(2 * radius / jnp.maximum(variance, machine_eps(p) ** 2))
+    if near_price is None:
+        variance = total(p * (scaled - total(p * scaled)) ** 2)
+        guess = jnp.sqrt(2 * radius / jnp.maximum(variance, machine_eps(p) ** 2))
+    else:
+        guess = spread / near_price
+        guess = jnp.where((guess > 0) & jnp.isfinite(guess), guess, 1)
     step = step_to_divergence(divergence, radius, jnp.where(regular, guess, 1), ~regular)
 
     at_top = jnp.where(behind < 0, -jnp.inf, -log_top_mass)

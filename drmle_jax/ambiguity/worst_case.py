@@ -59,11 +59,13 @@ def find_balls(family: Family, cells: Cells, rho: Array) -> Balls:
     return Balls(conditional_ball(family, cells.mean, rho), centre_of(cells.p, rho), status)
 
 
-def worst_law(family: Family, cells: Cells, balls: Balls, shift: Array, natural: Array) -> WorstCase:
+def worst_law(
+    family: Family, cells: Cells, balls: Balls, shift: Array, natural: Array, near_beta: Array | None = None
+) -> WorstCase:
     """The worst case over a set that is known to be valid. Only the model can be at fault."""
     mean, gamma = balls.conditional.worst(family, cells.displacement(natural))
     loss = cells.loss(family, natural, mean)
-    found = tilt(balls.centre.log_p, loss, shift)
+    found = tilt(balls.centre.log_p, loss, shift, near_beta)
     alpha = found.level - found.price * (1 + balls.centre.eps_min)
     status = first_fault((~jnp.all(jnp.isfinite(loss)), Status.MODEL_OUTSIDE_DOMAIN))
     return WorstCase(found.value, found.q, mean, loss, alpha, found.price, gamma, status)

@@ -26,6 +26,7 @@ from drmle_jax.solver.penalty import Penalty, as_penalty, penalty_shape
 from drmle_jax.solver.solve import MAX_STEPS, as_init, as_limits
 
 _NUMBERS_IN_CACHE = 2**14
+_LANES_TO_FILL_VECTORS = 72
 # A lane keeps about a hundred float64 arrays alive, and two tiles should take a fifth of the memory.
 _DEVICE_BYTES_PER_NUMBER = 8192
 
@@ -75,7 +76,7 @@ def sweep(
     grid = Grid.of(broadcast_grid(axes), nominal_axes, rho.shape[:-1])
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, but is {chunk_size}.")
-    lanes = chunk_size or balanced(math.prod(grid.shape), default_chunk_size(family, nominal.x))
+    lanes = chunk_size or balanced(math.prod(grid.shape), _fastest_chunk_size(family, nominal.x))
     mesh = mesh_of(devices, LANES)
     inputs = (family, nominal, radius, rho, penalty)
     options = (as_limits(nominal, tol, max_steps), as_init(family, nominal, init))
@@ -115,7 +116,7 @@ def _stages(
 
     def some_fits(inputs: Any, rows: Array, columns: Array) -> Fit:
         family, limits, *tables = inputs
-        return _solve_tile(family, *_gather_lanes(grid, core, *tables, rows, columns), limits)
+        return _solve_tile(family, limits, *_gather_lanes(grid, core, *tables, rows, columns))
 
     designs = fill(some_designs, (family, nominal, init), (datasets, 1), (rows, 1), mesh=mesh)
     balls = fill(some_balls, (family, designs.cells, rho), (datasets, rhos), (rows, min(rhos, width)), mesh=mesh)
@@ -137,6 +138,12 @@ def default_chunk_size(family: Family, x: Any) -> int:
         else device.memory_stats()["bytes_limit"] // _DEVICE_BYTES_PER_NUMBER
     )
     return max(1, numbers // (cells * dim + (columns * dim) ** 2 // 8))
+
+
+def _fastest_chunk_size(family: Family, x: Any) -> int:
+    """On a CPU, a quarter of the default fits a core's own cache, which pays while there are still enough lanes."""
+    lanes = default_chunk_size(family, x)
+    return min(lanes, max(_LANES_TO_FILL_VECTORS, lanes // 4)) if jax.default_backend() == "cpu" else lanes
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -185,7 +192,7 @@ def _gather_lanes(
 
 @wide_jit
 def _solve_tile(
-    family: Family, designs: Design, balls: Balls, radius: Radius, penalty: Penalty | None, limits: Limits
+    family: Family, limits: Limits, designs: Design, balls: Balls, radius: Radius, penalty: Penalty | None
 ) -> Fit:
     def one(design: Design, balls: Balls, radius: Radius, penalty: Penalty | None) -> Fit:
         return differentiable_fit(Lane(family, design, balls, radius, penalty), limits)

@@ -173,7 +173,8 @@ def _judge(
     margin = state.gap + state.infeasibility + 4 * machine_eps(q) * jnp.abs(risk)
     collapses = (excess <= margin) & (state.error <= 1) & jnp.all(jnp.isfinite(design.collapsed))
     w, risk = jnp.where(collapses, design.collapsed, w), jnp.where(collapses, anchor_risk, risk)
-    worst = worst_law(family, cells, balls, shift, jnp.where(collapses, anchor, cells.natural(family, w)))
+    natural = jnp.where(collapses, anchor, cells.natural(family, w))
+    worst = worst_law(family, cells, balls, shift, natural, point.outer.price)
     value, predictor = worst.value, jnp.where(collapses, family.predictor_at(anchor), predictor)
     if penalty and regulariser:
         point = point._replace(w=jnp.where(collapses, weigh(1 / regulariser.scales, w), point.w))

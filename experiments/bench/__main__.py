@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 import jax
 import pandas as pd
@@ -13,6 +14,13 @@ from experiments.bench.chart import draw_chart
 from experiments.labelled_data import UnusableData, read_folder
 
 BENCHMARKS = ("grid", "logistic", "large", "scaling", "study", "estimator", "gradient", "kltv")
+
+
+def _as_text(table: list[dict[str, Any]]) -> str:
+    rows = [
+        {key: f"{value:g}" if isinstance(value, float) else str(value) for key, value in row.items()} for row in table
+    ]
+    return pd.DataFrame(rows).fillna("").to_string(index=False)
 
 
 def main() -> None:
@@ -41,7 +49,7 @@ def main() -> None:
     for name in args.names or BENCHMARKS:
         module = importlib.import_module(f"experiments.bench.{name}")
         table = module.run(args.data)
-        print(f"\n{module.__doc__}\n{pd.DataFrame(table, dtype=object).fillna('').to_string(index=False)}", flush=True)
+        print(f"\n{module.__doc__}\n{_as_text(table)}", flush=True)
         (args.results / f"bench_{name}.json").write_text(json.dumps({"machine": machine, "table": table}, indent=1))
     draw_chart(args.results)
 

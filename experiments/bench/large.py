@@ -45,9 +45,9 @@ def on_device(x: np.ndarray, y: np.ndarray) -> dr.Nominal:
     return dr.Nominal(*jax.device_put((x, np.ones(len(y)), y)))
 
 
-def _row(work: str, ours: Callable[[], dr.Fit], peer: str, theirs: Callable[[], Any], turns: int) -> dict[str, Any]:
+def _row(work: str, ours: Callable[[], dr.Fit], peer: str, theirs: Callable[[], Any], calls: int) -> dict[str, Any]:
     first = timed(ours, 1)
-    own_seconds, peer_seconds = in_turns(ours, theirs, turns=turns)
+    own_seconds, peer_seconds = in_turns(ours, theirs, turns=5, calls=calls)
     return {
         "work": work,
         "seconds": figures(own_seconds),
@@ -72,20 +72,22 @@ def _without_rho(correlation: float) -> list[dict[str, Any]]:
     def bfgs() -> np.ndarray:
         return minimise_smooth_dual(x, y, EPS).x[:-1]
 
-    smooth, conic = _row(work, ours, "BFGS", bfgs, 15) | excess(bfgs()), timed(lambda: _kl_dro(x, y), 0)
+    smooth, conic = _row(work, ours, "BFGS", bfgs, 5) | excess(bfgs()), timed(lambda: _kl_dro(x, y), 0)
     ratio = {"peer's seconds": figures(conic.seconds), "peer / ours": figures(conic.seconds / smooth["seconds"])}
     return [smooth, smooth | {"peer": "KLDRO"} | ratio | excess(conic.result)]
 
 
 def _kl_dro(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """KLDRO's coefficients, or NaN if its solver fails."""
+    """KLDRO's coefficients, or NaN if it fails. Its default solver, Clarabel, fails on both of these designs."""
     # The package's own __init__ files import PyTorch and more, which this model does not use.
     for name in ("dro", "dro.linear_model"):
         spec: Any = importlib.util.find_spec(name)
         sys.modules[name] = importlib.util.module_from_spec(spec)
     module = importlib.import_module("dro.linear_model.kl_dro")
     try:
-        return np.array(module.KLDRO(x.shape[1], "logistic", fit_intercept=False, eps=EPS).fit(x, 2 * y - 1)["theta"])
+        return np.array(
+            module.KLDRO(x.shape[1], "logistic", fit_intercept=False, solver="ECOS", eps=EPS).fit(x, 2 * y - 1)["theta"]
+        )
     except module.KLDROError:
         return np.full(x.shape[1], np.nan)
 
@@ -94,7 +96,7 @@ def _beside_newton() -> dict[str, Any]:
     peak = peak_megabytes(_FIT_A_MILLION)[0]
     x, y = sample(10**6, 50)
     nominal, peer = on_device(x, y), LogisticRegression(C=np.inf, solver="newton-cholesky", fit_intercept=False)
-    row = _row("1,000,000 by 50", lambda: dr.solve(FAMILY, nominal, EPS, RHO), "Newton", lambda: peer.fit(x, y), 3)
+    row = _row("1,000,000 by 50", lambda: dr.solve(FAMILY, nominal, EPS, RHO), "Newton", lambda: peer.fit(x, y), 0)
     memory: Any = jax.jit(dr.solve).lower(FAMILY, nominal, EPS, RHO).compile().memory_analysis()
     arrays = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
     return row | {"all arrays / x": figures(arrays / x.nbytes), "process peak / x": figures(peak * 2**20 / x.nbytes)}

@@ -33,7 +33,7 @@ def run(_: Path | None) -> list[dict[str, Any]]:
     ):
         pair = make(count), make(10 * count)
         failed = sum(int(np.sum(~np.asarray(call().converged))) for call in pair)
-        small, big = in_turns(*pair, turns=3)
+        small, big = in_turns(*pair, turns=3, calls=1)
         work = f"{count:,} to {10 * count:,} {name}"
         table.append(
             {"work": work, "seconds before": figures(small), "times as long": figures(big / small), "failed": failed}

@@ -36,12 +36,17 @@ def timed(fn: Callable[[], Any], repeats: int = 11) -> Timing:
     return Timing(result, warm, max(times[0] - warm, 0))
 
 
-def in_turns(*fns: Callable[[], Any], turns: int) -> list[float]:
+def in_turns(*fns: Callable[[], Any], turns: int, calls: int = 0) -> list[float]:
     """Each function's median time when they take turns, so that a slow spell of the machine falls on all.
 
-    A turn's first call is not counted: it shares the cores with the threads that its rival left spinning.
+    A turn is one call, or `calls` more after a warm-up. It waits for the rival's idle threads to stop spinning.
     """
-    return np.median([[timed(fn, 1).seconds for fn in fns] for _ in range(turns)], axis=0).tolist()
+
+    def turn(fn: Callable[[], Any]) -> float:
+        time.sleep(0.3)
+        return timed(fn, calls).seconds
+
+    return np.median([[turn(fn) for fn in fns] for _ in range(turns)], axis=0).tolist()
 
 
 def peak_megabytes(script: str, *args: str) -> tuple[float, list[str]]:
