@@ -69,7 +69,7 @@ def measure(features: np.ndarray, y: np.ndarray) -> tuple[dict[Any, np.ndarray],
 def run(study: Study) -> None:
     data = labelled_data.read_folder(study.data) if study.data else labelled_data.installed()
     results = {name: study.resumable(measure)(*rows) for name, rows in tqdm(data.items(), "data sets", leave=False)}
-    table, losses = [], []
+    table, losses = [], {"AUC": [], "% correct": []}
     figure, axes = panels(2, height=1.6 + 0.45 * len(data), sharey=True)
     for place, (name, (scores, converged)) in enumerate(results.items()):
         failed = ", ".join(f"{method} {count}" for method in METHODS if (count := study.count(converged[method])))
@@ -80,8 +80,8 @@ def run(study: Study) -> None:
             for k, (method, gain) in enumerate(gains.items()):
                 style = {"marker": MARKERS[k], "color": COLOURS[k], "label": None if place else method}
                 ax.errorbar(gain.mean(), place + 0.22 * (k - 1), xerr=gain.std() / SPLITS**0.5, **style)
-            if better := [method for method, gain in gains.items() if gain.mean() < 0 and metric == "auc"]:
-                losses.append(f"{' and '.join(better)} on {name}")
+            if better := [method for method, gain in gains.items() if gain.mean() < 0]:
+                losses[label].append(f"{' and '.join(better)} on {name}")
             ax.set_xlabel(f"robust minus baseline, points of {label}")
     for ax in axes:
         ax.axvline(0, color="black", linewidth=1)
@@ -94,8 +94,11 @@ def run(study: Study) -> None:
             "The robust fit classifies as well as or better than the MLE and its penalised forms.",
             f"The authors' protocol, on {SPLITS} stratified splits: half to train, a quarter to tune, a quarter to "
             "test. Scores are percentages, with one standard error over splits that share their rows. A failed MLE "
-            "means separated classes, and its last iterate is scored. By AUC the robust fit "
-            + (f"loses to {'; '.join(losses)}." if losses else "loses to no baseline."),
+            "means separated classes, and its last iterate is scored."
+            + "".join(
+                f" By {label} the robust fit loses to {'; '.join(lost) or 'no baseline'}."
+                for label, lost in losses.items()
+            ),
             table,
             study.save(figure, "logistic"),
         )
