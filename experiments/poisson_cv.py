@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from matplotlib.ticker import LogLocator
 from tqdm.auto import tqdm
 
 import drmle_jax as dr
@@ -68,7 +69,7 @@ def run(study: Study) -> None:
     repeats = 50 if study.full else 20
     runs = [(intercept, n, batch) for intercept in INTERCEPTS for n in SIZES for batch in range(repeats // BATCH)]
     results = {at: study.resumable(measure)(*at) for at in tqdm(runs, "cross-validation", leave=False)}
-    table, losses, (figure, axes) = [], [], panels(3, height=3.6, sharey=True)
+    table, losses, (figure, axes) = [], [], panels(3, height=3.6)
     for intercept, ax in zip(INTERCEPTS, axes, strict=True):
         means = []
         for n in SIZES:
@@ -94,6 +95,9 @@ def run(study: Study) -> None:
             ax.loglog(SIZES, [mean[name, "cross-validation"] for mean in means], marker=marker, label=name)
         ax.set_xticks(SIZES, map(str, SIZES))
         ax.set_xticks([], minor=True)
+        ax.yaxis.set_major_locator(LogLocator(subs=(1,) if np.ptp(np.log10(ax.get_ylim())) > 2 else (1, 2, 5)))
+        ax.yaxis.set_major_formatter("{x:g}")
+        ax.yaxis.set_minor_formatter("")
         ax.set(title=f"true intercept {intercept}", xlabel="N")
     axes[0].set_ylabel("mean KL from the truth, cross-validated")
     axes[-1].legend()
@@ -104,8 +108,8 @@ def run(study: Study) -> None:
             "intercept of 0.",
             "The fall in mean score against each baseline, with 95% intervals, under their tuning and under "
             f"{FOLDS}-fold cross-validation. The paper's fit shrinks lambda towards 0, which an intercept of 0 "
-            "flatters. A sample with no MLE has no robust fit either: its fits count as failed, and the repeat is "
-            "left out. Cross-validated, the robust fit "
+            "flatters. A sample with no MLE has no robust fit either: its fits count as failed, and that fold or "
+            "repeat is left out. Cross-validated, the robust fit "
             + (f"loses on average to: {'; '.join(losses)}." if losses else "loses to no baseline on average."),
             table,
             study.save(figure, "poisson_cv"),

@@ -44,6 +44,8 @@ def write_report(folder: Path, names: Iterable[str]) -> Path:
         "to Robust Statistics</i> (Chan, Van Parys and Bennouna). The first paper's experiments follow its "
         "authors' protocol; we have not compared with its printed tables.</p>",
         _table(summary),
+        "<p>A fit counts as failed whenever it does not converge, as when a small sample has no finite MLE. Each "
+        "section says what became of its own.</p>",
         f"<p>Not run yet: {escape(', '.join(missing))}.</p>" if missing else "",
         "<ol>",
         *(f'<li><a href="#finding-{i}">{escape(finding["title"])}</a></li>' for i, finding in enumerate(findings)),

@@ -76,8 +76,9 @@ def sweep(
     grid = Grid.of(broadcast_grid(axes), nominal_axes, rho.shape[:-1])
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, but is {chunk_size}.")
-    lanes = chunk_size or balanced(math.prod(grid.shape), _fastest_chunk_size(family, nominal.x))
-    mesh = mesh_of(devices, LANES)
+    lanes, mesh = chunk_size or _fastest_chunk_size(family, nominal.x), mesh_of(devices, LANES)
+    # Not with a mesh, whose machines must all build one program whatever their numbers of cores.
+    lanes = lanes if chunk_size or mesh else balanced(math.prod(grid.shape), lanes)
     inputs = (family, nominal, radius, rho, penalty)
     options = (as_limits(nominal, tol, max_steps), as_init(family, nominal, init))
     fit = (_stages if mesh is None else _jitted_stages)(*inputs, *options, grid, lanes, progress, mesh)

@@ -22,13 +22,15 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 FEWEST_LANES = 40
 """LLVM unrolls a shorter loop, and then does not vectorise it."""
 
+# Lanes that each have their own design need a matrix product each, which soon outweighs all else.
+_MAX_OWN_PRODUCTS = 2**9
 _TAKE_LANES: dict[tuple[str | int, ...], Callable[..., Array]] = {}
 
 
-def lanes_last(fn: _Function, length_fn: Callable[..., int]) -> _Function:
-    """`fn`, which `vmap` now runs with the lanes last if they are many. It cannot be differentiated.
+def lanes_last(fn: _Function, design_fn: Callable[..., Any]) -> _Function:
+    """`fn`, which `vmap` now runs with the lanes last where that is faster. It cannot be differentiated.
 
-    `length_fn` takes one lane's arguments, and gives the length of the axis that would be the fastest otherwise.
+    `design_fn` picks the design matrix (C, d) from the arguments. Its products decide which layout wins.
     """
     jitted = jax.jit(fn)
     batchable = custom_vmap(jitted)
@@ -38,7 +40,8 @@ def lanes_last(fn: _Function, length_fn: Callable[..., int]) -> _Function:
         flags, (leaves, structure) = jax.tree.leaves(varies), jax.tree.flatten(args)
         pairs = list(zip(leaves, flags, strict=True))
         one = structure.unflatten(jax.ShapeDtypeStruct(leaf.shape[flag:], leaf.dtype) for leaf, flag in pairs)
-        if lanes < max(FEWEST_LANES, length_fn(*one) // 2):
+        cells, columns = design_fn(*one).shape
+        if lanes < max(FEWEST_LANES, cells // 2) or (design_fn(*varies) and cells * columns**2 > _MAX_OWN_PRODUCTS):
             results = jax.vmap(jitted, tuple(jax.tree.map(lambda flag: 0 if flag else None, varies)))(*args)
         else:
             program, shapes = jax.make_jaxpr(jitted, return_shape=True)(*one)

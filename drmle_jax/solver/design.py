@@ -117,7 +117,7 @@ def _prepare(family: Family, cells: Cells, init: Array | None, penalised: bool) 
 
 
 _PREPARE = {
-    penalised: lanes_last(functools.partial(_prepare, penalised=penalised), lambda _, cells, __: len(cells.p))
+    penalised: lanes_last(functools.partial(_prepare, penalised=penalised), lambda _, cells, __: cells.x)
     for penalised in (False, True)
 }
 

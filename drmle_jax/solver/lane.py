@@ -138,7 +138,7 @@ def _solve_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
     return nan_unless(valid, fit._replace(converged=status == Status.CONVERGED, status=status)), point
 
 
-solve_lane = lanes_last(_solve_lane, lambda lane, _: len(lane.design.cells.p))
+solve_lane = lanes_last(_solve_lane, lambda lane, _: lane.design.whitened)
 
 
 def _judge(

@@ -40,7 +40,7 @@ def test_a_medley_of_operations(axes):
     args = [
         jnp.array(rng.normal(size=s if a is None else (FEWEST_LANES, *s))) for s, a in zip(shapes, axes, strict=True)
     ]
-    ours = jax.jit(jax.vmap(lanes_last(medley, lambda *_: 1), axes))
+    ours = jax.jit(jax.vmap(lanes_last(medley, lambda matrix, *_: matrix), axes))
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-10), ours(*args), jax.jit(jax.vmap(medley, axes))(*args))
     assert f"3x{FEWEST_LANES}xf64" in ours.lower(*args).as_text()
 
@@ -48,5 +48,7 @@ def test_a_medley_of_operations(axes):
 def test_a_second_batch_axis():
     rng = np.random.default_rng(0)
     args = [jnp.array(rng.normal(size=(2, FEWEST_LANES, *shape))) for shape in [(5, 3), (3,), (2, 3, 4)]]
-    ours, plain = (jax.jit(jax.vmap(jax.vmap(fn)))(*args) for fn in (lanes_last(medley, lambda *_: 1), medley))
+    ours, plain = (
+        jax.jit(jax.vmap(jax.vmap(fn)))(*args) for fn in (lanes_last(medley, lambda matrix, *_: matrix), medley)
+    )
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-10), ours, plain)
