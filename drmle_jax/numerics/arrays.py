@@ -112,7 +112,8 @@ def add_up(values: Array) -> Array:
 
 def written_out(values: Array) -> Array:
     """`values`, unchanged. Without this, XLA recomputes them inside a long reduction, in a slower engine."""
-    return jnp.where(jnp.isnan(values), jnp.nan, values)
+    # A select that always holds, but not visibly. It must be linear in `values`, which may be tangents.
+    return jnp.where(jax.lax.broadcasted_iota(jnp.int32, values.shape, values.ndim - 1) != -1, values, 0)
 
 
 def divide_or_zero(numerator: Array, denominator: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 import drmle_jax as dr
 from drmle_jax.families import Family
-from experiments.bench.timing import Timing, figures, timed
+from experiments.bench.timing import Timing, figures, in_turns, timed
 from experiments.conic import Programme
 
 _TURNS = 10
@@ -30,7 +30,7 @@ def race(
     # The two take turns, so that a slow spell of the machine falls on both.
     for lanes in np.array_split(np.arange(len(each_eps)), _TURNS):
         answers += [programme.solve(each_eps[lane], each_rho[lane]) for lane in lanes]
-        seconds.append(timed(ours, 5).seconds)
+        seconds += in_turns(ours, turns=1, calls=5)
     conic_seconds = float(np.nanmean([answer.seconds for answer in answers])) * len(answers)
     found = np.reshape(first.result.w, (len(answers), -1))
     timings = {

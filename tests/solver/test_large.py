@@ -32,6 +32,16 @@ def test_it_is_the_minimum_of_the_smooth_dual_whatever_the_padding_holds():
     assert_allclose(found.w, expected.x[:-1], atol=1e-5)
 
 
+def test_its_gradient_matches_central_differences():
+    x, y = rows()
+
+    def outcome(scale):
+        found = dr.solve(BERNOULLI, dr.Nominal(x + scale * x[::-1], np.ones(ROWS), y), EPS * (1 + scale), 0.0)
+        return found.value + found.w.sum()
+
+    assert_allclose(jax.jit(jax.grad(outcome))(0.1), (outcome(0.1001) - outcome(0.0999)) / 2e-4, rtol=1e-5)
+
+
 def test_nearly_collinear_columns_in_wild_units_change_nothing():
     x, y = rows()
     mixed = np.column_stack([x[:, :-1], x[:, 1] + 1e-7 * x[:, -1]]) * np.logspace(-6, 6, COLUMNS)
