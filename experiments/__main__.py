@@ -7,7 +7,7 @@ import shutil
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from experiments.labelled_data import UnusableData, read_folder
+from experiments.labelled_data import exit_unless_usable
 from experiments.report import write_report
 from experiments.runner import run
 from experiments.study import Study
@@ -38,11 +38,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.studies) - set(KNOWN):
         parser.error(f"no study is called {', '.join(sorted(unknown))}. Choose from {', '.join(KNOWN)}.")
-    if args.data:
-        try:
-            read_folder(args.data)
-        except UnusableData as error:
-            parser.exit(1, f"{error}\n")
+    exit_unless_usable(args.data)
 
     args.results.mkdir(parents=True, exist_ok=True)
     # Much of a study is compiling, which uses one core, so two run at once. Each has a new process, which

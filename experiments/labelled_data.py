@@ -1,6 +1,7 @@
 """Two-class data sets: those that install with our dependencies, or a user's folder of CSV files."""
 
 import csv
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,15 @@ def read_folder(folder: Path) -> dict[str, Labelled]:
     if not files:
         raise UnusableData(f"{folder} holds no .csv file.")
     return {path.name: read_file(path) for path in files}
+
+
+def exit_unless_usable(folder: Path | None) -> None:
+    """Stop with the cause before any long work starts, if a folder was given and cannot be used."""
+    try:
+        if folder:
+            read_folder(folder)
+    except UnusableData as error:
+        sys.exit(str(error))
 
 
 def read_file(path: Path) -> Labelled:

@@ -12,8 +12,9 @@ from jax.sharding import Mesh
 
 from drmle_jax.ambiguity.marginal import Radius, as_radius, as_rho
 from drmle_jax.ambiguity.worst_case import Balls, find_balls
+from drmle_jax.batching.chunks import balanced, fastest_chunk_size
 from drmle_jax.batching.grid import Grid
-from drmle_jax.batching.tiles import balanced, fill, tile_shape
+from drmle_jax.batching.tiles import fill, tile_shape
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, as_arrays, broadcast_grid, core_shapes
 from drmle_jax.numerics.arrays import Numbers, is_traced
@@ -24,11 +25,6 @@ from drmle_jax.solver.design import Design, prepare
 from drmle_jax.solver.lane import Fit, Lane, Limits
 from drmle_jax.solver.penalty import Penalty, as_penalty, penalty_shape
 from drmle_jax.solver.solve import MAX_STEPS, as_init, as_limits
-
-_NUMBERS_IN_CACHE = 2**14
-_LANES_TO_FILL_VECTORS = 72
-# A lane keeps about a hundred float64 arrays alive, and two tiles should take a fifth of the memory.
-_DEVICE_BYTES_PER_NUMBER = 8192
 
 
 def sweep(
@@ -76,7 +72,7 @@ def sweep(
     grid = Grid.of(broadcast_grid(axes), nominal_axes, rho.shape[:-1])
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, but is {chunk_size}.")
-    lanes, mesh = chunk_size or _fastest_chunk_size(family, nominal.x), mesh_of(devices, LANES)
+    lanes, mesh = chunk_size or fastest_chunk_size(family, nominal.x), mesh_of(devices, LANES)
     # Not with a mesh, whose machines must all build one program whatever their numbers of cores.
     lanes = lanes if chunk_size or mesh else balanced(math.prod(grid.shape), lanes)
     inputs = (family, nominal, radius, rho, penalty)
@@ -127,24 +123,6 @@ def _stages(
 
 
 _jitted_stages = jax.jit(_stages, static_argnames=("grid", "lanes", "progress", "mesh"))
-
-
-def default_chunk_size(family: Family, x: Any) -> int:
-    """As many lanes as keep a tile's working arrays in a CPU's cache, or well inside an accelerator's memory."""
-    (cells, columns), dim = x.shape[-2:], math.prod(family.shape_of_statistic)
-    device = jax.local_devices()[0]
-    numbers = (
-        _NUMBERS_IN_CACHE
-        if device.platform == "cpu"
-        else device.memory_stats()["bytes_limit"] // _DEVICE_BYTES_PER_NUMBER
-    )
-    return max(1, numbers // (cells * dim + (columns * dim) ** 2 // 8))
-
-
-def _fastest_chunk_size(family: Family, x: Any) -> int:
-    """On a CPU, a quarter of the default fits a core's own cache, which pays while there are still enough lanes."""
-    lanes = default_chunk_size(family, x)
-    return min(lanes, max(_LANES_TO_FILL_VECTORS, lanes // 4)) if jax.default_backend() == "cpu" else lanes
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -4,7 +4,6 @@ import collections
 import functools
 import itertools
 import math
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,36 +15,18 @@ from jax import Array
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
+from drmle_jax.batching.chunks import even_share, thread_count
 from drmle_jax.numerics.arrays import under_trace
 from drmle_jax.numerics.devices import on_each_share, replicate
-from drmle_jax.numerics.lanes import FEWEST_LANES
 
 _SECONDS_BEFORE_BAR = 2.0
-_VECTOR = 8
 
 
 def tile_shape(shape: tuple[int, int], lanes: int, mesh: Mesh | None = None) -> tuple[int, int]:
     """A tile of at most `lanes` entries that covers a table of `shape` with little overlap, and idles no device."""
     lanes = lanes if mesh is None else min(lanes, math.ceil(math.prod(shape) / mesh.size))
-    columns = _even_share(shape[1], lanes)
-    return _even_share(shape[0], max(1, lanes // columns)), columns
-
-
-def balanced(size: int, lanes: int) -> int:
-    """At most `lanes`, such that tiles of `size` entries in all keep every thread busy to the end."""
-    rounds = math.ceil(size / (lanes * _threads()))
-    return lanes if rounds == 1 else min(lanes, _even_share(size, math.ceil(size / (rounds * _threads())) + _VECTOR))
-
-
-def _threads() -> int:
-    """One for each core. An accelerator needs only a second tile in its queue."""
-    return (os.cpu_count() or 1) if jax.default_backend() == "cpu" else 2
-
-
-def _even_share(size: int, limit: int) -> int:
-    """About the least share that covers `size` in as few pieces as `limit` does. Whole vectors run faster."""
-    share = math.ceil(size / math.ceil(size / limit))
-    return share if share < FEWEST_LANES else min(limit, size, share + -share % _VECTOR)
+    columns = even_share(shape[1], lanes)
+    return even_share(shape[0], max(1, lanes // columns)), columns
 
 
 def fill(
@@ -93,7 +74,7 @@ def fill(
 
 def _in_threads(fn: Callable[[Any], Any], items: np.ndarray) -> Iterator[Any]:
     """fn(item) for each item in order, computed a few items ahead."""
-    workers = min(_threads(), len(items))
+    workers = min(thread_count(), len(items))
     # These two settings are local to a thread, and the workers must compute as their caller would.
     x64, device = jax.enable_x64.value, jax.default_device.value
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from drmle_jax.batching.sweep import default_chunk_size, sweep
+from drmle_jax.batching.chunks import default_chunk_size
+from drmle_jax.batching.sweep import sweep
 from drmle_jax.batching.tiles import fill, tile_shape
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, clean

@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.ambiguity.marginal import robust_mean
-from drmle_jax.batching.sweep import default_chunk_size, sweep
+from drmle_jax.batching.chunks import default_chunk_size
+from drmle_jax.batching.sweep import sweep
 from drmle_jax.estimators.response import Response
 from drmle_jax.estimators.table import Table, pad, padded_rows
 from drmle_jax.families import Family

@@ -57,7 +57,7 @@ def solve(
         lower, upper: the paper's set W, as bounds in the same form. For a categorical family all four have
             shape (d,), and act on the coefficients of all classes less their average.
         tol: the largest gap, relative to max(1, |value|). By default 1e-8 in float64 and 3e-5 in float32.
-        max_steps: the limit on interior-point steps; most fits take 8 to 15.
+        max_steps: the limit on interior-point steps; most fits take 6 to 15.
         init: a w to start from, shape (d, K). It is ignored if its lambda is outside the domain.
         devices: such as `jax.devices()`, to divide the cells of one large fit among them.
     """

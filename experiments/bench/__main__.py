@@ -11,7 +11,7 @@ import jax
 import pandas as pd
 
 from experiments.bench.chart import draw_chart
-from experiments.labelled_data import UnusableData, read_folder
+from experiments.labelled_data import exit_unless_usable
 
 BENCHMARKS = ("grid", "logistic", "large", "scaling", "study", "estimator", "gradient", "kltv")
 
@@ -31,11 +31,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.names) - set(BENCHMARKS):
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}. Choose from {', '.join(BENCHMARKS)}.")
-    if args.data:
-        try:
-            read_folder(args.data)
-        except UnusableData as error:
-            parser.exit(1, f"{error}\n")
+    exit_unless_usable(args.data)
 
     # The benchmarks of memory start a second process, which needs its share of a GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -1,6 +1,5 @@
 """What can be checked of a GPU's program without one."""
 
-import importlib
 import types
 
 import jax
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 
 import drmle_jax as dr
+from drmle_jax.batching.chunks import default_chunk_size
 from tests.cases import POISSON, random_problem
 
 
@@ -26,6 +26,6 @@ def test_the_default_chunk_takes_a_small_part_of_an_accelerators_memory(monkeypa
     card = types.SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": limit})
     with monkeypatch.context() as patch:
         patch.setattr(jax, "local_devices", lambda: [card])
-        lanes = importlib.import_module("drmle_jax.batching.sweep").default_chunk_size(POISSON, nominal.x)
+        lanes = default_chunk_size(POISSON, nominal.x)
     run = jax.jit(lambda shifts: dr.sweep(POISSON, nominal, shift=shifts, rho=0.01, chunk_size=lanes))
     assert limit / 50 < run.lower(np.zeros(lanes)).compile().memory_analysis().temp_size_in_bytes < limit / 5

@@ -47,6 +47,15 @@ def exchanges_in_loops(devices):
     ]
 
 
+def fit_own_rows():
+    """As the manual advises, each process hands over only its own rows."""
+    nominal, eps, _ = random_problem(POISSON, 0)
+    rows = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), "rows"), jax.P("rows"))
+    own = (np.split(field, jax.process_count())[jax.process_index()] for field in nominal[:3])
+    divided = dr.Nominal(*(jax.make_array_from_process_local_data(rows, field) for field in own))
+    return dr.solve(POISSON, divided, eps, 0.001, devices=jax.devices()).w
+
+
 def run_at_once(*programs, **environment):
     start = "import jax, numpy as np; jax.config.update('jax_enable_x64', True); "
     options = {"cwd": Path(__file__).parents[2], "env": os.environ | {"JAX_PLATFORMS": "cpu"} | environment}
@@ -80,7 +89,9 @@ def test_two_processes_on_loopback_agree_with_one(tmp_path, alone):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     join = "jax.distributed.initialize({0!r}, 2, {1}, coordinator_bind_address={0!r}); "
-    run_at_once(*(join.format(address, index) + saving(tmp_path / f"{index}.npy") for index in range(2)))
+    nominal, eps, _ = random_problem(POISSON, 0)
+    own_rows = f"assert_allclose(fit_own_rows(), {dr.solve(POISSON, nominal, eps, 0.001).w.tolist()}, atol=1e-8)"
+    run_at_once(*(join.format(address, index) + saving(tmp_path / f"{index}.npy") + own_rows for index in range(2)))
     for index in range(2):
         assert_allclose(np.load(tmp_path / f"{index}.npy"), alone, atol=1e-8, equal_nan=False)
 

@@ -1,0 +1,51 @@
+"""How many lanes to solve at once."""
+
+import math
+import os
+from typing import Any
+
+import jax
+
+from drmle_jax.families import Family
+from drmle_jax.numerics.lanes import FEWEST_LANES
+
+_NUMBERS_IN_CACHE = 2**14
+_VECTOR, _LANES_TO_FILL_VECTORS = 8, 72
+# A lane keeps about a hundred float64 arrays alive, and two tiles should take a fifth of the memory.
+_DEVICE_BYTES_PER_NUMBER = 8192
+
+
+def default_chunk_size(family: Family, x: Any) -> int:
+    """As many lanes as keep a tile's working arrays in a CPU's cache, or well inside an accelerator's memory."""
+    (cells, columns), dim = x.shape[-2:], math.prod(family.shape_of_statistic)
+    device = jax.local_devices()[0]
+    numbers = (
+        _NUMBERS_IN_CACHE
+        if device.platform == "cpu"
+        else device.memory_stats()["bytes_limit"] // _DEVICE_BYTES_PER_NUMBER
+    )
+    return max(1, numbers // (cells * dim + (columns * dim) ** 2 // 8))
+
+
+def fastest_chunk_size(family: Family, x: Any) -> int:
+    """On a CPU, a quarter of the default fits a core's own cache, which pays while there are still enough lanes."""
+    lanes = default_chunk_size(family, x)
+    return min(lanes, max(_LANES_TO_FILL_VECTORS, lanes // 4)) if jax.default_backend() == "cpu" else lanes
+
+
+def balanced(size: int, lanes: int) -> int:
+    """At most `lanes`, such that tiles of `size` entries in all keep every thread busy to the end."""
+    rounds = math.ceil(size / (lanes * thread_count()))
+    share = math.ceil(size / (rounds * thread_count()))
+    return lanes if rounds == 1 else min(lanes, even_share(size, share + _VECTOR))
+
+
+def thread_count() -> int:
+    """One for each core. An accelerator needs only a second tile in its queue."""
+    return (os.cpu_count() or 1) if jax.default_backend() == "cpu" else 2
+
+
+def even_share(size: int, limit: int) -> int:
+    """About the least share that covers `size` in as few pieces as `limit` does. Whole vectors run faster."""
+    share = math.ceil(size / math.ceil(size / limit))
+    return share if share < FEWEST_LANES else min(limit, size, share + -share % _VECTOR)
