@@ -32,7 +32,7 @@ stress: $(READY)
 
 # Pin what is installed now. Run it under the oldest supported Python.
 constraints: $(READY)
-	$(BIN)/python -m pip freeze --exclude-editable --exclude dro --exclude ecos > constraints.txt
+	$(BIN)/python -m pip freeze --exclude drmle-jax --exclude dro --exclude ecos > constraints.txt
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
