@@ -17,7 +17,8 @@ def _axes(ax: Axes | None) -> Axes:
 
 
 def _legend(ax: Axes, lines: list[Any], labels: list[str]) -> None:
-    for text in ax.legend(lines, labels).get_texts():
+    """Beside the axes, where it covers no curve."""
+    for text in ax.legend(lines, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False).get_texts():
         text.set_parse_math(False)
 
 
@@ -33,8 +34,13 @@ def coefficient_path(model: Any, ax: Axes | None = None, largest: int = 10) -> A
         for j in range(path.shape[1])
     ]
     labels = [", ".join(map(str, name)) if isinstance(name, tuple) else str(name) for name in path.columns]
-    _legend(ax, [*lines, ax.axvline(model.radius_, color="0.5", linewidth=1)], [*labels, "chosen radius"])
-    ax.set(xlabel="radius", ylabel="coefficient")
+    chosen = f"chosen radius, {model.radius_:.2g}"
+    _legend(ax, [*lines, ax.axvline(model.radius_, color="0.5", linewidth=1)], [*labels, chosen])
+    if path.index[-1] > 0:
+        # The radii tried are evenly spaced in their cube root, and the chosen one is often among the smallest.
+        ax.set_xscale("function", functions=(np.cbrt, lambda root: root**3))
+        ax.set_xticks(path.index[::3], [f"{radius:.2g}" for radius in path.index[::3]])
+    ax.set(xlabel="radius, on a cube-root scale", ylabel="coefficient")
     return ax
 
 

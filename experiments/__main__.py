@@ -23,14 +23,14 @@ STUDIES = (
     "confidence_sets",
     "corruption",
 )
-ON_REQUEST = ("defaults",)
+ON_REQUEST = ("defaults", "intervals")
 KNOWN = STUDIES + ON_REQUEST
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments", description=__doc__)
     parser.add_argument(
-        "studies", nargs="*", metavar="STUDY", help=f"any of {', '.join(KNOWN)}; by default all but the last"
+        "studies", nargs="*", metavar="STUDY", help=f"any of {', '.join(KNOWN)}; by default all but the last two"
     )
     parser.add_argument("--full", action="store_true", help="more repeats: 100,000 for each N of the simulations")
     parser.add_argument("--data", type=Path, help="a folder of CSV files for the logistic and defaults studies")

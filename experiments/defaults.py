@@ -16,7 +16,7 @@ import drmle_jax as dr
 from drmle_jax.estimators import RobustGLM, RobustLogisticRegression
 from experiments import labelled_data
 from experiments.poisson_design import FAMILY, draw_truth
-from experiments.study import Finding, Study, panels, ratio_draws, with_error
+from experiments.study import Finding, Study, panels, ratio_draws
 
 DESIGNS = {
     "the authors'": {},
@@ -29,7 +29,7 @@ RIDGE_WEIGHTS, FOLDS, SHIFT = np.logspace(-3, 2, 20), 5, 0.03
 
 
 def poisson_ridge(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The ridge fit with the least held-out deviance on the folds that the estimator uses."""
+    """The ridge fit with the least held-out deviance over five folds."""
     fold = np.arange(len(y)) * FOLDS // len(y)
     train: Any = 1.0 * (fold != np.arange(FOLDS + 1)[:, None])
     rows: Any = (x, train, y)
@@ -106,20 +106,6 @@ def rare_counts(repeats: int) -> np.ndarray:
     return np.array(rows)
 
 
-def bootstrap_coverage(n: int, repeats: int) -> np.ndarray:
-    """For each repeat: the share of true slopes that the 95% intervals cover, and whether the largest is."""
-    rows = []
-    for repeat in range(repeats):
-        rng = np.random.default_rng([9, repeat])
-        truth = draw_truth(rng)
-        x, y = truth.sample(rng, n)
-        model = RobustGLM().fit(x[:, 1:], y)
-        found = model.bootstrap(x[:, 1:], y, repeats=100)
-        covers = ((found["lower"] <= truth.w) & (truth.w <= found["upper"])).to_numpy()[1:]
-        rows.append([covers.mean(), covers[np.abs(truth.w[1:]).argmax()], model.converged_])
-    return np.array(rows)
-
-
 def _ratio(study: Study, rows: np.ndarray, column: int = 0) -> tuple[float, float]:
     """The ratio of two columns' means, and its standard error."""
     draws = ratio_draws(rows[:, column], rows[:, column + 1])
@@ -173,20 +159,13 @@ def run(study: Study) -> None:
         {"measure": "rare counts: default's deviance / MLE's", "value": "{:.5f} ± {:.5f}".format(*_ratio(study, rows))}
     )
     table.append({"measure": "rare counts: largest error in the total", "value": f"{np.abs(rows[:, 2] - 1).max():.2%}"})
-    for n in (50, 500):
-        rows = kept(bootstrap_coverage)(n, 10 * size)
-        study.count(rows[:, -1] == 1)
-        for label, column in (("all slopes", 0), ("the largest slope", 1)):
-            table.append(
-                {"measure": f"95% bootstrap coverage of {label}, N = {n}", "value": with_error(rows[:, column], 2)}
-            )
     study.findings.append(
         Finding(
-            "The estimators under a shift, on rare counts, and their intervals",
+            "The estimators under a shift, and on rare counts",
             "Not in the paper: a shift should protect against a changed population, and the default should keep a "
             "weak signal.",
             "In the shifted design a hidden tenth of 2,000 rows has one slope reversed. The rare counts are 20,000 "
-            "rows with mean 0.06. The bootstrap runs on the authors' Poisson design. Errors are one standard error.",
+            "rows with mean 0.06. Errors are one standard error.",
             table,
         )
     )

@@ -10,7 +10,7 @@ from jax import Array
 from drmle_jax.batching.tiles import fill, tile_shape
 from drmle_jax.families import Family
 from drmle_jax.nominal.rows import as_rows
-from drmle_jax.numerics.arrays import Numbers, cell_dot
+from drmle_jax.numerics.arrays import Numbers
 from drmle_jax.numerics.linalg import apply
 from drmle_jax.solver.lane import Fit
 
@@ -46,7 +46,7 @@ def score(
     if w.shape[-len(core) :] != core:
         raise ValueError(f"x has {core[0]} columns, so w must end in shape {core}, but has shape {w.shape}.")
     grid = w.shape[: -len(core)]
-    inputs = (family, rows, _saturated_loss(family, rows.statistic), w.reshape(-1, *core))
+    inputs = (family, rows, w.reshape(-1, *core))
     lanes = max(1, _NUMBERS_PER_TILE // rows.statistic.size)
     shape = (1, math.prod(grid))
     scores = fill(_score_tile, inputs, shape, tile_shape(shape, lanes)).reshape(grid)
@@ -54,18 +54,12 @@ def score(
 
 
 @jax.jit
-def _saturated_loss(family: Family, statistic: Array) -> Array:
-    phi = family.phi(statistic)
-    return jnp.where(jnp.isfinite(phi), -phi, 0)
-
-
-@jax.jit
 def _score_tile(inputs: Any, _: Array, columns: Array) -> Array:
-    family, rows, saturated, coefficients = inputs
+    family, rows, coefficients = inputs
 
     def deviance(w: Array) -> Array:
         natural = family.natural_at(apply(rows.x, w) + (0 if rows.offset is None else rows.offset))
-        excess = family.psi(natural) - cell_dot(rows.statistic, natural) - saturated
-        return 2 * jnp.sum(jnp.where(rows.weights > 0, rows.weights * excess, 0)) / jnp.sum(rows.weights)
+        each = family.deviance(rows.statistic, natural)
+        return jnp.sum(jnp.where(rows.weights > 0, rows.weights * each, 0)) / jnp.sum(rows.weights)
 
     return jax.vmap(deviance)(coefficients[columns])[None]

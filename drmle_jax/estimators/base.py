@@ -1,54 +1,33 @@
-"""What the regressor and the classifier share: validation, fitting, and the fitted attributes."""
+"""What the regressor and the classifier share: reading the input, fitting, and the fitted attributes."""
 
 import abc
 import dataclasses
-from numbers import Integral, Real
-from typing import Any, ClassVar, NamedTuple
+from numbers import Integral
+from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
-from scipy import stats
-from sklearn.base import BaseEstimator, is_classifier
-from sklearn.model_selection import check_cv
-from sklearn.utils import check_array
-from sklearn.utils._param_validation import Interval, StrOptions
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, validate_data
 
+from drmle_jax.estimators.columns import Coding, as_table
+from drmle_jax.estimators.dispersion import null_response
 from drmle_jax.estimators.engine import Engine
-from drmle_jax.estimators.response import DISPERSED, Response
-from drmle_jax.estimators.robust_fit import FRACTIONS, Folds, Outcome, Plan, fit_robustly
+from drmle_jax.estimators.folds import Folds, dealt_folds, users_folds
+from drmle_jax.estimators.parameters import check_parameters
+from drmle_jax.estimators.plan import Plan
+from drmle_jax.estimators.response import Response
+from drmle_jax.estimators.robust_fit import Outcome, fit_robustly
+from drmle_jax.estimators.rows import Rows, as_offset, as_weights, one_per_row, warn_if_misaligned
+from drmle_jax.estimators.sample import Sample, read_sample
 from drmle_jax.estimators.table import Table, tabulate
-
-_NON_NEGATIVE = Interval(Real, 0, None, closed="left")
-
-
-class Data(NamedTuple):
-    """Validated input. `statistic` is T(y), and `kept` marks the rows that carry information."""
-
-    x: np.ndarray
-    y: np.ndarray
-    statistic: np.ndarray
-    weights: np.ndarray
-    offset: np.ndarray
-    kept: np.ndarray
-    response: Response
 
 
 class RobustEstimator(BaseEstimator, abc.ABC):
     """A linear model fitted against the worst law near the data."""
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        "radius": [StrOptions({"cv", "coverage"}), _NON_NEGATIVE],
-        "shift": [_NON_NEGATIVE],
-        "nominal": [StrOptions({"auto", "empirical", "mle", "ridge"})],
-        "cv": ["cv_object"],
-        "l1": [_NON_NEGATIVE],
-        "l2": [None, _NON_NEGATIVE],
-        "coverage": [Interval(Real, 0, 1, closed="neither")],
-        "fit_intercept": ["boolean"],
-        "shrink_to": [StrOptions({"baseline", "zero"})],
-    }
     radius: Any
     shift: float
     nominal: str
@@ -60,164 +39,148 @@ class RobustEstimator(BaseEstimator, abc.ABC):
     shrink_to: str
 
     @abc.abstractmethod
-    def _validate(self, X: Any, y: Any, sample_weight: Any, offset: Any, reset: bool) -> Data: ...
+    def _read_y(self, y: Any, weights: np.ndarray, reset: bool) -> tuple[np.ndarray, np.ndarray, Response]:
+        """y, T(y) and the response."""
 
     @abc.abstractmethod
     def _present(self, values: np.ndarray) -> np.ndarray:
         """Coefficients (1 + d, K) in the layout that users see."""
 
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "coef_")
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None, groups: Any = None) -> Any:
         """Fit the model.
 
         Args:
-            X: shape (N, d).
+            X: a data frame, array or sparse matrix, shape (N, d). Category and text columns are coded with one
+                indicator for each level, and dates and durations as days.
             y: shape (N,).
-            sample_weight: frequencies, shape (N,). A row of weight 0 is left out.
+            sample_weight: shape (N,). Whole numbers are frequencies, or the trials behind a proportion. Beside
+                a rate they are its exposure. Any others count only by their ratios. A row of weight 0 is left out.
             offset: added to the predictor, such as log exposure; shape (N,), or (N, classes) for three or more.
-            groups: for a `cv` that splits by group.
+            groups: labels of clusters, shape (N,). Folds hold out whole groups, and intervals allow for them.
         """
-        self._validate_params()
-        data = self._validate(X, y, sample_weight, offset, reset=True)
-        plan = self._plan(data)
+        check_parameters(self)
+        # A fit that fails must not leave the last one's coefficients beside its own coding.
+        vars(self).pop("coef_", None)
+        rows = self._read(X, y, sample_weight, offset, groups, reset=True)
+        plan, sample = Plan.of(self, rows), self._sample(rows, groups)
+
+        def folds(by_event: bool) -> Folds:
+            if self.cv is None or isinstance(self.cv, Integral):
+                return dealt_folds(int(self.cv or 5), sample, engine.table.x, rows.response, by_event)
+            return users_folds(self.cv, rows, sample, groups)
+
         with jax.enable_x64(True):
-            engine, self._origin = self._engine(data, plan)
-            outcome = fit_robustly(engine, plan, self._folds(data, plan, groups))
-            self._record(data, outcome)
+            engine = Engine(sample, self._table(sample, rotate=not self.l1), rows.response, None)
+            if not np.isfinite(rows.response.predictor(sample.pooled[None])).all():
+                raise ValueError(
+                    f"Every y is {rows.y[rows.weights > 0][0]}, at the edge of the family's range, so no finite model "
+                    "fits best."
+                )
+            if plan.estimate_scale or plan.estimate_spread:
+                engine = dataclasses.replace(engine, response=null_response(engine))
+            if self.l1:
+                engine = dataclasses.replace(engine, l1=self.l1 / engine.information**0.5)
+            self._record(rows, fit_robustly(engine, plan, folds))
         return self
 
-    def _plan(self, data: Data) -> Plan:
-        tuned, nominal = self.radius == "cv", self.nominal
-        radius = stats.chi2.ppf(self.coverage, data.statistic[0].size) / 2 if self.radius == "coverage" else self.radius
-        if nominal in ("mle", "ridge") and self.shift > 0:
+    def _require_offset(self, offset: Any) -> None:
+        check_is_fitted(self)
+        if self._has_offset and offset is None:
             raise ValueError(
-                f'A shift cannot protect a fit whose nominal is "{nominal}": that nominal fits the model '
-                'perfectly. Use nominal="auto".'
+                "The model was fitted with an offset, so comparing it with y needs one too. Pass offset=, or make "
+                "the exposure a column of X and name it with exposure=, which every scorer respects."
             )
-        if nominal == "auto":
-            nominal = "empirical" if self.shift > 0 or self.radius in (0, "coverage") else "ridge" if tuned else "mle"
-        cross_validated = nominal == "ridge" or (nominal == "empirical" and tuned and self.nominal == "auto")
-        return Plan(
-            radius=None if tuned else float(radius),
-            shift=float(self.shift),
-            l2=self.l2 if self.l2 is not None or cross_validated else 0.0,
-            fitted_nominal=nominal != "empirical",
-            baseline=self.shrink_to == "baseline",
-            estimate_dispersion=data.response.name in DISPERSED and getattr(self, "dispersion", None) is None,
-        )
 
-    def _engine(self, data: Data, plan: Plan) -> tuple[Engine, float]:
-        """The engine at a first guess of the dispersion, and the origin from which a Gaussian y is measured."""
-        x, statistic, weights, offset = (v[data.kept] for v in (data.x, data.statistic, data.weights, data.offset))
-        response, centred, origin = data.response, statistic, 0.0
-        if response.link == "identity":
-            centred = statistic - offset
-            origin = float(np.average(centred, weights=weights)) * (self.fit_intercept and plan.baseline)
-        if plan.estimate_dispersion:
-            response = response.with_estimate(centred, np.average(centred, weights=weights), weights, 0)
-        engine = Engine(
-            tabulate(x, statistic - origin, weights, offset, self.fit_intercept, not self.l1), response, None
-        )
-        if not 0 < engine.information < np.inf:
+    def _read(self, X: Any, y: Any, sample_weight: Any, offset: Any, groups: Any = None, reset: bool = False) -> Rows:
+        if not reset:
+            self._require_offset(offset)
+        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight, offset=offset, groups=groups)
+        table = validate_data(self, as_table(X), reset=reset, skip_check_array=True)
+        weights = as_weights(sample_weight, np.shape(table)[0])
+        y, statistic, response = self._read_y(y, weights, reset)
+        if reset:
+            self._coding = Coding.of(table, weights > 0, getattr(self, "exposure", None))
+            self._has_offset = offset is not None and bool(np.any(offset))
+        x, exposure = self._coding.apply(table, weights > 0)
+        offset = as_offset(offset, exposure, len(y), 1 + statistic[0].size)
+        # A count of 0 from no exposure says nothing.
+        if response.link == "log":
+            weights = np.where(np.isinf(offset) & (y == 0), 0, weights)
+        if not (weights.any() and np.isfinite(offset[weights > 0]).all()):
             raise ValueError(
-                f"Every y is {data.y[data.kept][0]}, at the edge of the family's range, so no finite model fits best."
+                "The exposure is 0, or the offset -inf, in a row whose y is not 0, or in every row. An event needs "
+                "some exposure."
             )
-        return dataclasses.replace(engine, l1=self.l1 / engine.information**0.5 if self.l1 else None), origin
+        return Rows(x, y, statistic, weights, offset, response)
 
-    def _folds(self, data: Data, plan: Plan, groups: Any) -> Folds:
-        rows, weights = np.flatnonzero(data.kept), data.weights[data.kept]
-        if plan.radius is not None and plan.l2 is not None:
-            return Folds(weights[None], np.empty((0, len(rows))))
-        cv = 5 if self.cv is None else self.cv
-        if isinstance(cv, Integral):
-            most = np.unique(data.y[rows], return_counts=True)[1].max() if is_classifier(self) else len(rows)
-            if most < 2:
-                raise ValueError(
-                    "Cross-validation needs more than 1 sample (of some class, for a classifier). Pass a number as "
-                    "radius."
-                )
-            cv = min(int(cv), int(most))
-        else:
-            # The user's own splits refer to all rows, those of weight 0 too.
-            rows = np.arange(len(data.y))
-        splitter: Any = check_cv(cv, data.y[rows], classifier=is_classifier(self))
-        splits = splitter.split(rows, data.y[rows], None if groups is None else np.asarray(groups)[rows])
-        masks = np.array([[np.bincount(rows[part], minlength=len(data.y)) for part in split] for split in splits])
-        if not len(masks):
-            raise ValueError("cv gave no splits. If it is a generator that was used up, pass a list.")
-        masks = masks[:, :, data.kept] * weights
-        return Folds(np.vstack([masks[:, 0], weights]), masks[:, 1])
+    def _sample(self, rows: Rows, groups: Any) -> Sample:
+        group = None if groups is None else pd.factorize(one_per_row("groups", groups, len(rows.y)), sort=True)[0]
+        baseline = self.shrink_to == "baseline"
+        return read_sample(rows, group, recentre=baseline and self.fit_intercept, rescale=baseline)
 
-    def _to_user(self, table: Table, w: np.ndarray) -> np.ndarray:
-        coefficients = table.to_user @ w
-        coefficients[0] += self._origin
-        return coefficients
+    def _table(self, sample: Sample, rotate: bool = True) -> Table:
+        count = np.bincount(sample.observations.cell, sample.observations.weight)
+        return tabulate(sample.x, count / count.sum(), self.fit_intercept, rotate)
 
-    def _record(self, data: Data, outcome: Outcome) -> None:
-        engine, fit, table = outcome.engine, outcome.fit, outcome.engine.table
-        self._response, self._settled, self._weights = engine.response, outcome.plan, self._to_user(table, fit.w)
+    def _record(self, rows: Rows, outcome: Outcome) -> None:
+        engine, fit, sample = outcome.engine, outcome.fit, outcome.engine.sample
+
+        def to_user(w: np.ndarray) -> np.ndarray:
+            coefficients = engine.table.to_user @ w
+            coefficients[0] += sample.origin
+            return coefficients if self.l1 else engine.table.centred(coefficients)
+
+        self._training, self._response, self._settled = sample, engine.response, outcome.plan
+        self._weights, self.coef_names_ = to_user(fit.w), np.array(self._coding.names, object)
         shown = self._present(self._weights)
         self.intercept_, self.coef_ = shown[0], shown[1:].T
         self.radius_, self.l2_, self.dispersion_ = outcome.plan.radius, outcome.plan.l2, engine.response.dispersion
-        self.converged_, self.n_iter_, self.collapse_radius_ = (
-            outcome.converged,
-            int(fit.iterations),
-            outcome.collapse_radius,
-        )
-        self.cv_results_, self.coef_path_ = outcome.results, None
-        if outcome.path is not None and outcome.results is not None:
-            radii = pd.Index(outcome.results["value"][-len(FRACTIONS) :], name="radius")
-            rows = [self._present(self._to_user(table, w)).ravel() for w in outcome.path]
-            self.coef_path_ = pd.DataFrame(rows, radii, self._labels())
+        self.converged_, self.n_iter_ = outcome.converged, int(fit.iterations)
+        self.cv_results_, self.collapse_radius_, self.coef_path_ = outcome.results, None, None
+        if tuned := outcome.tuned_radius:
+            path = [self._present(to_user(w)).ravel() for w in tuned.path]
+            self.coef_path_ = pd.DataFrame(path, pd.Index(tuned.table["value"], name="radius"), self._labels())
+            self.collapse_radius_ = tuned.largest
+
+        kept, (cell, _, weight, _, _) = rows.weights > 0, sample.rows
 
         def per_row(values: np.ndarray, missing: float) -> np.ndarray:
-            result = np.full((len(data.y), *values.shape[1:]), missing)
-            result[data.kept] = values
+            result = np.full((len(kept), *values.shape[1:]), missing)
+            result[kept] = values
             return result
 
-        share = table.weights / np.bincount(table.cell, table.weights)[table.cell]
-        self.nominal_weight_ = per_row(table.weights / table.weights.sum(), 0.0)
-        self.worst_weight_ = per_row(fit.q[table.cell] * share, 0.0)
-        self.nominal_mean_, self.worst_mean_ = (
-            per_row(self._show_mean(mean[table.cell] + self._origin), np.nan)
-            for mean in (outcome.nominal_mean, fit.mean)
-        )
-        fitted = engine.response.mean(engine.eta(fit.w[None])[0])[table.cell]
-        self.observed_total_, self.predicted_total_ = (
-            table.weights @ self._show_mean(v + self._origin) for v in (table.statistic, fitted)
-        )
+        def mean_of_y(mean: np.ndarray) -> np.ndarray:
+            return self._show_mean((mean[cell].T / sample.scale).T + sample.origin)
+
+        self.nominal_weight_ = per_row(weight / weight.sum(), 0.0)
+        self.worst_weight_ = per_row(fit.q[cell] * weight / np.bincount(cell, weight)[cell], 0.0)
+        self.nominal_mean_, self.worst_mean_ = (per_row(mean_of_y(m), np.nan) for m in (outcome.nominal_mean, fit.mean))
+        self.observed_total_ = rows.weights[kept] @ self._show_mean(rows.statistic[kept])
+        self.predicted_total_ = rows.weights[kept] @ mean_of_y(engine.response.mean(engine.eta(fit.w[None])[0]))
 
     def _show_mean(self, mean: np.ndarray) -> np.ndarray:
         """Means of T, with the last class's share added for three or more classes."""
         return mean if mean.ndim == 1 else np.column_stack([mean, 1 - mean.sum(axis=1)])
 
     def _labels(self) -> pd.Index:
-        names = ["intercept", *getattr(self, "feature_names_in_", (f"x{j}" for j in range(len(self._weights) - 1)))]
+        names = ["intercept", *self.coef_names_]
         return (
             pd.Index(names) if self._weights.ndim == 1 else pd.MultiIndex.from_product([names, vars(self)["classes_"]])
         )
 
-    def _offset(self, offset: Any, rows: int, classes: int = 2) -> np.ndarray:
-        """The offset as the family sees it. -inf, the log of no exposure, passes."""
-        shape = (rows,) if classes == 2 else (rows, classes)
-        offset = (
-            np.zeros(shape)
-            if offset is None
-            else check_array(offset, ensure_2d=False, dtype="float64", ensure_all_finite=False, input_name="offset")
-        )
-        if offset.shape != shape:
-            raise ValueError(f"offset must have shape {shape}, but has shape {offset.shape}.")
-        if not np.all(offset < np.inf):
-            raise ValueError("offset holds NaN or +inf.")
-        return offset if classes == 2 else offset[:, :-1] - offset[:, -1:]
-
-    def _sample_weight(self, sample_weight: Any, x: np.ndarray) -> np.ndarray:
-        weights = _check_sample_weight(sample_weight, x, dtype=np.float64, ensure_non_negative=True)
-        if not weights.any():
-            raise ValueError("sample_weight is zero for every row. At least one weight must be non-zero.")
-        return weights
+    def _eta(self, x: Any, offset: np.ndarray) -> np.ndarray:
+        return self._weights[:1] + x @ self._weights[1:] + offset
 
     def _predictor(self, X: Any, offset: Any) -> np.ndarray:
         check_is_fitted(self)
-        x: Any = validate_data(self, X, reset=False, dtype=np.float64)
-        classes = 2 if self._weights.ndim == 1 else self._weights.shape[1] + 1
-        return self._weights[0] + x @ self._weights[1:] + self._offset(offset, len(x), classes)
+        warn_if_misaligned(X=X, offset=offset)
+        x, exposure = self._coding.apply(validate_data(self, as_table(X), reset=False, skip_check_array=True))
+        return self._eta(x, as_offset(offset, exposure, x.shape[0], 1 + self._weights[0].size))

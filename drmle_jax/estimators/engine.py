@@ -1,23 +1,23 @@
-"""The sweeps behind an estimator. They all have one shape of tile, so that a first fit compiles one solver.
+"""The sweeps behind an estimator. Their data are padded to a few shapes, and their tiles to one, to compile seldom.
 
 Coefficients here are those of the table's columns, for the user's predictor. Call under `jax.enable_x64`.
 """
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from drmle_jax.ambiguity.marginal import robust_mean
 from drmle_jax.batching.chunks import default_chunk_size
 from drmle_jax.batching.sweep import sweep
+from drmle_jax.estimators.folds import Part
+from drmle_jax.estimators.intercept import null_intercept
 from drmle_jax.estimators.response import Response
-from drmle_jax.estimators.table import Table, pad, padded_rows
-from drmle_jax.families import Family
+from drmle_jax.estimators.sample import Sample
+from drmle_jax.estimators.table import Table
 from drmle_jax.nominal.cells import Nominal
 
 GRID = 16
@@ -25,12 +25,24 @@ HELD = 1e12
 """A ridge weight that holds a coefficient at 0."""
 
 
-class Centres(NamedTuple):
-    """F nominals over the table's cells: counts (F, C), means (F, C, K), and the baselines' intercepts (F, K)."""
+def padded_rows(rows: int) -> int:
+    """64, 256, 1024, and from there powers of 2."""
+    return max(64, 4 ** math.ceil(math.log(rows, 4) - 1e-9)) if rows <= 1024 else 2 ** math.ceil(math.log2(rows))
 
-    counts: np.ndarray
+
+def pad(values: np.ndarray, axis: int, size: int) -> np.ndarray:
+    """`values` with zeros appended along an axis."""
+    shape = list(values.shape)
+    shape[axis] = size - shape[axis]
+    return np.concatenate([values, np.zeros(shape)], axis)
+
+
+class Centres(NamedTuple):
+    """F nominals over the table's cells: counts (F, C), means (F, C, K), and baselines (F, C, K) or None."""
+
+    count: Any
     mean: np.ndarray
-    level: np.ndarray | None
+    baseline: np.ndarray | None
 
     def take(self, index: Any) -> "Centres":
         return jax.tree.map(lambda leaf: leaf[index], self)
@@ -38,8 +50,9 @@ class Centres(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Engine:
-    """A table, a response, and the user's 1-norm weight in the units of the loss per unit of information."""
+    """A sample with its table and response. `l1` is the user's 1-norm weight, per unit of information."""
 
+    sample: Sample
     table: Table
     response: Response
     l1: float | None
@@ -47,101 +60,77 @@ class Engine:
     @functools.cached_property
     def information(self) -> float:
         """One row's Fisher information on the predictor, at the pooled mean: the unit of the penalties."""
-        pooled = np.average(self.table.statistic, 0, self.table.weights)
-        return float(_information(self.response.family, pooled)[0]) * self.response.factor**2
+        matrix = self.response.moments(self.response.predictor(self.sample.pooled[None])).information[0]
+        return float(matrix[0, 0] if len(matrix) == 1 else (np.trace(matrix) + matrix.sum()) / len(matrix))
 
-    def eta(self, w: np.ndarray) -> np.ndarray:
-        """The user's predictor in each cell, shape (F, C, K), for w of shape (F, D, K)."""
-        return np.einsum("cd,fd...->fc...", self.table.x, w) + self.table.offset
+    @functools.cached_property
+    def whole(self) -> tuple[np.ndarray, np.ndarray]:
+        """The whole sample's counts (1, C) and means (1, C, K)."""
+        observations = self.sample.observations
+        return Part.of(observations, np.ones((1, len(observations.cell)))).cells(self.response)
+
+    @functools.cached_property
+    def _design(self) -> np.ndarray:
+        cells, columns = self.table.x.shape
+        return pad(pad(self.table.x * self.response.factor, 0, padded_rows(cells)), 1, 12 * math.ceil(columns / 12))
+
+    def eta(self, w: np.ndarray, cells: Any = np.s_[:]) -> np.ndarray:
+        """The user's predictor in the cells, shape (F, C, K), for w of shape (F, D, K)."""
+        return np.moveaxis(np.tensordot(w, self.table.x[cells], (1, 1)), -1, 1) + self.sample.offset[None, cells]
+
+    def null_predictor(self, count: np.ndarray, mean: np.ndarray) -> np.ndarray:
+        """That of the model with no slopes, for counts (F, C) and means (F, C, K); in the shape of the means."""
+        response, offset = self.response, self.sample.offset
+        level = null_intercept(response, offset, count, mean) if self.table.x[0, 0] else np.zeros_like(mean[:, 0])
+        eta = offset + level[:, None]
+        # With an inverse link and no intercept there may be no such model. The pooled mean then stands in.
+        return np.where(np.isfinite(response.mean(eta)), eta, response.predictor(self.sample.pooled[None]))
+
+    def centres(self, count: np.ndarray, mean: np.ndarray) -> Centres:
+        """The empirical nominals, measured from the models with no slopes."""
+        return Centres(count, mean, self.response.natural(self.null_predictor(count, mean)))
 
     def solve(self, centres: Centres, shift: Any, radius: Any, l2: Any, penalised: bool = True) -> Any:
         """The fits (F, L) at each of L settings. `l2` is (L,) or (F, L, D); the 1-norm applies if `penalised`."""
-        table, family = self.table, self.response.family
+        x, family, (cells, columns) = self._design, self.response.family, self.table.x.shape
         l2 = np.asarray(l2, float)
         l2 = l2 if l2.ndim == 3 else l2.reshape(1, -1, 1)
         wanted = max(np.size(shift), np.size(radius), l2.shape[1])
-        lanes = min(GRID, 2 ** int(np.log2(default_chunk_size(family, table.x))))
+        lanes = min(GRID, 2 ** int(np.log2(default_chunk_size(family, x))))
         index = np.arange(-(-wanted // lanes) * lanes) % wanted
         shift, radius = (np.broadcast_to(np.asarray(values, float), wanted)[index] for values in (shift, radius))
-        slopes = np.arange(table.x.shape[1]) > 0
-        l2 = np.broadcast_to(l2 * slopes, (len(centres.counts), wanted, len(slopes)))[:, index]
+        slopes = np.arange(x.shape[1]) > 0
+        l2 = pad(np.broadcast_to(l2, (len(centres.count), wanted, columns))[:, index], 2, x.shape[1]) * slopes
+
+        offset = np.broadcast_to(self.response.factor * self.sample.offset, centres.mean.shape)
+        fields = (centres.count, centres.mean, None, offset, centres.baseline)
+        nominal: Any = (x, *jax.tree.map(lambda leaf: pad(leaf, 1, len(x))[:, None], fields))
         fit = sweep(
             family,
-            jax.tree.map(lambda leaf: leaf[:, None], self._nominal(centres))._replace(x=table.x * self.response.factor),
+            Nominal(*nominal),
             shift=shift,
-            rho=radius[:, None] / np.where(centres.counts > 0, centres.counts, 1)[:, None, :],
+            rho=radius[:, None] / np.where(nominal[1] > 0, nominal[1], 1),
             l1=None if self.l1 is None else self.l1 * self.information * slopes * penalised,
-            l2=self.information * np.where(table.spread > 0, l2, 1),
+            l2=self.information * np.where(x.any(axis=0), l2, 1),
             chunk_size=lanes,
             progress=False,
         )
-        return jax.tree.map(lambda leaf: leaf[:, :wanted], jax.device_get(fit))
+        fit = jax.tree.map(lambda leaf: leaf[:, :wanted], jax.device_get(fit))
+        return fit._replace(w=fit.w[:, :, :columns], q=fit.q[:, :, :cells], mean=fit.mean[:, :, :cells])
 
-    def _nominal(self, centres: Centres) -> Any:
-        family, factor = self.response.family, self.response.factor
-        offset = np.broadcast_to(self.table.offset, centres.mean.shape)
-        baseline = None
-        if centres.level is not None:
-            pooled = np.average(self.table.statistic, 0, self.table.weights)
-            predictors = factor * (offset + centres.level[:, None])
-            baseline = np.stack([_natural_or_pooled(family, predictor, pooled) for predictor in predictors])
-        fields: Any = (None, centres.counts, centres.mean, None, factor * offset, baseline)
-        return Nominal(*fields)
-
-    def losses(self, w: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """Half the total deviance of fits w (F, L, D, K) on the rows that `weights` (F, N) select: (F, L)."""
-        table, family, factor = self.table, self.response.family, self.response.factor
-        count, mean = table.cells(weights)
-        saturated = np.asarray(_phi(family, pad(table.statistic, padded_rows(len(table.cell)))))[: len(table.cell)]
-        index = np.arange(GRID) % w.shape[1]
-        found = [
-            _losses(family, factor * table.x, factor * table.offset, *each)
-            for each in zip(w[:, index], count, mean, strict=True)
-        ]
-        return np.array(found)[:, : w.shape[1]] + (weights @ saturated)[:, None]
-
-
-def worst_deviance(
-    response: Response, statistic: np.ndarray, eta: np.ndarray | None, weights: np.ndarray, shifts: np.ndarray
-) -> np.ndarray:
-    """The mean deviance of the predictor `eta`, or of the pooled mean, under each shift's worst reweighting."""
-    size, pooled = padded_rows(len(weights)), np.average(statistic, 0, weights)
-    predictor = pad(np.full_like(statistic, np.nan) if eta is None else response.factor * eta, size)
-    with jax.enable_x64(True):
-        natural = _natural_or_pooled(response.family, predictor, pooled)
-        weights = np.append(weights, np.zeros(size - len(weights)))
-        return np.asarray(_worst_deviance(response.family, pad(statistic, size), natural, weights, shifts))
-
-
-@jax.jit
-def _information(family: Family, pooled: Array) -> tuple[Array, Array]:
-    natural = family.natural(pooled)
-    if family.shape_of_statistic:
-        return (1 - jnp.sum(pooled**2) - (1 - jnp.sum(pooled)) ** 2) / pooled.size, natural
-    return family.covariance(natural) * family.link_slopes(family.predictor_at(natural))[0] ** 2, natural
-
-
-@jax.jit
-def _natural_or_pooled(family: Family, predictor: Array, pooled: Array) -> Array:
-    """The natural parameters at a predictor; where that is NaN, those of the pooled mean."""
-    return jnp.where(jnp.isnan(predictor), _information(family, pooled)[1][None], family.natural_at(predictor))
-
-
-@jax.jit
-def _phi(family: Family, statistic: Array) -> Array:
-    return family.phi(statistic)
-
-
-@jax.jit
-def _losses(family: Family, x: Array, offset: Array, w: Array, count: Array, mean: Array) -> Array:
-    def loss(w: Array) -> Array:
-        natural = family.natural_at(jnp.matmul(x, w, precision="highest") + offset)
-        return jnp.sum(jnp.where(count > 0, count * (family.psi(natural) - family.inner(mean, natural)), 0))
-
-    return jax.vmap(loss)(w)
-
-
-@jax.jit
-def _worst_deviance(family: Family, statistic: Array, natural: Array, weights: Array, shifts: Array) -> Array:
-    deviance = 2 * family.kl_from_mean(statistic, natural)
-    return jax.vmap(lambda shift: robust_mean(deviance, shift, weights=weights))(shifts)
+    def deviances(self, w: np.ndarray, part: Part) -> np.ndarray:
+        """The total deviance of fits w (F, L, D, K), each on its own part of the sample: shape (F, L)."""
+        response, totals = self.response, []
+        reference = response.predictor(self.sample.pooled[None])
+        for fits, weight, statistic, count, mean in zip(
+            w, part.weight, part.statistic, *part.cells(response), strict=True
+        ):
+            # Within a cell, the deviance of the observations exceeds that of their mean by the same for any model.
+            entries, cells = weight > 0, count > 0
+            weights = np.append(weight[entries], -count[cells])
+            if not cells.any():
+                totals.append(np.zeros(len(fits)))
+                continue
+            within = weights @ response.deviance(np.concatenate([statistic[entries], mean[cells]]), reference)
+            totals.append(within + response.deviance(mean[cells], self.eta(fits, cells)) @ count[cells])
+        return np.array(totals)

@@ -1,20 +1,16 @@
 """The robust generalised linear model."""
 
 import warnings
-from numbers import Integral, Real
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
-from sklearn.utils._param_validation import Interval, StrOptions
-from sklearn.utils.validation import validate_data
 
-from drmle_jax.estimators.base import Data, RobustEstimator
-from drmle_jax.estimators.engine import worst_deviance
 from drmle_jax.estimators.inspection import InspectableEstimator
+from drmle_jax.estimators.intercept import null_intercept
 from drmle_jax.estimators.response import DISPERSED, LINKS, Response
-from drmle_jax.families import ScalarFamily
+from drmle_jax.estimators.rows import number_per_row
 
 
 class RobustGLM(RegressorMixin, InspectableEstimator):
@@ -31,7 +27,10 @@ class RobustGLM(RegressorMixin, InspectableEstimator):
         shift: eps - eps_min: how far, in KL, the population may move. Cross-validation cannot choose it.
         nominal: "empirical", "mle" or "ridge" (a cross-validated ridge fit). "auto" is "empirical" if
             shift > 0, and otherwise "ridge" for a tuned radius and "mle" for a given one.
-        cv: a number of folds, a splitter or a list of splits.
+        cv: a number of folds, to which the observations are dealt at random whatever the order of the rows; or a
+            splitter or a list of splits, which is used as it is.
+        exposure: the name or position of a column of X that multiplies the mean, and is not a feature. It needs
+            the log link.
         link: "auto" is log for counts and amounts, logit for proportions, and otherwise canonical. Proportions
             also take "probit", and exponential and gamma "inverse".
         dispersion: s in Var(y) = s mu^power, or in mu + s mu^2 for the negative binomial. None estimates it.
@@ -46,7 +45,9 @@ class RobustGLM(RegressorMixin, InspectableEstimator):
         shrink_to: "zero" gives the paper's own loss, which shrinks the intercept too.
 
     Attributes:
-        coef_, intercept_: shape (d,), and a number.
+        coef_, intercept_: one slope for each coded column, and a number. Unless l1 > 0, the levels of a category
+            sum to 0.
+        coef_names_: the name of each slope. A level's is "column_level".
         radius_, l2_, dispersion_: the values used.
         converged_, n_iter_: of the final fit. A fit that did not converge also warns.
         cv_results_, coef_path_, collapse_radius_: the tuning table, the coefficients at each radius tried, and
@@ -56,14 +57,6 @@ class RobustGLM(RegressorMixin, InspectableEstimator):
         observed_total_, predicted_total_: the weighted sums of y and of its fitted mean.
     """
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = RobustEstimator._parameter_constraints | {
-        "family": [StrOptions(set(LINKS)), ScalarFamily],
-        "link": [str],
-        "dispersion": [None, Interval(Real, 0, None, closed="neither")],
-        "power": [Interval(Real, 1, 2, closed="neither")],
-        "trials": [Interval(Integral, 1, None, closed="left")],
-    }
-
     def __init__(
         self,
         family: Any = "poisson",
@@ -72,6 +65,7 @@ class RobustGLM(RegressorMixin, InspectableEstimator):
         nominal: str = "auto",
         cv: Any = 5,
         *,
+        exposure: str | int | None = None,
         link: str = "auto",
         dispersion: float | None = None,
         power: float = 1.5,
@@ -83,6 +77,7 @@ class RobustGLM(RegressorMixin, InspectableEstimator):
         shrink_to: str = "baseline",
     ) -> None:
         self.family, self.link, self.dispersion, self.power, self.trials = family, link, dispersion, power, trials
+        self.exposure = exposure
         self.radius, self.shift, self.nominal, self.cv, self.coverage = radius, shift, nominal, cv, coverage
         self.l1, self.l2, self.fit_intercept, self.shrink_to = l1, l2, fit_intercept, shrink_to
 
@@ -99,28 +94,22 @@ class RobustGLM(RegressorMixin, InspectableEstimator):
             )
         if self.dispersion is not None and self.family not in DISPERSED:
             raise ValueError(f"The family {self.family} has no dispersion to set. These have: {', '.join(DISPERSED)}.")
+        link = links[0] if self.link == "auto" else self.link
+        if self.exposure is not None and link != "log":
+            raise ValueError(f"exposure multiplies the mean, so it needs the log link, but the link is {link!r}.")
         size = self.trials if self.family == "binomial" else 1
-        return Response(
-            self.family, links[0] if self.link == "auto" else self.link, self.dispersion or 1.0, self.power, size
-        )
+        return Response(self.family, link, self.dispersion or 1.0, self.power, size)
 
-    def _validate(self, X: Any, y: Any, sample_weight: Any, offset: Any, reset: bool) -> Data:
-        checked: Any = validate_data(self, X, y, reset=reset, dtype=np.float64, y_numeric=True)
-        x, y = checked[0], checked[1].astype(np.float64)
-        response = self._new_response() if reset else self._response
-        weights, offset = self._sample_weight(sample_weight, x), self._offset(offset, len(x))
-        # A count of 0 from no exposure says nothing.
-        kept = (weights > 0) & ~(np.isinf(offset) & (y == 0) & (response.link == "log"))
-        if np.isinf(offset[kept]).any() or not kept.any():
-            raise ValueError("offset is -inf in a row whose y is not 0, or in every row. An event needs some exposure.")
-        response.check(y[kept])
-        return Data(x, y, y, weights, offset, kept, response)
+    def _read_y(self, y: Any, weights: np.ndarray, reset: bool) -> tuple[np.ndarray, np.ndarray, Response]:
+        y, response = number_per_row("y", y, len(weights)), self._new_response() if reset else self._response
+        response.check(y[weights > 0])
+        return y, y, response
 
     def _present(self, values: np.ndarray) -> np.ndarray:
         return values
 
     def predict(self, X: Any, offset: Any = None) -> np.ndarray:
-        """The mean of y, shape (N,)."""
+        """The mean of y, shape (N,). With no offset and no exposure column, it is that of one unit of exposure."""
         predictor = self._predictor(X, offset)
         mean = self._response.mean(predictor)
         if not np.all(np.isfinite(mean)):
@@ -129,12 +118,14 @@ class RobustGLM(RegressorMixin, InspectableEstimator):
                 RuntimeWarning,
                 stacklevel=2,
             )
-        return mean
+        return np.where(predictor == -np.inf, self._response.bounds[0], np.where(np.isnan(mean), np.inf, mean))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
-        """D^2: the share of the deviance about the mean of y that the model explains, as for scikit-learn's GLMs."""
-        deviance = self.stress_curve(X, y, sample_weight, offset, shifts=[0])["deviance"].to_numpy()[0]
-        data = self._validate(X, y, sample_weight, offset, reset=False)
-        y, weights = data.y[data.kept], data.weights[data.kept]
-        null = worst_deviance(self._response, y, None, weights, np.zeros(1))[0]
-        return float(1 - deviance / null) if null > 0 else float(deviance == 0)
+        """D^2 = 1 - deviance / null deviance. The null model has these rows' best intercept, and their offset."""
+        rows, deviance = self._deviances(X, y, sample_weight, offset)
+        y, weights, offset = (values[rows.weights > 0] for values in (rows.y, rows.weights, rows.offset))
+        level = null_intercept(self._response, offset, weights[None], y[None])
+        # If every y is on the boundary, the null model fits perfectly in the limit.
+        null = weights @ self._response.deviance(y, level + offset) if np.isfinite(level).all() else 0.0
+        rounding = 1e-20 * weights.sum()
+        return float(1 - weights @ deviance / null) if null > rounding else float(weights @ deviance <= rounding)

@@ -1,14 +1,22 @@
-"""A response distribution as statisticians state it: a name, a link and a dispersion."""
+"""A response distribution as statisticians state it: a name, a link and a dispersion.
+
+Its methods take and return NumPy arrays, at the user's predictor eta, and leave the mathematics to the family.
+"""
 
 import dataclasses
-from typing import Any
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from scipy import optimize, special
 
 from drmle_jax import families
-from drmle_jax.families import Family
+from drmle_jax.families import Family, ScalarFamily
 
 LINKS = {
     "gaussian": ("identity",),
@@ -24,15 +32,20 @@ LINKS = {
 """Each family's links, with the default first."""
 
 DISPERSED = ("gaussian", "gamma", "negative_binomial", "tweedie", "inverse_gaussian")
+_NUMBERS_PER_BLOCK = 4096
 
-_MEANS = {
-    "identity": lambda eta: eta,
-    "log": np.exp,
-    "logit": special.expit,
-    "probit": special.ndtr,
-    "inverse": lambda eta: 1 / np.maximum(eta, 0),
-    "inverse_squared": lambda eta: np.maximum(eta, 0) ** -0.5,
-}
+
+class Moments(NamedTuple):
+    """The model at eta, always with a K axis: E[T] (..., K), Cov(T) (..., K, K) and d theta / d eta (..., 1)."""
+
+    mean: np.ndarray
+    variance: np.ndarray
+    slope: np.ndarray
+
+    @property
+    def information(self) -> np.ndarray:
+        """One observation's Fisher information on eta, shape (..., K, K)."""
+        return self.variance * self.slope[..., None] ** 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,46 +85,117 @@ class Response:
         signs = {"identity": 1, "inverse": -1, "inverse_squared": -0.5}
         return signs[self.link] / self.dispersion if self.link in signs else 1.0
 
+    @property
+    def has_classes(self) -> bool:
+        """Whether one observation is a label, whose mean settles its variance."""
+        return self.name in ("bernoulli", "categorical")
+
+    @functools.cached_property
+    def bounds(self) -> tuple[float, float]:
+        """The least and the greatest value of an entry of T."""
+        if not isinstance(family := self.family, ScalarFamily):
+            return 0.0, 1.0
+        with jax.enable_x64(True):
+            return tuple(np.asarray(_bounds(family)).tolist())
+
+    @functools.cached_property
+    def reaches_boundary(self) -> bool:
+        """Whether y can be at the low end of its range, as a count of 0 is."""
+        return self.has_classes or bool(self._in_blocks(_contains, np.array(self.bounds[:1]))[0])
+
+    def natural(self, eta: np.ndarray) -> np.ndarray:
+        """theta, in the shape of eta."""
+        return self._in_blocks(_natural, eta)
+
+    def predictor(self, mean: np.ndarray) -> np.ndarray:
+        """The eta that gives `mean`. It is not finite on the boundary."""
+        return self._in_blocks(_predictor, mean)
+
+    def moments(self, eta: np.ndarray) -> Moments:
+        """Past the end of an inverse link's range they are NaN."""
+        return Moments(*self._in_blocks(_moments, eta))
+
     def mean(self, eta: np.ndarray) -> np.ndarray:
-        """E[T] at the user's predictor. Past the end of an inverse link's range it is infinite."""
-        if self.name == "categorical":
-            return special.softmax(np.concatenate([eta, np.zeros_like(eta[..., :1])], axis=-1), axis=-1)[..., :-1]
-        if isinstance(self.name, Family):
-            with jax.enable_x64(True):
-                return np.asarray(self.name.mean(self.name.natural_at(eta)))
-        with np.errstate(over="ignore", divide="ignore"):
-            return self.size * _MEANS[self.link](eta)
+        """E[T], in the shape of eta."""
+        return self.moments(eta).mean.reshape(eta.shape)
+
+    def deviance(self, statistic: np.ndarray, eta: np.ndarray) -> np.ndarray:
+        """2 KL(statistic||model) for each row."""
+        return self._in_blocks(_deviance, *np.broadcast_arrays(eta, statistic))
+
+    def bend(self, eta: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+        """How far noise in eta, of covariance (..., K, K), raises the expected mean: tr(cov Hess mu) / 2, (..., K)."""
+        return self._in_blocks(_bend, eta, covariance)
+
+    def _in_blocks(self, fn: Callable[..., Any], first: np.ndarray, *rest: np.ndarray) -> Any:
+        """Map over the leading axes of `first`, in blocks of one length, so that one program serves any data."""
+        family, factor = self.family, self.factor
+        leading = first.shape[: first.ndim - len(family.shape_of_statistic)]
+        rows, size = math.prod(leading), max(1, _NUMBERS_PER_BLOCK // math.prod(family.shape_of_statistic))
+        flat = [array.reshape(rows, *array.shape[len(leading) :]) for array in (first, *rest)]
+        flat = [np.concatenate([array, np.zeros((-rows % size, *array.shape[1:]))]) for array in flat]
+        with jax.enable_x64(True):
+            parts = [fn(family, factor, *(array[at : at + size] for array in flat)) for at in range(0, rows, size)]
+        return jax.tree.map(lambda *each: np.concatenate(each)[:rows].reshape(leading + each[0].shape[1:]), *parts)
 
     def check(self, y: np.ndarray) -> None:
         """Raise a ValueError unless the family can produce every y."""
-        if isinstance(self.name, Family):
-            with jax.enable_x64(True):
-                bad, rule = ~np.asarray(self.name.contains(self.name.statistic(y))), "within the family's range"
-        elif self.name in ("bernoulli", "binomial"):
-            bad, rule = (y < 0) | (y > self.size), f"between 0 and {self.size}"
-        elif self.name in ("exponential", "gamma", "inverse_gaussian"):
-            bad, rule = y <= 0, 'positive; family="tweedie" allows zeros'
-        else:
-            bad, rule = (y < 0) & (self.name != "gaussian"), "non-negative"
+        bad = ~self._in_blocks(_contains, y)
         if bad.any():
+            rule = "between {:g} and {:g}".format(*self.bounds)
+            if self.bounds == (0, np.inf):
+                rule = "non-negative" if self.reaches_boundary else 'positive; family="tweedie" allows zeros'
             raise ValueError(f"y holds {y[bad][0]:g}, but for the family {self.name} it must be {rule}.")
 
-    def with_estimate(self, y: np.ndarray, mean: np.ndarray, weights: np.ndarray, parameters: float) -> "Response":
-        """With Pearson's estimate of the dispersion or, for the negative binomial, that of greatest likelihood.
+    def with_likeliest_spread(self, y: np.ndarray, mean: np.ndarray, weights: np.ndarray) -> "Response":
+        """This negative binomial, with the dispersion of greatest likelihood at the given means."""
 
-        A model that leaves no residuals says nothing of it, and the dispersion then stays near this one.
-        """
-        if self.name == "negative_binomial":
+        def misfit(log_r: float) -> float:
+            r = np.exp(log_r)
+            choose = np.where(y > 0, -special.betaln(r, y + (y == 0)), 0)
+            return -weights @ (choose - r * np.log1p(mean / r) + special.xlogy(y, mean / (mean + r)))
 
-            def misfit(log_r: float) -> float:
-                r = np.exp(log_r)
-                choose = np.where(y > 0, -special.betaln(r, y + (y == 0)), 0)
-                return -weights @ (choose - r * np.log1p(mean / r) + special.xlogy(y, mean / (mean + r)))
+        log_r = np.asarray(optimize.fminbound(misfit, -9, 14, xtol=1e-9))
+        return dataclasses.replace(self, dispersion=float(np.exp(-log_r)))
 
-            return dataclasses.replace(
-                self, dispersion=float(np.exp(-np.asarray(optimize.fminbound(misfit, -9, 14, xtol=1e-9))))
-            )
-        power = {"gaussian": 0, "gamma": 2, "tweedie": self.power, "inverse_gaussian": 3}[self.name]
-        spare = weights.sum() - parameters
-        found = weights @ ((y - mean) ** 2 / np.abs(mean) ** power) / max(spare, 0.5)
-        return dataclasses.replace(self, dispersion=float(found)) if spare >= 0.5 and 0 < found < np.inf else self
+
+@jax.jit
+def _bounds(family: ScalarFamily) -> Array:
+    return family.mean_bounds(jnp.dtype(float))
+
+
+@jax.jit
+def _contains(family: Family, _: Array, y: Array) -> Array:
+    return family.contains(family.statistic(y))
+
+
+@jax.jit
+def _natural(family: Family, factor: Array, eta: Array) -> Array:
+    return family.natural_at(factor * eta)
+
+
+@jax.jit
+def _predictor(family: Family, factor: Array, mean: Array) -> Array:
+    return family.predictor_at(family.natural(mean)) / factor
+
+
+@jax.jit
+def _moments(family: Family, factor: Array, eta: Array) -> tuple[Array, Array, Array]:
+    theta, slope = jax.jvp(functools.partial(_natural, family, factor), (eta,), (jnp.ones_like(eta),))
+    rows, dim = len(eta), eta[0].size
+    variance = family.covariance(theta).reshape(rows, dim, dim)
+    return family.mean(theta).reshape(rows, dim), variance, slope.reshape(rows, dim)[:, :1]
+
+
+@jax.jit
+def _deviance(family: Family, factor: Array, eta: Array, statistic: Array) -> Array:
+    return family.deviance(statistic, _natural(family, factor, eta))
+
+
+@jax.jit
+def _bend(family: Family, factor: Array, eta: Array, covariance: Array) -> Array:
+    def trace(eta: Array) -> Array:
+        _, variance, slope = _moments(family, factor, eta)
+        return jnp.sum(covariance * variance * slope[..., None]) / 2
+
+    return jax.grad(trace)(eta).reshape(covariance.shape[:2])

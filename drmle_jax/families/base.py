@@ -128,6 +128,12 @@ class Family(abc.ABC):
         direct = self.phi(mean) + self.psi(theta) - self.inner(mean, theta)
         return jnp.where(interior, self.kl(natural, theta), direct)
 
+    def deviance(self, statistic: Numbers, theta: Numbers) -> Array:
+        """2 (phi(T) + Psi(theta) - <T, theta>), shape (...). Where phi(T) is infinite, that constant is left out."""
+        statistic, theta = jnp.broadcast_arrays(self._parameter(statistic), self._parameter(theta))
+        loss = self.psi(theta) - self.inner(statistic, theta)
+        return 2 * jnp.where(jnp.isfinite(self.phi(statistic) + loss), self.kl_from_mean(statistic, theta), loss)
+
     def statistic(self, y: Numbers) -> Array:
         """T(y), shape (...) or (..., K)."""
         return as_float(y)

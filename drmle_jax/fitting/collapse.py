@@ -8,15 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from drmle_jax.ambiguity.worst_case import worst_case
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, as_single
 from drmle_jax.numerics.arrays import Numbers
+from drmle_jax.solver.lane import Fit
 from drmle_jax.solver.solve import solve
 
-POINTS = 16
-SMALLEST, LARGEST = 1e-10, 1e3
-_ROUNDS = 5
+_POINTS, _ROUNDS = 16, 5
+_SMALLEST, _LARGEST = 1e-10, 1e3
 
 
 def collapse_radius(family: Family, nominal: Nominal, shift: Numbers = 0.0) -> Array:
@@ -43,36 +42,33 @@ def collapse_shift(family: Family, nominal: Nominal, rho: Numbers = 0.0) -> Arra
 def _collapse_radius(family: Family, nominal: Nominal, shift: Array) -> Array:
     count = jnp.ones_like(nominal.p) if nominal.count is None else nominal.count
     size = jnp.max(jnp.where(nominal.p > 0, count, 0))
-    return size * _search(lambda radius: _collapses(family, nominal, shift, size * radius / count), shift.dtype)
+    fit_fn = jax.vmap(lambda radius: solve(family, nominal, shift=shift, rho=size * radius / count))
+    return size * _least_collapsing(fit_fn, shift.dtype)
 
 
 @jax.jit
 def _collapse_shift(family: Family, nominal: Nominal, rho: Array) -> Array:
-    return _search(lambda shift: _collapses(family, nominal, shift, rho), rho.dtype)
+    return _least_collapsing(jax.vmap(lambda shift: solve(family, nominal, shift=shift, rho=rho)), rho.dtype)
 
 
-def _collapses(family: Family, nominal: Nominal, shift: Array, rho: Array) -> Array:
-    """1 or 0, and NaN for faulty input. The solver returns the baseline itself whenever that is optimal."""
-    anchor = jnp.zeros_like(nominal.mean) if nominal.baseline is None else nominal.baseline
-    value = solve(family, nominal, rho=rho, shift=shift).value
-    level = worst_case(family, nominal, None, rho, anchor, shift=shift).value
-    return jnp.where(
-        jnp.isnan(value), jnp.nan, jnp.abs(value - level) <= 4 * jnp.finfo(value.dtype).eps * jnp.abs(level)
-    )
-
-
-def _search(collapses_fn: Callable[[Array], Array], dtype: Any) -> Array:
+def _least_collapsing(fit_fn: Callable[[Array], Fit], dtype: Any) -> Array:
     def narrow_once(ends: Array, _: None) -> tuple[Array, Array]:
-        grid = jnp.geomspace(ends[0], ends[1], POINTS, dtype=dtype)
-        outcomes = jax.vmap(collapses_fn)(grid)
-        return grid[bracket(outcomes == 1)], outcomes
+        ends, fits = narrow(fit_fn, ends)
+        return ends, jnp.isnan(fits.value)
 
-    ends, outcomes = jax.lax.scan(narrow_once, jnp.array([SMALLEST, LARGEST], dtype), length=_ROUNDS)
-    found = jnp.where(outcomes[0, 0] == 1, 0, jnp.where(jnp.any(outcomes[0] == 1), ends[1], jnp.inf))
-    return jnp.where(jnp.all(jnp.isnan(outcomes)), jnp.nan, found)
+    ends, faulty = jax.lax.scan(narrow_once, jnp.array([0, jnp.inf], dtype), length=_ROUNDS)
+    return jnp.where(jnp.all(faulty), jnp.nan, jnp.where(ends[0] == 0, 0, ends[1]))
 
 
-def bracket(collapsed: Any) -> Any:
-    """The indices of the first collapsed fit on a rising grid, and of the one before; the last two if none is."""
-    first = (collapsed | (np.arange(len(collapsed)) == len(collapsed) - 1)).argmax()
-    return (first + np.array([-1, 0])).clip(0)
+def narrow(fit_fn: Callable[[Any], Any], ends: Any) -> tuple[Any, Any]:
+    """One round of the search for the collapse point: closer `ends` around it, and the round's fits.
+
+    `fit_fn` maps 16 radii to their fits. Start from ends (0, inf), as a NumPy or a JAX array. An end stays there
+    if the fit collapses at once, or never.
+    """
+    xp = ends.__array_namespace__()
+    low, high = xp.clip(ends, _SMALLEST, _LARGEST)
+    grid = low * (high / low) ** xp.linspace(0, 1, _POINTS, dtype=ends.dtype)
+    fits = fit_fn(grid)
+    first = xp.argmax(xp.append(fits.collapsed, True))
+    return xp.concat([ends[:1], grid, ends[1:]])[first + np.arange(2)], fits

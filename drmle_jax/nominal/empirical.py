@@ -10,7 +10,8 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.families.vector import Categorical
 from drmle_jax.nominal.cells import Nominal, check_per_cell_parameters
-from drmle_jax.nominal.rows import Rows, as_rows, first_equal_row
+from drmle_jax.nominal.pooling import first_equal_row
+from drmle_jax.nominal.rows import Rows, as_rows
 from drmle_jax.numerics.arrays import Numbers, divide_or_zero, expand, is_traced, select, total, weigh
 
 

@@ -1,4 +1,4 @@
-"""Rows of data: their shapes, their faults, and which of them are equal."""
+"""Rows of data: their shapes and their faults."""
 
 from typing import NamedTuple
 
@@ -72,6 +72,8 @@ def as_rows(
 
 
 def _as_array(name: str, values: Numbers) -> Array:
+    if np.ma.is_masked(values):
+        raise ValueError(f"{name} has masked entries. Drop or fill them.")
     try:
         return jnp.asarray(values if is_traced(values) or isinstance(values, Array) else np.asarray(values))
     except (TypeError, ValueError) as error:
@@ -101,31 +103,3 @@ def _faults(family: Family, rows: Rows, y: Array) -> list[Array]:
         family.contains(rows.statistic) if isinstance(family, ScalarFamily) else jnp.isfinite(rows.statistic),
     ]
     return [used & ~cell_all(flags) for flags in sound]
-
-
-@jax.jit
-def first_equal_row(keys: list[Array], used: Array) -> Array:
-    """For each used row, the index of the first used row that equals it in every key, shape (N,).
-
-    Sorting by a 64-bit hash brings equal rows together at a cost that hardly depends on the number of
-    columns. Neighbours are then compared exactly, so rows that differ are never merged.
-    """
-    keys = [jax.lax.stop_gradient(key).reshape(len(used), -1) for key in keys]
-    index = jnp.arange(len(used))
-    hashes = [sum(_hash(key, 2 * place + half) for place, key in enumerate(keys)) for half in (0, 1)]
-    *_, order = jax.lax.sort([~used, *map(jnp.asarray, hashes), index], num_keys=3, is_stable=True)
-    before = jnp.roll(order, 1)
-    repeats = used[order] & (index > 0)
-    for key in keys:
-        repeats &= jnp.all(key[order] == key[before], axis=1)
-    leader = order[jax.lax.cummax(jnp.where(repeats, 0, index))]
-    return jnp.zeros_like(order).at[order].set(leader)
-
-
-def _hash(values: Array, seed: int) -> Array:
-    words = jax.lax.bitcast_convert_type(jnp.where(values == 0, 0, values), jnp.uint32)
-    salts = np.random.default_rng(seed).integers(2**32, size=(3, 1, *words.shape[1:]), dtype=np.uint32)
-    words ^= salts[0]
-    for multiplier in salts[1:] | 1:
-        words = (words ^ (words >> 16)) * multiplier
-    return jnp.sum(words ^ (words >> 15), axis=range(1, words.ndim), dtype=jnp.uint32)

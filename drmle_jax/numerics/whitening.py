@@ -7,6 +7,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps
@@ -90,3 +91,12 @@ def _pivoted_elimination(matrix: Array, cutoff: float) -> tuple[Array, Array]:
 
     start = (matrix, jnp.eye(size, dtype=matrix.dtype), jnp.zeros(size, matrix.dtype))
     return jax.lax.fori_loop(0, size, eliminate, start)[1:]
+
+
+def principal_axes(x: np.ndarray, rounding: np.ndarray) -> np.ndarray:
+    """Orthonormal directions (d, rank) in which the columns of a NumPy array x (C, d) are uncorrelated.
+
+    `rounding` (d,) is the length of the error in each column. A direction with no more spread than that is left out.
+    """
+    _, singular, axes = np.linalg.svd(np.linalg.qr(x, mode="r") if len(x) > x.shape[1] else x, full_matrices=False)
+    return axes[singular > np.linalg.norm(axes * rounding, axis=1) + 1e-13 * singular.max(initial=0)].T

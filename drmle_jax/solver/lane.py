@@ -40,6 +40,7 @@ class Fit(NamedTuple):
         iterations: the number of interior-point steps.
         alpha, beta, gamma: the multipliers of Theorem 3.3 at w, as in `WorstCase`.
         q, mean: the least favourable law, for which w is the MLE (Theorem 4.5); shapes (C,) and (C, K).
+        collapsed: whether the radii are so large that the fit is the baseline.
 
     w, value, q and mean are differentiable. The other fields count as constants.
     """
@@ -55,6 +56,7 @@ class Fit(NamedTuple):
     gamma: Array
     q: Array
     mean: Array
+    collapsed: Array
 
 
 class Limits(NamedTuple):
@@ -119,8 +121,8 @@ def _solve_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
         state = state._replace(error=jnp.where(retry, jnp.inf, state.error), infeasibility=infeasibility)
         return _Attempt(OptStep(point, state), fit, last.tries + 1)
 
-    zero, count, cells = jnp.zeros_like(scale), jnp.int32(0), design.cells
-    blank = Fit(design.collapsed, zero, zero, jnp.bool_(False), count, count, zero, zero, cells.p, cells.p, cells.mean)
+    zero, count, no, cells = jnp.zeros_like(scale), jnp.int32(0), jnp.bool_(False), design.cells
+    blank = Fit(design.collapsed, zero, zero, no, count, count, zero, zero, cells.p, cells.p, cells.mean, no)
     (point, state), fit, _ = jax.lax.while_loop(
         lambda last: in_any_lane((last.tries == 0) | solver.unfinished(last.step.state)),
         attempt,
@@ -182,7 +184,8 @@ def _judge(
 
     gap = jnp.abs(value - risk) + possible_gain(problem, point, predictor, q, mean)
     within = gap <= tol * jnp.maximum(1, jnp.abs(value))
-    return Fit(w, value, gap, within, worst.status, state.iter_num, worst.alpha, worst.beta, worst.gamma, q, mean)
+    multipliers = worst.alpha, worst.beta, worst.gamma
+    return Fit(w, value, gap, within, worst.status, state.iter_num, *multipliers, q, mean, collapses)
 
 
 def _start(problem: Problem, design: Design, penalty: Penalty | None) -> tuple[Point, Array]:

@@ -8,6 +8,7 @@ import pytest
 import statsmodels.api as sm
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
+from sklearn.datasets import load_iris
 from sklearn.metrics import d2_tweedie_score
 from sklearn.model_selection import GridSearchCV, GroupKFold
 from sklearn.pipeline import make_pipeline
@@ -121,15 +122,11 @@ def test_data_sets_of_other_sizes_compile_nothing():
     assert compiled.count == 0
 
 
-def test_pipelines_grid_search_and_grouped_folds():
+def test_pipelines_and_grid_search():
     search = GridSearchCV(make_pipeline(StandardScaler(), RobustGLM()), {"robustglm__radius": [0.0, 0.01]}).fit(
         X, COUNTS
     )
     assert_allclose(search.score(X, COUNTS), d2_tweedie_score(COUNTS, search.predict(X), power=1))
-    groups = np.arange(60) // 12
-    assert_allclose(
-        RobustGLM(cv=GroupKFold(5)).fit(X, COUNTS, groups=groups).coef_, RobustGLM().fit(X, COUNTS).coef_, atol=1e-7
-    )
 
 
 def test_ways_to_see_a_fit():
@@ -140,7 +137,7 @@ def test_ways_to_see_a_fit():
     curve = model.stress_curve(frame, COUNTS)
     assert np.all(np.diff(curve["deviance"]) > 0)
     assert_allclose(curve["deviance"][0], sm.families.Poisson().deviance(COUNTS, model.predict(frame)) / 60)
-    figure = Figure()
+    figure = Figure((6.4, 19), layout="constrained")
     axes = figure.subplots(4)
     plots.coefficient_path(model, axes[0])
     plots.worst_case_law(model, axes[1])
@@ -148,11 +145,63 @@ def test_ways_to_see_a_fit():
     plots.validation_surface(model.validation_surface(frame, COUNTS, shifts=[0, 0.01]), axes[3])
     figure.savefig(io.BytesIO())
     assert all(ax.get_xlabel() and ax.get_ylabel() and ax.has_data() for ax in axes)
+    for ax in axes[[0, 2]]:
+        assert not ax.get_legend().get_window_extent().overlaps(ax.get_window_extent())
 
 
-def test_the_mles_bootstrap_is_near_the_sandwich_interval():
-    found = RobustGLM(radius=0).fit(X, COUNTS, 5 * WEIGHTS).bootstrap(X, COUNTS, 5 * WEIGHTS, level=0.8, repeats=300)
-    rows = np.repeat(np.arange(60), 5 * WEIGHTS)
-    expected = sm.GLM(COUNTS[rows], sm.add_constant(X[rows]), sm.families.Poisson()).fit(cov_type="HC0")
-    # A 10% quantile of 300 draws has a standard error of a tenth of their deviation.
-    assert np.all(np.abs(found[["lower", "upper"]].to_numpy() - expected.conf_int(0.2)) < 0.4 * expected.bse[:, None])
+def test_a_users_splits_are_scored_as_they_are():
+    splits = list(GroupKFold(3).split(X, groups=np.arange(60) // 12))
+    found = RobustGLM(l2=0, cv=splits).fit(X, COUNTS, WEIGHTS).cv_results_
+    poisson, total = sm.families.Poisson(), 0
+    for train, test in splits:
+        fit = sm.GLM(COUNTS[train], sm.add_constant(X[train]), poisson, freq_weights=WEIGHTS[train]).fit()
+        total += poisson.deviance(COUNTS[test], fit.predict(sm.add_constant(X[test])), freq_weights=WEIGHTS[test])
+    assert_allclose(found["deviance"][0], total / WEIGHTS.sum(), rtol=1e-6)
+
+
+def test_groups_keep_the_tuning_from_learning_their_noise():
+    rng, group = np.random.default_rng(0), np.arange(60) // 5
+    x, y = rng.normal(size=(12, 10))[group], rng.normal(size=12)[group] + rng.normal(size=60) / 10
+    plain, grouped = (RobustGLM("gaussian").fit(x, y, groups=groups).coef_ for groups in (None, group))
+    assert np.linalg.norm(grouped) < np.linalg.norm(plain) / 3
+
+
+@pytest.mark.parametrize(
+    ("model", "y"),
+    [(RobustGLM(), COUNTS), (RobustGLM("bernoulli"), COUNTS > 1), (RobustLogisticRegression(), LABELS)],
+)
+def test_the_default_keeps_the_total(model, y):
+    model.fit(X, y, WEIGHTS)
+    fitted = getattr(model, "predict_proba", model.predict)(X)
+    assert model.radius_ > 0
+    assert_allclose(WEIGHTS @ fitted, WEIGHTS @ (y if fitted.ndim == 1 else np.eye(3)[y]), rtol=1e-9)
+
+
+@pytest.mark.parametrize("radius", ["cv", 0])
+@pytest.mark.parametrize("family", ["gaussian", "gamma", "poisson", "tweedie"])
+def test_a_y_with_no_noise_is_fitted(family, radius):
+    plane = 3 + X @ [0.5, -0.3, 0]
+    for y in (np.full(60, 2.7), np.full(60, 3), plane if family == "gaussian" else np.exp(plane)):
+        assert_allclose(RobustGLM(family, radius).fit(X, y).predict(X), y, rtol=1e-5)
+
+
+def test_the_default_finds_a_bend_in_raw_years():
+    year = np.arange(1960.0, 2020)
+    mean = 20 * np.exp(-(((year - 1990) / 20) ** 2))
+    x = np.column_stack([year, year**2])
+    assert_allclose(RobustGLM().fit(x, np.random.default_rng(0).poisson(mean)).predict(x), mean, rtol=0.3)
+
+
+def test_the_default_fits_iris_without_a_warning():
+    x, y = load_iris(return_X_y=True)
+    assert RobustLogisticRegression().fit(x, y).score(x, y) > 0.95
+
+
+def test_the_score_compares_with_a_null_model_that_keeps_the_offset():
+    model = RobustGLM(radius=0).fit(X, COUNTS, offset=5 * OFFSET)
+    expected = sm.GLM(COUNTS, sm.add_constant(X), sm.families.Poisson(), offset=5 * OFFSET).fit()
+    assert_allclose(model.score(X, COUNTS, offset=5 * OFFSET), 1 - expected.deviance / expected.null_deviance)
+    classifier = RobustLogisticRegression(0).fit(X, COUNTS > 1, offset=OFFSET)
+    for method in (model.score, model.stress_curve, model.bootstrap, model.validation_surface, classifier.score):
+        with pytest.raises(ValueError, match="fitted with an offset"):
+            method(X, COUNTS > 1)

@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import PredefinedSplit
 
@@ -105,8 +104,6 @@ X, Y = data("constant-columns")
         (RobustGLM(), (X, Y - 1), "non-negative"),
         (RobustGLM("gamma"), (X, Y), "positive"),
         (RobustGLM(), (X[:1], Y[:1]), "1 sample"),
-        (RobustGLM(), (pd.DataFrame({"town": ["Oslo"] * len(Y)}), Y), "string to float"),
-        (RobustGLM(), (sparse.csr_array(X), Y), "[Ss]parse"),
         (RobustGLM(), (X, Y, -Y), "Negative"),
         (RobustGLM(), (X, Y, None, np.full(len(Y), -np.inf)), "needs some exposure"),
         (RobustGLM(), (X, Y, None, [1.0]), "offset must have shape"),
