@@ -37,10 +37,10 @@ def coefficient_path(model: Any, ax: Axes | None = None, largest: int = 10) -> A
     chosen = f"chosen radius, {model.radius_:.2g}"
     _legend(ax, [*lines, ax.axvline(model.radius_, color="0.5", linewidth=1)], [*labels, chosen])
     if path.index[-1] > 0:
-        # The radii tried are evenly spaced in their cube root, and the chosen one is often among the smallest.
-        ax.set_xscale("function", functions=(np.cbrt, lambda root: root**3))
-        ax.set_xticks(path.index[::3], [f"{radius:.2g}" for radius in path.index[::3]])
-    ax.set(xlabel="radius, on a cube-root scale", ylabel="coefficient")
+        # The radii tried are evenly spaced in their fourth root, and the chosen one is often among the smallest.
+        ax.set_xscale("function", functions=(lambda a: np.sign(a) * np.abs(a) ** 0.25, lambda r: r * np.abs(r) ** 3))
+        ax.set_xticks(path.index, [f"{radius:.2g}" for radius in path.index], rotation=45)
+    ax.set(xlabel="radius, on a fourth-root scale", ylabel="coefficient")
     return ax
 
 
@@ -50,7 +50,7 @@ def validation_surface(surface: pd.DataFrame, ax: Axes | None = None) -> Axes:
     image = ax.imshow(grid, origin="lower", aspect="auto", cmap="viridis")
     row, column = np.unravel_index(np.nanargmin(grid.to_numpy()), grid.shape)
     ax.plot(column, row, "w*", markersize=12)
-    ax.set_xticks(range(0, grid.shape[1], 3), [f"{fraction:.2g}" for fraction in grid.columns[::3]])
+    ax.set_xticks(range(grid.shape[1]), [f"{fraction:.2g}" for fraction in grid.columns])
     ax.set_yticks(range(len(grid)), [f"{shift:g}" for shift in grid.index])
     ax.set(xlabel="radius, over the largest tried", ylabel="shift")
     ax.figure.colorbar(image, ax=ax, label="held-out deviance")

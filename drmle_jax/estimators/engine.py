@@ -19,22 +19,13 @@ from drmle_jax.estimators.response import Response
 from drmle_jax.estimators.sample import Sample
 from drmle_jax.estimators.table import Table
 from drmle_jax.nominal.cells import Nominal
+from drmle_jax.numerics.padding import pad, padded_rows
 
 GRID = 16
+_LANES = GRID // 2
+"""A grid for one data set is two tiles, which run side by side."""
 HELD = 1e12
 """A ridge weight that holds a coefficient at 0."""
-
-
-def padded_rows(rows: int) -> int:
-    """64, 256, 1024, and from there powers of 2."""
-    return max(64, 4 ** math.ceil(math.log(rows, 4) - 1e-9)) if rows <= 1024 else 2 ** math.ceil(math.log2(rows))
-
-
-def pad(values: np.ndarray, axis: int, size: int) -> np.ndarray:
-    """`values` with zeros appended along an axis."""
-    shape = list(values.shape)
-    shape[axis] = size - shape[axis]
-    return np.concatenate([values, np.zeros(shape)], axis)
 
 
 class Centres(NamedTuple):
@@ -43,9 +34,6 @@ class Centres(NamedTuple):
     count: Any
     mean: np.ndarray
     baseline: np.ndarray | None
-
-    def take(self, index: Any) -> "Centres":
-        return jax.tree.map(lambda leaf: leaf[index], self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,10 +52,10 @@ class Engine:
         return float(matrix[0, 0] if len(matrix) == 1 else (np.trace(matrix) + matrix.sum()) / len(matrix))
 
     @functools.cached_property
-    def whole(self) -> tuple[np.ndarray, np.ndarray]:
-        """The whole sample's counts (1, C) and means (1, C, K)."""
+    def whole(self) -> Centres:
+        """The whole sample's empirical nominal."""
         observations = self.sample.observations
-        return Part.of(observations, np.ones((1, len(observations.cell)))).cells(self.response)
+        return self.centres(Part.of(observations, np.ones((1, len(observations.cell)))))
 
     @functools.cached_property
     def _design(self) -> np.ndarray:
@@ -86,8 +74,9 @@ class Engine:
         # With an inverse link and no intercept there may be no such model. The pooled mean then stands in.
         return np.where(np.isfinite(response.mean(eta)), eta, response.predictor(self.sample.pooled[None]))
 
-    def centres(self, count: np.ndarray, mean: np.ndarray) -> Centres:
-        """The empirical nominals, measured from the models with no slopes."""
+    def centres(self, part: Part) -> Centres:
+        """The parts' empirical nominals, measured from the models with no slopes."""
+        count, mean = part.cells(self.response)
         return Centres(count, mean, self.response.natural(self.null_predictor(count, mean)))
 
     def solve(self, centres: Centres, shift: Any, radius: Any, l2: Any, penalised: bool = True) -> Any:
@@ -96,7 +85,7 @@ class Engine:
         l2 = np.asarray(l2, float)
         l2 = l2 if l2.ndim == 3 else l2.reshape(1, -1, 1)
         wanted = max(np.size(shift), np.size(radius), l2.shape[1])
-        lanes = min(GRID, 2 ** int(np.log2(default_chunk_size(family, x))))
+        lanes = min(_LANES, 2 ** int(np.log2(default_chunk_size(family, x))))
         index = np.arange(-(-wanted // lanes) * lanes) % wanted
         shift, radius = (np.broadcast_to(np.asarray(values, float), wanted)[index] for values in (shift, radius))
         slopes = np.arange(x.shape[1]) > 0

@@ -97,7 +97,7 @@ class InferringEstimator(RobustEstimator):
         engine = Engine(sample, columns, self._response, None)
         if plan.estimate_scale or plan.estimate_spread:
             engine = dataclasses.replace(engine, response=null_response(engine))
-        start = engine.null_predictor(*engine.whole)[0]
+        start = engine.null_predictor(engine.whole.count, engine.whole.mean)[0]
         if not self.fit_intercept and not engine.response.family.is_unconstrained:
             start = self._eta(sample.x, sample.offset)
         fit = refit(engine, start, plan)

@@ -9,10 +9,10 @@ from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 
 from drmle_jax.ambiguity.marginal import robust_mean
-from drmle_jax.estimators.engine import pad, padded_rows
 from drmle_jax.estimators.inference import InferringEstimator
 from drmle_jax.estimators.rows import Rows
 from drmle_jax.estimators.tuning import FRACTIONS
+from drmle_jax.numerics.padding import pad, padded_rows
 
 _READINGS = {
     "frequencies": "each weight is a number of observations",

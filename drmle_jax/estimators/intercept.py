@@ -15,6 +15,8 @@ def null_intercept(response: Response, offset: np.ndarray, count: np.ndarray, me
     level = offset.min() if response.link.startswith("inverse") else np.tensordot(share, offset, 1)
     start = response.predictor(np.einsum("fc,fc...->f...", share, mean)) - level
     start[~np.isfinite(start)] = np.nan
+    if np.all(offset == offset[:1]):
+        return start
     return start + best_intercept(response, offset + start[:, None], count, mean)
 
 

@@ -47,7 +47,7 @@ class Refit(NamedTuple):
 
 def refit(engine: Engine, start: np.ndarray, plan: Plan) -> Refit:
     """Firth's fit to the engine's sample, from a predictor `start` (C, K) inside the family's domain."""
-    sample, response, (count, mean) = engine.sample, engine.response, engine.whole
+    sample, response, (count, mean, _) = engine.sample, engine.response, engine.whole
     observations, x = sample.observations, engine.table.x[:, engine.table.x.any(axis=0)]
     model, spare = Model(response, x, sample.offset), sample.size - x.shape[1]
     least = plan.least_dispersion(sample)
@@ -90,7 +90,7 @@ def _cells_stray(fit: Refit, plan: Plan) -> bool:
     Proportions are, if their trials share something. So are averages of amounts with their counts as weights,
     whose copies hide the variation that was averaged. With few cells a lack of fit would look the same.
     """
-    (count,), (mean,), sample = *fit.engine.whole, fit.engine.sample
+    (count,), (mean,), _, sample = *fit.engine.whole, fit.engine.sample
     proportions = fit.model.response.name == "bernoulli" and sample.least_dispersion == 1
     amounts = plan.estimate_scale or not fit.model.response.reaches_boundary
     if not (proportions or (amounts and sample.size > _MOST_REPEATS * len(sample.observations.cell))):
@@ -114,7 +114,7 @@ def standard_errors(fit: Refit, contrasts: np.ndarray) -> tuple[np.ndarray, np.n
     Each is the larger of the model's, which a table of few rows needs, and the sandwich's, which holds whatever
     the variance. Labels and tables of independent events need only the first, and clusters take only the second.
     """
-    x, response, count = fit.model.x, fit.model.response, fit.engine.whole[0]
+    x, response, count = fit.model.x, fit.model.response, fit.engine.whole.count
     weights = count[..., None, None] * fit.at.information
     information = information_matrix(x, weights)[0]
     root = np.linalg.inv(np.linalg.cholesky(information)).T

@@ -17,6 +17,7 @@ from scipy import optimize, special
 
 from drmle_jax import families
 from drmle_jax.families import Family, ScalarFamily
+from drmle_jax.numerics.padding import pad
 
 LINKS = {
     "gaussian": ("identity",),
@@ -62,7 +63,7 @@ class Response:
     power: float = 1.5
     size: int = 1
 
-    @property
+    @functools.cached_property
     def family(self) -> Family:
         link, scale = self.link if self.link in ("log", "probit") else "canonical", self.dispersion
         builders = {
@@ -133,10 +134,15 @@ class Response:
         leading = first.shape[: first.ndim - len(family.shape_of_statistic)]
         rows, size = math.prod(leading), max(1, _NUMBERS_PER_BLOCK // math.prod(family.shape_of_statistic))
         flat = [array.reshape(rows, *array.shape[len(leading) :]) for array in (first, *rest)]
-        flat = [np.concatenate([array, np.zeros((-rows % size, *array.shape[1:]))]) for array in flat]
+        blocks = [[array[at : at + size] for array in flat] for at in range(0, rows, size)]
+        blocks[-1] = [pad(array, 0, size) for array in blocks[-1]]
         with jax.enable_x64(True):
-            parts = [fn(family, factor, *(array[at : at + size] for array in flat)) for at in range(0, rows, size)]
-        return jax.tree.map(lambda *each: np.concatenate(each)[:rows].reshape(leading + each[0].shape[1:]), *parts)
+            parts = [fn(family, factor, *block) for block in blocks]
+
+        def joined(*each: Array) -> np.ndarray:
+            return np.concatenate([np.asarray(part) for part in each])[:rows].reshape(leading + each[0].shape[1:])
+
+        return jax.tree.map(joined, *parts)
 
     def check(self, y: np.ndarray) -> None:
         """Raise a ValueError unless the family can produce every y."""

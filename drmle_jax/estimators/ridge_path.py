@@ -11,7 +11,7 @@ from drmle_jax.estimators.plan import Plan
 
 _STRONGEST = 20.0
 _WORTH_EXTENDING = 2.0
-"""The gain in log likelihood, from dropping the weakest ridge, at which still weaker ones are tried."""
+"""Still weaker ridges are tried if they might beat the best log marginal likelihood by this much."""
 _LEAST_DISPERSION = 1e-8
 
 
@@ -46,16 +46,19 @@ class RidgePath(NamedTuple):
 
 
 def ridge_path(engine: Engine, plan: Plan) -> RidgePath:
-    """The path at the plan's l2 alone, or over every weight that could matter."""
-    whole, least = engine.centres(*engine.whole), plan.least_dispersion(engine.sample)
+    """The path at the plan's l2 alone, or over the weights that could matter."""
+    whole, least = engine.whole, plan.least_dispersion(engine.sample)
     if plan.l2 is not None:
         return _fit(engine, whole, least, np.array([plan.l2]))
     weakest = min(0.05 / engine.sample.size, 1e-3)
     path = _fit(engine, whole, least, np.geomspace(weakest, _STRONGEST, GRID))
     # Nearly collinear columns, such as a year and its square, or a y with hardly any noise.
-    if path.unclaimed[0] > _WORTH_EXTENDING * path.dispersion[0]:
+    surprise = path.surprise(path.dispersion[0])
+    if surprise[0] - path.unclaimed[0] / path.dispersion[0] < surprise.min() - _WORTH_EXTENDING:
         weaker = _fit(engine, whole, least, weakest * np.geomspace(1e-10, 1, GRID + 1)[:-1])
         path = RidgePath._make(np.concatenate(pair) for pair in zip(weaker, path, strict=True))
+        first = int(np.clip(path.surprise(path.dispersion[0]).argmin() - GRID // 4, 0, GRID))
+        path = RidgePath._make(field[first : first + GRID] for field in path)
     return path
 
 

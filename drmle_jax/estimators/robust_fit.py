@@ -52,7 +52,7 @@ def fit_robustly(engine: Engine, plan: Plan, folds_fn: Callable[[bool], Folds]) 
 
     w, status = path.w[:1], path.status[0]
     if plan.fitted_nominal and len(path.l2) > 1:
-        fit = engine.solve(engine.centres(*engine.whole), 0, 0, [plan.l2])
+        fit = engine.solve(engine.whole, 0, 0, [plan.l2])
         w, status = fit.w[:, 0], fit.status[0, 0]
     whole = Stage.of(engine, plan, engine.whole, w)
     if plan.radius is None and ridge and folds:

@@ -2,9 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from drmle_jax.estimators.engine import HELD, Centres, Engine
+from drmle_jax.estimators.information import in_batches
 from drmle_jax.estimators.intercept import best_intercept
 from drmle_jax.estimators.plan import Plan
 from drmle_jax.fitting import collapse
@@ -24,13 +26,13 @@ class Stage(NamedTuple):
     l2: np.ndarray
 
     @staticmethod
-    def of(engine: Engine, plan: Plan, cells: tuple[np.ndarray, np.ndarray], w: np.ndarray) -> "Stage":
-        """The stage for the cells' counts and means, whose penalised fits are `w` (F, D, K).
+    def of(engine: Engine, plan: Plan, data: Centres, w: np.ndarray) -> "Stage":
+        """The stage for empirical nominals whose penalised fits are `w` (F, D, K).
 
         With a fitted nominal the penalties shape that fit, and the robust step keeps the zeros that a 1-norm made.
         With the empirical one they act in the robust step itself.
         """
-        data = engine.centres(*cells) if plan.baseline else Centres(*cells, None)
+        data = data if plan.baseline else data._replace(baseline=None)
         l2 = np.full((len(w), 1, w.shape[1]), plan.l2, float)
         if not plan.fitted_nominal:
             return Stage(engine, plan, data, data, l2)
@@ -38,6 +40,10 @@ class Stage(NamedTuple):
         if engine.l1:
             l2[..., 1:][(w[:, 1:] == 0).reshape(len(w), 1, w.shape[1] - 1, -1).all(axis=3)] = HELD
         return Stage(engine, plan, data, data._replace(mean=engine.response.mean(engine.eta(w))), l2)
+
+    def join(self, other: "Stage") -> "Stage":
+        """Both stages' data sets, to be solved in one sweep."""
+        return Stage(self.engine, self.plan, *jax.tree.map(lambda *both: np.concatenate(both), self[2:], other[2:]))
 
     def fits(self, radius: Any) -> Any:
         """The robust fits (F, L) at L radii.
@@ -49,9 +55,15 @@ class Stage(NamedTuple):
         fits = self._solve(plan.shift, radius)
         w = np.where((self.l2 >= HELD).reshape(self.l2.shape + (1,) * (fits.w.ndim - 3)), 0, fits.w)
         if plan.radius is None and not plan.shift and plan.baseline and engine.table.x[0, 0]:
-            for own, count, mean in zip(w, self.data.count, self.data.mean, strict=True):
-                tolerance = 1e-11 if len(own) == 1 else 1e-5
-                own[:, 0] += best_intercept(engine.response, engine.eta(own), count, mean, tolerance)
+            flat, lanes = w.reshape(-1, *w.shape[2:]), w.shape[1]
+            for part in in_batches(len(flat), self.data.mean[0].size * w[0, 0, 0].size):
+                own = np.arange(len(flat))[part] // lanes
+                data = self.data.count[own], self.data.mean[own]
+                # Fits that only guide a choice need fewer digits.
+                flat[part, 0] += best_intercept(
+                    engine.response, engine.eta(flat[part]), *data, 1e-11 if lanes == 1 else 1e-5
+                )
+            w = flat.reshape(w.shape)
         return fits._replace(w=w)
 
     def collapse_point(self, which: str, rounds: int) -> float:

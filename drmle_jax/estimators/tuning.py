@@ -19,8 +19,8 @@ from drmle_jax.estimators.ridge_path import RidgePath
 from drmle_jax.estimators.stage import Stage
 from drmle_jax.status import Status
 
-FRACTIONS = np.linspace(0, 1, GRID) ** 3
-"""The radii tried, over the collapse point. Shrinkage grows as the root of the radius."""
+FRACTIONS = np.linspace(0, 1, GRID // 2) ** 4
+"""The radii tried, over the collapse point. Shrinkage grows as the root of the radius, and little is usual."""
 
 # The robust step shrinks as well, so the ridge fit that serves as its nominal is left a little loose.
 _NOMINAL_RIDGE_SHARE = 0.7
@@ -101,7 +101,7 @@ class Ridge(NamedTuple):
 
 def choose_ridge(engine: Engine, plan: Plan, path: RidgePath, folds: Folds) -> Ridge:
     """Refit the path in each fold, and weigh its points."""
-    fits = engine.solve(engine.centres(*folds.train.cells(engine.response)), 0, 0, path.l2)
+    fits = engine.solve(engine.centres(folds.train), 0, 0, path.l2)
     held_out = HeldOut.of(engine, fits, folds)
     dispersion = float(path.dispersion[held_out.misfit.argmin()])
     if plan.l2 is not None:
@@ -133,8 +133,9 @@ def choose_radius(whole: Stage, ridge: Ridge, folds: Folds) -> Radius:
     engine, (count,), (mean,) = whole.engine, whole.data.count, whole.data.mean
     largest = whole.collapse_point("radius", rounds=2)
     radii = FRACTIONS * (largest if np.isfinite(largest) else np.median(count))
-    stage = Stage.of(engine, whole.plan, folds.train.cells(engine.response), ridge.fold_w)
-    held_out, path, surprise = HeldOut.of(engine, stage.fits(radii), folds), whole.fits(radii).w[0], None
+    stage = Stage.of(engine, whole.plan, engine.centres(folds.train), ridge.fold_w)
+    fits = stage.join(whole).fits(radii)
+    held_out, path, surprise = HeldOut.of(engine, fits._make(field[:-1] for field in fits), folds), fits.w[-1], None
     if ridge.evidence is not None:
         misfit = engine.response.deviance(mean, engine.eta(path)) @ count / 2
         surprise = np.nan_to_num(np.interp(misfit / ridge.dispersion, *ridge.evidence), nan=np.inf, posinf=np.inf)
