@@ -40,6 +40,7 @@ def coefficient_path(model: Any, ax: Axes | None = None, largest: int = 10) -> A
         # The radii tried are evenly spaced in their fourth root, and the chosen one is often among the smallest.
         ax.set_xscale("function", functions=(lambda a: np.sign(a) * np.abs(a) ** 0.25, lambda r: r * np.abs(r) ** 3))
         ax.set_xticks(path.index, [f"{radius:.2g}" for radius in path.index], rotation=45)
+        ax.set_xlim(0, path.index[-1])
     ax.set(xlabel="radius, on a fourth-root scale", ylabel="coefficient")
     return ax
 
@@ -50,7 +51,7 @@ def validation_surface(surface: pd.DataFrame, ax: Axes | None = None) -> Axes:
     image = ax.imshow(grid, origin="lower", aspect="auto", cmap="viridis")
     row, column = np.unravel_index(np.nanargmin(grid.to_numpy()), grid.shape)
     ax.plot(column, row, "w*", markersize=12)
-    ax.set_xticks(range(grid.shape[1]), [f"{fraction:.2g}" for fraction in grid.columns])
+    ax.set_xticks(range(grid.shape[1]), [f"{fraction:.2g}" for fraction in grid.columns], rotation=45)
     ax.set_yticks(range(len(grid)), [f"{shift:g}" for shift in grid.index])
     ax.set(xlabel="radius, over the largest tried", ylabel="shift")
     ax.figure.colorbar(image, ax=ax, label="held-out deviance")

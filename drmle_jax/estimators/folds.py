@@ -36,10 +36,11 @@ class Part(NamedTuple):
 
 
 class Folds(NamedTuple):
-    """What each fold trains and is tested on."""
+    """What each fold trains and is tested on, and the number of `pieces` in which one observation is tested."""
 
     train: Part
     test: Part
+    pieces: int = 1
 
 
 def users_folds(cv: Any, rows: Rows, sample: Sample, groups: Any) -> Folds:
@@ -85,7 +86,7 @@ def _thinned(folds: int, observations: Observations, rng: np.random.Generator) -
     share = np.where(events > 0, _scattered(folds, events, rng) / np.maximum(events, 1), 1 / folds)
     weight = np.broadcast_to(observations.weight / folds, share.shape)
     train = Part(observations, (folds - 1) * weight, observations.statistic * (1 - share) * folds / (folds - 1))
-    return Folds(train, Part(observations, weight, observations.statistic * share * folds))
+    return Folds(train, Part(observations, weight, observations.statistic * share * folds), folds)
 
 
 def _scattered(folds: int, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -63,7 +63,7 @@ class HeldOut(NamedTuple):
         tested = folds.test.weight[usable].sum()
         deviance = np.nan_to_num(totals, nan=np.inf, posinf=np.inf) / tested
         misfit = deviance * min(tested, engine.sample.observations.weight.sum()) / 2
-        return HeldOut(misfit, deviance, (~solved).sum(axis=0), np.where(usable, fits.w.T, np.nan).T)
+        return HeldOut(misfit, deviance / folds.pieces, (~solved).sum(axis=0), np.where(usable, fits.w.T, np.nan).T)
 
     def support(self, dispersion: float, surprise: np.ndarray | None) -> np.ndarray:
         """The settings' weights, given minus their log marginal likelihoods."""
