@@ -10,6 +10,8 @@ class Status(enum.IntEnum):
     """What happened in a lane. Results hold these as int32; `Status(int(code)).message` explains one."""
 
     CONVERGED = 0
+    VALID = 0
+    """The same code, for a computation that has nothing to minimise, and whose input is sound."""
     MAX_STEPS = 1
     STALLED = 2
     NO_MINIMISER = 3
@@ -20,6 +22,8 @@ class Status(enum.IntEnum):
     INVALID_WEIGHTS = 8
     NOT_FINITE = 9
     INVALID_PENALTY = 10
+    RAN_ALL_STEPS = 11
+    DIVERGED = 12
 
     @property
     def message(self) -> str:
@@ -31,8 +35,8 @@ _MESSAGES = {
     Status.CONVERGED: "The value is within the tolerance of the optimum.",
     Status.MAX_STEPS: "The step limit came before the tolerance. Raise max_steps.",
     Status.STALLED: (
-        "Rounding stopped progress before the gap met the tolerance. Use float64, raise tol, "
-        "or drop nearly collinear columns."
+        "Rounding stopped progress before the gap met the tolerance. Centre columns such as years, and y if it is far "
+        "from 0; or use float64, or raise tol."
     ),
     Status.NO_MINIMISER: (
         "The risk keeps falling as w grows without bound, as with separated classes or a group whose "
@@ -47,11 +51,13 @@ _MESSAGES = {
     Status.MEAN_OUTSIDE_DOMAIN: (
         "A nominal mean, or a baseline, is not one that the family can have. Check y and the family."
     ),
-    Status.INVALID_WEIGHTS: "The cell weights p must be at least 0, and not all 0.",
+    Status.INVALID_WEIGHTS: "The cell weights p and the counts must be at least 0, and p not all 0.",
     Status.INVALID_PENALTY: (
         "l1 and l2 must be finite and at least 0, and lower at most upper. For a categorical family the "
         "bounds must hold 0, because they act on centred coefficients."
     ),
+    Status.RAN_ALL_STEPS: "Training took all its steps. That does not prove a minimum: see whether history settled.",
+    Status.DIVERGED: "The risk rose, or became infinite or NaN, in training. Lower the rate, or scale the columns.",
     Status.NOT_FINITE: (
         "An input holds NaN or infinity. Under jit or vmap, that is also how a nominal records bad data, "
         "too few cells or a missing MLE: build it outside the trace to see the cause."
@@ -60,9 +66,9 @@ _MESSAGES = {
 
 
 def first_fault(*faults: tuple[Array, Status] | Array) -> Array:
-    """The first fault among status codes and (condition, status) pairs; CONVERGED if there is none."""
-    status = jnp.int32(Status.CONVERGED)
+    """The first fault among status codes and (condition, status) pairs; VALID if there is none."""
+    status = jnp.int32(Status.VALID)
     for fault in reversed(faults):
-        condition, code = fault if isinstance(fault, tuple) else (fault != Status.CONVERGED, fault)
+        condition, code = fault if isinstance(fault, tuple) else (fault != Status.VALID, fault)
         status = jnp.where(condition, jnp.int32(code), status)
     return status

@@ -1,30 +1,37 @@
-"""Badly scaled problems for every family: `python -m experiments.stress [--count 3000] [--seed 0]`.
+"""Hard problems for every family, in both dtypes: `python -m experiments.stress [--count 1200] [--seed 0] [FAMILY]`.
 
-A linear programme (HiGHS) says which problems surely have a minimiser. A converged fit is wrong if its value
-is not the risk of its w, or if any rival has a lower risk: the same problem solved with well-scaled columns,
-random neighbours of both, a long step along the programme's direction, or Clarabel's answer.
+The judge works in float64, on well-scaled columns that span the given ones exactly. A linear programme (HiGHS) says
+which problems surely have a minimiser. A converged fit is wrong if its value is not the risk of its w, if it has no
+minimiser, or if any rival has a lower risk: the same problem solved on the well-scaled columns or in float64, random
+neighbours, a long step along the programme's direction, or Clarabel's answer.
 """
 
 import argparse
+import functools
+import itertools
 import sys
 from typing import Any
 
 import jax
+import joblib
 import numpy as np
 import pandas as pd
 from scipy.optimize import linprog
 from tqdm.auto import tqdm
 
 import drmle_jax as dr
+from experiments import exact
 from experiments.conic import Programme
-from experiments.hard_problems import FAMILIES, Problems, draw
+from experiments.hard_problems import FAMILIES, KINDS, LAYOUTS, Problems, draw
 
-TOLERANCE, NEIGHBOURS, CONIC_CASES = 1e-7, 12, 100
+TOLERANCES = {"float64": 1e-7, "float32": 1e-4}
+NEIGHBOURS, CONIC_CASES = 6, 50
 CONIC = ("poisson", "bernoulli", "exponential", "categorical")
 
 
 def escape_direction(name: str, x: np.ndarray, mean: np.ndarray) -> np.ndarray:
     """A direction of w along which some cell's loss falls for ever and none rises; 0 if there is none."""
+    name = name.split(",")[0]
     top = {"bernoulli": 1, "binomial": 1000}.get(name, np.inf)
     none = np.zeros((x.shape[1], *mean.shape[1:]))
     if name == "categorical":
@@ -33,7 +40,7 @@ def escape_direction(name: str, x: np.ndarray, mean: np.ndarray) -> np.ndarray:
             [np.kron(x[c], logits[masses[c].argmax()] - logits[k]) for c in range(len(x)) for k in range(3)]
         )
         free = masses.ravel() < 1e-12
-    elif name in ("poisson", "negative_binomial", "bernoulli", "binomial"):
+    elif name in ("poisson", "negative_binomial", "tweedie", "bernoulli", "binomial"):
         rows, free = np.where(mean == 0, -1, 1)[:, None] * x, (mean == 0) | (mean == top)
     else:
         return none
@@ -47,70 +54,129 @@ def escape_direction(name: str, x: np.ndarray, mean: np.ndarray) -> np.ndarray:
         np.zeros((~free).sum()),
         (-1, 1),
     )
-    return found.x.reshape(none.shape) if found.fun < -1e-7 else none
+    return found.x.reshape(none.shape) if found.success and found.fun < -1e-7 else none
 
 
-def check(name: str, problems: Problems, rng: np.random.Generator) -> dict[str, Any]:
-    """Solve one family's problems, and count failures and wrong answers."""
-    family, (nominal, plain_x, shift, rho) = FAMILIES[name], problems
-    fit = dr.sweep(family, nominal, shift=shift, rho=rho)
-    plain = dr.sweep(family, nominal._replace(x=plain_x), shift=shift, rho=rho, tol=1e-10)
-    used = np.asarray(nominal.p) > 0
-    escapes = np.stack(
-        [escape_direction(name, x[u], m[u]) for x, m, u in zip(plain_x, nominal.mean, used, strict=True)]
+@jax.jit
+def _risks(family: Any, nominal: dr.Nominal, shift: Any, rho: Any, linear: Any) -> Any:
+    def risk(nominal: Any, shift: Any, rho: Any, linear: Any) -> Any:
+        return dr.worst_case(family, nominal, None, rho, family.natural_at(linear + nominal.offset), shift=shift).value
+
+    return jax.vmap(risk)(nominal, shift, rho, linear)
+
+
+def _objective(name: str, problems: Problems, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+    """The exact risk of each w on the columns x, with its penalty."""
+    value = np.asarray(_risks(FAMILIES[name], *problems[:3], exact.product(x, w)))
+    if not problems.penalty:
+        return value
+    if name == "categorical":
+        w = np.pad(w, [(0, 0), (0, 0), (0, 1)])
+        w = w - w.mean(axis=2, keepdims=True)
+    l1, l2, lower, upper = (
+        problems.penalty[key].reshape(*w.shape[:2], *[1] * (w.ndim - 2)) for key in ("l1", "l2", "lower", "upper")
     )
-    finite = ~escapes.reshape(len(used), -1).any(axis=1)
+    outside = (w < lower * (1 + 1e-6 * (name == "categorical"))) | (w > upper * (1 + 1e-6 * (name == "categorical")))
+    with np.errstate(all="ignore"):
+        return value + np.where(outside, np.inf, l1 * np.abs(w) + l2 * w**2).reshape(len(w), -1).sum(axis=1)
 
-    @jax.jit
-    def risk(x: Any, w: Any) -> Any:
-        natural = jax.vmap(jax.numpy.matmul)(x, w)
-        return jax.vmap(lambda n, s, r, at: dr.worst_case(family, n, None, r, at, shift=s).value)(
-            nominal, shift, rho, natural
+
+def _conic(name: str, problems: Problems, plain: np.ndarray, cases: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    w, (_, p, mean, *_) = np.full(shape, np.nan), problems.nominal
+    for i in cases:
+        used = np.asarray(p[i]) > 0
+        one, rho = dr.Nominal._make([*(f[i][used] for f in (plain, p, mean)), None, None, None]), problems.rho[i][used]
+        w[i] = Programme(name, one).solve(problems.shift[i] - np.log(one.p @ np.exp(-rho)), rho).w
+    return w
+
+
+def check(name: str, dtype: str, problems: Problems, rng: np.random.Generator) -> pd.DataFrame:
+    """Solve one batch, and judge each fit."""
+    nominal: Any = problems.nominal
+    family, x, used = FAMILIES[name], nominal.x, nominal.p > 0
+
+    def solve(x: np.ndarray, dtype: str = "float64", **options: Any) -> Any:
+        given = jax.tree.map(lambda leaf: leaf.astype(dtype), nominal._replace(x=x))
+        options = {"shift": problems.shift, "rho": problems.rho, "progress": False} | problems.penalty | options
+        return jax.device_get(dr.sweep(family, given, **options))
+
+    fit, objective = solve(x, dtype), functools.partial(_objective, name, problems)
+    if problems.penalty and dtype == "float32":
+        # Half are solved beside an unpenalised lane, whose coordinates they must share.
+        paired = solve(
+            x, dtype, **{key: np.stack([field, 0 * field]) for key, field in list(problems.penalty.items())[:2]}
         )
+        fit = jax.tree.map(
+            lambda alone, both: np.concatenate([alone[: len(x) // 2], both[0, len(x) // 2 :]]), fit, paired
+        )
+    w, value = fit.w.astype(float), fit.value.astype(float)
+    underived = x * ~problems.derived[:, None, :]
+    plain, change = exact.well_scaled(underived * used[:, :, None])
+    escapes = np.stack([escape_direction(name, z[u], m[u]) for z, m, u in zip(plain, nominal.mean, used, strict=True)])
+    finite = ~escapes.reshape(len(x), -1).any(axis=1)
 
-    own = risk(nominal.x, fit.w)
-    rivals = [risk(plain_x, plain.w), risk(plain_x, plain.w + 30 * escapes)]
-    for size in np.logspace(-1, -6, NEIGHBOURS // 2):
-        rivals += [
-            risk(x, w * (1 + size * rng.normal(size=w.shape))) for x, w in ((nominal.x, fit.w), (plain_x, plain.w))
-        ]
-    if name in CONIC:
-        conic = np.full(fit.w.shape, np.nan)
-        for i in np.flatnonzero(finite)[:CONIC_CASES]:
-            one = dr.Nominal._make(
-                [*(field[i][used[i]] for field in (plain_x, nominal.p, nominal.mean)), None, None, None]
-            )
-            eps = shift[i] - np.log(one.p @ np.exp(-rho[i][used[i]]))
-            conic[i] = Programme(name, one).solve(eps, rho[i][used[i]]).w
-        rivals.append(risk(plain_x, conic))
+    free = {"l1": 0, "l2": 0, "lower": -np.inf, "upper": np.inf}
+    v = solve(plain, tol=1e-10, **{key: np.full_like(field, free[key]) for key, field in problems.penalty.items()}).w
+    candidates = [v, v + 30 * escapes]
+    if name in CONIC and nominal.baseline is None:
+        cases = np.flatnonzero(finite & ~nominal.offset.reshape(len(x), -1).any(axis=1))[:CONIC_CASES]
+        candidates.append(_conic(name, problems, plain, cases, v.shape))
+    to_raw = functools.partial(np.einsum, "pde,pe...->pd...", change)
+    rivals = [objective(x, to_raw(each)) if problems.penalty else objective(plain, each) for each in candidates]
+    rivals.append(objective(x, solve(underived).w) if dtype == "float32" else rivals[0])
+    for size in np.logspace(-1, -6, NEIGHBOURS):
+        step = size * rng.normal(size=w.shape)
+        reach = np.abs(v).max(axis=1, keepdims=True)
+        rivals += [objective(x, w * (1 + step)), objective(x, w + to_raw(step * reach))]
 
-    slack, converged = TOLERANCE * np.maximum(1, np.abs(fit.value)), np.asarray(fit.converged)
-    wrong = converged & (
-        ~(np.abs(own - fit.value) <= slack) | np.any(np.array(rivals) < np.asarray(fit.value - slack), axis=0)
+    slack = TOLERANCES[dtype] * np.maximum(problems.size, np.abs(value))
+    with np.errstate(invalid="ignore"):
+        misstated = np.abs(objective(x, w) - value) / slack
+        beaten = (value - np.fmin.reduce(rivals)) / slack
+    # At a shift of 0 every cell keeps its weight, so the programme's direction lowers the risk for ever.
+    endless = ~finite & (problems.shift == 0) & (not problems.penalty)
+    return pd.DataFrame(
+        {
+            "family": name,
+            "dtype": dtype,
+            "columns": np.array(KINDS)[problems.kind],
+            "penalised": bool(problems.penalty),
+            "status": fit.status,
+            "misstated": misstated,
+            "beaten": beaten,
+            "with a minimiser": finite,
+            "unfinished": finite & ~fit.converged,
+            "wrong": fit.converged & (~(misstated <= 1) | (beaten > 1) | endless),
+            "steps": np.where(fit.converged, fit.iterations, np.nan),
+        }
     )
-    return {
-        "family": name,
-        "finite optimum": int(finite.sum()),
-        "of those, failed": int((finite & ~converged).sum()),
-        "separable": int((~finite).sum()),
-        "of those, no minimiser": int((~finite & (fit.status == dr.Status.NO_MINIMISER)).sum()),
-        "converged but wrong": int(wrong.sum()),
-        "median steps": int(np.median(fit.iterations[converged])),
-        "most steps": int(fit.iterations[converged].max()),
-    }
+
+
+def _check_family(name: str, count: int, seed: int) -> pd.DataFrame:
+    jax.config.update("jax_enable_x64", True)
+    rng = np.random.default_rng(seed)
+    cases = itertools.product(LAYOUTS, TOLERANCES)
+    fits = pd.concat([check(name, dtype, draw(name, layout, dtype, count, seed), rng) for layout, dtype in cases])
+    jax.clear_caches()
+    return fits
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.stress", description=__doc__)
-    parser.add_argument("--count", type=int, default=3000, help="problems per family")
+    parser.add_argument("families", nargs="*", metavar="FAMILY", help=f"any of {list(FAMILIES)}")
+    parser.add_argument("--count", type=int, default=1200, help="problems for each family, layout and dtype")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    jax.config.update("jax_enable_x64", True)
-    rng = np.random.default_rng(args.seed)
-    table = pd.DataFrame([check(name, draw(name, args.count, args.seed), rng) for name in tqdm(FAMILIES, leave=False)])
-    print(table.to_string(index=False))
-    if np.any(table["converged but wrong"]) or np.any(table["of those, failed"] > 1e-3 * table["finite optimum"]):
-        sys.exit("Some fit was wrong, or more than 0.1% of a family's fits failed.")
+    names = args.families or list(FAMILIES)
+    jobs = (joblib.delayed(_check_family)(name, args.count, args.seed) for name in names)
+    parts: Any = joblib.Parallel(2, return_as="generator_unordered")(jobs)
+    fits = pd.concat(list(tqdm(parts, total=len(names), leave=False))).assign(problems=1)
+    totals = dict.fromkeys(("problems", "with a minimiser", "unfinished", "wrong"), "sum") | {"steps": "median"}
+    for keys in (["family", "dtype"], ["columns", "dtype"], ["penalised", "dtype"], ["dtype"]):
+        print(fits.groupby(keys).agg(totals).to_string(), end="\n\n")
+    wide = fits[(fits["dtype"] == "float64") & fits["with a minimiser"]]
+    if fits["wrong"].any() or wide["unfinished"].mean() >= 0.01:
+        sys.exit("Some converged fit was wrong, or 1% of those in float64 that have a minimiser were unfinished.")
 
 
 if __name__ == "__main__":

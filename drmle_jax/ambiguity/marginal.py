@@ -8,7 +8,7 @@ from jax import Array
 
 from drmle_jax.ambiguity.tilt import tilt
 from drmle_jax.nominal.cells import Cells, Nominal
-from drmle_jax.numerics.arrays import Numbers, as_float, float_dtype, machine_eps, total
+from drmle_jax.numerics.arrays import Numbers, as_float, as_input, float_dtype, machine_eps, total
 from drmle_jax.numerics.slopes import vertical
 from drmle_jax.numerics.stable import log_mean_exp, log_or_minus_inf
 from drmle_jax.status import Status, first_fault
@@ -44,21 +44,21 @@ class Radius(NamedTuple):
             (given < 0, Status.NEGATIVE_RADIUS),
             (shift < 0, Status.EMPTY_SET),
         )
-        return jnp.where(status == Status.CONVERGED, shift, 0), status
+        return jnp.where(status == Status.VALID, shift, 0), status
 
 
 def as_radius(eps: Numbers | None, shift: Numbers | None, dtype: jnp.dtype) -> Radius:
     """Whichever of eps and shift was given, as an array."""
     if (eps is None) == (shift is None):
         raise ValueError("Pass exactly one of eps and shift, where shift = eps - min_eps(nominal, rho).")
-    return Radius(*(None if given is None else jnp.asarray(given, dtype) for given in (eps, shift)))
+    return Radius(*(None if given is None else as_float(given, dtype, "eps or shift") for given in (eps, shift)))
 
 
 def as_rho(rho: Numbers | None, cells: int, dtype: jnp.dtype) -> Array:
     """rho as an array that ends in an axis of length 1 or C."""
     if rho is None:
         raise ValueError("rho is required. Pass rho=0 to trust each cell's mean.")
-    rho = jnp.atleast_1d(jnp.asarray(rho, dtype))
+    rho = jnp.atleast_1d(as_float(rho, dtype, "rho"))
     if rho.shape[-1] not in (1, cells):
         raise ValueError(
             f"rho must be a number or end in an axis of length 1 or {cells}, the number of cells, but has "
@@ -85,7 +85,7 @@ def clean_rho(cells: Cells, rho: Array) -> tuple[Array, Array]:
         (jnp.any(rho < 0), Status.NEGATIVE_RADIUS),
         (~jnp.all(jnp.isfinite(rho)), Status.NOT_FINITE),
     )
-    return jnp.where(status == Status.CONVERGED, rho, 0), status
+    return jnp.where(status == Status.VALID, rho, 0), status
 
 
 def centre_of(p: Array, rho: Array) -> Centre:
@@ -103,9 +103,9 @@ def min_eps(nominal: Nominal, rho: Numbers) -> Array:
     It is at most p'rho, the paper's sufficient condition (Proposition 2.6). `rho` is a number or has shape
     (..., C) or (..., 1); its leading axes broadcast with the nominal's. Faulty weights or radii give NaN.
     """
-    p = jnp.asarray(nominal.p)
-    dtype = float_dtype(jnp.asarray(nominal.x), p, jnp.asarray(nominal.mean))
-    return _min_eps(p.astype(dtype), as_rho(rho, p.shape[-1], dtype))
+    dtype = float_dtype([as_input(field, name) for name, field in zip(Nominal._fields[:3], nominal, strict=False)])
+    p = as_float(nominal.p, dtype)
+    return _min_eps(p, as_rho(rho, p.shape[-1], dtype))
 
 
 @jax.jit
@@ -129,13 +129,14 @@ def robust_mean(
         weights: p, up to a factor, broadcast to the shape of `losses`. By default all are equal.
         where: a mask, broadcast likewise. Entries that it or a weight of 0 leaves out may hold anything.
     """
-    losses = as_float(losses)
+    losses = as_float(losses, name="losses")
     dtype = float_dtype(losses)
-    if jnp.ndim(jnp.asarray(eps)) or not losses.size:
+    eps = as_float(eps, dtype, "eps")
+    if eps.ndim or not losses.size:
         raise ValueError("robust_mean needs at least one loss, and one number for eps. Use vmap for several.")
-    p = jnp.broadcast_to(jnp.asarray(1 if weights is None else weights, dtype), losses.shape)
-    p = p if where is None else jnp.where(jnp.broadcast_to(jnp.asarray(where, bool), p.shape), p, 0)
-    return _robust_mean(losses.astype(dtype).ravel(), p.ravel(), jnp.asarray(eps, dtype)).astype(losses.dtype)
+    p = jnp.broadcast_to(as_float(1 if weights is None else weights, dtype, "weights"), losses.shape)
+    p = p if where is None else jnp.where(jnp.broadcast_to(as_float(where, dtype, "where") != 0, p.shape), p, 0)
+    return _robust_mean(losses.astype(dtype).ravel(), p.ravel(), eps).astype(losses.dtype)
 
 
 @jax.jit

@@ -10,7 +10,7 @@ from drmle_jax.ambiguity.conditional import Ball, conditional_ball
 from drmle_jax.ambiguity.marginal import Centre, Radius, as_single_radii, centre_of, clean_rho
 from drmle_jax.ambiguity.tilt import tilt
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Cells, Nominal, as_single, clean
+from drmle_jax.nominal.cells import Cells, Nominal, as_single, clean, model_natural
 from drmle_jax.numerics.arrays import Numbers, nan_unless, weigh, with_shape
 from drmle_jax.numerics.slopes import undefined_slope, vertical
 from drmle_jax.status import Status, first_fault
@@ -27,7 +27,7 @@ class WorstCase(NamedTuple):
         alpha: the multiplier of sum q = 1; -inf where beta is infinite.
         beta: the multiplier of eps: infinite at eps_min, and 0 once q sits on the worst cells alone.
         gamma: the multipliers of rho, shape (C,): infinite at rho = 0, and 0 where more radius adds nothing.
-        status: a `Status` code. Unless it is CONVERGED, the other fields are NaN.
+        status: a `Status` code. Unless it is VALID, which equals CONVERGED, the other fields are NaN.
     """
 
     value: Array
@@ -105,7 +105,7 @@ def worst_case(
         natural: the model's natural parameters lambda_c, shape (C, K), after any offset and link.
         shift: eps - min_eps(nominal, rho), in place of eps.
     """
-    family, nominal = as_single(family, nominal)
+    family, nominal = as_single(family, nominal, linear=False)
     natural = with_shape("natural", natural, nominal.mean.shape, nominal.p.dtype)
     return _worst_case(family, nominal, *as_single_radii(nominal, eps, rho, shift), natural)
 
@@ -120,9 +120,9 @@ def _worst_case(family: Family, nominal: Nominal, radius: Radius, rho: Array, na
     found = worst_law(family, cells, balls, shift, natural)
     status = first_fault(status, (~jnp.all(jnp.isfinite(natural)), Status.NOT_FINITE), found.status)
     value = found.value + zero_radius_slopes(family, cells, balls, radius, natural, found.loss)
-    found = nan_unless(status == Status.CONVERGED, found._replace(value=value, status=status))
+    found = nan_unless(status == Status.VALID, found._replace(value=value, status=status))
     return found._replace(
-        value=found.value + undefined_slope(status != Status.CONVERGED, inputs, jax.tree.map(jnp.ndim, inputs))
+        value=found.value + undefined_slope(status != Status.VALID, inputs, jax.tree.map(jnp.ndim, inputs))
     )
 
 
@@ -172,7 +172,7 @@ def _dual_objective(
     cells = clean(family, nominal)
     balls = find_balls(family, cells, rho)
     shift, status = balls.shift(radius)
-    natural = cells.natural(family, w)
+    natural = cells.pad(family, model_natural(family, cells.x, w, cells.offset, cells.p))
     ball, used = balls.conditional, cells.p > 0
     # With rho = 0 the best gamma is infinite, and G is then the nominal loss.
     in_play = used & ~((ball.rho == 0) & (gamma == jnp.inf))
@@ -183,4 +183,4 @@ def _dual_objective(
     excess = jnp.expm1((jnp.where(used, bound, level) - level) / beta)
     value = level + beta * (shift + jnp.sum(jnp.exp(balls.centre.log_p) * excess))
     outside = (beta <= 0) | jnp.any(gamma <= 0) | jnp.any(jnp.isinf(family.psi(natural)))
-    return nan_unless(status == Status.CONVERGED, jnp.where(outside, jnp.inf, value))
+    return nan_unless(status == Status.VALID, jnp.where(outside, jnp.inf, value))

@@ -8,6 +8,7 @@ import jax
 
 from drmle_jax.families import Family
 from drmle_jax.numerics.lanes import FEWEST_LANES
+from drmle_jax.numerics.memory import memory_bytes
 
 _NUMBERS_IN_CACHE = 2**14
 _VECTOR, _LANES_TO_FILL_VECTORS = 8, 72
@@ -18,13 +19,9 @@ _DEVICE_BYTES_PER_NUMBER = 8192
 def default_chunk_size(family: Family, x: Any) -> int:
     """As many lanes as keep a tile's working arrays in a CPU's cache, or well inside an accelerator's memory."""
     (cells, columns), dim = x.shape[-2:], math.prod(family.shape_of_statistic)
-    device = jax.local_devices()[0]
-    numbers = (
-        _NUMBERS_IN_CACHE
-        if device.platform == "cpu"
-        else device.memory_stats()["bytes_limit"] // _DEVICE_BYTES_PER_NUMBER
-    )
-    return max(1, numbers // (cells * dim + (columns * dim) ** 2 // 8))
+    on_cpu = jax.local_devices()[0].platform == "cpu"
+    numbers = _NUMBERS_IN_CACHE if on_cpu else memory_bytes() // _DEVICE_BYTES_PER_NUMBER
+    return max(1, int(numbers // (cells * dim + (cells * (dim - 1) ** 2 + (columns * dim) ** 2) // 8)))
 
 
 def fastest_chunk_size(family: Family, x: Any) -> int:

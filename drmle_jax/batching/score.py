@@ -9,9 +9,9 @@ from jax import Array
 
 from drmle_jax.batching.tiles import fill, tile_shape
 from drmle_jax.families import Family
+from drmle_jax.nominal.cells import model_natural
 from drmle_jax.nominal.rows import as_rows
-from drmle_jax.numerics.arrays import Numbers
-from drmle_jax.numerics.linalg import apply
+from drmle_jax.numerics.arrays import Numbers, as_float
 from drmle_jax.solver.lane import Fit
 
 _NUMBERS_PER_TILE = 2**19
@@ -41,7 +41,7 @@ def score(
         whose lambda leaves the family's domain on some row.
     """
     family, rows = as_rows(family, x, y, weights, offset)
-    w = jnp.asarray(fit.w if isinstance(fit, Fit) else fit, rows.x.dtype)
+    w = as_float(fit.w if isinstance(fit, Fit) else fit, rows.x.dtype, "fit")
     core = (rows.x.shape[1], *family.shape_of_statistic)
     if w.shape[-len(core) :] != core:
         raise ValueError(f"x has {core[0]} columns, so w must end in shape {core}, but has shape {w.shape}.")
@@ -58,7 +58,7 @@ def _score_tile(inputs: Any, _: Array, columns: Array) -> Array:
     family, rows, coefficients = inputs
 
     def deviance(w: Array) -> Array:
-        natural = family.natural_at(apply(rows.x, w) + (0 if rows.offset is None else rows.offset))
+        natural = model_natural(family, rows.x, w, rows.offset, rows.weights)
         each = family.deviance(rows.statistic, natural)
         return jnp.sum(jnp.where(rows.weights > 0, rows.weights * each, 0)) / jnp.sum(rows.weights)
 

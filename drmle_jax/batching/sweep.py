@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from drmle_jax.ambiguity.marginal import Radius, as_radius, as_rho
 from drmle_jax.ambiguity.worst_case import Balls, find_balls
-from drmle_jax.batching.chunks import balanced, fastest_chunk_size
+from drmle_jax.batching.chunks import balanced, fastest_chunk_size, thread_count
 from drmle_jax.batching.grid import Grid
 from drmle_jax.batching.tiles import fill, tile_shape
 from drmle_jax.families import Family
@@ -22,8 +22,9 @@ from drmle_jax.numerics.compiling import wide_jit
 from drmle_jax.numerics.devices import LANES, Devices, mesh_of, replicate
 from drmle_jax.solver.derivatives import differentiable_fit, spoil_failures
 from drmle_jax.solver.design import Design, prepare
+from drmle_jax.solver.footprint import check_memory
 from drmle_jax.solver.lane import Fit, Lane, Limits
-from drmle_jax.solver.penalty import Penalty, as_penalty, penalty_shape
+from drmle_jax.solver.penalty import Penalty, as_penalty, penalty_shape, weakest_along
 from drmle_jax.solver.solve import MAX_STEPS, as_init, as_limits
 
 
@@ -75,6 +76,7 @@ def sweep(
     lanes, mesh = chunk_size or fastest_chunk_size(family, nominal.x), mesh_of(devices, LANES)
     # Not with a mesh, whose machines must all build one program whatever their numbers of cores.
     lanes = lanes if chunk_size or mesh else balanced(math.prod(grid.shape), lanes)
+    check_memory(family, nominal.x, grid.sizes, lanes * thread_count())
     inputs = (family, nominal, radius, rho, penalty)
     options = (as_limits(nominal, tol, max_steps), as_init(family, nominal, init))
     fit = (_stages if mesh is None else _jitted_stages)(*inputs, *options, grid, lanes, progress, mesh)
@@ -104,8 +106,8 @@ def _stages(
     rows, width = tile_shape((datasets, rhos * per_rho), lanes, mesh)
 
     def some_designs(inputs: Any, rows: Array, _: Array) -> Design:
-        family, nominal, init = inputs
-        return _designs(family, _gather_nominals(grid, family, nominal, rows), init, penalty is not None)
+        family, nominal, penalty, init = inputs
+        return _designs(family, *_gather_nominals(grid, family, nominal, penalty, rows), init)
 
     def some_balls(inputs: Any, rows: Array, columns: Array) -> Balls:
         family, *tables = inputs
@@ -115,26 +117,33 @@ def _stages(
         family, limits, *tables = inputs
         return _solve_tile(family, limits, *_gather_lanes(grid, core, *tables, rows, columns))
 
-    designs = fill(some_designs, (family, nominal, init), (datasets, 1), (rows, 1), mesh=mesh)
+    # The lanes of a data set share its coordinates.
+    shared = tuple(axis - len(grid.shape) for axis in grid.groups[1] + grid.groups[2])
+    weakest = penalty and _weakest_along(family, penalty, nominal.x.shape[-1], shared)
+    designs = fill(some_designs, (family, nominal, weakest, init), (datasets, 1), (rows, 1), mesh=mesh)
     balls = fill(some_balls, (family, designs.cells, rho), (datasets, rhos), (rows, min(rhos, width)), mesh=mesh)
     inputs, label = (family, limits, designs, balls, radius, penalty), "fits" if progress else None
     fits = fill(some_fits, inputs, (datasets, rhos * per_rho), (rows, width), label, mesh)
     return replicate(grid.arrange(fits), mesh)
 
 
+_weakest_along = jax.jit(weakest_along, static_argnums=(2, 3))
 _jitted_stages = jax.jit(_stages, static_argnames=("grid", "lanes", "progress", "mesh"))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _gather_nominals(grid: Grid, family: Family, nominal: Nominal, rows: Array) -> Nominal:
+def _gather_nominals(
+    grid: Grid, family: Family, nominal: Nominal, penalty: Penalty | None, rows: Array
+) -> tuple[Nominal, Penalty | None]:
     cores = core_shapes(family, nominal.x)
     fields = {name: field for name, field in nominal._asdict().items() if field is not None}
-    return Nominal(**{name: grid.take(field, len(cores[name]), rows) for name, field in fields.items()})
+    nominals = Nominal(**{name: grid.take(field, len(cores[name]), rows) for name, field in fields.items()})
+    return nominals, jax.tree.map(lambda field: grid.take(field, 1, rows), penalty)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _designs(family: Family, nominals: Nominal, init: Array | None, penalised: bool) -> Design:
-    designs = _map(lambda nominal: prepare(family, nominal, init, penalised), nominals)
+@jax.jit
+def _designs(family: Family, nominals: Nominal, penalties: Penalty | None, init: Array | None) -> Design:
+    designs = _map(lambda nominal, penalty: prepare(family, nominal, init, penalty), nominals, penalties)
     return jax.tree.map(lambda leaf: leaf[:, None], designs)
 
 

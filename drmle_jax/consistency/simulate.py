@@ -12,10 +12,12 @@ from drmle_jax.batching.chunks import default_chunk_size
 from drmle_jax.batching.sweep import sweep
 from drmle_jax.batching.tiles import fill, tile_shape
 from drmle_jax.families import Family
+from drmle_jax.fitting.mle import fitted_means
 from drmle_jax.nominal.cells import Nominal, clean
-from drmle_jax.numerics.arrays import Numbers, expand, is_traced
+from drmle_jax.numerics.arrays import Numbers, as_float, expand, is_traced
 from drmle_jax.numerics.devices import LANES, Devices, mesh_of, replicate
-from drmle_jax.numerics.linalg import matmul
+from drmle_jax.numerics.memory import require_memory
+from drmle_jax.solver.lane import Fit
 from drmle_jax.status import Status, first_fault
 from drmle_jax.theory.limits import check_nominal_kind, population
 
@@ -87,7 +89,9 @@ def simulate(
         raise ValueError("Pass eps or shift, not both.")
     family, truth, natural = population(family, x, p, w0, offset, baseline)
     _check(family, truth, n, repeats)
-    n = jnp.asarray(n, natural.dtype)
+    n = as_float(n, natural.dtype, "n")
+    need = repeats * (truth.x.shape[1] * natural[0].size + 2 * len(natural)) * natural.dtype.itemsize
+    require_memory(2 * need, f"{repeats:,} repeats", "Run fewer at a time, with different keys.")
     name, outer = ("eps", eps) if eps is not None else ("shift", 0.0 if shift is None else shift)
     lanes, mesh = chunk_size or default_chunk_size(family, truth.x), mesh_of(devices, LANES)
 
@@ -107,7 +111,7 @@ def simulate(
         status = jnp.zeros_like(indices)
         if nominal == "mle":
             mle = fit(jnp.zeros_like(inner), jnp.zeros_like(radius))
-            sample, status = _fitted(family, sample, mle.w, mle.converged), mle.status
+            sample, status = _fitted(family, sample, mle), mle.status
         found = fit(inner, radius)
         return _summarise(family, sample, natural, found.w, first_fault(status, found.status))
 
@@ -120,7 +124,7 @@ def simulate(
 
 
 def _value(schedule: Schedule, *args: Any) -> Array:
-    return jnp.asarray(schedule(*args) if callable(schedule) else schedule)
+    return as_float(schedule(*args) if callable(schedule) else schedule)
 
 
 def _check(family: Family, truth: Nominal, n: Numbers, repeats: int) -> None:
@@ -135,7 +139,7 @@ def _check(family: Family, truth: Nominal, n: Numbers, repeats: int) -> None:
                 f"{truth.p.dtype} cannot count to n = {size:g}. Pass x as float64, with jax_enable_x64 on."
             )
     status = jax.jit(clean)(family, truth).status
-    if not is_traced(status) and status != Status.CONVERGED:
+    if not is_traced(status) and status != Status.VALID:
         cause = "p must be at least 0, and not all 0" if status == Status.INVALID_WEIGHTS else _OUTSIDE
         raise ValueError(f"x, p and w0 do not describe a population: {cause}.")
 
@@ -155,10 +159,8 @@ def _draw(key: Array, family: Family, truth: Nominal, natural: Array, n: Array, 
 
 
 @jax.jit
-def _fitted(family: Family, sample: Nominal, w: Array, converged: Array) -> Nominal:
-    offset = 0 if sample.offset is None else sample.offset
-    mean = jax.vmap(lambda w: family.mean(family.natural_at(matmul(sample.x, w) + offset)))(w)
-    return sample._replace(mean=jnp.where(expand(converged, mean), mean, jnp.nan))
+def _fitted(family: Family, sample: Nominal, fits: Fit) -> Nominal:
+    return sample._replace(mean=jax.vmap(fitted_means, (None, None, 0))(family, sample, fits))
 
 
 @jax.jit

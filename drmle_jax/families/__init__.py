@@ -20,7 +20,7 @@ from drmle_jax.families.continuous import Gamma, Gaussian, InverseGaussian
 from drmle_jax.families.counts import Binomial, NegativeBinomial, Poisson
 from drmle_jax.families.custom import CustomScalar, CustomVector
 from drmle_jax.families.vector import Categorical, GaussianMeanVariance
-from drmle_jax.numerics.arrays import Numbers, as_float, is_traced
+from drmle_jax.numerics.arrays import Numbers, as_float, as_input, is_traced
 
 __all__ = [
     "Family",
@@ -66,7 +66,7 @@ def binomial(trials: Numbers, link: str = "canonical") -> Binomial:
     link = _link(link, "probit")
     if is_traced(trials):
         return Binomial(jnp.where(jnp.asarray(trials) > 0, as_float(trials), jnp.nan), link)
-    counts: Any = np.asarray(trials, float)
+    counts: Any = np.asarray(as_input(trials, "trials"), float)
     if counts.ndim > 1 or not np.all((counts >= 1) & np.isfinite(counts) & (counts == np.round(counts))):
         raise ValueError(f"trials must be a whole number, at least 1, or one such for each cell, but is {trials}.")
     return Binomial(counts if counts.ndim else float(counts), link)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from drmle_jax.numerics.arrays import Numbers, as_float, expand
+from drmle_jax.numerics.arrays import Numbers, as_count, as_float, expand
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -150,7 +150,7 @@ class Family(abc.ABC):
         """The average of T over `count` >= 1 draws for each theta, at a cost that does not grow with it."""
         theta = self._parameter(theta)
         leading = theta.shape[: theta.ndim - len(self.shape_of_statistic)]
-        return self._sample_mean(key, theta, jnp.broadcast_to(jnp.asarray(count, theta.dtype), leading))
+        return self._sample_mean(key, theta, jnp.broadcast_to(as_count(count, theta.dtype), leading))
 
     @abc.abstractmethod
     def cdf(self, y: Numbers, theta: Numbers) -> Array:

@@ -10,7 +10,7 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, as_single
-from drmle_jax.numerics.arrays import Numbers
+from drmle_jax.numerics.arrays import Numbers, as_float
 from drmle_jax.solver.lane import Fit
 from drmle_jax.solver.solve import solve
 
@@ -26,7 +26,7 @@ def collapse_radius(family: Family, nominal: Nominal, shift: Numbers = 0.0) -> A
     itself; it is 0 if the fit collapses at once, and infinite if no radius up to 1000 N_c collapses it.
     """
     family, nominal = as_single(family, nominal)
-    return _collapse_radius(family, nominal, jnp.asarray(shift, nominal.p.dtype))
+    return _collapse_radius(family, nominal, as_float(shift, nominal.p.dtype, "shift"))
 
 
 def collapse_shift(family: Family, nominal: Nominal, rho: Numbers = 0.0) -> Array:
@@ -35,7 +35,7 @@ def collapse_shift(family: Family, nominal: Nominal, rho: Numbers = 0.0) -> Arra
     At rho = 0 it is near the MLE's gain in log likelihood per row over the baseline. See `collapse_radius`.
     """
     family, nominal = as_single(family, nominal)
-    return _collapse_shift(family, nominal, jnp.asarray(rho, nominal.p.dtype))
+    return _collapse_shift(family, nominal, as_float(rho, nominal.p.dtype, "rho"))
 
 
 @jax.jit

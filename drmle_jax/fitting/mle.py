@@ -1,12 +1,15 @@
 """The nominal whose conditional laws are those of the MLE."""
 
+import jax
 import jax.numpy as jnp
+from jax import Array
 
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Nominal
+from drmle_jax.nominal.cells import Nominal, model_natural
 from drmle_jax.nominal.empirical import empirical_nominal
 from drmle_jax.numerics.arrays import Numbers, cast, is_traced
 from drmle_jax.numerics.linalg import apply
+from drmle_jax.solver.lane import Fit
 from drmle_jax.solver.solve import solve
 from drmle_jax.status import Status
 
@@ -33,6 +36,12 @@ def mle_nominal(
     fit = solve(family, nominal, 0.0, 0.0)
     if not is_traced(fit) and not fit.converged:
         raise ValueError(f"x and y have no MLE to use as the nominal. {Status(int(fit.status)).message}")
-    family = cast(family, fit.w.dtype)
-    predictor = apply(nominal.x, fit.w) + (0 if nominal.offset is None else nominal.offset)
-    return nominal._replace(mean=jnp.where(fit.converged, family.mean(family.natural_at(predictor)), jnp.nan))
+    return nominal._replace(mean=fitted_means(cast(family, fit.w.dtype), nominal, fit))
+
+
+@jax.jit
+def fitted_means(family: Family, nominal: Nominal, fit: Fit) -> Array:
+    """Each cell's mean under a fit, before its w was rounded, shape (C, K); NaN unless it converged."""
+    offset = apply(nominal.x, fit.remainder) + (0 if nominal.offset is None else nominal.offset)
+    natural = model_natural(family, nominal.x, fit.w, offset, jnp.isfinite(nominal.x).all(axis=1))
+    return jnp.where(fit.converged, family.mean(natural), jnp.nan)

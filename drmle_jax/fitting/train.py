@@ -22,8 +22,9 @@ Model = Callable[[Any, Array], Array]
 class Trained(NamedTuple):
     """The best parameters seen, their exact worst-case risk, and the risk before each step.
 
-    `status` is CONVERGED unless an input is faulty or the model starts outside the family's domain; then the
-    numbers are NaN. Unlike `solve`, training does not prove that it reached a minimum: look at `history`.
+    Unlike `solve`, training proves no minimum, so `status` is never CONVERGED. It is RAN_ALL_STEPS; or DIVERGED if
+    the last risk is not finite, or is above the first by more than max(1, its size). If an input is faulty, or the
+    model starts outside the family's domain, it names that, and the numbers are NaN.
     """
 
     params: Any
@@ -58,7 +59,7 @@ def train(
     """
     if steps < 1:
         raise ValueError(f"steps must be at least 1, but is {steps}.")
-    family, nominal = as_single(family, nominal)
+    family, nominal = as_single(family, nominal, linear=False)
     return _train(family, nominal, *as_single_radii(nominal, eps, rho, shift), params, model, optimizer, steps)
 
 
@@ -87,11 +88,13 @@ def _train(
     def update(state: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], Array]:
         params, memory, best, least = state
         value, gradient = jax.value_and_grad(risk)(params)
-        best, least = select(value < least, (params, value), (best, least))
+        best, least = select(jnp.isfinite(value) & (value < least), (params, value), (best, least))
         change, memory = optimizer.update(gradient, memory, params)
         return (optax.apply_updates(params, change), memory, best, least), value
 
     start = (params, optimizer.init(params), params, jnp.asarray(jnp.inf, cells.p.dtype))
     (_, _, best, least), history = jax.lax.scan(update, start, length=steps + 1)
-    status = first_fault(status, (jnp.isinf(least), Status.MODEL_OUTSIDE_DOMAIN))
-    return nan_unless(status == Status.CONVERGED, Trained(best, least, history, status))
+    fault = first_fault(status, (~jnp.isfinite(history[0]), Status.MODEL_OUTSIDE_DOMAIN))
+    held = jnp.isfinite(history[-1]) & (history[-1] <= history[0] + jnp.maximum(1, jnp.abs(history[0])))
+    status = first_fault(fault, (~held, Status.DIVERGED), (held, Status.RAN_ALL_STEPS))
+    return nan_unless(fault == Status.VALID, Trained(best, least, history, status))

@@ -9,11 +9,12 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from drmle_jax.kltv.laws import law_named
 from drmle_jax.kltv.precision import in_float64
-from drmle_jax.numerics.arrays import Numbers, nan_unless
+from drmle_jax.numerics.arrays import Numbers, as_input, is_traced, machine_eps, nan_unless
 from drmle_jax.numerics.roots import boundary, increasing_root
 
 _by_family = functools.partial(jax.jit, static_argnames="family")
@@ -132,13 +133,18 @@ def densities(x: Array, radius: Array, eps: Array, family: str) -> tuple[Array, 
 def huber_estimate(data: Numbers, h: Numbers, family: str = "normal", radius: Numbers | None = None) -> Array:
     """Huber's estimator (Section 3): the root in t of sum_i psi(clip(x_i - t, -h, h)), for data of shape (..., n).
 
-    psi is the log likelihood ratio of -D and D. It is linear but for the logistic family, which therefore needs
-    D as `radius`. Where the roots form an interval this is its midpoint, so h = 0 gives the median.
+    psi is the log likelihood ratio of -D and D. It is linear for the normal family. The others need D as `radius`:
+    Laplace's is clipped at D, which h = inf leaves as the only clip (Definition 3.12). Where the roots form an interval this is its midpoint, so h = 0 gives the median.
     Computed in float64 when called eagerly.
     """
-    if (family == "logistic") and radius is None:
-        raise ValueError("The logistic family's score depends on the radius. Pass the one that gave h.")
-    return in_float64(_estimate, data, h, 1.0 if radius is None else radius, family=family)
+    # An h from `huber_threshold` is never above Laplace's own clip, unless it is infinite.
+    if radius is None and (
+        family == "logistic" or (family == "laplace" and not is_traced(h) and np.isinf(as_input(h)))
+    ):
+        raise ValueError(f"The {family} family's score depends on the radius. Pass the one that gave h.")
+    if radius is None:
+        radius = h if family == "laplace" else 1.0
+    return in_float64(_estimate, data, h, radius, family=family)
 
 
 @_by_family
@@ -147,9 +153,14 @@ def _estimate(data: Array, h: Array, radius: Array, family: str) -> Array:
         raise ValueError(
             f"data must have shape (..., n) with n >= 1, and h and radius be numbers, but data has shape {data.shape}."
         )
-    score = law_named("normal" if family == "laplace" else family).log_ratio
+    score, valid = law_named(family).log_ratio, (h >= 0) & (radius >= 0) & (radius < jnp.inf)
+    h = jnp.minimum(h, radius) if family == "laplace" else h
+    # As the radius falls to 0 the ratio vanishes, but not its shape.
+    radius = jnp.maximum(radius, machine_eps(radius) ** 0.5)
     median = jnp.median(data, axis=-1, keepdims=True)
     centred = data - median
+    # The logistic score is flat beyond its reach, to the last digit.
+    h = jnp.minimum(h, law_named(family).reach(radius)) if family == "logistic" else h
     reach = jnp.minimum(2 * h, jnp.max(jnp.abs(centred), axis=-1, keepdims=True))
 
     def pull(t: Array) -> Array:
@@ -164,4 +175,4 @@ def _estimate(data: Array, h: Array, radius: Array, family: str) -> Array:
         boundary(lambda t: pull(t) <= 0, -reach, reach),
         boundary(lambda t: pull(t) >= 0, reach, -reach),
     )
-    return nan_unless(h >= 0, jnp.where(jnp.isinf(median), median, median + (first + last) / 2))[..., 0]
+    return nan_unless(valid, jnp.where(jnp.isinf(median), median, median + (first + last) / 2))[..., 0]

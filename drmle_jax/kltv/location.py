@@ -6,8 +6,9 @@ from scipy.special import ndtr
 
 from drmle_jax.kltv.calibration import huber_radius, partition_rate, replaced_points, sign_rank
 from drmle_jax.kltv.huber import huber_estimate, huber_threshold
-from drmle_jax.kltv.partition import EDGES, partition_statistic
+from drmle_jax.kltv.partition import EDGES, LEAST_MASS, partition_statistic
 from drmle_jax.kltv.result import Interval, middle, sorted_samples, summarise
+from drmle_jax.kltv.rounded import COARSEST_STEP, Grid, rounding_grid
 from drmle_jax.numerics.arrays import Numbers
 
 _MASSES = np.diff(ndtr(EDGES), prepend=0, append=1)
@@ -17,6 +18,8 @@ _METHODS = {
     "sign": "sign interval",
 }
 _SLIVER = 1e-9
+_GAPS_PER_ERROR = 32
+"""How finely rounded data are searched, in tests for each standard error."""
 
 
 def location_interval(
@@ -28,6 +31,9 @@ def location_interval(
     of Huber's interval (Section 3) intersected with the KL-TV set (Section 2) on eight cells, each at half of
     the error level. Without `scale` it is the sign interval, which covers the median of any law: an estimated
     scale would not do, because corruption can shrink it.
+
+    Data may have been rounded to the nearest point of a grid. The step is read from their repeated values. The
+    interval then covers the location of the values before rounding, or without `scale` their recorded median.
 
     It computes in float64 and returns NumPy, and cannot be traced.
 
@@ -50,11 +56,7 @@ def location_interval(
         origin = np.nan_to_num(middle(samples), posinf=0, neginf=0)[..., None]
         with np.errstate(over="ignore"):
             standard = (samples - origin) / float(scale)
-        ends = (
-            _huber_interval(standard, eps, 1 - level)
-            if method == "huber"
-            else _default_interval(standard, eps, 1 - level)
-        )
+        ends = _normal_interval(standard, eps, 1 - level, cut=method == "default")
         ends = origin + float(scale) * ends
     target = "median" if method == "sign" else "mean"
     return summarise(
@@ -84,31 +86,36 @@ def _huber_interval(samples: np.ndarray, eps: float, beta: float) -> np.ndarray:
     return np.where(np.isfinite(centre), centre, np.nan)[..., None] + [-radius, radius]
 
 
-def _default_interval(samples: np.ndarray, eps: float, beta: float) -> np.ndarray:
+def _normal_interval(samples: np.ndarray, eps: float, beta: float, cut: bool) -> np.ndarray:
+    """Huber's interval for a scale of 1. If it is `cut` by the partition set, each takes half of beta."""
     n = samples.shape[-1]
-    rate, outer = partition_rate(n, len(_MASSES), beta / 2), _huber_interval(samples, eps, beta / 2)
-    with jax.enable_x64(True):
-        ends = [
-            _cut(sample, low, high, eps, rate)
-            for sample, (low, high) in zip(samples.reshape(-1, n), outer.reshape(-1, 2), strict=True)
-        ]
+    outer, ends = _huber_interval(samples, eps, beta / 2 if cut else beta), []
+    for sample, (low, high) in zip(samples.reshape(-1, n), outer.reshape(-1, 2), strict=True):
+        grid = rounding_grid(sample, eps, COARSEST_STEP)
+        # Rounding moves no point, and so no M-estimate, by more than half a step.
+        low, high = low - grid.step / 2, high + grid.step / 2
+        if cut and not np.isnan(low):
+            with jax.enable_x64(True):
+                low, high = _cut(sample, low, high, eps, partition_rate(n, len(_MASSES), beta / 2), grid)
+        ends.append((low, high))
     return np.reshape(ends, outer.shape)
 
 
-def _cut(sample: np.ndarray, low: float, high: float, eps: float, rate: float) -> tuple[float, float]:
+def _cut(sample: np.ndarray, low: float, high: float, eps: float, rate: float, grid: Grid) -> tuple[float, float]:
     """The hull of the partition set within [low, high].
 
-    The counts change only where a point crosses an edge, so one test in each gap between crossings is exact.
+    The counts change only where a point crosses an edge, so one test in each gap between crossings is exact. For
+    rounded data the edges keep to the grid and the probabilities move, so the gaps are a fine, even division.
     """
-    if np.isnan(low):
-        return np.nan, np.nan
-    spans = zip(
-        np.searchsorted(sample, low + EDGES, "right"),
-        np.searchsorted(sample, high + EDGES),
-        EDGES,
-        strict=True,
-    )
-    knots = np.sort(np.concatenate([[low, high], *(sample[start:stop] - edge for start, stop, edge in spans)]))
+    if grid.step and np.isinf(high - low):
+        return low, high
+    if grid.step:
+        knots = np.linspace(low, high, int((high - low) * _GAPS_PER_ERROR * len(sample) ** 0.5) + 2)
+    else:
+        spans = zip(
+            np.searchsorted(sample, low + EDGES, "right"), np.searchsorted(sample, high + EDGES), EDGES, strict=True
+        )
+        knots = np.sort(np.concatenate([[low, high], *(sample[start:stop] - edge for start, stop, edge in spans)]))
     # Crossings that differ only by rounding are one crossing.
     gaps = np.flatnonzero(np.diff(knots) > _SLIVER)
     chunk = 256 if len(sample) < 10_000 else 16_384
@@ -117,8 +124,12 @@ def _cut(sample: np.ndarray, low: float, high: float, eps: float, rate: float) -
         for start in range(0, len(gaps), chunk):
             tried = np.resize(gaps[start : start + chunk], chunk)
             thetas = np.nan_to_num(knots[tried]) / 2 + np.nan_to_num(knots[tried + 1]) / 2
-            counts = np.diff(np.searchsorted(sample, thetas[:, None] + EDGES), prepend=0, append=len(sample))
-            statistic = partition_statistic(counts.astype(float), _MASSES, eps, replaced_points(len(sample), eps))
+            cuts, masses = thetas[:, None] + EDGES, _MASSES
+            if grid.step:
+                cuts = grid.halfway(cuts)
+                masses = np.diff(ndtr(cuts - thetas[:, None]), prepend=0, append=1).clip(LEAST_MASS)
+            counts = np.diff(np.searchsorted(sample, cuts), prepend=0, append=len(sample))
+            statistic = partition_statistic(counts.astype(float), masses, eps, replaced_points(len(sample), eps))
             if (accepted := np.asarray(statistic) <= rate).any():
                 return tried[accepted.argmax()]
         return None

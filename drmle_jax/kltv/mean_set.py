@@ -1,21 +1,26 @@
 """A confidence set for the mean of any scalar family, from raw data of which a part is corrupted."""
 
 import math
+import re
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy import stats
 
 from drmle_jax.families import Family, ScalarFamily
-from drmle_jax.families.counts import Binomial
+from drmle_jax.families.counts import Binomial, NegativeBinomial, Poisson
 from drmle_jax.kltv.calibration import partition_rate, replaced_points
-from drmle_jax.kltv.partition import EDGES, partition_statistic
+from drmle_jax.kltv.partition import EDGES, LEAST_MASS, partition_statistic
 from drmle_jax.kltv.result import Interval, sorted_samples, summarise
+from drmle_jax.kltv.rounded import COARSEST_STEP, Grid, rounding_grid
 from drmle_jax.kltv.sets import sublevel_set
-from drmle_jax.numerics.arrays import Numbers, cast
+from drmle_jax.numerics.arrays import Numbers, as_input, cast
 from drmle_jax.numerics.roots import boundary
 
+_COUNTS = Poisson, Binomial, NegativeBinomial
 _PIECES, _ZOOMS = 8, 3
 _STEPS = np.sinh(np.linspace(-3.5, 3.5, 65))
 _WIDE = np.linspace(-40, 40, 161)
@@ -26,6 +31,10 @@ def mean_set(
     family: Family, data: Numbers, eps: float, level: float = 0.95, *, edges: Numbers | None = None
 ) -> Interval:
     """The KL-TV set (Section 2) for a family's mean, with coverage at least `level` at every n.
+
+    It covers the mean of the family's law that all but eps of the data follow. If they follow none, as
+    overdispersed counts follow no Poisson law, it is empty, or describes only the part that does, and may be far
+    from the data's average. Data of a continuous family may be rounded, as in `location_interval`.
 
     A mean is kept if the `resolution` of the data's counts in a few cells against the model's probabilities is
     at most `partition_rate`. The set is conservative, and may have several pieces. It is searched on a grid that
@@ -51,36 +60,77 @@ def mean_set(
     if edges is None and isinstance(family, Binomial) and family.trials <= len(EDGES):
         edges = np.arange(float(family.trials)) + 0.5
     if edges is not None:
-        edges = np.asarray(edges, np.float64)
+        edges = np.asarray(as_input(edges, "edges"), np.float64)
         if edges.ndim != 1 or not edges.size or not np.all(np.diff(edges) > 0) or not np.all(np.isfinite(edges)):
             raise ValueError(f"edges must be a rising list of finite numbers, but is {edges}.")
     n, cells = samples.shape[-1], 1 + len(EDGES if edges is None else edges)
-    rate, replaced = partition_rate(n, cells, 1 - float(level)), replaced_points(n, float(eps))
     with jax.enable_x64(True):
         family = cast(family, jnp.dtype(np.float64))
-        pieces = [_pieces(family, sample, edges, float(eps), replaced, rate) for sample in samples.reshape(-1, n)]
+        pieces = [
+            _one_set(family, sample, edges, cells, float(eps), 1 - float(level)) for sample in samples.reshape(-1, n)
+        ]
     pieces = np.reshape(pieces, (*samples.shape[:-1], _PIECES, 2))
     return summarise(
         pieces,
         samples,
         True,
         method=f"KL-TV partition set on {cells} cells",
-        target="mean",
+        target=f"mean of the {_name(family)} law that most of the data follow",
+        caveat="If they follow no such law, as with overdispersed counts, the set may be far from their average.",
         level=float(level),
         eps=float(eps),
     )
 
 
+def _name(family: ScalarFamily) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", type(family).__name__.removesuffix("Scalar"))
+
+
+class _Test(NamedTuple):
+    """The test of one sample, whose `impossible` values are set to +inf. They take at least `spent` of eps."""
+
+    sample: Any
+    impossible: Any
+    spent: Any
+    eps: Any
+    replaced: Any
+    rate: Any
+    grid: Grid
+
+
+def _one_set(family: ScalarFamily, sample: np.ndarray, edges: Any, cells: int, eps: float, beta: float) -> Any:
+    """Given how many values are impossible, the others are a sample from the law that is left.
+
+    So half of beta goes to their counts, and half to Clopper and Pearson's lower bound on the chance of an
+    impossible value. That leaves out the first one, to hold given that there is any.
+    """
+    n, (lower, upper) = len(sample), np.asarray(family.mean_bounds(jnp.dtype(np.float64)))
+    possible, whole = np.isfinite(sample) & (sample >= lower) & (sample <= upper), isinstance(family, _COUNTS)
+    possible &= (np.round(sample) == sample) | (not whole)
+    kept, impossible = sample[possible], n - possible.sum()
+    spent = stats.beta.ppf(beta / 2, impossible - 1, n - impossible + 1) if impossible > 1 else 0.0
+    if not len(kept) or (spent > eps and impossible > replaced_points(n, eps)):
+        return np.full((_PIECES, 2), np.nan)
+    rate, grid = partition_rate(len(kept), cells, beta / 2 if impossible else beta), Grid()
+    if not whole:
+        deviation = np.sqrt(family.covariance(family.natural_inside(jnp.asarray(kept[len(kept) // 2]))[0]))
+        grid = rounding_grid(kept, min(eps * n / len(kept), 0.5), COARSEST_STEP * deviation)
+    sample = np.append(kept, np.full(impossible, np.inf))
+    return _pieces(family, _Test(sample, impossible, float(spent), eps, replaced_points(n, eps), rate, grid), edges)
+
+
 @jax.jit
-def _pieces(
-    family: ScalarFamily, sample: Array, edges: Array | None, eps: Array, replaced: Array, rate: Array
-) -> Array:
+def _pieces(family: ScalarFamily, test: _Test, edges: Array | None) -> Array:
+    sample, kept = test.sample, len(test.sample) - test.impossible
+
     def excess(theta: Array) -> Array:
         cuts = _moving_edges(family, theta) if edges is None else edges
-        counts = jnp.diff(jnp.searchsorted(sample, cuts, "right"), prepend=0, append=len(sample))
+        cuts = jnp.where(test.grid.step > 0, test.grid.halfway(cuts), cuts)
+        counts = jnp.diff(jnp.searchsorted(sample, cuts, "right"), prepend=0, append=kept).astype(cuts.dtype)
         p = jnp.diff(family.cdf(cuts, jnp.broadcast_to(theta, cuts.shape)), prepend=0, append=1)
-        # Rounding may hide a cell's mass, and must not make an observation in it impossible.
-        return partition_statistic(counts.astype(p.dtype), jnp.maximum(p, 1e-15), eps, replaced) - rate
+        drawn = jnp.append(counts / kept * (1 - test.spent), test.spent)
+        p, counts = jnp.append(jnp.maximum(p, LEAST_MASS), 0), jnp.append(counts, test.impossible)
+        return partition_statistic(counts, p, test.eps, test.replaced, drawn) - test.rate
 
     def zoom(grid: Array, k: Array) -> tuple[Array, None]:
         # The spare places start as copies of one point, and each round fills some.
@@ -92,7 +142,7 @@ def _pieces(
         )
         return jax.lax.dynamic_update_slice(grid, jnp.linspace(*ends, len(_STEPS)), (k * len(_STEPS),)), None
 
-    grid = _search_grid(family, sample)
+    grid = _search_grid(family, sample[(_CENTRES * kept).astype(int)])
     grid, _ = jax.lax.scan(zoom, jnp.pad(grid, (_ZOOMS * len(_STEPS), 0), "edge"), jnp.arange(_ZOOMS))
     found = sublevel_set(excess, grid, _PIECES)
     # A piece that reaches the end of the search is taken to go on to the end of the family.
@@ -110,14 +160,14 @@ def _moving_edges(family: ScalarFamily, theta: Array) -> Array:
     return edge(boundary(lambda at: ~(family.kl_from_mean(edge(at), theta) < EDGES**2 / 2), -span, span))
 
 
-def _search_grid(family: ScalarFamily, sample: Array) -> Array:
+def _search_grid(family: ScalarFamily, quantiles: Array) -> Array:
     """Natural parameters across the whole family, and closely around five quantiles of the data."""
-    centres, interior = family.natural_inside(sample[(_CENTRES * len(sample)).astype(int)])
-    centres = jnp.where(interior, centres, family.centre(sample.dtype))[:, None]
+    centres, interior = family.natural_inside(quantiles)
+    centres = jnp.where(interior, centres, family.centre(quantiles.dtype))[:, None]
     near = _STEPS[None, :] / jnp.sqrt(family.covariance(centres))
-    grid = jnp.concatenate([_move(family, centres, near).ravel(), _move(family, family.centre(sample.dtype), _WIDE)])
+    grid = jnp.concatenate([_move(family, centres, near).ravel(), _move(family, family.centre(quantiles.dtype), _WIDE)])
     usable = jnp.isfinite(family.mean(grid)) & (family.covariance(grid) > 0)
-    return jnp.where(usable, grid, family.centre(sample.dtype))
+    return jnp.where(usable, grid, family.centre(quantiles.dtype))
 
 
 def _move(family: ScalarFamily, theta: Array, step: Array | np.ndarray) -> Array:

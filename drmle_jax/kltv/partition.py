@@ -9,9 +9,15 @@ from drmle_jax.kltv.resolution import resolution
 
 EDGES = np.array([-3, -1.5, -0.6, 0, 0.6, 1.5, 3])
 """In standard deviations from the model's centre. The thin tail cells make gross outliers use up eps."""
+LEAST_MASS = 1e-15
+"""Rounding may hide a cell's mass, and must not make an observation in it impossible."""
 
 
 @jax.jit
-def partition_statistic(counts: Array, p: Array, eps: Array, replaced: Array) -> Array:
-    """The smaller resolution under the two readings of corruption: of the law, or of `replaced` points."""
-    return jnp.minimum(resolution(counts, p, eps), resolution(counts, p, 0, replaced / jnp.sum(counts, axis=-1)))
+def partition_statistic(counts: Array, p: Array, eps: Array, replaced: Array, drawn: Array | None = None) -> Array:
+    """The smaller resolution under the two readings of corruption: of the law, or of `replaced` points.
+
+    `drawn` takes the place of the counts in the first.
+    """
+    of_law = resolution(counts if drawn is None else drawn, p, eps)
+    return jnp.minimum(of_law, resolution(counts, p, 0, replaced / jnp.sum(counts, axis=-1)))

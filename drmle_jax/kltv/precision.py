@@ -4,17 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from drmle_jax.numerics.arrays import Numbers, cast, float_dtype, under_trace
+from drmle_jax.numerics.arrays import Numbers, as_input, cast, float_dtype, under_trace
 
 
 def in_float64(kernel: Callable[..., Any], *args: Numbers, **static: Any) -> Any:
     """Call a kernel in float64 and return NumPy values. Under a trace, follow the arguments' dtype instead."""
-    if under_trace(args):
-        arrays = [jnp.asarray(arg) for arg in args]
+    arrays = [as_input(arg) for arg in args]
+    if under_trace(arrays):
         return kernel(*cast(arrays, float_dtype(arrays)), **static)
     with jax.enable_x64(True):
-        result = kernel(*(np.asarray(arg, np.float64) for arg in args), **static)
+        result = kernel(*(np.asarray(arg, np.float64) for arg in arrays), **static)
         return jax.tree.map(lambda leaf: np.asarray(leaf)[()], result)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import Numbers, cast, divide_or_zero, float_dtype, nan_unless, total
+from drmle_jax.numerics.arrays import Numbers, as_input, cast, divide_or_zero, float_dtype, nan_unless, total
 
 
 class _Clip(NamedTuple):
@@ -40,13 +40,14 @@ def resolution_minimisers(p_hat: Numbers, p: Numbers, eps: Numbers, eta: Numbers
 
 def as_masses(first: Numbers, second: Numbers, *radii: Numbers) -> list[Array]:
     """Two vectors over the same outcomes, and radii, as arrays of one dtype."""
-    arrays = [jnp.asarray(value) for value in (first, second, *radii)]
+    arrays = [as_input(value) for value in (first, second, *radii)]
+    arrays = cast(arrays, float_dtype(arrays[:2]))
     if arrays[0].shape[-1:] != arrays[1].shape[-1:] or arrays[0].shape[-1:] in ((), (0,)):
         raise ValueError(
             f"The first two arguments must end in one axis of outcomes, but have shapes {arrays[0].shape} and "
             f"{arrays[1].shape}."
         )
-    return cast(arrays, float_dtype(arrays[:2]))
+    return arrays
 
 
 def _prepare(s: Array, p: Array, eps: Array, eta: Array) -> tuple[Array, Array, Array, Array, Array]:

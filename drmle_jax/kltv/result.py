@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from drmle_jax.numerics.arrays import Numbers, is_traced
+from drmle_jax.numerics.arrays import Numbers, as_input, is_traced
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -17,7 +17,7 @@ class Interval:
             it is empty.
         estimate: the centre of the hull; the sample median for the sign interval and for an unbounded one.
         pieces: the set itself, shape (pieces, 2), padded with NaN.
-        method, target, level, eps, n: how it was made, and for what.
+        method, target, level, eps, n, caveat: how it was made, for what, and what it takes for granted.
     """
 
     lower: Any
@@ -29,6 +29,7 @@ class Interval:
     level: float
     eps: float
     n: int
+    caveat: str = ""
 
     @property
     def empty(self) -> Any:
@@ -57,8 +58,8 @@ class Interval:
                 answer += f", estimate {self.estimate:.{digits}g}"
         return (
             f"{100 * self.level:g}% confidence set for the {self.target}: {answer}.\n"
-            f"Method: {self.method}; n = {self.n}, up to {100 * self.eps:g}% corrupted."
-        )
+            f"Method: {self.method}; n = {self.n}, up to {100 * self.eps:g}% corrupted.\n{self.caveat}"
+        ).rstrip()
 
 
 def sorted_samples(data: Numbers, eps: float, level: float) -> np.ndarray:
@@ -69,10 +70,7 @@ def sorted_samples(data: Numbers, eps: float, level: float) -> np.ndarray:
         raise ValueError(f"eps is the corrupted fraction, and must be a number in [0, 1/2), but is {eps}.")
     if np.ndim(level) or not 0 < level < 1:
         raise ValueError(f"level must be a number between 0 and 1, such as 0.95, but is {level}.")
-    try:
-        samples = np.ma.filled(np.ma.asarray(data, np.float64), np.nan)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"data must be an array of numbers: {error}") from None
+    samples = np.asarray(as_input(data, "data"), np.float64)
     if samples.ndim == 0 or samples.size == 0:
         raise ValueError(f"There are no data: pass an array of shape (n,) or (..., n), not {samples.shape}.")
     if samples.shape[-1] == 1 and samples.size > 1:

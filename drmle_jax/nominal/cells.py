@@ -4,12 +4,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.families.counts import Binomial
-from drmle_jax.numerics.arrays import cast, cell_all, cell_dot, float_dtype, select
+from drmle_jax.nominal.narrowing import check_narrowing
+from drmle_jax.numerics.arrays import as_float, as_input, cast, cell_all, cell_dot, float_dtype, select
 from drmle_jax.numerics.linalg import apply
+from drmle_jax.numerics.memory import require_memory
+from drmle_jax.numerics.precise import precise_product
+from drmle_jax.numerics.whitening import masked
 from drmle_jax.status import Status, first_fault
 
 
@@ -75,22 +80,31 @@ class Cells(NamedTuple):
         return family.kl(self.baseline, natural) + drift
 
 
-def as_arrays(family: Family, nominal: Nominal) -> tuple[Family, Nominal, tuple[int, ...]]:
+def model_natural(family: Family, x: Array, w: Array, offset: Array | None, weights: Array) -> Array:
+    """link(offset + x w) for the user's own x, whose terms may nearly cancel. Rows of weight 0 count as x = 0."""
+    x = masked(x, weights > 0)
+    linear = precise_product(x, w, jnp.max(jnp.abs(x), axis=0))
+    return family.natural_at(linear if offset is None else linear + offset)
+
+
+def as_arrays(family: Family, nominal: Nominal, linear: bool = True) -> tuple[Family, Nominal, tuple[int, ...]]:
     """The family and nominal as arrays of the nominal's dtype, and the shape of its leading axes.
 
     Raises:
-        ValueError: if the fields' shapes do not fit each other or the family.
+        ValueError: if the fields' shapes do not fit each other or the family; or, for a `linear` model, if
+            the dtype cannot hold the columns of x.
     """
     if not isinstance(family, Family):
         raise TypeError(f"family must be a Family, such as dr.families.poisson(), but is {family!r}.")
-    given = {name: jnp.asarray(field) for name, field in nominal._asdict().items() if field is not None}
+    given = {name: as_input(field, name) for name, field in nominal._asdict().items() if field is not None}
     x = given["x"]
-    if x.ndim < 2 or 0 in x.shape[-2:]:
-        raise ValueError(f"x must have shape (cells, columns), with neither 0, but has shape {x.shape}.")
+    if np.ndim(x) < 2 or 0 in x.shape[-2:]:
+        raise ValueError(f"x must have shape (cells, columns), with neither 0, but has shape {np.shape(x)}.")
     dtype = float_dtype(x, given["p"], given["mean"])
     cores, fields, leading = core_shapes(family, x), {}, {}
     for name, field in given.items():
-        core = cores[name]
+        require_memory(np.size(field) * dtype.itemsize, name, "Split the batch.")
+        core, field = cores[name], as_float(field, dtype)
         if name in ("offset", "baseline") and field.shape in ((), family.shape_of_statistic):
             field = jnp.broadcast_to(field, core)
         if field.shape[-len(core) :] != core:
@@ -98,9 +112,12 @@ def as_arrays(family: Family, nominal: Nominal) -> tuple[Family, Nominal, tuple[
                 f"{name} must end in shape {core}, to match x of shape {x.shape} and the family "
                 f"{type(family).__name__}, but has shape {field.shape}."
             )
-        fields[name], leading[name] = jnp.asarray(field, dtype), field.shape[: -len(core)]
+        fields[name], leading[name] = field, field.shape[: -len(core)]
     check_per_cell_parameters(family, x.shape[-2])
-    return cast(family, dtype), Nominal(**fields), broadcast_grid(leading)
+    grid = broadcast_grid(leading)
+    if linear:
+        check_narrowing(x, given["p"], dtype)
+    return cast(family, dtype), Nominal(**fields), grid
 
 
 def check_per_cell_parameters(family: Family, cells: int) -> bool:
@@ -111,9 +128,9 @@ def check_per_cell_parameters(family: Family, cells: int) -> bool:
     return bool(shape)
 
 
-def as_single(family: Family, nominal: Nominal) -> tuple[Family, Nominal]:
+def as_single(family: Family, nominal: Nominal, linear: bool = True) -> tuple[Family, Nominal]:
     """`as_arrays` for the functions that take one nominal, not a batch."""
-    family, nominal, leading = as_arrays(family, nominal)
+    family, nominal, leading = as_arrays(family, nominal, linear)
     if leading:
         raise ValueError(f"The nominal has leading axes {leading}. Use dr.sweep or jax.vmap for a batch.")
     return family, nominal
@@ -143,7 +160,7 @@ def broadcast_grid(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
 
 def clean(family: Family, nominal: Nominal) -> Cells:
     """Check the values of one nominal, and replace those that must not matter."""
-    x, p, mean, _, offset, baseline = nominal
+    x, p, mean, count, offset, baseline = nominal
     used = p > 0
     finite = [cell_all(jnp.isfinite(field)) for field in (x, mean, offset, baseline) if field is not None]
     parameters = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(family)]
@@ -151,10 +168,13 @@ def clean(family: Family, nominal: Nominal) -> Cells:
     baseline_inside = used if baseline is None else cell_all(jnp.isfinite(family.covariance(baseline)))
     status = first_fault(
         (~all_finite | ~jnp.all(jnp.isfinite(p)), Status.NOT_FINITE),
-        (jnp.any(p < 0) | ~jnp.any(used), Status.INVALID_WEIGHTS),
+        (
+            jnp.any((p < 0) if count is None else (p < 0) | (used & (count < 0))) | ~jnp.any(used),
+            Status.INVALID_WEIGHTS,
+        ),
         (jnp.any(used & ~(family.contains(mean) & baseline_inside)), Status.MEAN_OUTSIDE_DOMAIN),
     )
-    valid = status == Status.CONVERGED
+    valid = status == Status.VALID
     used &= valid
     weights = jnp.where(valid, jnp.where(used, p, 0), 1)
     centre = jnp.broadcast_to(family.centre(mean.dtype), mean.shape)

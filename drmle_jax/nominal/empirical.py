@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.families import Family
-from drmle_jax.families.vector import Categorical
+from drmle_jax.families.vector import Categorical, GaussianMeanVariance
 from drmle_jax.nominal.cells import Nominal, check_per_cell_parameters
 from drmle_jax.nominal.pooling import first_equal_row
 from drmle_jax.nominal.rows import Rows, as_rows
-from drmle_jax.numerics.arrays import Numbers, divide_or_zero, expand, is_traced, select, total, weigh
+from drmle_jax.numerics.arrays import Numbers, as_input, divide_or_zero, expand, is_traced, select, total, weigh
 
 
 def empirical_nominal(
@@ -48,14 +48,34 @@ def empirical_nominal(
         if cells not in (None, len(rows.x)):
             raise ValueError("With a number of trials for each row, every row is a cell. Leave out cells.")
         return Nominal(rows.x, rows.weights / jnp.sum(rows.weights), *rows[1:])
-    keys = [key for key in (rows.x, rows.offset, rows.baseline) if key is not None]
+    # Rows are compared as they were given, before any rounding to the nominal's dtype.
+    pairs = zip((x, offset, baseline), (rows.x, rows.offset, rows.baseline), strict=True)
+    keys = [
+        as_input(key)
+        for key, own in pairs
+        if key is not None and own is not None and np.shape(as_input(key)) == own.shape
+    ]
     leader = first_equal_row(keys, rows.weights != 0)
     if not is_traced(leader):
         needed = len(np.unique(np.asarray(leader)[np.asarray(rows.weights != 0)]))
         if cells is not None and cells < needed:
             raise ValueError(f"cells is {cells}, but the data have {needed} distinct rows. Raise cells.")
         cells = cells or needed
-    return _pool(family, rows, leader, cells or len(leader))
+    nominal = _pool(family, rows, leader, cells or len(leader))
+    if isinstance(family, GaussianMeanVariance) and not is_traced(nominal):
+        _check_variances(family, nominal, np.asarray(as_input(y)), leader, np.asarray(rows.weights != 0))
+    return nominal
+
+
+def _check_variances(family: Family, nominal: Nominal, y: np.ndarray, leader: np.ndarray, used: np.ndarray) -> None:
+    """A cell's variance is the small difference of E[y^2] and E[y]^2. If it rounds to 0, no fit can know."""
+    cell = np.unique(leader[used], return_inverse=True)[1]
+    varies = np.flatnonzero(np.bincount(cell, (y != y[leader])[used]))
+    if not np.asarray(family.natural_inside(nominal.mean)[1])[varies].all():
+        raise ValueError(
+            f"{nominal.mean.dtype} cannot hold the variance of y beside its mean. Centre y, or use float64 with "
+            "jax_enable_x64."
+        )
 
 
 @functools.partial(jax.jit, static_argnames="cells")

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from scipy import sparse
 
-from drmle_jax.numerics.arrays import is_traced
+from drmle_jax.numerics.arrays import as_float, is_traced
 
 
 def distinct_rows(*keys: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -39,7 +39,7 @@ def _stored_entries(matrix: Any) -> np.ndarray:
 def first_equal_row(keys: list[Any], used: Any) -> Any:
     """For each used row, the index of the first used row that equals it in every key, shape (N,)."""
     if is_traced(keys, used):
-        return _first_equal_row(keys, used)
+        return _first_equal_row([as_float(key) for key in keys], used)
     first, cell = distinct_rows(*map(np.asarray, (*keys, used)))
     return first[cell]
 

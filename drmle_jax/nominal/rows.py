@@ -1,5 +1,6 @@
 """Rows of data: their shapes and their faults."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -9,7 +10,9 @@ from jax import Array
 
 from drmle_jax.families import Family, ScalarFamily
 from drmle_jax.nominal.cells import check_per_cell_parameters
-from drmle_jax.numerics.arrays import Numbers, cast, cell_all, expand, float_dtype, is_traced
+from drmle_jax.nominal.narrowing import check_narrowing
+from drmle_jax.numerics.arrays import Numbers, as_float, as_input, cast, cell_all, expand, float_dtype, is_traced
+from drmle_jax.numerics.memory import require_memory
 
 
 class Rows(NamedTuple):
@@ -35,30 +38,33 @@ def as_rows(
     Raises:
         ValueError: for a wrong shape and, outside a trace, for a faulty value.
     """
-    x, y = _as_array("x", x), _as_array("y", y)
-    if x.ndim != 2 or 0 in x.shape:
-        raise ValueError(f"x must have shape (rows, columns), with neither 0, but has shape {x.shape}.")
+    x, y = as_input(x, "x"), as_input(y, "y")
+    if np.ndim(x) != 2 or 0 in x.shape:
+        raise ValueError(f"x must have shape (rows, columns), with neither 0, but has shape {np.shape(x)}.")
     check_per_cell_parameters(family, len(x))
     dtype = float_dtype(x, y)
     family = cast(family, dtype)
     each = (len(x), *family.shape_of_statistic)
-    statistic = family.statistic(y.astype(dtype))
+    y = as_float(y, dtype)
+    require_memory(3 * math.prod(each) * dtype.itemsize, "T(y)", "Fit fewer rows, or merge rare classes.")
+    statistic = family.statistic(y)
     if statistic.shape != each:
         raise ValueError(f"y must hold one observation for each of the {len(x)} rows of x, but has shape {y.shape}.")
 
     def per_row(name: str, values: Numbers, shape: tuple[int, ...]) -> Array:
-        array = _as_array(name, values).astype(dtype)
+        array = as_float(values, dtype, name)
         if array.shape not in (shape, shape[1:], ()):
             raise ValueError(f"{name} must have shape {shape}, but has shape {array.shape}.")
         return jnp.broadcast_to(array, shape)
 
     rows = Rows(
-        x=x.astype(dtype),
+        x=as_float(x, dtype),
         statistic=statistic,
         weights=per_row("weights", 1 if weights is None else weights, (len(x),)),
         offset=None if offset is None else per_row("offset", offset, each),
         baseline=None if baseline is None else per_row("baseline", baseline, each),
     )
+    check_narrowing(x, rows.weights if weights is not None else None, dtype)
     faults = _faults(family, rows, y)
     if is_traced(faults):
         faulty = expand(jnp.any(jnp.stack(faults), axis=0), statistic)
@@ -69,15 +75,6 @@ def as_rows(
     if not np.any(np.asarray(rows.weights)):
         raise ValueError("weights are all 0. At least one row needs a positive weight.")
     return family, rows
-
-
-def _as_array(name: str, values: Numbers) -> Array:
-    if np.ma.is_masked(values):
-        raise ValueError(f"{name} has masked entries. Drop or fill them.")
-    try:
-        return jnp.asarray(values if is_traced(values) or isinstance(values, Array) else np.asarray(values))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be an array of numbers: {error}") from None
 
 
 _FAULTS = (

@@ -5,20 +5,66 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 Numbers = ArrayLike | Sequence[Any]
-"""Anything that `jnp.asarray` takes."""
+"""A number, an array, or nested lists of them."""
 
 # Between these lengths a sum is fastest as a product with ones. Beyond them that would lose digits.
 _SHORT_SUM, _LONG_SUM = 16, 2048
 
 
-def as_float(values: Numbers) -> Array:
-    """An array of floats: float input keeps its dtype, and integers get the default one."""
-    array = jnp.asarray(values)
-    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+def as_input(values: Numbers, name: str = "An argument") -> Any:
+    """JAX arrays and Python numbers as they are, and all else as a NumPy array that keeps every digit.
+
+    JAX's own conversion would wrap large integers.
+
+    Raises:
+        ValueError: for masked entries, dates, text, or anything else that is not a real number.
+    """
+    if isinstance(values, Array | int | float):
+        return values
+    if is_traced(values):
+        return jnp.asarray(values)
+    if any(map(np.ma.is_masked, jax.tree.leaves(values))):
+        raise ValueError(f"{name} has masked entries. Drop or fill them.")
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind in "cmMSU":
+            raise TypeError(f"it holds {array.dtype}")
+        return array.astype(float) if array.dtype == object else array
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be an array of numbers: {error}") from None
+
+
+def as_float(values: Numbers, dtype: Any = None, name: str = "An argument") -> Array:
+    """An array of `dtype`. By default floats keep theirs, and integers get JAX's default one."""
+    values = as_input(values, name)
+    if dtype is None and not jnp.issubdtype(jnp.result_type(values), jnp.floating):
+        dtype = jnp.result_type(float)
+    if isinstance(values, np.ndarray):
+        # JAX reads a NumPy array later, in the background, by when its owner may have changed it.
+        with np.errstate(over="ignore"):
+            return jnp.asarray(values.astype(jax.dtypes.canonicalize_dtype(dtype or values.dtype)))
+    return jnp.asarray(float(values) if isinstance(values, int) else values, dtype)
+
+
+def as_level(level: Numbers, dtype: Any = None) -> Array:
+    """A probability. Outside (0, 1) it raises a ValueError, or under a trace becomes NaN."""
+    if not is_traced(level) and not np.all((as_input(level, "level") > 0) & (as_input(level) < 1)):
+        raise ValueError(f"level must be between 0 and 1, such as 0.95, but is {level}.")
+    level = as_float(level, dtype)
+    return jnp.where((level > 0) & (level < 1), level, jnp.nan)
+
+
+def as_count(count: Numbers, dtype: Any = None) -> Array:
+    """Numbers of rows. A negative one raises a ValueError, or under a trace becomes NaN."""
+    if not is_traced(count) and np.any(as_input(count, "count") < 0):
+        raise ValueError(f"count must be at least 0, but holds {np.min(as_input(count))}.")
+    count = as_float(count, dtype)
+    return jnp.where(count >= 0, count, jnp.nan)
 
 
 def float_dtype(*trees: Any) -> jnp.dtype:
@@ -28,7 +74,7 @@ def float_dtype(*trees: Any) -> jnp.dtype:
 
 def cast(tree: Any, dtype: jnp.dtype) -> Any:
     """Every leaf as an array of `dtype`."""
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)
+    return jax.tree.map(lambda leaf: as_float(leaf, dtype), tree)
 
 
 def machine_eps(array: Array) -> float:
@@ -132,7 +178,7 @@ def nan_unless(valid: Array, tree: Any) -> Any:
 
 def with_shape(name: str, values: Numbers | None, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
     """An argument as an array, or a ValueError if it has another shape."""
-    array = None if values is None else jnp.asarray(values, dtype)
+    array = None if values is None else as_float(values, dtype, name)
     if array is None or array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, but is {'None' if array is None else array.shape}.")
     return array

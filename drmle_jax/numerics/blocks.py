@@ -13,23 +13,53 @@ NUMBERS_PER_BLOCK = 2**18
 """A block of this size stays in the cache, and is still worth sharing among a processor's cores."""
 
 
+def is_tall(x: Array) -> bool:
+    """Whether x is well beyond the cache."""
+    return x.size > 2 * NUMBERS_PER_BLOCK
+
+
 def over_blocks(fn: Callable[..., Array], tall: tuple[Array, ...], *shared: Array, join: Any = jnp.add) -> Array:
     """`fn(*tall, *shared)`, for a function that sums over the rows of `tall`, or reduces them by another `join`."""
-    if tall[0].size <= 2 * NUMBERS_PER_BLOCK:
+    if not is_tall(tall[0]):
         return fn(*tall, *shared)
 
     def own_sum(tall: tuple[Array, ...], *shared: Array) -> Array:
-        rows = len(tall[0])
-        size = max(1, rows // (tall[0].size // NUMBERS_PER_BLOCK + 1))
-        count = (rows - 1) // size
+        size, count = _block_rows(tall[0])
 
         def add_block(index: Array, total: Array) -> Array:
-            block = (jax.lax.dynamic_slice_in_dim(a, index * size, size, allow_negative_indices=False) for a in tall)
-            return join(total, fn(*block, *shared))
+            return join(total, fn(*_block(tall, index * size, size), *shared))
 
         return jax.lax.fori_loop(0, count, add_block, fn(*(a[count * size :] for a in tall), *shared))[None]
 
     return join.reduce(on_own_cells(own_sum, tall, *shared))
+
+
+def map_blocks(fn: Callable[..., Array], tall: tuple[Array, ...], *shared: Array) -> Array:
+    """`fn(*tall, *shared)`, for a function that treats each row of `tall` by itself."""
+    if not is_tall(tall[0]):
+        return fn(*tall, *shared)
+
+    def own_rows(tall: tuple[Array, ...], *shared: Array) -> Array:
+        (size, count), like = _block_rows(tall[0]), jax.eval_shape(fn, *tall, *shared)
+
+        def put_block(index: Array, result: Array) -> Array:
+            # The last block overlaps the one before.
+            start = jnp.minimum(index * size, len(result) - size)
+            return jax.lax.dynamic_update_slice_in_dim(result, fn(*_block(tall, start, size), *shared), start, 0)
+
+        return jax.lax.fori_loop(0, count + 1, put_block, jnp.zeros(like.shape, like.dtype))
+
+    return on_own_cells(own_rows, tall, *shared)
+
+
+def _block_rows(x: Array) -> tuple[int, int]:
+    """The rows in a block, and the number of blocks before the last."""
+    size = max(1, len(x) // (x.size // NUMBERS_PER_BLOCK + 1))
+    return size, (len(x) - 1) // size
+
+
+def _block(tall: tuple[Array, ...], start: Array, size: int) -> list[Array]:
+    return [jax.lax.dynamic_slice_in_dim(array, start, size, allow_negative_indices=False) for array in tall]
 
 
 def every_nth_row(tree: Any, stride: int) -> Any:

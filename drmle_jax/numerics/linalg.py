@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import expand, machine_eps
-from drmle_jax.numerics.blocks import NUMBERS_PER_BLOCK, over_blocks
+from drmle_jax.numerics.blocks import is_tall, over_blocks
 from drmle_jax.numerics.lanes import takes_lanes
 
 matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
@@ -31,6 +31,10 @@ class Factor(NamedTuple):
         """The solution for a right-hand side of n entries, in the shape in which they come."""
         half = jnp.sum(self.root * rhs.reshape(1, -1), axis=1)
         return jnp.sum(self.root * half[:, None], axis=0).reshape(rhs.shape)
+
+    def solve_each(self, rhs: Array) -> Array:
+        """The solution for a right-hand side of shape (n,), or for each column of one of shape (n, K)."""
+        return self.solve(rhs) if rhs.ndim == 1 else jax.vmap(self.solve, 1, 1)(rhs)
 
 
 def factorise(matrix: Array, diagonal: Array | None = None) -> Factor:
@@ -87,7 +91,7 @@ def gram(x: Array, weights: Array) -> Array:
     """sum_c x_c x_c' (Kronecker) weights_c, for x (C, d) and weights (C,) or (C, K, K): (dK, dK)."""
     cells, columns = x.shape
     blocks = weights.reshape(cells, -1)
-    if cells * columns**2 <= _MAX_SHARED_PRODUCTS:
+    if cells * columns**2 <= _MAX_SHARED_PRODUCTS or columns**2 <= blocks.shape[1]:
         # Lanes that share x share these products, and one matrix product then serves them all.
         summed = matmul(blocks.T, (x[:, :, None] * x[:, None, :]).reshape(cells, -1))
     else:
@@ -107,7 +111,7 @@ def transpose_apply(x: Array, values: Array) -> Array:
 
 def transpose_apply_each(x: Array, values: list[Array]) -> list[Array]:
     """`transpose_apply` for several arrays of one shape. An x that is beyond the cache is read only once."""
-    if x.size <= 2 * NUMBERS_PER_BLOCK:
+    if not is_tall(x):
         return [matmul(each.T, x).T for each in values]
     # A product with one row takes twice as long as a product with two, because XLA leaves it to one core.
     stacked = jnp.stack([each.T for each in (values * 2 if len(values) == 1 else values)])

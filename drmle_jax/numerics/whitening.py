@@ -1,9 +1,9 @@
-"""Coordinates in which a design matrix has orthonormal columns, found by matrix products alone.
+"""Coordinates in which a design matrix is well conditioned, found by matrix products alone.
 
 Only the rows marked `used` count. The others may hold anything, and are masked a block at a time.
 """
 
-import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,48 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps
-from drmle_jax.numerics.blocks import NUMBERS_PER_BLOCK, over_blocks
+from drmle_jax.numerics.blocks import is_tall, map_blocks, over_blocks
 from drmle_jax.numerics.linalg import factorise, matmul, plain_matmul
+from drmle_jax.numerics.precise import power_of_two, precise_parts, precise_product, product_error
+
+_MAX_PASSES = 5
+_ROUNDING_ULPS = 4
+_MOST_COLUMNS_FOR_FEW_ROWS = 64
+
+
+class Whitening(NamedTuple):
+    """New coordinates v, with w = basis v.
+
+    Attributes:
+        basis: shape (d, m).
+        x: the design times the basis, right to its own last digits; 0 in the rows that are not used.
+        null: which of its columns are 0, being the dropped directions.
+        peaks, lengths: the largest absolute value and the length of each of the user's columns, shape (d,).
+        middles: the middle of each column's range.
+        identified: whether a column is outside the span of the others.
+        resolved: whether the dtype could tell every direction from the rest.
+    """
+
+    basis: Array
+    x: Array
+    null: Array
+    peaks: Array
+    lengths: Array
+    middles: Array
+    identified: Array
+    resolved: Array
+
+
+class _Pass(NamedTuple):
+    """`low` holds more digits of the directions that are still in doubt. The dtype holds no w along a `faint` one."""
+
+    basis: Array
+    low: Array
+    lengths: Array
+    null: Array
+    faint: Array
+    resolved: Array
+    passes: Array
 
 
 def masked(x: Array, used: Array) -> Array:
@@ -20,77 +60,137 @@ def masked(x: Array, used: Array) -> Array:
     return jnp.where(used[:, None], x, 0)
 
 
-def column_peaks(x: Array, used: Array) -> Array:
-    """The largest absolute value in each column, shape (d,)."""
-    return over_blocks(lambda x, used: jnp.max(masked(jnp.abs(x), used), axis=0), (x, used), join=jnp.maximum)
+def whiten(x: Array, used: Array, ridge: Array | None = None) -> Whitening:
+    """Coordinates in which the columns of x (C, d) are orthogonal with mean square 1, or are 0, and span as before.
 
+    A direction is dropped only if it is exactly collinear, or is so up to the rounding of columns that use most of
+    their digits. Columns such as years or timestamps spend them on a common part, so in those a direction of the
+    size of their rounding may be real. The basis has no part along the dropped ones, so w is the shortest of the
+    coefficients that give its predictions, once the columns have one length.
 
-def whitening(x: Array, used: Array, peaks: Array) -> tuple[Array, Array]:
-    """A (d, min(C, d)) matrix T for which the columns of x T are orthonormal or 0, and span those of x; and the
-    inverse length of each column of x, or 1 for a column of zeros.
-
-    Columns are brought to one length first, so their units do not matter. Directions whose singular value
-    is then below about eps^(3/4) count as collinear. T has no part along them, so w = T v is the shortest
-    of the coefficients that give its predictions.
+    With `ridge` (d,), it is x'x / rows + diag(ridge^2) that becomes well conditioned. The basis then keeps the
+    dropped directions, and is as near to diagonal as it can be, since a penalty acts on single coefficients. Columns with no ridge are mixed
+    only with each other.
     """
-    if x.shape[0] >= x.shape[1]:
-        return _tall_whitening(x, used, peaks)
-    x, peaks = masked(x, used), jnp.where(peaks > 0, peaks, 1)
-    scales = 1 / (peaks * jnp.maximum(jnp.linalg.norm(x / peaks[None, :], axis=0), 1))
-
-    def whiten(x: Array) -> Array:
-        return _tall_whitening(x, jnp.ones(len(x), bool), jnp.max(jnp.abs(x), axis=0))[0]
-
-    transposed = (x * scales[None, :]).T
-    row_space = scales[:, None] * matmul(transposed, whiten(transposed))
-    return matmul(row_space, whiten(matmul(x, row_space))), scales
-
-
-def _tall_whitening(x: Array, used: Array, peaks: Array) -> tuple[Array, Array]:
-    def gram_after(change: Array) -> Array:
-        def square(x: Array, used: Array, change: Array) -> Array:
-            changed = masked(x * change[None, :] if change.ndim == 1 else matmul(x, change), used)
-            return plain_matmul(changed.T, changed)
-
-        return over_blocks(square, (x, used), change)
-
-    size, eps, shrink = x.shape[1], machine_eps(x), 1 / jnp.where(peaks > 0, peaks, 1)
-    first = gram_after(shrink)
-    lengths = jnp.sqrt(jnp.maximum(jnp.diagonal(first), 1))
-    first, scales = first / jnp.outer(lengths, lengths), shrink / lengths
-
-    # One Gram matrix resolves singular values down to sqrt(eps). Its shifted factor lifts the smaller ones
-    # into the range of a second, which a large x is spared if it has none.
-    rough = factorise(first + 16 * size**0.5 * eps * jnp.eye(size, dtype=x.dtype)).root.T
-    lifted = functools.partial(gram_after, scales[:, None] * rough)
-    if x.size <= NUMBERS_PER_BLOCK:
-        second = lifted()
+    ends = over_blocks(_extremes, (x, used), join=jnp.maximum)
+    peaks, rows = jnp.max(ends, axis=0).clip(0), jnp.maximum(jnp.sum(used), 1).astype(x.dtype)
+    units, rounded = power_of_two(peaks), jnp.sum(ends, axis=0) > 4 * machine_eps(x) ** 0.22 * peaks
+    start = jnp.eye(x.shape[1], dtype=x.dtype)
+    if ridge is None and x.shape[1] > max(len(x), _MOST_COLUMNS_FOR_FEW_ROWS):
+        scaled = masked(x / units[None, :], used)
+        lengths = jnp.maximum(jnp.linalg.norm(scaled, axis=0), 1)
+        row_space = whiten((scaled / lengths[None, :]).T, jnp.ones(len(peaks), bool))
+        found = _orthogonalise(x, used, peaks, rounded, row_space.x / lengths[:, None], lengths, None)
+        found = found._replace(resolved=found.resolved & row_space.resolved)
+        identified = jnp.mean(row_space.x**2, axis=1) * len(x) / len(peaks) > 1 - machine_eps(x) ** 0.5
+        basis = jnp.where(found.null[None, :], 0, found.basis)
     else:
-        second = jax.lax.cond(jnp.sum(rough**2) < eps**-0.4, lambda: matmul(rough.T, matmul(first, rough)), lifted)
-    mixing, pivots = _pivoted_elimination(second, eps**0.5 / 16)
-    directions, kept = matmul(rough, mixing), pivots[None, :] > 0
-    basis = jnp.where(kept, directions * jax.lax.rsqrt(jnp.where(kept, pivots[None, :], 1)), 0)
-    null = jnp.where(kept, 0, directions)
-    null = matmul(null, factorise(matmul(null.T, null)).root.T)
-    return scales[:, None] * (basis - matmul(null, matmul(null.T, basis))), scales
+        weight = None if ridge is None else jnp.minimum(ridge / units, 1e6) * jnp.sqrt(rows)
+        found = _orthogonalise(x, used, peaks, rounded, start, None, weight)
+        basis, identified = found.basis, ~found.null
+        if ridge is None:
+            null = jnp.where(found.null[None, :], found.basis, 0) * found.lengths[:, None]
+            null = matmul(null, factorise(matmul(null.T, null)).root.T)
+            basis = jnp.where(found.null[None, :], 0, basis)
+            basis -= matmul(null, matmul(null.T, basis * found.lengths[:, None])) / found.lengths[:, None]
+            identified = jnp.sum(null**2, axis=1) < machine_eps(x) ** 0.5
+    basis *= jnp.sqrt(rows) / units[:, None]
+
+    def precise() -> Array:
+        return map_blocks(
+            lambda x, used, basis, peaks: precise_product(masked(x, used), basis, peaks), (x, used), basis, peaks
+        )
+
+    # A tall x is spared the three products if its columns are far from collinear.
+    plain = jnp.max(jnp.abs(basis) * peaks[:, None]) < machine_eps(x) ** -0.25
+    white = jax.lax.cond(plain, lambda: masked(matmul(x, basis), used), precise) if is_tall(x) else precise()
+    white = white if ridge is None else jnp.where(found.null[None, :], 0, white)
+    middles = jnp.where(peaks > 0, ends[0] / 2 - ends[1] / 2, 0)
+    return Whitening(basis, white, found.null, peaks, found.lengths * units, middles, identified, found.resolved)
 
 
-def _pivoted_elimination(matrix: Array, cutoff: float) -> tuple[Array, Array]:
-    """M and the pivots, with M' matrix M = diag(pivots). Pivots below `cutoff` are returned as 0."""
+def _extremes(x: Array, used: Array) -> Array:
+    return jnp.stack([jnp.max(jnp.where(used[:, None], side, -jnp.inf), axis=0) for side in (x, -x)])
+
+
+def _orthogonalise(
+    x: Array, used: Array, peaks: Array, rounded: Array, start: Array, lengths: Array | None, ridge: Array | None
+) -> _Pass:
+    """Improve a basis for x over its `power_of_two`. One Gram matrix resolves only half the digits, so repeat.
+
+    Without `lengths`, the start is the identity, and the first pass finds them.
+    """
+    units, eps = power_of_two(peaks), machine_eps(x)
+    error = jnp.where(rounded, _ROUNDING_ULPS * eps, 2 * _ROUNDING_ULPS * product_error(x, 2))
+
+    def precise(x: Array, used: Array, basis: Array, low: Array, units: Array) -> Array:
+        x = masked(x / units[None, :], used)
+        high, rest = precise_parts(x, basis, jnp.ones_like(units), 2)
+        image = high + (rest + matmul(x, low))
+        return plain_matmul(image.T, image)
+
+    def plain(x: Array, used: Array, basis: Array, low: Array, units: Array) -> Array:
+        image = masked(x / units[None, :], used)
+        return plain_matmul(image.T, image)
+
+    def advance(last: _Pass) -> _Pass:
+        basis, first = last.basis, (last.passes == 0) & (lengths is None)
+        branches = [lambda fn=fn: over_blocks(fn, (x, used), basis, last.low, units) for fn in (plain, precise)]
+        matrix = jax.lax.cond(first, *branches) if is_tall(x) and lengths is None else branches[1]()
+        own = (
+            jnp.where(first, jnp.sqrt(jnp.maximum(jnp.diagonal(matrix), 1)), last.lengths)
+            if lengths is None
+            else lengths
+        )
+        if ridge is not None:
+            matrix += matmul(basis.T * ridge[None, :] ** 2, basis)
+        squares, parts = jnp.diagonal(matrix), (basis * own[:, None]) ** 2
+        scale = jax.lax.rsqrt(jnp.where(squares > 0, squares, 1))
+        noise = jnp.sum(parts * error[:, None] ** 2, axis=0) * scale**2
+        priority = squares / jnp.maximum(jnp.sum(parts, axis=0), jnp.finfo(x.dtype).tiny)
+        matrix *= scale[:, None] * scale[None, :]
+        mixing, pivots, left = _eliminate(matrix, jnp.maximum(noise, eps**0.4), priority, ridge)
+        chosen = pivots > 0
+        null = ~chosen & ((squares == 0) | (jnp.maximum(left, 16 * eps) <= noise))
+        faint = jnp.any(chosen & (priority * pivots < (eps / 16) ** 2))
+        change = (
+            last.low + matmul(basis * scale[None, :], mixing - jnp.eye(len(mixing), dtype=x.dtype)) / scale[None, :]
+        )
+        mixed = basis + change
+        size = power_of_two(jnp.max(jnp.abs(mixed), axis=0, keepdims=True))
+        done = basis if ridge is not None else mixed * jax.lax.rsqrt(jnp.where(chosen, pivots, 1))[None, :]
+        basis, low = jnp.where(chosen[None, :], done * scale[None, :], mixed / size), ((basis - mixed) + change) / size
+        return _Pass(
+            basis, jnp.where(chosen[None, :], 0, low), own, null, faint, jnp.all(chosen | null), last.passes + 1
+        )
+
+    no = jnp.bool_(False)
+    first = _Pass(start, 0 * start, jnp.ones_like(peaks), jnp.zeros(start.shape[1], bool), no, no, jnp.int32(0))
+    found = jax.lax.while_loop(lambda last: ~last.resolved & (last.passes < _MAX_PASSES), advance, first)
+    return found._replace(resolved=found.resolved & ~found.faint)
+
+
+def _eliminate(matrix: Array, cutoff: Array, priority: Array, ridge: Array | None) -> tuple[Array, Array, Array]:
+    """M with M' matrix M diagonal where it has pivots; those, or 0 if below `cutoff`; and the diagonal that is left."""
     size = len(matrix)
+    free = jnp.ones(size, bool) if ridge is None else ridge == 0
 
     def eliminate(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         matrix, mixing, pivots = state
-        left = jnp.where(pivots > 0, 0, jnp.diagonal(matrix))
-        pivot = jnp.max(left)
-        chosen = (jnp.arange(size) == jnp.argmax(left)) & (pivot > cutoff)
+        left = jnp.diagonal(matrix)
+        open_ = (pivots == 0) & (left > cutoff)
+        open_ &= free | ~jnp.any(open_ & free)
+        chosen = open_ & (jnp.arange(size) == jnp.argmax(jnp.where(open_, left * priority, -1)))
+        pivot = jnp.sum(jnp.where(chosen, left, 0))
         row = jnp.sum(jnp.where(chosen[:, None], matrix, 0), axis=0, keepdims=True)
         column = jnp.sum(jnp.where(chosen[None, :], mixing, 0), axis=1, keepdims=True)
-        multiplier = jnp.where((chosen | (pivots > 0))[None, :], 0, row / jnp.maximum(pivot, cutoff))
+        stays = chosen | (pivots > 0) | (free & jnp.any(chosen & ~free))
+        multiplier = jnp.where(stays[None, :], 0, row / jnp.where(pivot > 0, pivot, 1))
         return matrix - row.T * multiplier, mixing - column * multiplier, jnp.where(chosen, pivot, pivots)
 
     start = (matrix, jnp.eye(size, dtype=matrix.dtype), jnp.zeros(size, matrix.dtype))
-    return jax.lax.fori_loop(0, size, eliminate, start)[1:]
+    matrix, mixing, pivots = jax.lax.fori_loop(0, size, eliminate, start)
+    return mixing, pivots, jnp.diagonal(matrix)
 
 
 def principal_axes(x: np.ndarray, rounding: np.ndarray) -> np.ndarray:

@@ -9,15 +9,16 @@ from jax import Array
 from drmle_jax.ambiguity.marginal import Radius
 from drmle_jax.ambiguity.worst_case import Balls, worst_law
 from drmle_jax.families import Family
-from drmle_jax.numerics.arrays import add_up, machine_eps, nan_unless, weigh
+from drmle_jax.numerics.arrays import add_up, machine_eps, nan_unless, select
 from drmle_jax.numerics.lanes import in_any_lane, lanes_last
-from drmle_jax.numerics.linalg import matmul
+from drmle_jax.numerics.linalg import apply, matmul
 from drmle_jax.solver.certificate import possible_gain
 from drmle_jax.solver.design import Design
 from drmle_jax.solver.loop import InteriorPoint, OptStep, State
 from drmle_jax.solver.newton import Point, Problem
 from drmle_jax.solver.penalty import Penalty
 from drmle_jax.solver.regulariser import Regulariser
+from drmle_jax.solver.rounding import loss_error
 from drmle_jax.solver.separation import separable_cells
 from drmle_jax.solver.shapes import shape_of
 from drmle_jax.solver.simplex import Simplex
@@ -33,7 +34,8 @@ class Fit(NamedTuple):
     Attributes:
         w: the coefficients, shape (d, K).
         value: the exact worst-case risk at w, plus any penalty.
-        gap: a bound on how far `value` is above the optimum.
+        gap: how far `value` can be above the optimum, rounding included. It is a bound for a canonical link, and
+            a second-order estimate for any other.
         converged: whether a minimiser exists and gap <= tol max(1, |value|).
         status: a `Status` code. Faulty input makes every float NaN. MAX_STEPS, STALLED and NO_MINIMISER
             keep the last w, with its true value.
@@ -41,6 +43,7 @@ class Fit(NamedTuple):
         alpha, beta, gamma: the multipliers of Theorem 3.3 at w, as in `WorstCase`.
         q, mean: the least favourable law, for which w is the MLE (Theorem 4.5); shapes (C,) and (C, K).
         collapsed: whether the radii are so large that the fit is the baseline.
+        remainder: what rounding to the dtype took from w. It matters only where the terms of x w nearly cancel.
 
     w, value, q and mean are differentiable. The other fields count as constants.
     """
@@ -57,6 +60,7 @@ class Fit(NamedTuple):
     q: Array
     mean: Array
     collapsed: Array
+    remainder: Array
 
 
 class Limits(NamedTuple):
@@ -93,7 +97,7 @@ class Lane(NamedTuple):
             outer=Simplex.around(jnp.exp(self.balls.centre.log_p), shift),
             shape=shape_of(self.balls.conditional),
             walls=domain_walls(self.family, (cells.p > 0).astype(cells.p.dtype)),
-            penalty=penalty and Regulariser.of(self.family, penalty, jnp.diagonal(self.design.basis)),
+            penalty=penalty and Regulariser.of(self.family, penalty, self.design.basis, 1 / self.design.columns.sizes),
         )
 
 
@@ -106,12 +110,13 @@ class _Attempt(NamedTuple):
 def _solve_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
     """Solve Theorem 3.3, and return the loop's last point as well."""
     (shift, penalty, status), problem, design = lane.checked(), lane.problem(), lane.design
-    start, scale = _start(problem, design, penalty)
-    solver = InteriorPoint(problem, limits.target, jnp.where(status == Status.CONVERGED, limits.max_steps, 0))
+    unit = jnp.minimum(design.unit + add_up(design.cells.p * lane.balls.conditional.rho), 1)
+    start, scale = _start(problem, design, penalty, unit)
+    solver = InteriorPoint(problem, limits.target, unit, jnp.where(status == Status.VALID, limits.max_steps, 0))
 
     def attempt(last: _Attempt) -> _Attempt:
         point, state = solver.run(last.step)
-        fit = _judge(problem, design, lane.balls, shift, penalty, limits.tol, point, state)
+        fit = _judge(problem, design, lane.balls, shift, penalty, limits.tol, unit, point, state)
         # Where the worst law is not unique, it may still drift after w has settled. Counting the
         # certificate's gap as infeasibility makes the next step a centring one, which settles it too.
         # Every fifth attempt moves along the path instead, in case the gap itself is the obstacle.
@@ -122,20 +127,28 @@ def _solve_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
         return _Attempt(OptStep(point, state), fit, last.tries + 1)
 
     zero, count, no, cells = jnp.zeros_like(scale), jnp.int32(0), jnp.bool_(False), design.cells
-    blank = Fit(design.collapsed, zero, zero, no, count, count, zero, zero, cells.p, cells.p, cells.mean, no)
+    blank = Fit(
+        design.collapsed, zero, zero, no, count, count, zero, zero, cells.p, cells.p, cells.mean, no, design.collapsed
+    )
     (point, state), fit, _ = jax.lax.while_loop(
         lambda last: in_any_lane((last.tries == 0) | solver.unfinished(last.step.state)),
         attempt,
         _Attempt(OptStep(start, solver.init_state(start)), blank, count),
     )
-    separable = separable_cells(lane.family, problem.cells, penalty) if design.separable is None else design.separable
+    separable, resolved = design.separable, design.resolved
+    if penalty and design.columns.ridge is not None:
+        # The basis mixes no held column into a free one, so w = 0 in all the held ones is v = 0 there.
+        rows = design.basis / jnp.max(jnp.abs(design.basis), axis=1, keepdims=True)
+        rows = select(design.columns.ridge > 0, jnp.eye(len(rows), dtype=rows.dtype), rows)
+        separable = separable_cells(lane.family, problem.cells, (penalty, rows))
+        resolved &= design.columns.suit(design.basis, penalty.weakest().as_ridge(design.curvature))
     status = first_fault(status, fit.status)
-    valid = status == Status.CONVERGED
+    valid = status == Status.VALID
     status = first_fault(
         status,
         (jnp.any(separable & ~_idle(problem, point, scale)), Status.NO_MINIMISER),
         (~fit.converged & (state.iter_num >= limits.max_steps), Status.MAX_STEPS),
-        (~fit.converged, Status.STALLED),
+        (~fit.converged | ~resolved, Status.STALLED),
     )
     return nan_unless(valid, fit._replace(converged=status == Status.CONVERGED, status=status)), point
 
@@ -150,24 +163,28 @@ def _judge(
     shift: Array,
     penalty: Penalty | None,
     tol: Array,
+    unit: Array,
     point: Point,
     state: State,
 ) -> Fit:
     """The fit at a point. `converged` says only whether the gap is within `tol`."""
     family, cells, regulariser = problem.family, design.cells, problem.penalty
     q, mean = problem.outer.feasible(point.outer), problem.shape.feasible_mean(family, point.inner)
-    predictor, w, anchor = (
-        problem.predictor(point.w, None),
-        matmul(design.basis, point.w),
-        cells.anchor(family),
-    )
+    predictor, anchor = problem.predictor(point.w, None), cells.anchor(family)
+    exact = design.columns.coefficients(design.basis, point.w)
+    w = exact.rounded if penalty else design.columns.polished(exact)
     natural = family.natural_at(predictor)
     risk = add_up(q * cells.loss(family, natural, mean))
     anchor_risk = add_up(q * cells.loss(family, anchor, mean))
     excess = anchor_risk - risk
+
+    def predictor_at(w: Array) -> Array:
+        # x w itself may lose every digit to cancellation. The small change from the loop's w does not.
+        return cells.pad(family, predictor + apply(cells.x, exact.distance(w)))
+
     if penalty and regulariser:
-        snapped = regulariser.snap(point.penalty, point.w, _size(predictor), tol)
-        harmless = add_up(q * family.kl(natural, cells.natural(family, snapped))) <= tol / 10
+        snapped = regulariser.snap(point.penalty, w, _size(predictor), tol, unit)
+        harmless = add_up(q * family.kl(natural, family.natural_at(predictor_at(snapped)))) <= tol * unit / 10
         w = penalty.into_bounds(family, jnp.where(harmless, snapped, w))
         excess += penalty.value(family, design.collapsed) - penalty.value(family, w)
 
@@ -175,20 +192,26 @@ def _judge(
     margin = state.gap + state.infeasibility + 4 * machine_eps(q) * jnp.abs(risk)
     collapses = (excess <= margin) & (state.error <= 1) & jnp.all(jnp.isfinite(design.collapsed))
     w, risk = jnp.where(collapses, design.collapsed, w), jnp.where(collapses, anchor_risk, risk)
-    natural = jnp.where(collapses, anchor, cells.natural(family, w))
+    natural = jnp.where(collapses, anchor, family.natural_at(predictor_at(w)))
     worst = worst_law(family, cells, balls, shift, natural, point.outer.price)
     value, predictor = worst.value, jnp.where(collapses, family.predictor_at(anchor), predictor)
     if penalty and regulariser:
-        point = point._replace(w=jnp.where(collapses, weigh(1 / regulariser.scales, w), point.w))
+        point = point._replace(w=jnp.where(collapses, design.collapsed_v, point.w))
         value, risk = value + penalty.value(family, w), risk + regulariser.lagrangian(point.penalty, point.w)
 
     gap = jnp.abs(value - risk) + possible_gain(problem, point, predictor, q, mean)
-    within = gap <= tol * jnp.maximum(1, jnp.abs(value))
+    error = design.columns.predictor_error(point.w, w, predictor, cells.offset)
+    error = problem.chain(predictor, jnp.where(collapses, design.collapsed_miss, error))
+    error = loss_error(family, cells, balls.conditional.rho, natural, jnp.abs(error))
+    # At the baseline all losses tie, so the worst law would follow the errors.
+    gap += jnp.where(collapses, jnp.max(jnp.where(cells.p > 0, error, 0)), add_up(worst.q * error))
+    within = gap <= tol * jnp.maximum(unit, jnp.abs(value))
+    remainder = jnp.where(collapses | bool(penalty), 0, -exact.distance(w))
     multipliers = worst.alpha, worst.beta, worst.gamma
-    return Fit(w, value, gap, within, worst.status, state.iter_num, *multipliers, q, mean, collapses)
+    return Fit(w, value, gap, within, worst.status, state.iter_num, *multipliers, q, mean, collapses, remainder)
 
 
-def _start(problem: Problem, design: Design, penalty: Penalty | None) -> tuple[Point, Array]:
+def _start(problem: Problem, design: Design, penalty: Penalty | None, unit: Array) -> tuple[Point, Array]:
     """The centre of every ball, and the size of the loss that the loop has to resolve."""
     family, cells, p = problem.family, problem.cells, problem.outer.p
     predictor = problem.predictor(design.start, design.lift)
@@ -196,13 +219,13 @@ def _start(problem: Problem, design: Design, penalty: Penalty | None) -> tuple[P
     displacement, loss = cells.displacement(natural), cells.loss(family, natural, cells.mean)
     misfit = family.kl_from_mean(cells.mean, natural)
     scale = jnp.sqrt(add_up(p * (loss - add_up(p * loss)) ** 2))
-    scale += add_up(p * (jnp.where(jnp.isfinite(misfit), misfit, 1) + problem.shape.premium(family, displacement)))
-    scale += 1e-6 + 100 * machine_eps(p) * add_up(p * jnp.abs(loss))
+    scale += add_up(p * (jnp.where(jnp.isfinite(misfit), misfit, unit) + problem.shape.premium(family, displacement)))
+    scale += 1e-6 * unit + 100 * machine_eps(p) * add_up(p * jnp.abs(loss))
     if penalty:
         # Bounds may hold w far from the start, where the loss is of another size.
         held = penalty.into_bounds(family, matmul(design.basis, design.start))
         rise = add_up(p * family.kl(natural, design.cells.natural(family, held)))
-        scale += jnp.where(jnp.isfinite(rise), rise, 1) + jnp.minimum(penalty.value(family, held), 1 + scale)
+        scale += jnp.where(jnp.isfinite(rise), rise, unit) + jnp.minimum(penalty.value(family, held), unit + scale)
 
     inner = problem.shape.start(family, displacement, scale)
     loss = cells.loss(family, natural, problem.shape.mean(family, inner)) + problem.cell_gap(inner)

@@ -40,10 +40,11 @@ class State(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class InteriorPoint(IterativeSolver):
-    """Follows the central path of one problem until the gap is below `target` max(1, |value|)."""
+    """Follows the central path of one problem until the gap is below `target` max(unit, |value|)."""
 
     problem: Problem
     target: Array
+    unit: Array
     maxiter: Array
     implicit_diff = False
     unroll = False
@@ -75,7 +76,7 @@ class InteriorPoint(IterativeSolver):
         centring = jnp.clip(jnp.maximum((predicted / gap) ** 2, 0.1 * state.infeasibility / gap), _LEAST_CENTRING, 1)
         weight = reduce_all(jnp.add, add_up, (pair.weight * pair.share for pair in pairs))
         # Closing the gap far below its target would only cost digits.
-        least = jnp.minimum(state.gap / 2, self.target * jnp.maximum(1, jnp.abs(state.value)) / 10)
+        least = jnp.minimum(state.gap / 2, self.target * jnp.maximum(self.unit, jnp.abs(state.value)) / 10)
         tau = jnp.maximum(centring * state.gap, least) / jnp.where(weight > 0, weight, 1)
 
         products = tuple(
@@ -95,10 +96,10 @@ class InteriorPoint(IterativeSolver):
             natural = family.natural_at(local.predictor + length * d_predictor)
             step, reached = natural - local.natural, family.psi(natural)
             rise = reached - psi - cell_dot(fitted, step)
-            rise -= _ROUNDING_ULPS * machine_eps(q) * (jnp.abs(psi) + jnp.abs(reached) + 1)
+            rise -= _ROUNDING_ULPS * machine_eps(q) * (jnp.abs(psi) + jnp.abs(reached) + self.unit)
             if not family.is_canonical:
                 rise += local.slope * (step - length * d_natural)
-            return add_up(q * rise) <= 0.8 * length * decrement + 0.25 * state.gap + self.target / 10
+            return add_up(q * rise) <= 0.8 * length * decrement + 0.25 * state.gap + self.target * self.unit / 10
 
         # The harder the predictor found its step, the farther the corrector stays from the boundary.
         fraction = 1 - jnp.clip(centring, _NEAREST, _FARTHEST)
@@ -124,8 +125,8 @@ class InteriorPoint(IterativeSolver):
         return (state.error > self.tol) & (state.iter_num < self.maxiter)
 
     def _error(self, state: State, decrement: Array, last_gap: Array) -> Array:
-        allowed = jnp.maximum(self.target * jnp.maximum(1, jnp.abs(state.value)), state.rounding)
+        allowed = jnp.maximum(self.target * jnp.maximum(self.unit, jnp.abs(state.value)), state.rounding)
         # The step is judged absolutely, so that large counts in some cells do not hide error in others.
         # It may be as long as the gap that it closed, but a long last step would leave its own error in w.
-        settled = jnp.maximum(jnp.clip(last_gap, self.target, 30 * self.target), state.rounding)
+        settled = jnp.maximum(self.unit * jnp.clip(last_gap / self.unit, self.target, 30 * self.target), state.rounding)
         return jnp.maximum((state.gap + state.infeasibility) / allowed, decrement / settled)

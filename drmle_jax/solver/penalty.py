@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.families.vector import Categorical
-from drmle_jax.numerics.arrays import Numbers, cell_diagonal, expand
+from drmle_jax.numerics.arrays import Numbers, as_float, cell_diagonal, expand
 from drmle_jax.status import Status, first_fault
 
 
@@ -31,6 +32,19 @@ class Penalty(NamedTuple):
         valid = jnp.all(sound)
         fields = (None if f is None else jnp.where(valid, f, none) for f, none in zip(full, _NEUTRAL, strict=True))
         return Penalty._make(fields), first_fault((~valid, Status.INVALID_PENALTY))
+
+    def weakest(self) -> "Penalty":
+        """The least l1 and l2 on each column, shape (d,), of one penalty whose fields have d on their first axis."""
+        l1, l2, lower, upper = self._filled()
+        # Bounds on both sides hold a coefficient as a tiny l1 would.
+        l1 = jnp.where(jnp.isfinite(lower) & jnp.isfinite(upper), jnp.maximum(l1, jnp.finfo(l1.dtype).tiny ** 0.25), l1)
+        l1, l2 = (jnp.min(field.reshape(len(field), -1), axis=1) for field in (l1, l2))
+        return Penalty(l1, l2, None, None)
+
+    def as_ridge(self, curvature: Array) -> Array:
+        """The root of a ridge weight that holds each coefficient about as firmly, over the loss's `curvature`."""
+        l1, l2, _, _ = self._filled()
+        return (l1 + jnp.sqrt(2 * l2)) * jax.lax.rsqrt(jnp.maximum(curvature, jnp.finfo(l1.dtype).tiny))
 
     def value(self, family: Family, w: Array) -> Array:
         """The penalty at w, which is infinite out of bounds."""
@@ -73,6 +87,21 @@ def coefficients(family: Family, w: Array) -> Array:
     return logits - jnp.mean(logits, axis=1, keepdims=True)
 
 
+def weakest_along(family: Family, penalty: Penalty, columns: int, axes: tuple[int, ...]) -> Penalty:
+    """`Penalty.weakest` of a grid of penalties, also over its leading `axes`, which count from their end and stay."""
+    core = penalty_shape(family, columns)
+    leading = jnp.broadcast_shapes(*(field.shape[: -len(core)] for field in jax.tree.leaves(penalty)))
+    each = jax.tree.map(lambda field: jnp.broadcast_to(field, leading + core).reshape(-1, *core), penalty)
+
+    def least(field: Array) -> Array:
+        # A faulty lane must not spoil the others.
+        field = jnp.where(field >= 0, field, jnp.inf).reshape(*leading, columns)
+        field = jnp.min(field, axis=[axis - 1 for axis in axes if -axis <= len(leading)], keepdims=True)
+        return jnp.where(field < jnp.inf, field, 0)
+
+    return jax.tree.map(least, jax.vmap(Penalty.weakest)(each))
+
+
 def penalty_shape(family: Family, columns: int) -> tuple[int, ...]:
     """The shape of one problem's l1, l2, lower and upper."""
     return (columns,) if isinstance(family, Categorical) else (columns, *family.shape_of_statistic)
@@ -83,7 +112,7 @@ def as_penalty(family: Family, x: Array, *fields: Numbers | None) -> Penalty | N
     core = penalty_shape(family, x.shape[-1])
 
     def as_array(name: str, field: Numbers) -> Array:
-        array = jnp.asarray(field, x.dtype)
+        array = as_float(field, x.dtype, name)
         array = array.reshape((1,) * len(core)) if array.ndim == 0 else array
         if array.ndim < len(core) or any(a not in (1, c) for a, c in zip(array.shape[::-1], core[::-1], strict=False)):
             raise ValueError(

@@ -11,7 +11,8 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.families.vector import Categorical
-from drmle_jax.numerics.arrays import cell_all, expand, weigh
+from drmle_jax.numerics.arrays import cell_all, cell_diagonal, expand
+from drmle_jax.numerics.linalg import apply, gram, transpose_apply
 from drmle_jax.solver.pairs import Pair, step_along
 from drmle_jax.solver.penalty import Penalty, coefficients
 from drmle_jax.solver.shapes import Interval, IntervalPoint
@@ -24,16 +25,20 @@ class RegulariserPoint(NamedTuple):
 
 
 class Regulariser(NamedTuple):
-    """A penalty on w = scales v. The n coefficients' pairs have weight 1/n each."""
+    """A penalty on w = basis v. The n coefficients' pairs have weight 1/n each.
+
+    `scales` (d,) is the change in each coefficient that moves the predictor by about 1.
+    """
 
     family: Family
+    basis: Array
     scales: Array
     l2: Array | None
     kinks: Interval | None
     walls: Walls | None
 
     @staticmethod
-    def of(family: Family, penalty: Penalty, scales: Array) -> "Regulariser":
+    def of(family: Family, penalty: Penalty, basis: Array, scales: Array) -> "Regulariser":
         l1, kinks, walls = penalty.l1, None, None
         if l1 is not None:
             kinks = Interval(-l1.size * l1, 2 * l1.size * l1)
@@ -42,17 +47,17 @@ class Regulariser(NamedTuple):
             bounds = jnp.stack(list(sides.values()))
             finite, signs = jnp.isfinite(bounds), expand(jnp.array(list(sides), bounds.dtype), bounds)
             walls = Walls(signs, jnp.where(finite, bounds, 0), finite.astype(bounds.dtype) / bounds[0].size)
-        return Regulariser(family, scales, penalty.l2, kinks, walls)
+        return Regulariser(family, basis, scales, penalty.l2, kinks, walls)
 
     def image(self, v: Array) -> Array:
         """The coefficients on which the penalty acts."""
-        return coefficients(self.family, weigh(self.scales, v))
+        return coefficients(self.family, apply(self.basis, v))
 
     def pull_back(self, gradient: Array) -> Array:
         """A gradient in the image, as one in v."""
         if isinstance(self.family, Categorical):
             gradient = (gradient - jnp.mean(gradient, axis=1, keepdims=True))[:, :-1]
-        return weigh(self.scales, gradient)
+        return transpose_apply(self.basis, gradient)
 
     def start(self, v: Array, scale: Array, size: Array) -> RegulariserPoint:
         """A start at v, for a loss of the order of `scale` and a lambda of the order of `size`."""
@@ -99,8 +104,12 @@ class Regulariser(NamedTuple):
             diagonal += self.kinks.linearise(self.family, point.kinks)[0] / diagonal.size
         if point and self.walls and point.walls:
             diagonal += self.walls.stiffness(point.walls)
-        units = jnp.eye(v.size, dtype=v.dtype).reshape(v.size, *v.shape)
-        return jax.vmap(lambda unit: self.pull_back(diagonal * self.image(unit)).ravel())(units)
+        if not isinstance(self.family, Categorical):
+            return gram(self.basis, cell_diagonal(diagonal))
+        # The blocks A' diag(diagonal) A, where A takes a row of w to its centred logits.
+        own, size = diagonal[:, :-1], diagonal.shape[1]
+        common = jnp.sum(diagonal, axis=1)[:, None, None] / size**2
+        return gram(self.basis, cell_diagonal(own) - (own[:, :, None] + own[:, None, :]) / size + common)
 
     def respond(
         self, point: RegulariserPoint, residuals: tuple[Array, Array], products: tuple[Array, ...], d_v: Array
@@ -134,9 +143,9 @@ class Regulariser(NamedTuple):
         share = jnp.where(self.kinks.width > 0, point.kinks.upper_share, (1 - jnp.sign(self.image(v))) / 2)
         return point._replace(kinks=point.kinks._replace(upper_share=share))
 
-    def snap(self, point: RegulariserPoint, v: Array, size: Array, tol: Array) -> Array:
+    def snap(self, point: RegulariserPoint, w: Array, size: Array, tol: Array, unit: Array) -> Array:
         """w, with the entries that the loop was driving to 0 or to a bound put exactly there."""
-        w, c = weigh(self.scales, v), self.image(v)
+        c = coefficients(self.family, w)
         near = expand(self.scales * size * jnp.sqrt(tol) / 10, c)
         categorical = isinstance(self.family, Categorical)
         if self.kinks and point.kinks:
@@ -145,7 +154,7 @@ class Regulariser(NamedTuple):
             w = jnp.where(expand(cell_all(zero), w) if categorical else zero, 0, w)
         if self.walls and point.walls and not categorical:
             slack, force = point.walls
-            pressed = (self.walls.weight > 0) & (slack < near[None]) & (force * near[None] > tol / 10)
+            pressed = (self.walls.weight > 0) & (slack < near[None]) & (force * near[None] > tol * unit / 10)
             for bound, touches in zip(self.walls.bound, pressed, strict=True):
                 w = jnp.where(touches, bound, w)
         return w

@@ -42,15 +42,18 @@ class _Path(NamedTuple):
     steps: Array
 
 
-def separable_cells(family: Family, cells: Cells, penalty: Penalty | None = None) -> Array:
+def separable_cells(family: Family, cells: Cells, penalty: tuple[Penalty, Array] | None = None) -> Array:
     """The cells whose loss falls for ever along some direction of w that raises no cell's loss, shape (C,).
 
     Only cells with a mean on the boundary can. `free_directions` gives a matrix A whose rows are equalities
     or one-sided. For each one-sided row exactly one of two things exists (Tucker's theorem): a direction d
     with margins A d >= 0, positive in that row; or weights y >= 0 with A'y = 0, positive in that row. An
     interior-point method seeks both at once. Unlike the fit, this problem is well scaled whatever the data.
+
+    The columns of x must have mean square 1, or less. A `penalty` comes with the rows that give its coefficients.
     """
-    length = jnp.linalg.norm(cells.x, axis=1)
+    # Short rows are stretched. A long row is not shrunk: it may be alone in its direction, where it must be heard.
+    length = jnp.minimum(jnp.linalg.norm(cells.x, axis=1), cells.x.shape[1] ** 0.5)
     rows, one_sided = family.free_directions(cells.mean)
     rows = weigh(divide_or_zero(jnp.ones_like(length), length), rows)
     one_sided &= expand(length > 0, one_sided)
@@ -61,9 +64,9 @@ def separable_cells(family: Family, cells: Cells, penalty: Penalty | None = None
         settled |= _sample_overlaps(system, length, stride)
     if penalty:
         # Each row of w becomes a cell of its own, stiff enough to outweigh all the others together.
-        held, held_one_way = penalty.free_directions(family)
+        held, held_one_way = penalty[0].free_directions(family)
         held = weigh(jnp.where(cell_all(~held_one_way), 100 * cell_count, 1).astype(length.dtype), held)
-        own = _System(jnp.eye(cells.x.shape[1], dtype=length.dtype), held, held_one_way)
+        own = _System(penalty[1], held, held_one_way)
         system = jax.tree.map(lambda *parts: jnp.concatenate(parts), system, own)
     end = _search(system, settled)
     separable = ~end.overlap & (jnp.max(end.margin[:cell_count]) > _CLEAR_MARGIN)

@@ -15,8 +15,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps, total
+from drmle_jax.numerics.linalg import matmul
 from drmle_jax.numerics.stable import divergence_of_ratio, log1p
 from drmle_jax.solver.pairs import Pair, step_along
+
+_FEW_CLASSES = 4
+"""Up to this many, a sum written out is faster than a matrix product in each cell."""
 
 
 class SimplexPoint(NamedTuple):
@@ -159,5 +163,8 @@ class LinearSimplex(NamedTuple):
         d_price = k * self.centred / self.spread
         identity = jnp.eye(k.shape[1], dtype=k.dtype)[None]
         rest = identity - (k / self.mass)[:, None, :] - self.centred[:, :, None] * d_price[:, None, :]
-        squares = jnp.sum(k[:, :, None, None] * rest[:, :, :, None] * rest[:, :, None, :], axis=1)
+        if k.shape[1] <= _FEW_CLASSES:
+            squares = jnp.sum(k[:, :, None, None] * rest[:, :, :, None] * rest[:, :, None, :], axis=1)
+        else:
+            squares = matmul((k[:, :, None] * rest).mT, rest)
         return squares + (self.point.room / self.point.price * d_price)[:, :, None] * d_price[:, None, :]

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
@@ -17,8 +18,9 @@ from drmle_jax.numerics.compiling import wide_jit
 from drmle_jax.numerics.devices import CELLS, Devices, divide, mesh_of, replicate
 from drmle_jax.solver.derivatives import differentiable_fit, spoil_failures
 from drmle_jax.solver.design import prepare
+from drmle_jax.solver.footprint import check_memory
 from drmle_jax.solver.lane import Fit, Lane, Limits
-from drmle_jax.solver.penalty import Penalty, as_penalty, penalty_shape
+from drmle_jax.solver.penalty import Penalty, as_penalty, penalty_shape, weakest_along
 
 MAX_STEPS = 100
 
@@ -56,7 +58,8 @@ def solve(
         l1, l2: add sum l1 |w| + sum l2 w^2 to the risk. Each is a number, or one weight per coefficient.
         lower, upper: the paper's set W, as bounds in the same form. For a categorical family all four have
             shape (d,), and act on the coefficients of all classes less their average.
-        tol: the largest gap, relative to max(1, |value|). By default 1e-8 in float64 and 3e-5 in float32.
+        tol: the largest gap, relative to max(1, |value|). By default 1e-8 in float64 and 3e-5 in float32. If all
+            the losses are far below 1, their own size takes the place of the 1.
         max_steps: the limit on interior-point steps; most fits take 6 to 15.
         init: a w to start from, shape (d, K). It is ignored if its lambda is outside the domain.
         devices: such as `jax.devices()`, to divide the cells of one large fit among them.
@@ -68,6 +71,7 @@ def solve(
         raise ValueError(
             "l1, l2, lower and upper must hold at most one number per coefficient. Use dr.sweep for a grid."
         )
+    check_memory(family, nominal.x, devices=1 if devices is None else np.size(devices))
     inputs = (family, nominal, radius, rho, penalty, as_limits(nominal, tol, max_steps), as_init(family, nominal, init))
     return _solve(*inputs) if devices is None else _solve_divided(mesh_of(devices, CELLS), *inputs)
 
@@ -99,7 +103,7 @@ def _solve(
     limits: Limits,
     init: Array | None,
 ) -> Fit:
-    design = prepare(family, nominal, init, penalty is not None)
+    design = prepare(family, nominal, init, penalty and weakest_along(family, penalty, nominal.x.shape[1], ()))
     fit = differentiable_fit(Lane(family, design, find_balls(family, design.cells, rho), radius, penalty), limits)
     inputs = (family, nominal, radius, rho, penalty)
     return spoil_failures(fit, inputs, jax.tree.map(jnp.ndim, inputs))

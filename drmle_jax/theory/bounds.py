@@ -16,7 +16,7 @@ def gap_bounds(family: Family, mean: Numbers, rho: Numbers, natural: Numbers) ->
     """
     least, greatest = curvature(family, mean, rho)
     natural = with_shape("natural", natural, family.shape_of_statistic, least.dtype)
-    reach = jnp.sqrt(2 * jnp.asarray(rho, least.dtype) * family.inner(natural, natural))
+    reach = jnp.sqrt(2 * as_float(rho, least.dtype) * family.inner(natural, natural))
     return reach / jnp.sqrt(greatest), reach / jnp.sqrt(least)
 
 

@@ -6,13 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import gammainc, ndtri
+from jax.scipy.special import ndtri
 
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Cells, Nominal, as_single, clean
+from drmle_jax.nominal.cells import Cells, Nominal, as_single, clean, model_natural
 from drmle_jax.numerics.arrays import (
     Numbers,
+    as_count,
     as_float,
+    as_input,
+    as_level,
     cell_apply,
     cell_dot,
     divide_or_zero,
@@ -20,8 +23,12 @@ from drmle_jax.numerics.arrays import (
     weigh,
     with_shape,
 )
-from drmle_jax.numerics.linalg import Factor, factorise, gram, matmul, transpose_apply
-from drmle_jax.status import Status
+from drmle_jax.numerics.blocks import NUMBERS_PER_BLOCK
+from drmle_jax.numerics.chi_squared import weighted_cdf
+from drmle_jax.numerics.linalg import Factor, apply, factorise, gram, matmul, transpose_apply
+from drmle_jax.numerics.precise import precise_product
+from drmle_jax.numerics.whitening import Whitening, whiten
+from drmle_jax.status import Status, first_fault
 
 
 class LimitLaw(NamedTuple):
@@ -31,29 +38,18 @@ class LimitLaw(NamedTuple):
 
     def cdf(self, z: Numbers) -> Array:
         """P(Z_c <= z), for z that broadcasts to shape (..., C)."""
-        z = jnp.asarray(z, self.weights.dtype)
+        z = as_float(z, self.weights.dtype, "z")
         z = jnp.broadcast_to(z, jnp.broadcast_shapes(z.shape, self.weights.shape[:1]))
         return jax.vmap(_cdf, in_axes=(0, -1), out_axes=-1)(self.weights, z)
 
     def quantile(self, level: Numbers) -> Array:
-        """The z with P(Z_c <= z) = level, shape (C,). NaN unless 0 < level < 1."""
-        return _quantile(self, jnp.asarray(level, self.weights.dtype))
+        """The z with P(Z_c <= z) = level, shape (C,)."""
+        return _quantile(self, as_level(level, self.weights.dtype))
 
 
 @jax.jit
 def _cdf(weights: Array, z: Array) -> Array:
-    top = jnp.max(weights)
-    equal = gammainc(len(weights) / 2, jnp.maximum(z, 0) / top)
-    # Unequal weights: invert the Laplace transform prod (1 + weight s)^(-1/2) / s along Talbot's contour.
-    nodes = 24 if z.dtype == jnp.float64 else 9
-    angle = np.pi * np.arange(1, nodes) / nodes
-    cotangent = 1 / np.tan(angle)
-    path = np.append(1, angle * (cotangent + 1j)) * 2 * nodes / 5
-    rule = np.append(0.5, 1 + 1j * (angle + (angle * cotangent - 1) * cotangent)) * np.exp(path) / path * 2 / 5
-    path, rule = (jnp.asarray(v, jnp.result_type(z, 1j)) for v in (path, rule))
-    logs = jax.vmap(lambda at: jnp.sum(jnp.log1p(weights[:, None] * path[None, :] / at), axis=0))(z.ravel())
-    unequal = jnp.clip(jnp.sum(rule[None, :] * jnp.exp(-logs / 2), axis=1).real, 0, 1).reshape(z.shape)
-    return jnp.where(z <= 0, 0, jnp.where(jnp.min(weights) == top, equal, unequal))
+    return jax.vmap(weighted_cdf, (None, 0))(weights, z.ravel()).reshape(z.shape)
 
 
 @jax.jit
@@ -63,7 +59,7 @@ def _quantile(law: LimitLaw, level: Array) -> Array:
 
     low = jnp.log(jnp.sum(law.weights, axis=1)) - 58
     low, _ = jax.lax.scan(narrow, low, 32 / 2 ** jnp.arange(56, dtype=low.dtype))
-    return jnp.where((level > 0) & (level < 1), jnp.exp(low), jnp.nan)
+    return jnp.where(level < 1, jnp.exp(low), jnp.nan)
 
 
 class Asymptotics(NamedTuple):
@@ -89,16 +85,22 @@ def limit_law(
     p_c V_c x_c' H^-1 x_c, with V_c = Hess Psi(lambda_c(w0)) and H = sum p_c V_c x_c x_c'.
     """
     check_nominal_kind(nominal)
-    family, cells, natural = _population(family, x, p, w0, offset, None)
+    family, cells, natural, _ = _population(family, x, p, w0, offset, None)
     covariance, factor = _information(family, cells, natural)
-    dim = natural[0].size
-    covariance = covariance.reshape(-1, dim, dim)
-    whitened = jnp.einsum("ijk,cj->cik", factor.root.reshape(-1, cells.x.shape[1], dim), cells.x, precision="highest")
-    halves = jax.vmap(lambda w, v: matmul(w, matmul(v, factorise(v).root.T)))(whitened, covariance)
-    leverage = jnp.maximum(jnp.linalg.eigvalsh(weigh(cells.p, matmul(halves.mT, halves))), 0)
-    return LimitLaw(
-        nan_unless(cells.status == Status.CONVERGED, leverage if nominal == "mle" else jnp.ones_like(leverage))
-    )
+    leverage = jnp.ones((len(natural), natural[0].size), natural.dtype)
+    if nominal == "mle":
+        dim = leverage.shape[1]
+        root = factor.root.reshape(-1, cells.x.shape[1], dim)
+
+        def weights(cell: tuple[Array, Array]) -> Array:
+            half = matmul(jnp.einsum("ijk,j->ik", root, cell[0], precision="highest"), cell[1])
+            return matmul(half.T, half)
+
+        # With V = R R', the leverage has the eigenvalues of p R' x' H^-1 x R.
+        roots = jax.vmap(lambda v: matmul(v, factorise(v).root.T))(covariance.reshape(-1, dim, dim))
+        products = jax.lax.map(weights, (cells.x, roots), batch_size=max(1, NUMBERS_PER_BLOCK // root[:, 0].size))
+        leverage = jnp.maximum(jnp.linalg.eigvalsh(weigh(cells.p, products)), 0)
+    return LimitLaw(nan_unless(cells.status == Status.VALID, leverage))
 
 
 def check_nominal_kind(nominal: str) -> None:
@@ -125,11 +127,11 @@ def coverage_radii(
         law: from `limit_law`, for the MLE nominal. By default, that of the empirical one.
         simultaneous: whether `level` is the chance that all balls cover at once (by Bonferroni's inequality).
     """
-    count = as_float(count)
+    count = as_count(count)
     law = law or LimitLaw(jnp.ones((len(count), *(family.shape_of_statistic or (1,))), count.dtype))
-    level = as_float(level)
-    each = 1 - (1 - level) / jnp.sum(count > 0) if simultaneous else level
-    return divide_or_zero(law.quantile(jnp.where(level > 0, each, jnp.nan)), count)
+    level = as_level(level)
+    each = 1 - (1 - level) / jnp.maximum(jnp.sum(count > 0), 1) if simultaneous else level
+    return divide_or_zero(law.quantile(each), count)
 
 
 def asymptotics(
@@ -147,16 +149,18 @@ def asymptotics(
         bias = -sqrt(2a) H^-1 sum_c sqrt(p_c) x_c V_c u_c / sqrt(u_c' V_c u_c),    covariance = H^-1
 
     with u_c = lambda_c(w0) - baseline_c, and V_c and H as in `limit_law`. Theorem 4.3 gives consistency only;
-    this first-order expansion holds for either nominal in a correct model whose x (C, d) has full rank.
-    If some u_c = 0 the limit is of lasso type, and the bias is NaN.
+    this first-order expansion holds for either nominal in a correct model. If some u_c = 0 the limit is of lasso
+    type, and the bias is NaN. So are the entries of a coefficient that collinear columns leave open.
     """
-    family, cells, natural = _population(family, x, p, w0, offset, baseline)
+    family, cells, natural, whitening = _population(family, x, p, w0, offset, baseline)
     covariance, factor = _information(family, cells, natural)
-    u, radius = cells.displacement(natural), jnp.asarray(radius, natural.dtype)
+    u, radius = cells.displacement(natural), as_float(radius, natural.dtype, "radius")
     pull = cell_apply(covariance, u)
     share = jnp.where(cells.p * radius == 0, 0, jnp.sqrt(2 * radius * cells.p / cell_dot(u, pull)))
-    bias = -factor.solve(transpose_apply(cells.x, weigh(share, pull)))
-    return nan_unless(cells.status == Status.CONVERGED, Asymptotics(bias, matmul(factor.root.T, factor.root)))
+    basis = jnp.where(whitening.identified[:, None], whitening.basis, jnp.nan)
+    bias = -apply(basis, factor.solve(transpose_apply(cells.x, weigh(share, pull))))
+    root = jax.vmap(lambda row: apply(basis, row).ravel())(factor.root.reshape(len(factor.root), -1, *u.shape[1:]))
+    return nan_unless(cells.status == Status.VALID, Asymptotics(bias, matmul(root.T, root)))
 
 
 def wald_interval(
@@ -172,11 +176,9 @@ def wald_interval(
     bias, covariance = asymptotics(
         family, nominal.x, nominal.p, w, radius, offset=nominal.offset, baseline=nominal.baseline
     )
-    root = jnp.sqrt(jnp.sum(jnp.asarray(nominal.count, bias.dtype)))
-    centre = jnp.asarray(w, bias.dtype) - bias / root
-    reach = (
-        ndtri((1 + jnp.asarray(level, bias.dtype)) / 2) * jnp.sqrt(jnp.diagonal(covariance)).reshape(bias.shape) / root
-    )
+    root = jnp.sqrt(jnp.sum(as_count(nominal.count, bias.dtype)))
+    centre = as_float(w, bias.dtype) - bias / root
+    reach = ndtri((1 + as_level(level, bias.dtype)) / 2) * jnp.sqrt(jnp.diagonal(covariance)).reshape(bias.shape) / root
     return centre - reach, centre + reach
 
 
@@ -184,23 +186,29 @@ def population(
     family: Family, x: Numbers, p: Numbers, w0: Numbers, offset: Numbers | None, baseline: Numbers | None
 ) -> tuple[Family, Nominal, Array]:
     """The true law as a nominal, and its natural parameters."""
-    x = as_float(x)
-    fields = [None if field is None else jnp.asarray(field) for field in (offset, baseline)]
-    shape = (*x.shape[:1], *family.shape_of_statistic)
-    family, truth = as_single(family, Nominal(x, jnp.asarray(p), jnp.zeros(shape, x.dtype), None, *fields))
-    w0 = with_shape("w0", w0, (x.shape[1], *family.shape_of_statistic), truth.p.dtype)
-    natural = family.natural_at(matmul(truth.x, w0) + (0 if truth.offset is None else truth.offset))
+    x = as_input(x, "x")
+    fields: Any = (x, p, np.zeros((*np.shape(x)[:1], *family.shape_of_statistic), int), None, offset, baseline)
+    family, truth = as_single(family, Nominal(*fields))
+    w0 = with_shape("w0", w0, (truth.x.shape[1], *family.shape_of_statistic), truth.p.dtype)
+    natural = model_natural(family, truth.x, w0, truth.offset, jnp.isfinite(truth.x).all(axis=1))
     return family, truth._replace(mean=family.mean(natural)), natural
 
 
-def _population(family: Family, *args: Any) -> tuple[Family, Cells, Array]:
-    family, truth, natural = population(family, *args)
+def _population(family: Family, *args: Any) -> tuple[Family, Cells, Array, Whitening]:
+    """The true law in well-conditioned coordinates, and those."""
+    return _whitened(*population(family, *args))
+
+
+@jax.jit
+def _whitened(family: Family, truth: Nominal, natural: Array) -> tuple[Family, Cells, Array, Whitening]:
     cells = clean(family, truth)
-    natural = cells.pad(family, natural)
+    natural, whitening = cells.pad(family, natural), whiten(jax.lax.stop_gradient(cells.x), cells.p > 0)
+    x = precise_product(cells.x, whitening.basis, whitening.peaks)
     if not family.is_canonical:
         # To first order a link only rescales each cell's covariate.
-        cells = cells._replace(x=weigh(family.link_slopes(family.predictor_at(natural))[0], cells.x))
-    return family, cells, natural
+        x = weigh(family.link_slopes(family.predictor_at(natural))[0], x)
+    status = first_fault(cells.status, (~whitening.resolved, Status.STALLED))
+    return family, cells._replace(x=x, status=status), natural, whitening
 
 
 def _information(family: Family, cells: Cells, natural: Array) -> tuple[Array, Factor]:

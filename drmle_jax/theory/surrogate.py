@@ -99,6 +99,6 @@ def _bound(family: Family, cells: Cells, radius: Radius, rho: Array) -> Callable
         sizes = jnp.where(used, jnp.sqrt(cell_dot(u, u) + soft**2), -jnp.inf)
         largest = jnp.max(sizes) if smoothing is None else smoothing * jax.nn.logsumexp(sizes / smoothing)
         value = jnp.where(jnp.isinf(risk), jnp.inf, risk + k1 * jnp.sqrt(variance + soft**2) + k2 * largest)
-        return nan_unless(status == Status.CONVERGED, value)
+        return nan_unless(status == Status.VALID, value)
 
     return bound

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from drmle_jax.numerics.linalg import back_substitute, factorise, gram
-from drmle_jax.numerics.whitening import whitening
+from drmle_jax.numerics.whitening import whiten
 
 
 def test_factor_solves_a_badly_scaled_system():
@@ -33,11 +33,10 @@ def test_whitening_finds_the_rank_and_the_shortest_coefficients(rows, rank):
     x = rng.normal(size=(rows, rank)) * np.logspace(0, -5, rank) @ rng.normal(size=(rank, 6))
     x /= np.linalg.norm(x, axis=0)
     units = np.logspace(-6, 6, 6)
-    basis = (
-        np.asarray(jax.jit(whitening)(x * units, np.ones(rows, bool), np.abs(x * units).max(axis=0))[0])
-        * units[:, None]
-    )
+    basis = np.asarray(jax.jit(whiten)(x * units, np.ones(rows, bool)).basis) * units[:, None]
     white = x @ basis
-    assert_allclose(np.sort(np.linalg.eigvalsh(white.T @ white))[::-1], np.arange(white.shape[1]) < rank, atol=1e-6)
+    assert_allclose(
+        np.sort(np.linalg.eigvalsh(white.T @ white / rows))[::-1], np.arange(white.shape[1]) < rank, atol=1e-6
+    )
     shortest = np.linalg.pinv(x, 1e-12)
-    assert_allclose(basis @ white.T, shortest, atol=1e-5 * np.abs(shortest).max())
+    assert_allclose(basis @ white.T / rows, shortest, atol=1e-5 * np.abs(shortest).max())

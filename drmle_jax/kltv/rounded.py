@@ -1,0 +1,46 @@
+"""The grid to which data were rounded when they were recorded."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+COARSEST_STEP = 12
+"""In standard deviations. On a coarser grid all the clean data have one value, which shows no step."""
+_COMMONEST, _TOLERANCE = 8, 0.02
+
+
+class Grid(NamedTuple):
+    """The values origin + k step. A step of 0 stands for data that are not rounded."""
+
+    origin: Any = 0.0
+    step: Any = 0.0
+
+    def halfway(self, cuts: Any) -> Any:
+        """The point halfway between two values of the grid that is nearest to each cut.
+
+        A recorded value is below such a point exactly if the true one was, so a model gives exact probabilities.
+        """
+        return self.origin + ((cuts - self.origin) // self.step + 0.5) * self.step
+
+
+def rounding_grid(sample: np.ndarray, eps: float, largest: float) -> Grid:
+    """The coarsest grid, with a step of at most `largest`, that holds all of a sample but its corrupted share.
+
+    The steps tried are the gaps between repeated values. Corruption can only add coarser ones, which are safe.
+    """
+    values, counts = np.unique(sample[np.isfinite(sample)], return_counts=True)
+    if counts.max(initial=0) < 2:
+        return Grid()
+    commonest = values[np.argsort(-counts, kind="stable")[:_COMMONEST]]
+    gaps = np.diff(values[counts > 1])
+    typical = np.quantile(gaps, [0, 0.25, 0.5], method="lower") if len(gaps) else []
+    steps = np.unique([*np.abs(commonest[:, None] - commonest[None, :]).ravel(), *typical])
+    least = max(counts.sum() - stats.binom.isf(1e-3, len(sample), eps), counts.sum() / 2)
+    for step in steps[(steps > 0) & (steps <= largest)][::-1]:
+        with np.errstate(over="ignore", invalid="ignore"):
+            places = (values[None, :] - commonest[:, None]) / step
+            held = (np.abs(places - np.round(places)) <= _TOLERANCE) @ counts
+        if held.max() >= least:
+            return Grid(commonest[held.argmax()], step)
+    return Grid()

@@ -1,0 +1,21 @@
+"""Refusing a job that cannot fit in memory, before anything large is allocated."""
+
+import math
+import os
+
+import jax
+
+
+def memory_bytes() -> float:
+    """The first device's memory. A CPU reports none, and has the machine's."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["bytes_limit"]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+
+
+def require_memory(needed: float, what: str, cure: str) -> None:
+    """Raise a ValueError if `what` needs more bytes than there are."""
+    if needed > (limit := memory_bytes()):
+        raise ValueError(
+            f"{what} would need about {needed / 1e9:,.0f} GB of memory, and there are {limit / 1e9:,.0f}. {cure}"
+        )
