@@ -123,7 +123,8 @@ def _columns(kind: str, eps: float, rng: np.random.Generator) -> tuple[np.ndarra
 def _penalty(rng: np.random.Generator, x: np.ndarray, size: float) -> dict[str, np.ndarray]:
     """Penalties in the columns' own units or blind to them, and bounds that leave the intercept free."""
     spread, slopes = x.std(axis=0), np.arange(COLUMNS) > 0
-    spread = np.where(slopes & (spread > 0), spread, np.abs(x).max(axis=0).clip(1e-6))
+    peak = np.abs(x).max(axis=0)
+    spread = np.where(spread > 1e-12 * peak, spread, np.where(peak > 0, peak, 1))
     unit, on = spread if rng.random() < 0.7 else np.ones(COLUMNS), rng.permutation([True, *(rng.random(2) < 0.3)])
     penalised = size * (slopes | (rng.random() < 0.2))
     lower, upper = (

@@ -140,7 +140,6 @@ def check(name: str, dtype: str, problems: Problems, rng: np.random.Generator) -
             "family": name,
             "dtype": dtype,
             "columns": np.array(KINDS)[problems.kind],
-            "penalised": bool(problems.penalty),
             "status": fit.status,
             "misstated": misstated,
             "beaten": beaten,
@@ -156,7 +155,12 @@ def _check_family(name: str, count: int, seed: int) -> pd.DataFrame:
     jax.config.update("jax_enable_x64", True)
     rng = np.random.default_rng(seed)
     cases = itertools.product(LAYOUTS, TOLERANCES)
-    fits = pd.concat([check(name, dtype, draw(name, layout, dtype, count, seed), rng) for layout, dtype in cases])
+    fits = pd.concat(
+        [
+            check(name, dtype, draw(name, layout, dtype, count, seed), rng).assign(layout=layout)
+            for layout, dtype in cases
+        ]
+    )
     jax.clear_caches()
     return fits
 
@@ -172,8 +176,10 @@ def main() -> None:
     parts: Any = joblib.Parallel(2, return_as="generator_unordered")(jobs)
     fits = pd.concat(list(tqdm(parts, total=len(names), leave=False))).assign(problems=1)
     totals = dict.fromkeys(("problems", "with a minimiser", "unfinished", "wrong"), "sum") | {"steps": "median"}
-    for keys in (["family", "dtype"], ["columns", "dtype"], ["penalised", "dtype"], ["dtype"]):
+    for keys in (["family", "dtype"], ["columns", "dtype"], ["layout", "dtype"], ["dtype"]):
         print(fits.groupby(keys).agg(totals).to_string(), end="\n\n")
+    if fits["wrong"].any():
+        print(fits[fits["wrong"]].to_string())
     wide = fits[(fits["dtype"] == "float64") & fits["with a minimiser"]]
     if fits["wrong"].any() or wide["unfinished"].mean() >= 0.01:
         sys.exit("Some converged fit was wrong, or 1% of those in float64 that have a minimiser were unfinished.")

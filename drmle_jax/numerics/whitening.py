@@ -143,7 +143,8 @@ def _orthogonalise(
             else lengths
         )
         if ridge is not None:
-            matrix += matmul(basis.T * ridge[None, :] ** 2, basis)
+            # A faint ridge would make a huge unit of a direction that x leaves open.
+            matrix += matmul(basis.T * jnp.where(ridge > eps**0.5 * own, ridge, 0)[None, :] ** 2, basis)
         squares, parts = jnp.diagonal(matrix), (basis * own[:, None]) ** 2
         scale = jax.lax.rsqrt(jnp.where(squares > 0, squares, 1))
         noise = jnp.sum(parts * error[:, None] ** 2, axis=0) * scale**2

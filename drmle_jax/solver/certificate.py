@@ -5,7 +5,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import add_up, cell_apply, cell_dot, cell_sum, machine_eps, select, weigh
+from drmle_jax.numerics.arrays import add_up, cell_apply, cell_dot, cell_sum, expand, machine_eps, select, weigh
 from drmle_jax.numerics.linalg import apply, factorise, gram, transpose_apply
 from drmle_jax.solver.newton import Point, Problem
 
@@ -52,4 +52,6 @@ def possible_gain(problem: Problem, point: Point, predictor: Array, q: Array, me
     left = jnp.abs(gradient + transpose_apply(x, chain(weigh(q, moved))))
     sizes = jnp.max(jnp.abs(x), axis=1) * cell_sum(chain(jnp.abs(fitted) + jnp.abs(mean)))
     rounding = 8 * machine_eps(q) * add_up(q * sizes)
+    if penalty:
+        return gain + add_up(jnp.maximum(left - expand(~penalty.null * rounding, left), 0) * penalty.reach(w))
     return gain + add_up(jnp.maximum(left - rounding, 0) * jnp.abs(w))

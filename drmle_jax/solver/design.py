@@ -15,7 +15,7 @@ from drmle_jax.numerics.arrays import cell_apply, cell_dot, cell_sum, expand, ma
 from drmle_jax.numerics.blocks import map_blocks
 from drmle_jax.numerics.lanes import lanes_last
 from drmle_jax.numerics.linalg import apply, back_substitute, factorise, gram, matmul, transpose_apply
-from drmle_jax.numerics.precise import power_of_two, precise_parts
+from drmle_jax.numerics.precise import power_of_two, precise_parts, product_error
 from drmle_jax.numerics.whitening import Whitening, masked, whiten
 from drmle_jax.solver.penalty import Penalty
 from drmle_jax.solver.rounding import Columns
@@ -31,11 +31,13 @@ class Design(NamedTuple):
         basis: maps the loop's coordinates to the user's, w = basis v.
         whitened: x basis, whose columns are well scaled.
         start: the v to start from.
+        level: the v of a model with no slopes, where a penalty may make that the better start.
         lift: what must be added to the start's lambda to bring it inside the domain.
         collapsed, collapsed_v: the w that gives lambda = baseline, and NaN if none does; and its v.
         collapsed_miss: how far rounding leaves that w's predictor from the baseline's, shape (C, K).
         separable: the cells that `separable_cells` finds; None if that depends on a penalty.
         columns: what it takes to round a v to a w.
+        null, loose: the coordinates that move no predictor; and those of them that meet no penalty either.
         curvature: the loss's typical second derivative in the predictor.
         unit: the size of the loss, for a problem whose values are all tiny.
         resolved: whether the dtype can tell all directions of x apart.
@@ -45,12 +47,15 @@ class Design(NamedTuple):
     basis: Array
     whitened: Array
     start: Array
+    level: Array
     lift: Array | None
     collapsed: Array
     collapsed_v: Array
     collapsed_miss: Array
     separable: Array | None
     columns: Columns
+    null: Array
+    loose: Array
     curvature: Array
     unit: Array
     resolved: Array
@@ -115,30 +120,31 @@ def _prepare(family: Family, cells: Cells, init: Array | None, penalty: Penalty 
     lift = weigh(~found & (cells.p > 0), pooled - white.predictor(family, start))
     collapsed, miss = _collapsed(cells, used, whitening, project, projected[1], anchor)
     miss += machine_eps(miss) * jnp.abs(anchor) * (not family.is_canonical)
+    sizes = whitening.lengths / jnp.sqrt(rows)
+    terms = matmul(whitening.peaks, jnp.abs(whitening.basis))
+    stray = terms * jnp.where(whitening.null, machine_eps(terms) / 2, product_error(cells.x) / 4)
     whitened, points, remainder = white.x, jnp.stack([start, projected[1]]), None
     if ridge is None and not family.is_unconstrained:
         change, units = _balance(family, white, inside), power_of_two(whitening.peaks)[:, None]
         high, low = precise_parts(basis * units, change, jnp.max(jnp.abs(basis * units), axis=0))
         basis, whitened = (high + low) / units, matmul(whitened, change)
+        stray = matmul(stray, jnp.abs(change))
         points, remainder = jax.vmap(functools.partial(back_substitute, change))(points), (high - basis * units) + low
-    sizes = whitening.lengths / jnp.sqrt(rows)
-    stray = (
-        whitening.null
-        * matmul(jnp.where(whitening.peaks > 0, sizes, 0), jnp.abs(whitening.basis))
-        * machine_eps(sizes)
-        / 2
-    )
+    held = jnp.zeros_like(whitening.null) if ridge is None else jnp.any((ridge[:, None] > 0) & (basis != 0), axis=0)
     return Design(
         cells=cells,
         basis=basis,
         whitened=whitened,
         start=points[0],
+        level=projected[0] if penalty and init is None else points[0],
         lift=None if family.is_unconstrained else lift,
         collapsed=jnp.where(risks[2] < jnp.inf, collapsed, jnp.nan),
         collapsed_v=points[1],
         collapsed_miss=miss,
         separable=None if penalty else separable_cells(family, white),
         columns=Columns(whitening.peaks, sizes, whitening.middles, remainder, ridge, stray),
+        null=whitening.null,
+        loose=whitening.null & ~held,
         curvature=curvature,
         unit=jnp.where(unit > 0, unit, 1),
         resolved=whitening.resolved,

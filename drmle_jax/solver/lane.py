@@ -15,7 +15,7 @@ from drmle_jax.numerics.linalg import apply, matmul
 from drmle_jax.solver.certificate import possible_gain
 from drmle_jax.solver.design import Design
 from drmle_jax.solver.loop import InteriorPoint, OptStep, State
-from drmle_jax.solver.newton import Point, Problem
+from drmle_jax.solver.newton import Point, Problem, predictor_size
 from drmle_jax.solver.penalty import Penalty
 from drmle_jax.solver.regulariser import Regulariser
 from drmle_jax.solver.rounding import loss_error
@@ -97,7 +97,7 @@ class Lane(NamedTuple):
             outer=Simplex.around(jnp.exp(self.balls.centre.log_p), shift),
             shape=shape_of(self.balls.conditional),
             walls=domain_walls(self.family, (cells.p > 0).astype(cells.p.dtype)),
-            penalty=penalty and Regulariser.of(self.family, penalty, self.design.basis, 1 / self.design.columns.sizes),
+            penalty=penalty and Regulariser.of(self.family, penalty, self.design),
         )
 
 
@@ -141,7 +141,7 @@ def _solve_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
         rows = design.basis / jnp.max(jnp.abs(design.basis), axis=1, keepdims=True)
         rows = select(design.columns.ridge > 0, jnp.eye(len(rows), dtype=rows.dtype), rows)
         separable = separable_cells(lane.family, problem.cells, (penalty, rows))
-        resolved &= design.columns.suit(design.basis, penalty.weakest().as_ridge(design.curvature))
+        resolved &= design.columns.suit(design.basis, penalty.weakest(lane.family).as_ridge(design.curvature))
     status = first_fault(status, fit.status)
     valid = status == Status.VALID
     status = first_fault(
@@ -183,7 +183,7 @@ def _judge(
         return cells.pad(family, predictor + apply(cells.x, exact.distance(w)))
 
     if penalty and regulariser:
-        snapped = regulariser.snap(point.penalty, w, _size(predictor), tol, unit)
+        snapped = regulariser.snap(point.penalty, w, predictor_size(predictor), tol, unit)
         harmless = add_up(q * family.kl(natural, family.natural_at(predictor_at(snapped)))) <= tol * unit / 10
         w = penalty.into_bounds(family, jnp.where(harmless, snapped, w))
         excess += penalty.value(family, design.collapsed) - penalty.value(family, w)
@@ -200,12 +200,14 @@ def _judge(
         value, risk = value + penalty.value(family, w), risk + regulariser.lagrangian(point.penalty, point.w)
 
     gap = jnp.abs(value - risk) + possible_gain(problem, point, predictor, q, mean)
-    error = design.columns.predictor_error(point.w, w, predictor, cells.offset)
+    error = design.columns.predictor_error(point.w, predictor, cells.offset)
     error = problem.chain(predictor, jnp.where(collapses, design.collapsed_miss, error))
     error = loss_error(family, cells, balls.conditional.rho, natural, jnp.abs(error))
     # At the baseline all losses tie, so the worst law would follow the errors.
     gap += jnp.where(collapses, jnp.max(jnp.where(cells.p > 0, error, 0)), add_up(worst.q * error))
     within = gap <= tol * jnp.maximum(unit, jnp.abs(value))
+    # With a link the gap is an estimate, which holds only near the optimum.
+    within &= (state.error <= 1) | family.is_canonical
     remainder = jnp.where(collapses | bool(penalty), 0, -exact.distance(w))
     multipliers = worst.alpha, worst.beta, worst.gamma
     return Fit(w, value, gap, within, worst.status, state.iter_num, *multipliers, q, mean, collapses, remainder)
@@ -214,7 +216,17 @@ def _judge(
 def _start(problem: Problem, design: Design, penalty: Penalty | None, unit: Array) -> tuple[Point, Array]:
     """The centre of every ball, and the size of the loss that the loop has to resolve."""
     family, cells, p = problem.family, problem.cells, problem.outer.p
-    predictor = problem.predictor(design.start, design.lift)
+    start, held = design.start, design.start
+    if penalty:
+
+        def within_bounds(v: Array) -> tuple[Array, Array]:
+            w = penalty.into_bounds(family, matmul(design.basis, v))
+            risk = add_up(p * cells.loss(family, design.cells.natural(family, w), cells.mean))
+            return w, jnp.nan_to_num(risk + penalty.value(family, w), nan=jnp.inf, posinf=jnp.inf)
+
+        (held, risk), (level, level_risk) = within_bounds(start), within_bounds(design.level)
+        start, held = select(level_risk < risk, (design.level, level), (start, held))
+    predictor = problem.predictor(start, design.lift)
     natural = family.natural_at(predictor)
     displacement, loss = cells.displacement(natural), cells.loss(family, natural, cells.mean)
     misfit = family.kl_from_mean(cells.mean, natural)
@@ -223,7 +235,6 @@ def _start(problem: Problem, design: Design, penalty: Penalty | None, unit: Arra
     scale += 1e-6 * unit + 100 * machine_eps(p) * add_up(p * jnp.abs(loss))
     if penalty:
         # Bounds may hold w far from the start, where the loss is of another size.
-        held = penalty.into_bounds(family, matmul(design.basis, design.start))
         rise = add_up(p * family.kl(natural, design.cells.natural(family, held)))
         scale += jnp.where(jnp.isfinite(rise), rise, unit) + jnp.minimum(penalty.value(family, held), unit + scale)
 
@@ -231,14 +242,8 @@ def _start(problem: Problem, design: Design, penalty: Penalty | None, unit: Arra
     loss = cells.loss(family, natural, problem.shape.mean(family, inner)) + problem.cell_gap(inner)
     slack = problem.walls and problem.walls.distance(natural)
     walls = None if slack is None else WallPoint(slack, scale / slack)
-    regulariser = problem.penalty and problem.penalty.start(design.start, scale, _size(predictor))
-    return Point(design.start, problem.outer.tilted_start(loss, scale), inner, walls, regulariser, design.lift), scale
-
-
-def _size(predictor: Array) -> Array:
-    """The order of magnitude of the predictor."""
-    size = jnp.max(jnp.abs(predictor))
-    return jnp.where(size > 0, size, 1)
+    regulariser = problem.penalty and problem.penalty.start(start, scale, predictor_size(predictor))
+    return Point(start, problem.outer.tilted_start(loss, scale), inner, walls, regulariser, design.lift), scale
 
 
 def _idle(problem: Problem, point: Point, scale: Array) -> Array:

@@ -66,7 +66,7 @@ class InteriorPoint(IterativeSolver):
     def update(self, params: Point, state: State) -> OptStep:
         """One step. A finished lane stays as it is."""
         problem, local = self.problem, state.local
-        direction_fn, pairs = problem.linearise(params, local), problem.pairs(params)
+        direction_fn, pairs = problem.linearise(params, local, damping=state.gap), problem.pairs(params)
 
         predictor, _ = direction_fn(local.residuals, tuple(pair.primal * pair.dual for pair in pairs))
         changes = problem.pairs(predictor)

@@ -30,6 +30,9 @@ from drmle_jax.solver.regulariser import Regulariser
 from drmle_jax.solver.simplex import Simplex, SimplexPoint, SimplexResiduals
 from drmle_jax.solver.walls import WallPoint, Walls
 
+_DRIFT = 3
+"""How far a loose coordinate may drift in a step, in sizes of the predictor."""
+
 
 class Point(NamedTuple):
     """All unknowns, or a direction in them.
@@ -72,6 +75,12 @@ class Local(NamedTuple):
 
 Direction = Callable[[Residuals, tuple[Array, ...]], tuple[Point, Array]]
 """From the residuals and those of the pairs, to the Newton direction and its change in the predictor."""
+
+
+def predictor_size(predictor: Array) -> Array:
+    """The order of magnitude of the predictor."""
+    size = jnp.max(jnp.abs(predictor))
+    return jnp.where(size > 0, size, 1)
 
 
 class Problem(NamedTuple):
@@ -172,10 +181,13 @@ class Problem(NamedTuple):
         bounds = self.penalty.infeasibility(point.penalty, residuals.penalty) if self.penalty else 0
         return self.outer.infeasibility(point.outer, residuals.outer) + add_up(self.q(point) * inner) + bounds
 
-    def linearise(self, point: Point, local: Local, *, enveloped: bool = False) -> Direction:
+    def linearise(
+        self, point: Point, local: Local, *, enveloped: bool = False, damping: Array | float = 0.0
+    ) -> Direction:
         """Factor the Newton system once, for any number of right-hand sides.
 
         `enveloped` says that the residuals already hold what the balls' response does to each cell's loss.
+        `damping`, in units of the loss, holds the penalty's `loose` coordinates. It does not move where steps lead.
         """
         x, q, slope = self.cells.x, self.q(point), local.slope
         displacement = self.cells.displacement(local.natural)
@@ -190,6 +202,9 @@ class Problem(NamedTuple):
         matrix = gram(x, chain(chain(curvature + weigh(mobility, cell_outer(slope, slope)))))
         if self.penalty:
             matrix += self.penalty.matrix(point.w, point.penalty)
+        if self.penalty and self.penalty.walls:
+            loose = jnp.repeat(self.penalty.loose, point.w[0].size)
+            matrix += jnp.diag(jnp.where(loose, damping / (_DRIFT * predictor_size(local.predictor)) ** 2, 0))
         diagonal = jnp.diagonal(matrix)
         for column in transpose_apply_each(x, [chain(weigh(part, slope)) for part in removed]):
             matrix -= jnp.outer(column, column)

@@ -33,9 +33,15 @@ class Penalty(NamedTuple):
         fields = (None if f is None else jnp.where(valid, f, none) for f, none in zip(full, _NEUTRAL, strict=True))
         return Penalty._make(fields), first_fault((~valid, Status.INVALID_PENALTY))
 
-    def weakest(self) -> "Penalty":
+    def pinned(self, family: Family) -> Array:
+        """Where the bounds leave a coefficient one value. Centred logits sum to 0, so a bound of 0 does that alone."""
+        _, _, lower, upper = self._filled()
+        return (lower == 0) | (upper == 0) if isinstance(family, Categorical) else lower == upper
+
+    def weakest(self, family: Family) -> "Penalty":
         """The least l1 and l2 on each column, shape (d,), of one penalty whose fields have d on their first axis."""
         l1, l2, lower, upper = self._filled()
+        l2 = jnp.where(self.pinned(family), jnp.finfo(l2.dtype).max, l2)
         # Bounds on both sides hold a coefficient as a tiny l1 would.
         l1 = jnp.where(jnp.isfinite(lower) & jnp.isfinite(upper), jnp.maximum(l1, jnp.finfo(l1.dtype).tiny ** 0.25), l1)
         l1, l2 = (jnp.min(field.reshape(len(field), -1), axis=1) for field in (l1, l2))
@@ -44,7 +50,7 @@ class Penalty(NamedTuple):
     def as_ridge(self, curvature: Array) -> Array:
         """The root of a ridge weight that holds each coefficient about as firmly, over the loss's `curvature`."""
         l1, l2, _, _ = self._filled()
-        return (l1 + jnp.sqrt(2 * l2)) * jax.lax.rsqrt(jnp.maximum(curvature, jnp.finfo(l1.dtype).tiny))
+        return (l1 + 2**0.5 * jnp.sqrt(l2)) * jax.lax.rsqrt(jnp.maximum(curvature, jnp.finfo(l1.dtype).tiny))
 
     def value(self, family: Family, w: Array) -> Array:
         """The penalty at w, which is infinite out of bounds."""
@@ -99,7 +105,7 @@ def weakest_along(family: Family, penalty: Penalty, columns: int, axes: tuple[in
         field = jnp.min(field, axis=[axis - 1 for axis in axes if -axis <= len(leading)], keepdims=True)
         return jnp.where(field < jnp.inf, field, 0)
 
-    return jax.tree.map(least, jax.vmap(Penalty.weakest)(each))
+    return jax.tree.map(least, jax.vmap(lambda one: one.weakest(family))(each))
 
 
 def penalty_shape(family: Family, columns: int) -> tuple[int, ...]:

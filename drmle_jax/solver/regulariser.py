@@ -11,8 +11,9 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.families.vector import Categorical
-from drmle_jax.numerics.arrays import cell_all, cell_diagonal, expand
+from drmle_jax.numerics.arrays import cell_all, cell_diagonal, divide_or_zero, expand, machine_eps
 from drmle_jax.numerics.linalg import apply, gram, transpose_apply
+from drmle_jax.solver.design import Design
 from drmle_jax.solver.pairs import Pair, step_along
 from drmle_jax.solver.penalty import Penalty, coefficients
 from drmle_jax.solver.shapes import Interval, IntervalPoint
@@ -24,30 +25,50 @@ class RegulariserPoint(NamedTuple):
     walls: WallPoint | None
 
 
+class Pins(NamedTuple):
+    """weight (c - value)^2, for the coefficients whose bounds meet. Two walls would leave the loop no interior."""
+
+    weight: Array
+    value: Array
+
+
 class Regulariser(NamedTuple):
     """A penalty on w = basis v. The n coefficients' pairs have weight 1/n each.
 
-    `scales` (d,) is the change in each coefficient that moves the predictor by about 1.
+    `scales` (d,) is the change in each coefficient that moves the predictor by about 1. `null` and `loose` are the
+    design's. A bound on one side would push a loose coordinate away for ever.
     """
 
     family: Family
     basis: Array
     scales: Array
+    null: Array
+    loose: Array
     l2: Array | None
     kinks: Interval | None
     walls: Walls | None
+    pins: Pins | None
 
     @staticmethod
-    def of(family: Family, penalty: Penalty, basis: Array, scales: Array) -> "Regulariser":
-        l1, kinks, walls = penalty.l1, None, None
+    def of(family: Family, penalty: Penalty, design: Design) -> "Regulariser":
+        basis, scales, curvature = design.basis, 1 / design.columns.sizes, design.curvature
+        l1, kinks, walls, pins = penalty.l1, None, None, None
         if l1 is not None:
             kinks = Interval(-l1.size * l1, 2 * l1.size * l1)
         sides = {sign: bound for sign, bound in ((1, penalty.lower), (-1, penalty.upper)) if bound is not None}
         if sides:
             bounds = jnp.stack(list(sides.values()))
-            finite, signs = jnp.isfinite(bounds), expand(jnp.array(list(sides), bounds.dtype), bounds)
+            pinned = penalty.pinned(family)
+            weight = jnp.minimum(
+                expand(curvature / scales**2, pinned) / machine_eps(scales), jnp.finfo(scales.dtype).max / 4
+            )
+            pins = Pins(
+                jnp.where(pinned, weight, 0),
+                jnp.where(pinned & (bounds[0] == bounds[-1]) & (len(sides) > 1), bounds[0], 0),
+            )
+            finite, signs = jnp.isfinite(bounds) & ~pinned[None], expand(jnp.array(list(sides), bounds.dtype), bounds)
             walls = Walls(signs, jnp.where(finite, bounds, 0), finite.astype(bounds.dtype) / bounds[0].size)
-        return Regulariser(family, basis, scales, penalty.l2, kinks, walls)
+        return Regulariser(family, basis, scales, design.null, design.loose, penalty.l2, kinks, walls, pins)
 
     def image(self, v: Array) -> Array:
         """The coefficients on which the penalty acts."""
@@ -78,6 +99,8 @@ class Regulariser(NamedTuple):
         """A quadratic in v that is nowhere above the penalty, within the bounds."""
         c = self.image(v)
         value = jnp.sum(0 * c if self.l2 is None else self.l2 * c**2)
+        if self.pins:
+            value += jnp.sum(self.pins.weight * (c - self.pins.value) ** 2)
         if self.kinks and point.kinks:
             value -= jnp.mean(self.kinks.mean(self.family, point.kinks) * c)
         if self.walls and point.walls:
@@ -100,6 +123,8 @@ class Regulariser(NamedTuple):
     def matrix(self, v: Array, point: RegulariserPoint | None = None) -> Array:
         """The Hessian in v of the squared norm and, given a point, the stiffness of the kinks and walls."""
         diagonal = jnp.zeros_like(self.image(v)) if self.l2 is None else 2 * self.l2
+        if self.pins:
+            diagonal += 2 * self.pins.weight
         if point and self.kinks and point.kinks:
             diagonal += self.kinks.linearise(self.family, point.kinks)[0] / diagonal.size
         if point and self.walls and point.walls:
@@ -135,6 +160,15 @@ class Regulariser(NamedTuple):
             kinks and kinks._replace(upper_share=jnp.clip(kinks.upper_share, 0, 1)),
             walls and walls._replace(force=jnp.maximum(walls.force, 0)),
         )
+
+    def reach(self, v: Array) -> Array:
+        """How far each entry of v may be from the optimum. Along a null one only the 1-norm can say."""
+        if not self.kinks:
+            return jnp.abs(v)
+        l1 = self.kinks.width / (2 * self.kinks.width.size)
+        cost = transpose_apply(jnp.abs(self.basis), jnp.min(l1.reshape(len(l1), -1), axis=1))
+        far = divide_or_zero(2 * jnp.sum(l1 * jnp.abs(self.image(v))) * self.null, cost)
+        return jnp.maximum(jnp.abs(v), expand(far, v))
 
     def lean(self, point: RegulariserPoint, v: Array) -> RegulariserPoint:
         """The point, with each 1-norm of weight 0 leaning as it would with a small positive weight."""

@@ -8,7 +8,7 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import cell_apply, cell_dot, expand, machine_eps, weigh
-from drmle_jax.numerics.precise import power_of_two, precise_parts, product_error
+from drmle_jax.numerics.precise import power_of_two, precise_parts
 
 
 class Coefficients(NamedTuple):
@@ -32,7 +32,7 @@ class Columns(NamedTuple):
     Attributes:
         remainder: what rounding took from the basis, times `power_of_two(peaks)`.
         ridge: the root of the ridge weight for which a penalised design's basis was made.
-        stray: how far a unit of each coordinate moves the true predictor, where the design has it as collinear.
+        stray: how far a unit of each coordinate may move the true predictor from the loop's.
     """
 
     peaks: Array
@@ -44,9 +44,9 @@ class Columns(NamedTuple):
 
     def suit(self, basis: Array, ridge: Array) -> Array:
         """Whether a stronger ridge can use this basis. On a coordinate that mixes columns it would drown the data."""
-        mixed = jnp.sum(basis != 0, axis=0) > 1
+        mixed, added = jnp.sum(basis != 0, axis=0) > 1, ridge if self.ridge is None else (ridge > self.ridge) * ridge
         return (
-            jnp.max(jnp.where(mixed[None, :], ridge[:, None] * jnp.abs(basis), 0)) < (100 * machine_eps(basis)) ** -0.5
+            jnp.max(jnp.where(mixed[None, :], added[:, None] * jnp.abs(basis), 0)) < (100 * machine_eps(basis)) ** -0.5
         )
 
     def coefficients(self, basis: Array, v: Array) -> Coefficients:
@@ -72,12 +72,11 @@ class Columns(NamedTuple):
         index = expand(jnp.arange(len(w)), w)
         return jnp.where(index == jnp.min(jnp.where(best, index, len(w)), axis=0, keepdims=True), moved, w)
 
-    def predictor_error(self, v: Array, w: Array, predictor: Array, offset: Array | None) -> Array:
+    def predictor_error(self, v: Array, predictor: Array, offset: Array | None) -> Array:
         """About how far the predictor that we compute is from offset + x w."""
-        terms = jnp.sum(weigh(self.sizes, jnp.abs(w)), axis=0, keepdims=True)
         size = jnp.abs(predictor) if offset is None else jnp.abs(predictor) + jnp.abs(offset)
         stray = jnp.sum(weigh(self.stray, jnp.abs(v)), axis=0, keepdims=True)
-        return (machine_eps(w) * size + product_error(self.sizes[None]) * terms) / 4 + stray
+        return machine_eps(v) * size / 4 + stray
 
 
 def loss_error(family: Family, cells: Cells, rho: Array, natural: Array, natural_error: Array) -> Array:

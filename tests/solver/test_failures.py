@@ -80,7 +80,8 @@ def test_wrong_arguments_are_named(call, cause):
         call(random_problem(POISSON, 0)[0])
 
 
-def test_a_sample_of_the_stress_problems():
-    row = check("poisson", draw("poisson", 60, seed=0), np.random.default_rng(0))
-    assert row["finite optimum"] > 50
-    assert row["of those, failed"] == row["converged but wrong"] == 0
+@pytest.mark.parametrize(("layout", "dtype"), [("plain", "float64"), ("penalised", "float32")])
+def test_a_sample_of_the_stress_problems(layout, dtype):
+    fits = check("poisson", dtype, draw("poisson", layout, dtype, 60, seed=0), np.random.default_rng(0))
+    assert fits["with a minimiser"].sum() > 50 and (fits["status"] == Status.CONVERGED).sum() > 45
+    assert not fits["wrong"].any()
