@@ -76,7 +76,7 @@ def sweep(
     lanes, mesh = chunk_size or fastest_chunk_size(family, nominal.x), mesh_of(devices, LANES)
     # Not with a mesh, whose machines must all build one program whatever their numbers of cores.
     lanes = lanes if chunk_size or mesh else balanced(math.prod(grid.shape), lanes)
-    check_memory(family, nominal.x, grid.sizes, lanes * thread_count())
+    check_memory(family, nominal.x, bool(penalty), grid.sizes, lanes * thread_count())
     inputs = (family, nominal, radius, rho, penalty)
     options = (as_limits(nominal, tol, max_steps), as_init(family, nominal, init))
     fit = (_stages if mesh is None else _jitted_stages)(*inputs, *options, grid, lanes, progress, mesh)

@@ -134,8 +134,8 @@ def huber_estimate(data: Numbers, h: Numbers, family: str = "normal", radius: Nu
     """Huber's estimator (Section 3): the root in t of sum_i psi(clip(x_i - t, -h, h)), for data of shape (..., n).
 
     psi is the log likelihood ratio of -D and D. It is linear for the normal family. The others need D as `radius`:
-    Laplace's is clipped at D, which h = inf leaves as the only clip (Definition 3.12). Where the roots form an interval this is its midpoint, so h = 0 gives the median.
-    Computed in float64 when called eagerly.
+    Laplace's is clipped at D, which h = inf leaves as the only clip (Definition 3.12). Where the roots form an
+    interval this is its midpoint, so h = 0 gives the median. Computed in float64 when called eagerly.
     """
     # An h from `huber_threshold` is never above Laplace's own clip, unless it is infinite.
     if radius is None and (

@@ -27,7 +27,7 @@ class Whitening(NamedTuple):
         basis: shape (d, m).
         x: the design times the basis, right to its own last digits; 0 in the rows that are not used.
         null: which of its columns are 0, being the dropped directions.
-        peaks, lengths: the largest absolute value and the length of each of the user's columns, shape (d,).
+        peaks, sizes: the largest absolute value and the root mean square of each of the user's columns, shape (d,).
         middles: the middle of each column's range.
         identified: whether a column is outside the span of the others.
         resolved: whether the dtype could tell every direction from the rest.
@@ -37,7 +37,7 @@ class Whitening(NamedTuple):
     x: Array
     null: Array
     peaks: Array
-    lengths: Array
+    sizes: Array
     middles: Array
     identified: Array
     resolved: Array
@@ -69,8 +69,8 @@ def whiten(x: Array, used: Array, ridge: Array | None = None) -> Whitening:
     coefficients that give its predictions, once the columns have one length.
 
     With `ridge` (d,), it is x'x / rows + diag(ridge^2) that becomes well conditioned. The basis then keeps the
-    dropped directions, and is as near to diagonal as it can be, since a penalty acts on single coefficients. Columns with no ridge are mixed
-    only with each other.
+    dropped directions, and is as near to diagonal as it can be, since a penalty acts on single coefficients.
+    Columns with no ridge are mixed only with each other.
     """
     ends = over_blocks(_extremes, (x, used), join=jnp.maximum)
     peaks, rows = jnp.max(ends, axis=0).clip(0), jnp.maximum(jnp.sum(used), 1).astype(x.dtype)
@@ -106,7 +106,9 @@ def whiten(x: Array, used: Array, ridge: Array | None = None) -> Whitening:
     white = jax.lax.cond(plain, lambda: masked(matmul(x, basis), used), precise) if is_tall(x) else precise()
     white = white if ridge is None else jnp.where(found.null[None, :], 0, white)
     middles = jnp.where(peaks > 0, ends[0] / 2 - ends[1] / 2, 0)
-    return Whitening(basis, white, found.null, peaks, found.lengths * units, middles, identified, found.resolved)
+    return Whitening(
+        basis, white, found.null, peaks, found.lengths * units / jnp.sqrt(rows), middles, identified, found.resolved
+    )
 
 
 def _extremes(x: Array, used: Array) -> Array:

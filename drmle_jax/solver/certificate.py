@@ -1,10 +1,12 @@
-"""A lower bound on the optimal risk, from any law in the ambiguity set."""
+"""A lower bound on the optimal risk, from any law in the ambiguity set; and what rounding leaves unknown."""
 
 import functools
 
 import jax.numpy as jnp
 from jax import Array
 
+from drmle_jax.families import Family
+from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import add_up, cell_apply, cell_dot, cell_sum, expand, machine_eps, select, weigh
 from drmle_jax.numerics.linalg import apply, factorise, gram, transpose_apply
 from drmle_jax.solver.newton import Point, Problem
@@ -55,3 +57,11 @@ def possible_gain(problem: Problem, point: Point, predictor: Array, q: Array, me
     if penalty:
         return gain + add_up(jnp.maximum(left - expand(~penalty.null * rounding, left), 0) * penalty.reach(w))
     return gain + add_up(jnp.maximum(left - rounding, 0) * jnp.abs(w))
+
+
+def loss_error(family: Family, cells: Cells, rho: Array, natural: Array, natural_error: Array) -> Array:
+    """About how far rounding moves each cell's worst loss, shape (C,). It is large where that is a small difference."""
+    covariance = family.covariance(natural)
+    spread = cell_dot(natural_error, cell_apply(covariance, natural_error))
+    slope = cell_dot(jnp.abs(family.mean(natural) - cells.mean), natural_error) + jnp.sqrt(2 * rho * jnp.abs(spread))
+    return slope + machine_eps(rho) * cell_dot(jnp.abs(cells.mean), jnp.abs(cells.displacement(natural))) / 2

@@ -12,11 +12,11 @@ _CELL_ARRAYS, _BLOCK_ARRAYS, _MATRICES, _DESIGNS = 60, 10, 6, 3
 
 
 def check_memory(
-    family: Family, x: Array, sizes: tuple[int, ...] = (1, 1, 1), lanes: int = 1, devices: int = 1
+    family: Family, x: Array, penalised: bool, sizes: tuple[int, ...] = (1, 1, 1), lanes: int = 1, devices: int = 1
 ) -> None:
-    """Raise a ValueError if the fits cannot be held. `sizes` are a sweep's `Grid.sizes`, of which `lanes` run at once."""
+    """Raise a ValueError if the fits cannot be held. A sweep has `Grid.sizes`, and runs `lanes` at once."""
     (cells, columns), dim, (datasets, rhos, rest) = x.shape[-2:], math.prod(family.shape_of_statistic), sizes
-    fits, order = datasets * rhos * rest, min(cells, columns) * dim
+    fits, order = datasets * rhos * rest, (columns if penalised else min(cells, columns)) * dim
     one = cells * (_CELL_ARRAYS * dim + _BLOCK_ARRAYS * dim**2) / devices + _MATRICES * order**2
     design = _DESIGNS * cells * columns / devices
     require_memory(

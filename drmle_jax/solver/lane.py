@@ -12,13 +12,12 @@ from drmle_jax.families import Family
 from drmle_jax.numerics.arrays import add_up, machine_eps, nan_unless, select
 from drmle_jax.numerics.lanes import in_any_lane, lanes_last
 from drmle_jax.numerics.linalg import apply, matmul
-from drmle_jax.solver.certificate import possible_gain
+from drmle_jax.solver.certificate import loss_error, possible_gain
 from drmle_jax.solver.design import Design
 from drmle_jax.solver.loop import InteriorPoint, OptStep, State
 from drmle_jax.solver.newton import Point, Problem, predictor_size
 from drmle_jax.solver.penalty import Penalty
 from drmle_jax.solver.regulariser import Regulariser
-from drmle_jax.solver.rounding import loss_error
 from drmle_jax.solver.separation import separable_cells
 from drmle_jax.solver.shapes import shape_of
 from drmle_jax.solver.simplex import Simplex
@@ -85,7 +84,7 @@ class Lane(NamedTuple):
         shift, status = self.balls.shift(self.radius)
         if not self.penalty:
             return shift, None, status
-        penalty, fault = self.penalty.clean(self.family, self.design.collapsed)
+        penalty, fault = self.penalty.clean(self.family, self.design.collapse.w)
         return shift, penalty, first_fault(status, fault)
 
     def problem(self) -> Problem:
@@ -128,20 +127,18 @@ def _solve_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
 
     zero, count, no, cells = jnp.zeros_like(scale), jnp.int32(0), jnp.bool_(False), design.cells
     blank = Fit(
-        design.collapsed, zero, zero, no, count, count, zero, zero, cells.p, cells.p, cells.mean, no, design.collapsed
+        design.collapse.w, zero, zero, no, count, count, zero, zero, cells.p, cells.p, cells.mean, no, design.collapse.w
     )
     (point, state), fit, _ = jax.lax.while_loop(
         lambda last: in_any_lane((last.tries == 0) | solver.unfinished(last.step.state)),
         attempt,
         _Attempt(OptStep(start, solver.init_state(start)), blank, count),
     )
-    separable, resolved = design.separable, design.resolved
-    if penalty and design.columns.ridge is not None:
-        # The basis mixes no held column into a free one, so w = 0 in all the held ones is v = 0 there.
-        rows = design.basis / jnp.max(jnp.abs(design.basis), axis=1, keepdims=True)
-        rows = select(design.columns.ridge > 0, jnp.eye(len(rows), dtype=rows.dtype), rows)
-        separable = separable_cells(lane.family, problem.cells, (penalty, rows))
-        resolved &= design.columns.suit(design.basis, penalty.weakest(lane.family).as_ridge(design.curvature))
+    separable, coordinates = design.separable, design.coordinates
+    resolved = coordinates.resolved
+    if penalty:
+        separable = separable_cells(lane.family, problem.cells, (penalty, coordinates.rows))
+        resolved &= coordinates.suit(penalty.weakest(lane.family).as_ridge(design.curvature))
     status = first_fault(status, fit.status)
     valid = status == Status.VALID
     status = first_fault(
@@ -171,8 +168,8 @@ def _judge(
     family, cells, regulariser = problem.family, design.cells, problem.penalty
     q, mean = problem.outer.feasible(point.outer), problem.shape.feasible_mean(family, point.inner)
     predictor, anchor = problem.predictor(point.w, None), cells.anchor(family)
-    exact = design.columns.coefficients(design.basis, point.w)
-    w = exact.rounded if penalty else design.columns.polished(exact)
+    exact = design.coordinates.coefficients(point.w)
+    w = exact.rounded if penalty else design.coordinates.polished(exact)
     natural = family.natural_at(predictor)
     risk = add_up(q * cells.loss(family, natural, mean))
     anchor_risk = add_up(q * cells.loss(family, anchor, mean))
@@ -186,22 +183,22 @@ def _judge(
         snapped = regulariser.snap(point.penalty, w, predictor_size(predictor), tol, unit)
         harmless = add_up(q * family.kl(natural, family.natural_at(predictor_at(snapped)))) <= tol * unit / 10
         w = penalty.into_bounds(family, jnp.where(harmless, snapped, w))
-        excess += penalty.value(family, design.collapsed) - penalty.value(family, w)
+        excess += penalty.value(family, design.collapse.w) - penalty.value(family, w)
 
     # The loop ends near the baseline, never on it. Return the baseline itself if it is as good.
     margin = state.gap + state.infeasibility + 4 * machine_eps(q) * jnp.abs(risk)
-    collapses = (excess <= margin) & (state.error <= 1) & jnp.all(jnp.isfinite(design.collapsed))
-    w, risk = jnp.where(collapses, design.collapsed, w), jnp.where(collapses, anchor_risk, risk)
+    collapses = (excess <= margin) & (state.error <= 1) & jnp.all(jnp.isfinite(design.collapse.w))
+    w, risk = jnp.where(collapses, design.collapse.w, w), jnp.where(collapses, anchor_risk, risk)
     natural = jnp.where(collapses, anchor, family.natural_at(predictor_at(w)))
     worst = worst_law(family, cells, balls, shift, natural, point.outer.price)
     value, predictor = worst.value, jnp.where(collapses, family.predictor_at(anchor), predictor)
     if penalty and regulariser:
-        point = point._replace(w=jnp.where(collapses, design.collapsed_v, point.w))
+        point = point._replace(w=jnp.where(collapses, design.starts.anchor, point.w))
         value, risk = value + penalty.value(family, w), risk + regulariser.lagrangian(point.penalty, point.w)
 
     gap = jnp.abs(value - risk) + possible_gain(problem, point, predictor, q, mean)
-    error = design.columns.predictor_error(point.w, predictor, cells.offset)
-    error = problem.chain(predictor, jnp.where(collapses, design.collapsed_miss, error))
+    error = design.coordinates.predictor_error(point.w, predictor, cells.offset)
+    error = problem.chain(predictor, jnp.where(collapses, design.collapse.miss, error))
     error = loss_error(family, cells, balls.conditional.rho, natural, jnp.abs(error))
     # At the baseline all losses tie, so the worst law would follow the errors.
     gap += jnp.where(collapses, jnp.max(jnp.where(cells.p > 0, error, 0)), add_up(worst.q * error))
@@ -216,16 +213,16 @@ def _judge(
 def _start(problem: Problem, design: Design, penalty: Penalty | None, unit: Array) -> tuple[Point, Array]:
     """The centre of every ball, and the size of the loss that the loop has to resolve."""
     family, cells, p = problem.family, problem.cells, problem.outer.p
-    start, held = design.start, design.start
+    start, held = design.starts.best, design.starts.best
     if penalty:
 
         def within_bounds(v: Array) -> tuple[Array, Array]:
-            w = penalty.into_bounds(family, matmul(design.basis, v))
+            w = penalty.into_bounds(family, matmul(design.coordinates.basis, v))
             risk = add_up(p * cells.loss(family, design.cells.natural(family, w), cells.mean))
             return w, jnp.nan_to_num(risk + penalty.value(family, w), nan=jnp.inf, posinf=jnp.inf)
 
-        (held, risk), (level, level_risk) = within_bounds(start), within_bounds(design.level)
-        start, held = select(level_risk < risk, (design.level, level), (start, held))
+        (held, risk), (level, level_risk) = within_bounds(start), within_bounds(design.starts.level)
+        start, held = select(level_risk < risk, (design.starts.level, level), (start, held))
     predictor = problem.predictor(start, design.lift)
     natural = family.natural_at(predictor)
     displacement, loss = cells.displacement(natural), cells.loss(family, natural, cells.mean)

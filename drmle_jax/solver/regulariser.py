@@ -36,7 +36,7 @@ class Regulariser(NamedTuple):
     """A penalty on w = basis v. The n coefficients' pairs have weight 1/n each.
 
     `scales` (d,) is the change in each coefficient that moves the predictor by about 1. `null` and `loose` are the
-    design's. A bound on one side would push a loose coordinate away for ever.
+    coordinates'. A bound on one side would push a loose coordinate away for ever.
     """
 
     family: Family
@@ -51,7 +51,8 @@ class Regulariser(NamedTuple):
 
     @staticmethod
     def of(family: Family, penalty: Penalty, design: Design) -> "Regulariser":
-        basis, scales, curvature = design.basis, 1 / design.columns.sizes, design.curvature
+        coordinates, curvature = design.coordinates, design.curvature
+        scales = 1 / coordinates.sizes
         l1, kinks, walls, pins = penalty.l1, None, None, None
         if l1 is not None:
             kinks = Interval(-l1.size * l1, 2 * l1.size * l1)
@@ -68,7 +69,9 @@ class Regulariser(NamedTuple):
             )
             finite, signs = jnp.isfinite(bounds) & ~pinned[None], expand(jnp.array(list(sides), bounds.dtype), bounds)
             walls = Walls(signs, jnp.where(finite, bounds, 0), finite.astype(bounds.dtype) / bounds[0].size)
-        return Regulariser(family, basis, scales, design.null, design.loose, penalty.l2, kinks, walls, pins)
+        return Regulariser(
+            family, coordinates.basis, scales, coordinates.null, coordinates.loose, penalty.l2, kinks, walls, pins
+        )
 
     def image(self, v: Array) -> Array:
         """The coefficients on which the penalty acts."""

@@ -71,7 +71,7 @@ def solve(
         raise ValueError(
             "l1, l2, lower and upper must hold at most one number per coefficient. Use dr.sweep for a grid."
         )
-    check_memory(family, nominal.x, devices=1 if devices is None else np.size(devices))
+    check_memory(family, nominal.x, bool(penalty), devices=1 if devices is None else np.size(devices))
     inputs = (family, nominal, radius, rho, penalty, as_limits(nominal, tol, max_steps), as_init(family, nominal, init))
     return _solve(*inputs) if devices is None else _solve_divided(mesh_of(devices, CELLS), *inputs)
 

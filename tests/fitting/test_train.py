@@ -1,4 +1,5 @@
 import numpy as np
+import optax
 from numpy.testing import assert_allclose
 
 import drmle_jax as dr
@@ -15,6 +16,14 @@ def test_training_a_linear_model_reaches_the_exact_value():
         trained, exact = dr.train(POISSON, *problem, linear, {"w": np.zeros(3)}), dr.solve(POISSON, *problem)
         assert -1e-8 < trained.value - exact.value < 1e-3
         assert_allclose(dr.worst_case(POISSON, *problem, problem[0].x @ trained.params["w"]).value, trained.value)
+
+
+def test_training_says_whether_it_ran_all_its_steps_or_diverged():
+    problem = random_problem(POISSON, 0)
+    for rate, status in ((0.01, dr.Status.RAN_ALL_STEPS), (100.0, dr.Status.DIVERGED)):
+        trained = dr.train(POISSON, *problem, linear, {"w": np.zeros(3)}, optimizer=optax.sgd(rate), steps=5)
+        assert trained.status == status
+        assert_allclose(trained.value, np.nanmin(trained.history))
 
 
 def test_an_empty_set_trains_nothing():

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import optimize, stats
 
 from drmle_jax import kltv
 from experiments.corruption import ATTACKS, corrupt
@@ -87,3 +87,45 @@ def test_sets_at_the_boundary_and_at_large_counts():
     assert_allclose(stats.entropy([0.05, 0.95], [none.upper, 1 - none.upper]), kltv.partition_rate(400, 2, 0.05))
     large = kltv.mean_set(POISSON, np.random.default_rng(0).poisson(1e9, 400), 0.05)
     assert 1e9 - 3e4 < large.lower < 1e9 < large.upper < 1e9 + 3e4
+
+
+@pytest.mark.parametrize(("step", "eps"), [(1, 0), (1, 0.05), (0.1, 0), (2, 0.1)])
+def test_rounded_data_are_covered_and_not_much_less_sharply(step, eps):
+    rng = np.random.default_rng(0)
+    truth = rng.uniform(10, 12, size=(100, 1))
+    exact = truth + rng.normal(size=(100, 1000))
+    data = step * np.round(exact / step)
+    # The corrupted points are off the grid, and repeat.
+    data[:, : int(1000 * eps)] = truth + rng.choice([0.01, 0.02, 50], int(1000 * eps))[None]
+    found, sharp = (kltv.location_interval(each, eps, scale=1.0) for each in (data, exact))
+    assert np.mean((found.lower <= truth[:, 0]) & (truth[:, 0] <= found.upper)) >= 0.95
+    assert np.nanmean(found.upper - found.lower) < 2.5 * np.nanmean(sharp.upper - sharp.lower)
+    found = kltv.mean_set(FAMILIES["gaussian"], data[:5], eps)
+    assert np.all((found.lower <= truth[:5, 0]) & (truth[:5, 0] <= found.upper))
+
+
+def test_impossible_values_use_up_the_corrupted_share():
+    for family, data in (
+        (BERNOULLI, [0] * 100 + [999] * 100),
+        (BERNOULLI, [1] * 170 + [2] * 30),
+        (POISSON, [-3] * 200),
+    ):
+        assert kltv.mean_set(family, data, 0.05).empty
+    counts = np.random.default_rng(0).poisson(3, 1000)
+    clean, coded = (kltv.mean_set(POISSON, data, 0.1) for data in (counts, np.append(counts[100:], [-999] * 100)))
+    assert clean.lower < coded.lower < 3 < coded.upper < clean.upper
+    assert "Poisson law that most of the data follow" in str(coded) and "overdispersed" in str(coded)
+
+
+@pytest.mark.parametrize("h", [0.4, 3.0, np.inf])
+@pytest.mark.parametrize(
+    ("name", "law"), [("normal", stats.norm), ("laplace", stats.laplace), ("logistic", stats.logistic)]
+)
+def test_hubers_estimate_is_the_root_of_the_clipped_log_likelihood_ratio(name, law, h):
+    def score(t, data):
+        gaps = np.clip(data - t, -h, h)
+        return np.sum(law.logpdf(gaps - 1) - law.logpdf(gaps + 1))
+
+    for data in (np.array([0.0, 0, 0, 0, 100]), np.append(CLEAN[:20], [9, 30, 40])):
+        expected = optimize.brentq(score, -50, 150, (data,), xtol=1e-13)
+        assert_allclose(kltv.huber_estimate(data, h, name, radius=1), expected, atol=1e-10)

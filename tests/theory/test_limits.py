@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from scipy import integrate, stats
@@ -49,3 +50,32 @@ def test_the_uncorrected_interval_is_statsmodels():
     peer = sm.GLM(y, x, sm.families.Poisson()).fit(tol=1e-13)
     interval = dr.theory.wald_interval(POISSON, dr.empirical_nominal(POISSON, x, y), peer.params)
     assert_allclose(np.transpose(interval), peer.conf_int(), atol=1e-7)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(np.float32, 2e-5), (np.float64, 1e-11)])
+@pytest.mark.parametrize("terms", [1, 2, 7, 199, 5000])
+def test_the_law_of_many_terms_is_chi_squared(terms, dtype, error):
+    levels = np.array([1e-6, 0.05, 0.5, 0.95, 1 - 1e-6])
+    z = (stats.chi2.ppf(levels, terms) / 2).astype(dtype)
+    law = dr.theory.LimitLaw(np.append(np.ones(terms, dtype), dtype(0))[None])
+    assert_allclose(law.cdf(z[:, None])[:, 0], stats.chi2.cdf(2 * z.astype(float), terms), atol=error)
+    assert_allclose(law.quantile(0.95), z[3], rtol=100 * error)
+
+
+def test_the_mle_nominal_of_200_classes_in_float32():
+    arguments = np.ones((1, 1), np.float32), np.ones(1, np.float32), np.zeros((1, 199), np.float32)
+    law = dr.theory.limit_law(dr.families.categorical(200), *arguments, nominal="mle")
+    assert_allclose(law.quantile(0.95), stats.chi2.ppf(0.95, 199) / 2, rtol=1e-4)
+
+
+def test_a_raw_year_in_float32_has_statsmodels_interval_and_a_copy_has_none():
+    rng = np.random.default_rng(0)
+    x, y = (
+        np.column_stack([np.ones(500), rng.integers(2021, 2025, 500), rng.integers(3, size=500)]),
+        rng.poisson(3, 500),
+    )
+    peer = sm.GLM(y, x, sm.families.Poisson()).fit()
+    nominal = dr.empirical_nominal(POISSON, x[:, [0, 1, 2, 2]].astype(np.float32), y)
+    lower, upper = dr.theory.wald_interval(POISSON, nominal, np.append(peer.params, 0))
+    assert_allclose(np.transpose([lower, upper])[:2], peer.conf_int()[:2], rtol=1e-3)
+    assert np.isnan(lower[2:]).all()

@@ -1,0 +1,115 @@
+"""The loop's coordinates v, and the way from them to a w that the dtype can hold."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
+from drmle_jax.numerics.linalg import matmul
+from drmle_jax.numerics.precise import power_of_two, precise_parts, product_error
+from drmle_jax.numerics.whitening import Whitening
+
+
+class Coefficients(NamedTuple):
+    """The w that the loop found, to more digits than one array holds: it is high + low."""
+
+    high: Array
+    low: Array
+
+    @property
+    def rounded(self) -> Array:
+        return self.high + self.low
+
+    def distance(self, w: Array) -> Array:
+        """A nearby w less this one."""
+        return (w - self.high) - self.low
+
+
+class Coordinates(NamedTuple):
+    """w = basis v.
+
+    Attributes:
+        remainder: what rounding took from the basis, times `power_of_two(peaks)`.
+        stray: how far a unit of each coordinate may move the true predictor from the loop's.
+        null: the coordinates that move no predictor.
+        ridge: the root of the ridge weight for which a penalised design's basis was made.
+        peaks, sizes, middles: each user's column's largest absolute value, root mean square and middle of its range.
+        resolved: whether the dtype can tell all directions of x apart.
+    """
+
+    basis: Array
+    remainder: Array | None
+    stray: Array
+    null: Array
+    ridge: Array | None
+    peaks: Array
+    sizes: Array
+    middles: Array
+    resolved: Array
+
+    @staticmethod
+    def of(whitening: Whitening, ridge: Array | None) -> "Coordinates":
+        basis, _, null, peaks, sizes, middles, _, resolved = whitening
+        stray = matmul(peaks, jnp.abs(basis)) * jnp.where(null, machine_eps(basis) / 2, product_error(basis.T) / 4)
+        return Coordinates(basis, None, stray, null, ridge, peaks, sizes, middles, resolved)
+
+    @property
+    def loose(self) -> Array:
+        """The null coordinates that meet no penalty either."""
+        return (
+            self.null if self.ridge is None else self.null & (matmul(self.ridge.clip(0, 1), jnp.abs(self.basis)) == 0)
+        )
+
+    @property
+    def rows(self) -> Array:
+        """Rows (d, d) that vanish on v where the entries of w do, and otherwise have their signs.
+
+        The basis mixes no held column into a free one, so w = 0 in all the held ones is v = 0 there.
+        """
+        rows = self.basis / jnp.max(jnp.abs(self.basis), axis=1, keepdims=True)
+        return rows if self.ridge is None else select(self.ridge > 0, jnp.eye(len(rows), dtype=rows.dtype), rows)
+
+    def changed(self, change: Array) -> "Coordinates":
+        """The coordinates u with v = change u."""
+        exact = self.coefficients(change)
+        remainder = weigh(power_of_two(self.peaks), -exact.distance(exact.rounded))
+        return self._replace(basis=exact.rounded, remainder=remainder, stray=matmul(self.stray, jnp.abs(change)))
+
+    def suit(self, ridge: Array) -> Array:
+        """Whether a stronger ridge can use this basis. On a coordinate that mixes columns it would drown the data."""
+        mixed, added = (
+            jnp.sum(self.basis != 0, axis=0) > 1,
+            ridge if self.ridge is None else (ridge > self.ridge) * ridge,
+        )
+        firmest = jnp.max(jnp.where(mixed[None, :], added[:, None] * jnp.abs(self.basis), 0))
+        return firmest < (100 * machine_eps(ridge)) ** -0.5
+
+    def coefficients(self, v: Array) -> Coefficients:
+        """basis v."""
+        units = power_of_two(self.peaks)
+        scaled = self.basis * units[:, None]
+        high, low = precise_parts(scaled, v, jnp.max(jnp.abs(scaled), axis=0))
+        if self.remainder is not None:
+            low += matmul(self.remainder, v)
+        return Coefficients(weigh(1 / units, high), weigh(1 / units, low))
+
+    def polished(self, exact: Coefficients) -> Array:
+        """The rounded w, with one entry moved to take up the shift that rounding gives to all the predictors.
+
+        That shift is nearly all of the error where columns are far from 0, as a year and its square are.
+        """
+        w = exact.rounded
+        shift = jnp.sum(weigh(self.middles, exact.distance(w)), axis=0, keepdims=True)
+        level = expand(jnp.abs(self.middles) > 0.9 * self.peaks, w)
+        moved = w - shift / jnp.where(level, expand(self.middles, w), jnp.inf)
+        left = jnp.abs(shift + weigh(self.middles, moved - w))
+        best = (left == jnp.min(left, axis=0, keepdims=True)) & (left < jnp.abs(shift) / 2)
+        index = expand(jnp.arange(len(w)), w)
+        return jnp.where(index == jnp.min(jnp.where(best, index, len(w)), axis=0, keepdims=True), moved, w)
+
+    def predictor_error(self, v: Array, predictor: Array, offset: Array | None) -> Array:
+        """About how far the predictor that we compute is from offset + x w."""
+        size = jnp.abs(predictor) if offset is None else jnp.abs(predictor) + jnp.abs(offset)
+        stray = jnp.sum(weigh(self.stray, jnp.abs(v)), axis=0, keepdims=True)
+        return machine_eps(v) * size / 4 + stray
