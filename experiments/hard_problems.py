@@ -75,7 +75,7 @@ def draw(name: str, layout: str, dtype: Any, count: int, seed: int) -> Problems:
     if name.startswith("gaussian") or not family.is_unconstrained:
         offset = offset * np.abs(level) / 4
     baseline = None if layout == "plain" else np.broadcast_to(level, mean.shape)
-    problems = problems._replace(nominal=dr.Nominal(x, p, mean, None, offset, baseline))
+    problems = problems._replace(nominal=dr.Nominal._make([x, p, mean, None, offset, baseline]))
     return jax.tree.map(lambda leaf: leaf.astype(dtype).astype(float) if leaf.dtype == float else leaf, problems)
 
 

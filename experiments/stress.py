@@ -95,7 +95,7 @@ def check(name: str, dtype: str, problems: Problems, rng: np.random.Generator) -
     nominal: Any = problems.nominal
     family, x, used = FAMILIES[name], nominal.x, nominal.p > 0
 
-    def solve(x: np.ndarray, dtype: str = "float64", **options: Any) -> Any:
+    def solve(x: np.ndarray, dtype: Any = "float64", **options: Any) -> Any:
         given = jax.tree.map(lambda leaf: leaf.astype(dtype), nominal._replace(x=x))
         options = {"shift": problems.shift, "rho": problems.rho, "progress": False} | problems.penalty | options
         return jax.device_get(dr.sweep(family, given, **options))
@@ -174,7 +174,7 @@ def main() -> None:
     names = args.families or list(FAMILIES)
     jobs = (joblib.delayed(_check_family)(name, args.count, args.seed) for name in names)
     parts: Any = joblib.Parallel(2, return_as="generator_unordered")(jobs)
-    fits = pd.concat(list(tqdm(parts, total=len(names), leave=False))).assign(problems=1)
+    fits: Any = pd.concat(list(tqdm(parts, total=len(names), leave=False))).assign(problems=1)
     totals = dict.fromkeys(("problems", "with a minimiser", "unfinished", "wrong"), "sum") | {"steps": "median"}
     for keys in (["family", "dtype"], ["columns", "dtype"], ["layout", "dtype"], ["dtype"]):
         print(fits.groupby(keys).agg(totals).to_string(), end="\n\n")

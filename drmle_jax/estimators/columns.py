@@ -76,12 +76,12 @@ class Coding(NamedTuple):
             if not np.isfinite(table.data if sparse.issparse(table) else table).all():
                 entries = sparse.coo_array(table)
                 j = entries.col[~np.isfinite(entries.data)][0]
-                as_numbers(f"Column {self.columns[j].name!r}", _dense(table[:, [j]])[:, 0])
+                as_numbers(f"Column {self.columns[j].name!r}", dense(table[:, [j]])[:, 0])
             if self.exposure is None:
                 return table, None
             others = np.delete(np.arange(table.shape[1]), self.exposure)
-            return table[:, others], self._checked_exposure(_dense(table[:, [self.exposure]])[:, 0])
-        table = table if isinstance(table, pd.DataFrame) else pd.DataFrame(_dense(table))
+            return table[:, others], self._checked_exposure(dense(table[:, [self.exposure]])[:, 0])
+        table = table if isinstance(table, pd.DataFrame) else pd.DataFrame(dense(table))
         parts = [_code(column, table.iloc[:, j], used) for j, column in enumerate(self.columns)]
         exposure = None if self.exposure is None else self._checked_exposure(parts.pop(self.exposure)[:, 0])
         if any(map(sparse.issparse, parts)):
@@ -134,7 +134,8 @@ def refuse_missing(what: str, values: Any) -> Any:
     return values
 
 
-def _dense(table: Any) -> np.ndarray:
+def dense(table: Any) -> np.ndarray:
+    """A sparse matrix as an array, and an array as it is."""
     return table.toarray() if sparse.issparse(table) else table
 
 

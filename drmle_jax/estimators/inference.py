@@ -123,7 +123,7 @@ class InferringEstimator(RobustEstimator):
         return Inferred(fit, contrasts, pd.DataFrame(table, self._labels()))
 
     def _warn_of_gaps(self, table: pd.DataFrame) -> pd.DataFrame:
-        if names := list(table.index.get_level_values(0)[table["estimate"].isna()].unique()):
+        if names := list(table.index.get_level_values(0)[np.isnan(table["estimate"].to_numpy())].unique()):
             warnings.warn(
                 f"The columns are constant or collinear, so the data do not identify {', '.join(names[:10])}"
                 f"{' and more' * (len(names) > 10)}. Drop or merge some of them.",

@@ -90,7 +90,7 @@ def _cells_stray(fit: Refit, plan: Plan) -> bool:
     Proportions are, if their trials share something. So are averages of amounts with their counts as weights,
     whose copies hide the variation that was averaged. With few cells a lack of fit would look the same.
     """
-    (count,), (mean,), _, sample = *fit.engine.whole, fit.engine.sample
+    count, mean, sample = fit.engine.whole.count[0], fit.engine.whole.mean[0], fit.engine.sample
     proportions = fit.model.response.name == "bernoulli" and sample.least_dispersion == 1
     amounts = plan.estimate_scale or not fit.model.response.reaches_boundary
     if not (proportions or (amounts and sample.size > _MOST_REPEATS * len(sample.observations.cell))):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from drmle_jax.estimators.columns import dense
 from drmle_jax.estimators.rows import Rows
 from drmle_jax.nominal.pooling import distinct_rows
 
@@ -124,8 +125,9 @@ def read_sample(rows: Rows, group: np.ndarray | None, recentre: bool, rescale: b
         least *= np.average(fractional, weights=observations.weight) < 0.5
     if weights_are == "relative":
         _warn_if_shares_of_a_table(each, response.has_classes or _is_whole(statistic, 0))
-    x = x[first].toarray() if sparse.issparse(x) else x[first]
-    return Sample(x, offset[first], observations, each, origin, scale, weights_are, least, group is not None)
+    return Sample(
+        dense(x[first]), offset[first], observations, each, origin, scale, weights_are, least, group is not None
+    )
 
 
 def _snapped(values: np.ndarray, tolerance: float) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Standard errors from the spread of independent units, which need no model of the variance."""
 
+from typing import Any
+
 import numpy as np
 from scipy import sparse
 
@@ -44,7 +46,7 @@ def sandwich(
     repeats, weight = (np.ones(unit.max() + 1), weight) if clustered else (copies, weight / copies)
     members = sparse.csr_array((weight, (unit, cell)), (len(repeats), len(x)))
     residual = (weight[:, None] * at.slope[cell] * (statistic.reshape(len(cell), dim) - at.mean[cell])).T
-    score = sum(sparse.csr_array((residual[k], (unit, cell)), members.shape) @ design[:, k] for k in range(dim))
+    score: Any = sum(sparse.csr_array((residual[k], (unit, cell)), members.shape) @ design[:, k] for k in range(dim))
     leverage = members @ np.sum(rooted**2, axis=(1, 2))
 
     simple = (leverage < _SLIGHT_LEVERAGE) | ((np.diff(members.indptr) * dim == 1) & (leverage < _FULL_LEVERAGE))

@@ -65,9 +65,9 @@ def mean_set(
             raise ValueError(f"edges must be a rising list of finite numbers, but is {edges}.")
     n, cells = samples.shape[-1], 1 + len(EDGES if edges is None else edges)
     with jax.enable_x64(True):
-        family = cast(family, jnp.dtype(np.float64))
+        wide = cast(family, jnp.dtype(np.float64))
         pieces = [
-            _one_set(family, sample, edges, cells, float(eps), 1 - float(level)) for sample in samples.reshape(-1, n)
+            _one_set(wide, sample, edges, cells, float(eps), 1 - float(level)) for sample in samples.reshape(-1, n)
         ]
     pieces = np.reshape(pieces, (*samples.shape[:-1], _PIECES, 2))
     return summarise(
@@ -114,7 +114,7 @@ def _one_set(family: ScalarFamily, sample: np.ndarray, edges: Any, cells: int, e
     rate, grid = partition_rate(len(kept), cells, beta / 2 if impossible else beta), Grid()
     if not whole:
         deviation = np.sqrt(family.covariance(family.natural_inside(jnp.asarray(kept[len(kept) // 2]))[0]))
-        grid = rounding_grid(kept, min(eps * n / len(kept), 0.5), COARSEST_STEP * deviation)
+        grid = rounding_grid(kept, min(eps * n / len(kept), 0.5), COARSEST_STEP * float(deviation))
     sample = np.append(kept, np.full(impossible, np.inf))
     return _pieces(family, _Test(sample, impossible, float(spent), eps, replaced_points(n, eps), rate, grid), edges)
 

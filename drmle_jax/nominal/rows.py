@@ -1,7 +1,7 @@
 """Rows of data: their shapes and their faults."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +27,8 @@ class Rows(NamedTuple):
 
 def as_rows(
     family: Family,
-    x: Numbers,
-    y: Numbers,
+    x: Any,
+    y: Any,
     weights: Numbers | None,
     offset: Numbers | None,
     baseline: Numbers | None = None,

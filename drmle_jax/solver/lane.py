@@ -136,8 +136,9 @@ def _solve_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
     )
     separable, coordinates = design.separable, design.coordinates
     resolved = coordinates.resolved
+    if separable is None:
+        separable = separable_cells(lane.family, problem.cells, penalty and (penalty, coordinates.rows))
     if penalty:
-        separable = separable_cells(lane.family, problem.cells, (penalty, coordinates.rows))
         resolved &= coordinates.suit(penalty.weakest(lane.family).as_ridge(design.curvature))
     status = first_fault(status, fit.status)
     valid = status == Status.VALID

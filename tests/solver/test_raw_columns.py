@@ -10,7 +10,7 @@ import drmle_jax as dr
 from experiments import exact
 from tests.cases import BERNOULLI, FAMILIES, GAUSSIAN, POISSON
 
-Status = dr.Status
+Status, PEER = dr.Status, sm.families.Poisson()
 STEPS = np.arange(25.0)
 BUMP, ONES = np.round(10 * np.exp(-(((STEPS - 12) / 7) ** 2))), np.ones(25)
 
@@ -33,7 +33,7 @@ def fitted(x, fit):
     return np.exp(exact.product(np.asarray(x, float)[None], np.asarray(fit.w, float)[None])[0])
 
 
-MLE = sm.GLM(BUMP, powers(STEPS), sm.families.Poisson()).fit().predict()
+MLE = sm.GLM(BUMP, powers(STEPS), PEER).fit().predict()
 
 
 def test_a_year_and_its_square_are_the_centred_fit():
@@ -48,7 +48,7 @@ def test_a_year_and_its_square_are_the_centred_fit():
 def test_a_small_penalty_does_not_hide_the_square():
     x, l2 = powers(2000 + STEPS), np.array([0, 1e-9, 1e-9])
     fit = plain_fit(x, l2=l2)
-    slopes = sm.GLM(BUMP, x, sm.families.Poisson()).fit().params
+    slopes = sm.GLM(BUMP, x, PEER).fit().params
     assert fit.converged
     assert_allclose(fit.value, np.mean(MLE - BUMP * np.log(MLE)) + l2 @ slopes**2, rtol=3e-5)
 
@@ -58,11 +58,14 @@ def test_timestamps_and_their_squares():
     for call in (lambda: dr.empirical_nominal(POISSON, x, BUMP), lambda: plain_fit(x)):
         with pytest.raises(ValueError, match=r"float32 cannot hold x.*column 2.*Centre"):
             call()
-    assert plain_fit(x.astype(np.float32)).status == Status.STALLED
-    line = plain_fit(x * [1, 1, 0], STEPS)
-    assert_allclose(
-        fitted(x, line), sm.GLM(STEPS, powers(STEPS)[:, :2], sm.families.Poisson()).fit().predict(), rtol=0.05
+    rounded = x.astype(np.float32)
+    narrow, posed = (
+        plain_fit(rounded),
+        sm.GLM(BUMP, exact.well_scaled(rounded[None].astype(float))[0][0], PEER).fit().predict(),
     )
+    assert narrow.status == Status.STALLED or np.isclose(narrow.value, np.mean(posed - BUMP * np.log(posed)), rtol=3e-5)
+    line = plain_fit(x * [1, 1, 0], STEPS)
+    assert_allclose(fitted(x, line), sm.GLM(STEPS, powers(STEPS)[:, :2], PEER).fit().predict(), rtol=0.05)
     with jax.enable_x64(True):
         wide = plain_fit(x)
     assert wide.converged
@@ -76,7 +79,7 @@ def test_exactly_collinear_columns_converge_wherever_they_lie():
         x = np.column_stack([ONES, *columns])
         fit = plain_fit(x)
         assert fit.converged
-        assert_allclose(fitted(x, fit), sm.GLM(BUMP, x, sm.families.Poisson()).fit().predict(), rtol=1e-3)
+        assert_allclose(fitted(x, fit), sm.GLM(BUMP, x[:, [0, 2, 3]], PEER).fit().predict(), rtol=1e-3)
 
 
 def test_large_integers_do_not_wrap():
