@@ -162,6 +162,8 @@ def _check_family(name: str, count: int, seed: int) -> pd.DataFrame:
         ]
     )
     jax.clear_caches()
+    if np.any(fits["wrong"]):
+        print(fits[fits["wrong"]].to_string(), flush=True)
     return fits
 
 
@@ -178,8 +180,6 @@ def main() -> None:
     totals = dict.fromkeys(("problems", "with a minimiser", "unfinished", "wrong"), "sum") | {"steps": "median"}
     for keys in (["family", "dtype"], ["columns", "dtype"], ["layout", "dtype"], ["dtype"]):
         print(fits.groupby(keys).agg(totals).to_string(), end="\n\n")
-    if fits["wrong"].any():
-        print(fits[fits["wrong"]].to_string())
     wide = fits[(fits["dtype"] == "float64") & fits["with a minimiser"]]
     if fits["wrong"].any() or wide["unfinished"].mean() >= 0.01:
         sys.exit("Some converged fit was wrong, or 1% of those in float64 that have a minimiser were unfinished.")

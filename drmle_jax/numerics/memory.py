@@ -5,6 +5,8 @@ import os
 
 import jax
 
+_ALWAYS_THERE = 2**28
+
 
 def memory_bytes() -> float:
     """The first device's memory. A CPU reports none, and has the machine's."""
@@ -15,7 +17,7 @@ def memory_bytes() -> float:
 
 def require_memory(needed: float, what: str, cure: str) -> None:
     """Raise a ValueError if `what` needs more bytes than there are."""
-    if needed > (limit := memory_bytes()):
+    if needed > _ALWAYS_THERE and needed > (limit := memory_bytes()):
         raise ValueError(
             f"{what} would need about {needed / 1e9:,.0f} GB of memory, and there are {limit / 1e9:,.0f}. {cure}"
         )

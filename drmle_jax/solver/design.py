@@ -9,7 +9,7 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, clean
-from drmle_jax.numerics.arrays import cell_apply, cell_dot, cell_sum
+from drmle_jax.numerics.arrays import cell_apply, cell_dot, cell_sum, machine_eps
 from drmle_jax.numerics.lanes import lanes_last
 from drmle_jax.numerics.linalg import back_substitute, factorise, gram, matmul
 from drmle_jax.numerics.whitening import whiten
@@ -88,7 +88,6 @@ def _prepare(family: Family, cells: Cells, init: Array | None, penalty: Penalty 
         change = _balance(family, white, natural)
         coordinates, whitened = coordinates.changed(change), matmul(whitened, change)
         starts = Starts._make(jax.vmap(functools.partial(back_substitute, change))(jnp.stack(starts)))
-    unit = jnp.sum(cells.p * (_loss_size(family, cells.mean) + _loss_size(family, pooled_mean(family, cells))))
     return Design(
         cells=cells,
         coordinates=coordinates,
@@ -98,11 +97,22 @@ def _prepare(family: Family, cells: Cells, init: Array | None, penalty: Penalty 
         collapse=collapse._replace(w=jnp.where(anchored, collapse.w, jnp.nan)),
         separable=separable,
         curvature=curvature,
-        unit=jnp.where(unit > 0, unit, 1),
+        unit=_unit(family, cells),
     )
 
 
 _prepare_in_lanes = lanes_last(_prepare, lambda _, cells, *__: cells.x)
+
+
+def _unit(family: Family, cells: Cells) -> Array:
+    """The size of a loss at a good fit. From a baseline, a fit can gain only the nominal's divergence from it."""
+    size = jnp.sum(cells.p * (_loss_size(family, cells.mean) + _loss_size(family, pooled_mean(family, cells))))
+    size = jnp.where(size > 0, size, 1)
+    if cells.baseline is None:
+        return size
+    # Against a value of 1, an ordinary fit gains about a hundredth.
+    gain = 100 * jnp.sum(cells.p * family.kl_from_mean(cells.mean, cells.baseline))
+    return jnp.fmin(size, jnp.maximum(gain, machine_eps(size) * size))
 
 
 def _loss_size(family: Family, mean: Array) -> Array:

@@ -135,6 +135,17 @@ def test_tiny_values_are_solved_as_exactly_as_others(wide):
             )
 
 
+def test_tiny_differences_from_a_baseline_are_fitted():
+    x = powers(STEPS / 12 - 1)
+    with jax.enable_x64(True):
+        fits = [
+            dr.solve(GAUSSIAN, dr.Nominal(x, ONES, 5 + size * BUMP, baseline=5.0), shift=0.02, rho=0.01 * size**2)
+            for size in (1, 1e-7)
+        ]
+    assert fits[1].converged
+    assert_allclose(np.asarray(fits[1].value) * 1e14, fits[0].value, rtol=1e-6)
+
+
 def test_a_bound_on_one_side_of_a_full_set_of_dummies_and_bounds_that_meet():
     x = np.column_stack([ONES, STEPS < 12, STEPS >= 12]).astype(float)
     fit = plain_fit(x, lower=[-np.inf, 0, 0])
