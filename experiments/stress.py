@@ -133,6 +133,13 @@ def check(name: str, dtype: str, problems: Problems, rng: np.random.Generator) -
     with np.errstate(invalid="ignore"):
         misstated = np.abs(objective(x, w) - value) / slack
         beaten = (value - np.fmin.reduce(rivals)) / slack
+    # Columns that vary widely, and happen to be collinear to within two roundings, count as collinear.
+    held = np.where(used[:, :, None], x, np.nan)
+    peak = np.nanmax(np.abs(held), axis=1)
+    wide = (np.nanmax(held, axis=1) - np.nanmin(held, axis=1) > peak / 8) * np.sqrt(
+        np.nansum(held**2, axis=1) / x.shape[1]
+    )
+    beaten[np.linalg.norm(wide[:, :, None] * change, axis=1).max(axis=1) * 2 * np.finfo(dtype).eps > 1] = 0
     # At a shift of 0 every cell keeps its weight, so the programme's direction lowers the risk for ever.
     endless = ~finite & (problems.shift == 0) & (not problems.penalty)
     return pd.DataFrame(

@@ -16,7 +16,8 @@ from drmle_jax.numerics.linalg import factorise, matmul, plain_matmul
 from drmle_jax.numerics.precise import power_of_two, precise_parts, precise_product, product_error
 
 _MAX_PASSES = 5
-_ROUNDING_ULPS = 4
+_ROUNDING_ULPS = {32: 1.5, 64: 6}
+"""What a few operations leave in a derived column. float32 is held closer, because real columns come that near."""
 _MOST_COLUMNS_FOR_FEW_ROWS = 64
 
 
@@ -123,7 +124,7 @@ def _orthogonalise(
     Without `lengths`, the start is the identity, and the first pass finds them.
     """
     units, eps = power_of_two(peaks), machine_eps(x)
-    error = jnp.where(rounded, _ROUNDING_ULPS * eps, 2 * _ROUNDING_ULPS * product_error(x, 2))
+    error = jnp.where(rounded, _ROUNDING_ULPS[jnp.finfo(x.dtype).bits] * eps, 8 * product_error(x, 2))
 
     def precise(x: Array, used: Array, basis: Array, low: Array, units: Array) -> Array:
         x = masked(x / units[None, :], used)

@@ -9,7 +9,7 @@ from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import add_up, cell_apply, cell_dot, cell_sum, expand, machine_eps, select, weigh
 from drmle_jax.numerics.linalg import apply, factorise, gram, transpose_apply
-from drmle_jax.solver.newton import Point, Problem
+from drmle_jax.solver.newton import Point, Problem, predictor_size
 
 
 def possible_gain(problem: Problem, point: Point, predictor: Array, q: Array, mean: Array) -> Array:
@@ -52,10 +52,12 @@ def possible_gain(problem: Problem, point: Point, predictor: Array, q: Array, me
     gain += jnp.abs(add_up(jnp.where(q > 0, q * charge, 0)))
 
     left = jnp.abs(gradient + transpose_apply(x, chain(weigh(q, moved))))
-    sizes = jnp.max(jnp.abs(x), axis=1) * cell_sum(chain(jnp.abs(fitted) + jnp.abs(mean)))
+    sizes = jnp.max(jnp.abs(x), axis=1) * cell_sum(jnp.abs(chain(fitted - mean)))
     rounding = 8 * machine_eps(q) * add_up(q * sizes)
     if penalty:
-        return gain + add_up(jnp.maximum(left - expand(~penalty.null * rounding, left), 0) * penalty.reach(w))
+        return gain + add_up(
+            jnp.maximum(left - expand(~penalty.null * rounding, left), 0) * penalty.reach(w, predictor_size(predictor))
+        )
     return gain + add_up(jnp.maximum(left - rounding, 0) * jnp.abs(w))
 
 
@@ -64,4 +66,6 @@ def loss_error(family: Family, cells: Cells, rho: Array, natural: Array, natural
     covariance = family.covariance(natural)
     spread = cell_dot(natural_error, cell_apply(covariance, natural_error))
     slope = cell_dot(jnp.abs(family.mean(natural) - cells.mean), natural_error) + jnp.sqrt(2 * rho * jnp.abs(spread))
-    return slope + machine_eps(rho) * cell_dot(jnp.abs(cells.mean), jnp.abs(cells.displacement(natural))) / 2
+    return (
+        slope + spread / 2 + machine_eps(rho) * cell_dot(jnp.abs(cells.mean), jnp.abs(cells.displacement(natural))) / 2
+    )

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
-from drmle_jax.numerics.linalg import matmul
+from drmle_jax.numerics.blocks import map_blocks
+from drmle_jax.numerics.linalg import apply, matmul
 from drmle_jax.numerics.precise import power_of_two, precise_parts, product_error
 from drmle_jax.numerics.whitening import Whitening
 
@@ -51,7 +52,7 @@ class Coordinates(NamedTuple):
     @staticmethod
     def of(whitening: Whitening, ridge: Array | None) -> "Coordinates":
         basis, _, null, peaks, sizes, middles, _, resolved = whitening
-        stray = matmul(peaks, jnp.abs(basis)) * jnp.where(null, machine_eps(basis) / 2, product_error(basis.T) / 4)
+        stray = matmul(peaks, jnp.abs(basis)) * jnp.where(null, machine_eps(basis) / 2, product_error(basis.T) / 2)
         return Coordinates(basis, None, stray, null, ridge, peaks, sizes, middles, resolved)
 
     @property
@@ -108,8 +109,8 @@ class Coordinates(NamedTuple):
         index = expand(jnp.arange(len(w)), w)
         return jnp.where(index == jnp.min(jnp.where(best, index, len(w)), axis=0, keepdims=True), moved, w)
 
-    def predictor_error(self, v: Array, predictor: Array, offset: Array | None) -> Array:
-        """About how far the predictor that we compute is from offset + x w."""
-        size = jnp.abs(predictor) if offset is None else jnp.abs(predictor) + jnp.abs(offset)
+    def predictor_error(self, white: Array, v: Array, offset: Array | None) -> Array:
+        """About how far offset + white v, as we compute it, is from offset + x w."""
+        size = map_blocks(lambda white, v: apply(jnp.abs(white), jnp.abs(v)), (white,), v)
         stray = jnp.sum(weigh(self.stray, jnp.abs(v)), axis=0, keepdims=True)
-        return machine_eps(v) * size / 4 + stray
+        return machine_eps(v) * (size if offset is None else size + jnp.abs(offset)) / 2 + stray

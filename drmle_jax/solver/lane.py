@@ -198,7 +198,7 @@ def _judge(
         value, risk = value + penalty.value(family, w), risk + regulariser.lagrangian(point.penalty, point.w)
 
     gap = jnp.abs(value - risk) + possible_gain(problem, point, predictor, q, mean)
-    error = design.coordinates.predictor_error(point.w, predictor, cells.offset)
+    error = design.coordinates.predictor_error(design.whitened, point.w, cells.offset)
     error = problem.chain(predictor, jnp.where(collapses, design.collapse.miss, error))
     error = loss_error(family, cells, balls.conditional.rho, natural, jnp.abs(error))
     # At the baseline all losses tie, so the worst law would follow the errors.

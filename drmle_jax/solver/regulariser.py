@@ -164,14 +164,19 @@ class Regulariser(NamedTuple):
             walls and walls._replace(force=jnp.maximum(walls.force, 0)),
         )
 
-    def reach(self, v: Array) -> Array:
-        """How far each entry of v may be from the optimum. Along a null one only the 1-norm can say."""
-        if not self.kinks:
-            return jnp.abs(v)
-        l1 = self.kinks.width / (2 * self.kinks.width.size)
-        cost = transpose_apply(jnp.abs(self.basis), jnp.min(l1.reshape(len(l1), -1), axis=1))
-        far = divide_or_zero(2 * jnp.sum(l1 * jnp.abs(self.image(v))) * self.null, cost)
-        return jnp.maximum(jnp.abs(v), expand(far, v))
+    def reach(self, v: Array, size: Array) -> Array:
+        """How far each entry of v may be from the optimum, for a lambda of the order of `size`.
+
+        Along a null coordinate only the penalty limits it, through the coefficient on which that is weakest.
+        """
+        c, zero = self.image(v), jnp.zeros_like(self.image(v))
+        l1, l2 = self.kinks.width / (2 * c.size) if self.kinks else zero, zero if self.l2 is None else self.l2
+        spent = 2 * jnp.sum(l1 * jnp.abs(c) + l2 * c**2)
+        far = jnp.max(divide_or_zero(spent, l1 + jnp.sqrt(l2 * spent)).reshape(len(c), -1), axis=1)
+        shares = jnp.abs(self.basis) / self.scales[:, None]
+        involved = (shares > jnp.max(shares, axis=0, keepdims=True) / 100) & self.null[None, :]
+        far = jnp.max(jnp.where(involved, far[:, None] / jnp.abs(self.basis), 0), axis=0)
+        return jnp.maximum(jnp.abs(v), expand(jnp.maximum(far, size), v))
 
     def lean(self, point: RegulariserPoint, v: Array) -> RegulariserPoint:
         """The point, with each 1-norm of weight 0 leaning as it would with a small positive weight."""

@@ -102,7 +102,8 @@ def _search(system: _System, settled: Array) -> _Path:
         factor = factorise(system.gram(stiffness))
         imbalance = balance(path.weight)
         balanced = path.weight - stiffness * margins(factor.solve(imbalance))
-        overlap = (tau > last_tau**0.5) & jnp.all(~one_sided | (balanced > path.weight / 10))
+        # The matrix's condition is about 1 / tau^2, and the test needs two digits of its solution.
+        overlap = (tau > 50 * machine_eps(x) ** 0.5) & jnp.all(~one_sided | (balanced > path.weight / 10))
 
         miss = (1 - _CENTRING) * (margins(path.d) - path.margin)
         push = jnp.where(one_sided, _CENTRING * tau / path.margin - path.weight, 0) - stiffness * miss
