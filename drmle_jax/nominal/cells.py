@@ -77,7 +77,13 @@ class Cells(NamedTuple):
         if self.baseline is None:
             return family.psi(natural) - cell_dot(mean, natural)
         drift = cell_dot(family.mean(self.baseline) - mean, natural - self.baseline)
-        return family.kl(self.baseline, natural) + drift
+        divergence = family.kl(self.baseline, natural)
+        if family.is_canonical:
+            return divergence + drift
+        # Through a link lambda can go very far, where those two cancel and the plain form does not.
+        psi, level = family.psi(natural), family.psi(self.baseline)
+        plain = psi - level - cell_dot(mean, natural - self.baseline)
+        return jnp.where(divergence > jnp.abs(psi) + jnp.abs(level), plain, divergence + drift)
 
 
 def model_natural(family: Family, x: Array, w: Array, offset: Array | None, weights: Array) -> Array:

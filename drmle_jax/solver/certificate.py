@@ -63,9 +63,11 @@ def possible_gain(problem: Problem, point: Point, predictor: Array, q: Array, me
 
 def loss_error(family: Family, cells: Cells, rho: Array, natural: Array, natural_error: Array) -> Array:
     """About how far rounding moves each cell's worst loss, shape (C,). It is large where that is a small difference."""
-    covariance = family.covariance(natural)
-    spread = cell_dot(natural_error, cell_apply(covariance, natural_error))
-    slope = cell_dot(jnp.abs(family.mean(natural) - cells.mean), natural_error) + jnp.sqrt(2 * rho * jnp.abs(spread))
-    return (
-        slope + spread / 2 + machine_eps(rho) * cell_dot(jnp.abs(cells.mean), jnp.abs(cells.displacement(natural))) / 2
-    )
+    eps, means = machine_eps(rho), jnp.abs(cells.mean)
+    if not family.is_canonical:
+        natural_error += 2 * eps * jnp.abs(natural)
+    elif cells.baseline is not None:
+        means = jnp.maximum(means, jnp.abs(family.mean(cells.baseline)))
+    spread = jnp.abs(cell_dot(natural_error, cell_apply(family.covariance(natural), natural_error)))
+    slope = cell_dot(jnp.abs(family.mean(natural) - cells.mean), natural_error) + jnp.sqrt(2 * rho * spread)
+    return slope + spread / 2 + eps * cell_dot(means, jnp.abs(cells.displacement(natural))) / 2

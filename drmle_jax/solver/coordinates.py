@@ -75,7 +75,9 @@ class Coordinates(NamedTuple):
         """The coordinates u with v = change u."""
         exact = self.coefficients(change)
         remainder = weigh(power_of_two(self.peaks), -exact.distance(exact.rounded))
-        return self._replace(basis=exact.rounded, remainder=remainder, stray=matmul(self.stray, jnp.abs(change)))
+        # The design was rounded before the change, which may make much of that.
+        stray = matmul(self.stray + ~self.null * machine_eps(change) / 2, jnp.abs(change))
+        return self._replace(basis=exact.rounded, remainder=remainder, stray=stray)
 
     def suit(self, ridge: Array) -> Array:
         """Whether a stronger ridge can use this basis. On a coordinate that mixes columns it would drown the data."""
