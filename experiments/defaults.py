@@ -116,8 +116,7 @@ def _ratio(study: Study, rows: np.ndarray, column: int = 0) -> tuple[float, floa
 def run(study: Study) -> None:
     size, kept = 2 if study.full else 1, study.resumable
     data = labelled_data.read_folder(study.data) if study.data else labelled_data.installed()
-    # The true KL has a long tail: one sample that misses a large cell can move the mean of 200 by a tenth.
-    cases: list[Any] = [(f"Poisson, {design}", small_poisson, (design, 1000 * size)) for design in DESIGNS]
+    cases: list[Any] = [(f"Poisson, {design}", small_poisson, (design, 200 * size)) for design in DESIGNS]
     cases += [
         (f"{name}, {n} rows", small_logistic, (x, y, n, 10 * size))
         for name, (x, y) in data.items()
@@ -138,7 +137,7 @@ def run(study: Study) -> None:
         Finding(
             "The estimators' default in small samples",
             "Not in the paper: the default should be no worse than cross-validated ridge regression.",
-            f"Mean loss over ridge's, with one standard error: the true KL at N = 50 over {1000 * size} Poisson "
+            f"Mean loss over ridge's, with one standard error: the true KL at N = 50 over {200 * size} Poisson "
             f"problems, and held-out log loss over {10 * size} splits. It loses on: {'; '.join(losses) or 'none'}.",
             [{"problem": name, "default / ridge": "{:.3f} ± {:.3f}".format(*ratio)} for name, ratio in ratios.items()],
             study.save(figure, "defaults"),

@@ -7,7 +7,17 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
-from drmle_jax.numerics.arrays import add_up, cell_apply, cell_dot, cell_sum, expand, machine_eps, select, weigh
+from drmle_jax.numerics.arrays import (
+    add_up,
+    cell_all,
+    cell_apply,
+    cell_dot,
+    cell_sum,
+    expand,
+    machine_eps,
+    select,
+    weigh,
+)
 from drmle_jax.numerics.linalg import apply, factorise, gram, transpose_apply
 from drmle_jax.solver.newton import Point, Problem, predictor_size
 
@@ -70,4 +80,8 @@ def loss_error(family: Family, cells: Cells, rho: Array, natural: Array, natural
         means = jnp.maximum(means, jnp.abs(family.mean(cells.baseline)))
     spread = jnp.abs(cell_dot(natural_error, cell_apply(family.covariance(natural), natural_error)))
     slope = cell_dot(jnp.abs(family.mean(natural) - cells.mean), natural_error) + jnp.sqrt(2 * rho * spread)
-    return slope + spread / 2 + eps * cell_dot(means, jnp.abs(cells.displacement(natural))) / 2
+    error = slope + spread / 2 + eps * cell_dot(means, jnp.abs(cells.displacement(natural))) / 2
+    # Where Psi is finite at the end of its domain, a fit may come so near it that rounding decides the side.
+    lower, upper = (jnp.asarray(bound, natural.dtype)[None] for bound in family.box)
+    inside = cell_all((natural - 4 * natural_error > lower) & (natural + 4 * natural_error < upper))
+    return jnp.where(cells.p > 0, jnp.where(inside, error, jnp.inf), 0)

@@ -202,7 +202,8 @@ def _judge(
     error = problem.chain(predictor, jnp.where(collapses, design.collapse.miss, error))
     error = loss_error(family, cells, balls.conditional.rho, natural, jnp.abs(error))
     # At the baseline all losses tie, so the worst law would follow the errors.
-    gap += jnp.where(collapses, jnp.max(jnp.where(cells.p > 0, error, 0)), add_up(worst.q * error))
+    largest = jnp.max(error)
+    gap += jnp.where(collapses | (largest == jnp.inf), largest, add_up(worst.q * error))
     within = gap <= tol * jnp.maximum(unit, jnp.abs(value))
     # With a link the gap is an estimate, which holds only near the optimum.
     within &= (state.error <= 1) | family.is_canonical
