@@ -107,9 +107,9 @@ class Coordinates(NamedTuple):
         level = expand(jnp.abs(self.middles) > 0.9 * self.peaks, w)
         moved = w - shift / jnp.where(level, expand(self.middles, w), jnp.inf)
         left = jnp.abs(shift + weigh(self.middles, moved - w))
-        best = (left == jnp.min(left, axis=0, keepdims=True)) & (left < jnp.abs(shift) / 2)
-        index = expand(jnp.arange(len(w)), w)
-        return jnp.where(index == jnp.min(jnp.where(best, index, len(w)), axis=0, keepdims=True), moved, w)
+        # One reduction decides. XLA may round a comparison differently in each kernel that it is copied into.
+        best = jnp.argmin(jnp.concatenate([left, jnp.abs(shift) / 2]), axis=0, keepdims=True)
+        return jnp.where(expand(jnp.arange(len(w)), w) == best, moved, w)
 
     def predictor_error(self, white: Array, v: Array, offset: Array | None) -> Array:
         """About how far offset + white v, as we compute it, is from offset + x w."""
