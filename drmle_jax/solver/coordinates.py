@@ -28,10 +28,9 @@ class Coefficients(NamedTuple):
 
 
 class Coordinates(NamedTuple):
-    """w = basis v.
+    """w = basis v, or basis (change v). The product of those two would lose digits that w needs.
 
     Attributes:
-        remainder: what rounding took from the basis, times `power_of_two(peaks)`.
         stray: how far a unit of each coordinate may move the true predictor from the loop's.
         null: the coordinates that move no predictor.
         ridge: the root of the ridge weight for which a penalised design's basis was made.
@@ -40,7 +39,7 @@ class Coordinates(NamedTuple):
     """
 
     basis: Array
-    remainder: Array | None
+    change: Array | None
     stray: Array
     null: Array
     ridge: Array | None
@@ -54,6 +53,11 @@ class Coordinates(NamedTuple):
         basis, _, null, peaks, sizes, middles, _, resolved = whitening
         stray = matmul(peaks, jnp.abs(basis)) * jnp.where(null, machine_eps(basis) / 2, product_error(basis.T) / 2)
         return Coordinates(basis, None, stray, null, ridge, peaks, sizes, middles, resolved)
+
+    @property
+    def matrix(self) -> Array:
+        """dw / dv."""
+        return self.basis if self.change is None else matmul(self.basis, self.change)
 
     @property
     def loose(self) -> Array:
@@ -73,11 +77,9 @@ class Coordinates(NamedTuple):
 
     def changed(self, change: Array) -> "Coordinates":
         """The coordinates u with v = change u."""
-        exact = self.coefficients(change)
-        remainder = weigh(power_of_two(self.peaks), -exact.distance(exact.rounded))
         # The design was rounded before the change, which may make much of that.
         stray = matmul(self.stray + ~self.null * machine_eps(change) / 2, jnp.abs(change))
-        return self._replace(basis=exact.rounded, remainder=remainder, stray=stray)
+        return self._replace(change=change, stray=stray)
 
     def suit(self, ridge: Array) -> Array:
         """Whether a stronger ridge can use this basis. On a coordinate that mixes columns it would drown the data."""
@@ -89,12 +91,10 @@ class Coordinates(NamedTuple):
         return firmest < (100 * machine_eps(ridge)) ** -0.5
 
     def coefficients(self, v: Array) -> Coefficients:
-        """basis v."""
-        units = power_of_two(self.peaks)
+        """The w at v."""
+        units, v = power_of_two(self.peaks), v if self.change is None else matmul(self.change, v)
         scaled = self.basis * units[:, None]
         high, low = precise_parts(scaled, v, jnp.max(jnp.abs(scaled), axis=0))
-        if self.remainder is not None:
-            low += matmul(self.remainder, v)
         return Coefficients(weigh(1 / units, high), weigh(1 / units, low))
 
     def polished(self, exact: Coefficients) -> Array:
@@ -107,7 +107,6 @@ class Coordinates(NamedTuple):
         level = expand(jnp.abs(self.middles) > 0.9 * self.peaks, w)
         moved = w - shift / jnp.where(level, expand(self.middles, w), jnp.inf)
         left = jnp.abs(shift + weigh(self.middles, moved - w))
-        # One reduction decides. XLA may round a comparison differently in each kernel that it is copied into.
         best = jnp.argmin(jnp.concatenate([left, jnp.abs(shift) / 2]), axis=0, keepdims=True)
         return jnp.where(expand(jnp.arange(len(w)), w) == best, moved, w)
 

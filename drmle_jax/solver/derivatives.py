@@ -68,7 +68,7 @@ def _solve_jvp(primals: tuple[Lane, Limits], tangents: tuple[Any, Any]) -> tuple
     left = jax.tree.map(jnp.zeros_like, local.residuals)._replace(gradient=d_local.residuals.gradient + moved)
     direction = jax.tree.map(jnp.add, direction, newton(left, still)[0])
     d_fit = zero_from_primal(fit, symbolic_zeros=True)._replace(
-        w=matmul(lane.design.coordinates.basis, direction.w),
+        w=matmul(lane.design.coordinates.matrix, direction.w),
         value=d_value,
         q=d_q + weigh(problem.outer.p, direction.outer.ratio),
         mean=d_mean

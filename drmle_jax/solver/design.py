@@ -60,7 +60,7 @@ def prepare(family: Family, nominal: Nominal, init: Array | None, penalty: Penal
     cleaned = clean(family, nominal)
     cells = cleaned._replace(x=nominal.x)
     design = _prepare_in_lanes(*jax.lax.stop_gradient((family, cells, init, penalty)))
-    return design._replace(cells=cells, whitened=_transform(cleaned.x, design.coordinates.basis, design.whitened))
+    return design._replace(cells=cells, whitened=_transform(cleaned.x, design.coordinates.matrix, design.whitened))
 
 
 @jax.custom_jvp
