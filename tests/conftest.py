@@ -17,3 +17,10 @@ def shared_compilation_cache(tmp_path_factory):
     folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
     folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder / "compiled"))
     jax.config.update("jax_compilation_cache_dir", folder)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def release_programs():
+    """Each compiled program keeps hundreds of memory maps, and Linux ends a process that has 65,530."""
+    yield
+    jax.clear_caches()
