@@ -43,9 +43,9 @@ def possible_gain(problem: Problem, point: Point, predictor: Array, q: Array, me
     if penalty:
         d_w = -factorise(matrix + penalty.matrix(w, point.penalty)).solve(gradient + penalty.gradient(point.penalty, w))
         multipliers = penalty.follow(point.penalty, d_w)
-        pull = penalty.gradient(multipliers, w + d_w)
+        pull = penalty.gradient(multipliers, w, d_w)
         # The Lagrangian lies above its tangent at w + d_w.
-        tangent = penalty.lagrangian(multipliers, w + d_w) - add_up(pull * d_w)
+        tangent = penalty.lagrangian(multipliers, w, d_w) - add_up(pull * d_w)
         gain, gradient = jnp.abs(penalty.lagrangian(point.penalty, w) - tangent), gradient + pull
     else:
         gain, d_w = 0, -factorise(matrix).solve(gradient)

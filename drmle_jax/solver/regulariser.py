@@ -98,20 +98,24 @@ class Regulariser(NamedTuple):
         walls = self.walls.pairs(point.walls) if self.walls and point.walls else ()
         return (*(pair._replace(weight=pair.weight / pair.weight.size) for pair in kinks), *walls)
 
-    def lagrangian(self, point: RegulariserPoint, v: Array) -> Array:
-        """A quadratic in v that is nowhere above the penalty, within the bounds."""
-        c = self.image(v)
+    def lagrangian(self, point: RegulariserPoint, v: Array, step: Array | None = None) -> Array:
+        """A quadratic in v that is nowhere above the penalty, within the bounds; at v + step, if that is given.
+
+        A pin is so stiff that it feels a step which v + step would round away.
+        """
+        start, change = self.image(v), 0 if step is None else self.image(step)
+        c = start + change
         value = jnp.sum(0 * c if self.l2 is None else self.l2 * c**2)
         if self.pins:
-            value += jnp.sum(self.pins.weight * (c - self.pins.value) ** 2)
+            value += jnp.sum(self.pins.weight * ((start - self.pins.value) + change) ** 2)
         if self.kinks and point.kinks:
             value -= jnp.mean(self.kinks.mean(self.family, point.kinks) * c)
         if self.walls and point.walls:
             value -= jnp.sum(self.walls.weight * point.walls.force * self.walls.distance(c))
         return value
 
-    def gradient(self, point: RegulariserPoint, v: Array) -> Array:
-        return jax.grad(self.lagrangian, argnums=1)(point, v)
+    def gradient(self, point: RegulariserPoint, v: Array, step: Array | None = None) -> Array:
+        return jax.grad(self.lagrangian, argnums=1)(point, v, step)
 
     def residuals(self, point: RegulariserPoint, v: Array) -> tuple[Array, Array]:
         c = self.image(v)

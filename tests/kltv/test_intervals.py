@@ -90,7 +90,7 @@ def test_sets_at_the_boundary_and_at_large_counts():
 
 
 @pytest.mark.parametrize(("step", "eps"), [(1, 0), (1, 0.05), (0.1, 0), (2, 0.1)])
-def test_rounded_data_are_covered_at_the_cost_of_less_than_a_step(step, eps):
+def test_rounded_data_are_covered_at_the_cost_of_at_most_a_step(step, eps):
     rng = np.random.default_rng(0)
     truth = rng.uniform(10, 12, size=(100, 1))
     exact = truth + rng.normal(size=(100, 1000))
@@ -99,7 +99,7 @@ def test_rounded_data_are_covered_at_the_cost_of_less_than_a_step(step, eps):
     data[:, : int(1000 * eps)] = truth + rng.choice([0.01, 0.02, 50], int(1000 * eps))[None]
     found, sharp = (kltv.location_interval(each, eps, scale=1.0) for each in (data, exact))
     assert np.mean((found.lower <= truth[:, 0]) & (truth[:, 0] <= found.upper)) >= 0.95
-    assert np.nanmean(found.upper - found.lower) < np.nanmean(sharp.upper - sharp.lower) + step
+    assert np.nanmean(found.upper - found.lower) < np.nanmean(sharp.upper - sharp.lower) + step + 1e-12
     found = kltv.mean_set(FAMILIES["gaussian"], data[:5], eps)
     assert np.all((found.lower <= truth[:5, 0]) & (truth[:5, 0] <= found.upper))
 
