@@ -103,7 +103,7 @@ def min_eps(nominal: Nominal, rho: Numbers) -> Array:
     It is at most p'rho, the paper's sufficient condition (Proposition 2.6). `rho` is a number or has shape
     (..., C) or (..., 1); its leading axes broadcast with the nominal's. Faulty weights or radii give NaN.
     """
-    dtype = float_dtype([as_input(field, name) for name, field in zip(Nominal._fields[:3], nominal, strict=False)])
+    dtype = float_dtype([as_input(field, name) for name, field in zip(Nominal._fields[:3], nominal[:3], strict=True)])
     p = as_float(nominal.p, dtype)
     return _min_eps(p, as_rho(rho, p.shape[-1], dtype))
 

@@ -1,6 +1,6 @@
 """Firth's bias-reduced fit: the centre of the intervals. It is not shrunken, and is finite under separation."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class Model(NamedTuple):
 
 
 def firth_fits(
-    model: Model, count: np.ndarray, mean: np.ndarray, start: np.ndarray, dispersion: float, precision: float
+    model: Model, count: Any, mean: Any, start: np.ndarray, dispersion: float, precision: float
 ) -> np.ndarray:
     """The w (F, K D) that solve sum_c N_c x_c theta'_c (mean_c + b_c - mu_c) = 0, or NaN where none is found.
 
@@ -44,8 +44,11 @@ def firth_fits(
         precision: the error allowed, in standard errors.
     """
     response, x = model.response, model.x
-    found, going = np.full((len(count), len(start)), np.nan), np.arange(len(count))
-    w, last, length = np.tile(start, (len(count), 1)), np.zeros_like(found), np.ones(len(count))
+    found = np.full((len(count), len(start)), np.nan)
+    going: Any = np.arange(len(count))
+    w: Any = np.tile(start, (len(count), 1))
+    last: Any = np.zeros_like(found)
+    length: Any = np.ones(len(count))
     with np.errstate(all="ignore"):
         for _ in range(_MAX_STEPS):
             eta = model.eta(w)
@@ -92,7 +95,7 @@ def _descending(
         deviance = model.response.deviance(mean[which], model.eta(w[which] + length[:, None] * step[which]))
         return np.sum(count[which] * deviance, axis=1) / 2 - length * tilt[which]
 
-    worse = np.arange(len(w))
+    worse: Any = np.arange(len(w))
     before = misfit(worse, 0 * length)
     for _ in range(_MAX_HALVINGS):
         worse = worse[~(misfit(worse, length[worse]) <= before[worse])]

@@ -1,5 +1,7 @@
 """The best intercept beside a fixed predictor: the null model, and the level of a shrunken fit."""
 
+from typing import Any
+
 import numpy as np
 
 from drmle_jax.estimators.response import Response
@@ -30,7 +32,8 @@ def best_intercept(
     fits, cells = eta.shape[:2]
     count, mean = np.broadcast_to(count, (fits, cells)), np.broadcast_to(mean, eta.shape).reshape(fits, cells, -1)
     found, step = np.zeros((2, fits, mean.shape[2]))
-    least, going = np.full(fits, np.inf), np.arange(fits)
+    least: Any = np.full(fits, np.inf)
+    going: Any = np.arange(fits)
     with np.errstate(all="ignore"):
         for _ in range(_MAX_STEPS):
             trial = found[going] + step[going]

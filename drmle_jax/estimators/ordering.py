@@ -1,5 +1,7 @@
 """An order of the observations that does not depend on how they were written down."""
 
+from typing import Any
+
 import numpy as np
 
 from drmle_jax.estimators.sample import Observations, Sample
@@ -22,7 +24,7 @@ def canonical_order(sample: Sample, x: np.ndarray, observations: Observations) -
     own = np.hstack(
         [1.3 * _standardised(statistic, 1), 1.7 * _standardised(sample.offset[cell], 0), sizes * [[1.9, 2.3]]]
     )
-    rank = _refined(np.zeros(len(cell), int), np.sum(x**2, axis=1)[cell] + np.sum(own**2, axis=1))
+    rank: Any = _refined(np.zeros(len(cell), int), np.sum(x**2, axis=1)[cell] + np.sum(own**2, axis=1))
     for _ in range(_ROUNDS):
         if rank.max() + 1 == len(rank):
             break
