@@ -1,6 +1,5 @@
 """A user's table as numbers: categories become indicators, and dates and durations become days."""
 
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,12 +46,12 @@ class Coding(NamedTuple):
             columns = [_learn(name, table.iloc[:, j], used) for j, name in enumerate(names)]
         if exposure is None:
             return Coding(columns, None)
-        if exposure not in labels and not (isinstance(exposure, Integral) and -len(names) <= exposure < len(names)):
+        if exposure not in labels and exposure not in range(-len(names), len(names)):
             raise ValueError(
                 f"exposure={exposure!r} is not a column of X, whose columns begin {labels[:10]}. "
                 "In a pipeline, use set_output(transform='pandas') or give the column's position."
             )
-        position = labels.index(exposure) if exposure in labels else exposure % len(names)
+        position = labels.index(exposure) if exposure in labels else int(exposure) % len(names)
         if columns[position].kind not in ("numbers", "durations"):
             raise ValueError(f"The exposure column {names[position]!r} must hold numbers or durations.")
         return Coding(columns, position)

@@ -51,7 +51,8 @@ def users_folds(cv: Any, rows: Rows, sample: Sample, groups: Any) -> Folds:
     masks = np.array([[np.bincount(index[part], minlength=len(index)) for part in split] for split in splits])
     if not len(masks):
         raise ValueError("cv gave no splits. If it is a generator that was used up, pass a list.")
-    return Folds(*(Part.of(sample.rows, masks[:, side][:, rows.weights > 0]) for side in (0, 1)))
+    train, test = (Part.of(sample.rows, masks[:, side][:, rows.weights > 0]) for side in (0, 1))
+    return Folds(train, test)
 
 
 def dealt_folds(folds: int, sample: Sample, x: np.ndarray, response: Response, by_event: bool) -> Folds:
