@@ -1,7 +1,8 @@
 """Distributionally robust maximum likelihood for exponential families, in JAX."""
 
 from drmle_jax import consistency, families, kltv, theory
-from drmle_jax.ambiguity.marginal import min_eps, robust_mean
+from drmle_jax.ambiguity.marginal import min_eps
+from drmle_jax.ambiguity.robust_mean import robust_mean
 from drmle_jax.ambiguity.worst_case import WorstCase, dual_objective, worst_case
 from drmle_jax.batching.score import score
 from drmle_jax.batching.sweep import sweep
@@ -10,7 +11,7 @@ from drmle_jax.fitting.mle import mle_nominal
 from drmle_jax.fitting.train import Trained, train
 from drmle_jax.nominal.cells import Nominal
 from drmle_jax.nominal.empirical import empirical_nominal
-from drmle_jax.solver.lane import Fit
+from drmle_jax.solver.result import Fit
 from drmle_jax.solver.solve import solve
 from drmle_jax.status import Status
 

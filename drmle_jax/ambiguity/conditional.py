@@ -1,12 +1,13 @@
 """The balls of conditional means, S_c = {mu: KL(mu||mu_c) <= rho_c}, in their three shapes.
 
-Each shape offers the same two methods, for a displacement u = lambda - b of shape (C, K):
-`worst` gives the mean that maximises -<mu, u> and the multiplier gamma (Propositions 3.2 and C.3), and
-`cumulant` gives log E exp <T - mu_c, u> under the nominal.
+Each shape offers the same methods, where u = b - lambda has shape (C, K). `around` finds the balls for means (C, K)
+and radii (C,); around a boundary mean they stay on its face. `worst` gives the mean that maximises <mu, u> and the
+multiplier gamma (Propositions 3.2 and C.3). `cumulant` gives log E exp <T - mu_c, u> under the nominal.
 """
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,8 @@ from jax import Array
 from drmle_jax.ambiguity.tilt import tilt
 from drmle_jax.families import Family, ScalarFamily
 from drmle_jax.families.vector import Categorical
-from drmle_jax.numerics.arrays import cell_apply, cell_dot, machine_eps, select, total, weigh
+from drmle_jax.numerics.arrays import machine_eps, select, weigh
+from drmle_jax.numerics.reductions import add_up, largest
 from drmle_jax.numerics.roots import step_to_divergence
 from drmle_jax.numerics.stable import log_mean_exp, log_or_minus_inf
 
@@ -24,7 +26,7 @@ class End(NamedTuple):
     """One end of an interval: its mean, and gamma / |u| when it is the worst."""
 
     mean: Array
-    price: Array
+    unit_gamma: Array
 
 
 class IntervalBall(NamedTuple):
@@ -35,76 +37,79 @@ class IntervalBall(NamedTuple):
     lower: End
     upper: End
 
-    def worst(self, family: Family, displacement: Array) -> tuple[Array, Array]:
-        end = select(displacement > 0, self.lower, self.upper)
-        gamma = jnp.where(self.rho == 0, jnp.inf, jnp.abs(displacement) * end.price)
-        return jnp.where(displacement == 0, self.mean, end.mean), gamma
+    @staticmethod
+    def around(family: ScalarFamily, mean: Array, rho: Array) -> "IntervalBall":
+        natural, interior = family.natural_inside(mean)
+        end_fn = functools.partial(_interval_end, family, mean, natural, jnp.where(interior, rho, 0))
+        ends = jax.vmap(end_fn)(*jnp.asarray([(-1, 1), family.domain], mean.dtype), family.mean_bounds(mean.dtype))
+        return IntervalBall(mean, rho, *(End(ends.mean[side], ends.unit_gamma[side]) for side in (0, 1)))
 
-    def cumulant(self, family: Family, step: Array) -> Array:
-        return _cumulant(family, *family.natural_inside(self.mean), step)
+    def worst(self, family: Family, u: Array) -> tuple[Array, Array]:
+        end = select(u < 0, self.lower, self.upper)
+        return jnp.where(u == 0, self.mean, end.mean), jnp.where(self.rho == 0, jnp.inf, jnp.abs(u) * end.unit_gamma)
+
+    def cumulant(self, family: Family, u: Array) -> Array:
+        return _cumulant(family, *family.natural_inside(self.mean), u)
 
 
 class SimplexBall(NamedTuple):
-    """The balls of a categorical family: KL balls on the simplex of all classes."""
+    """The balls of a categorical family: KL balls on the simplex of all classes. `masses` has shape (classes, C)."""
 
     masses: Array
     rho: Array
 
-    def worst(self, family: Family, displacement: Array) -> tuple[Array, Array]:
-        assert isinstance(family, Categorical)
-        found = tilt(log_or_minus_inf(self.masses), -family.logits(displacement), self.rho)
-        return found.q[:, :-1], found.price
+    @staticmethod
+    def around(family: Categorical, mean: Array, rho: Array) -> "SimplexBall":
+        return SimplexBall(family.masses(mean).T, rho)
 
-    def cumulant(self, family: Family, step: Array) -> Array:
-        assert isinstance(family, Categorical)
-        logits = family.logits(step)
-        top = jnp.max(jnp.where(self.masses > 0, logits, -jnp.inf), axis=1, keepdims=True)
-        behind = jnp.where(self.masses > 0, logits - top, 0)
-        return (log_mean_exp(log_or_minus_inf(self.masses), behind) - total(self.masses * behind))[:, 0]
+    def worst(self, family: Categorical, u: Array) -> tuple[Array, Array]:
+        found = tilt(log_or_minus_inf(self.masses), family.logits(u).T, self.rho)
+        return found.q[:-1].T, found.beta
+
+    def cumulant(self, family: Categorical, u: Array) -> Array:
+        logits, present = family.logits(u).T, self.masses > 0
+        behind = jnp.where(present, logits - largest(jnp.where(present, logits, -jnp.inf)), 0)
+        return log_mean_exp(log_or_minus_inf(self.masses), behind) - add_up(self.masses * behind)
 
 
 class SmoothBall(NamedTuple):
-    """The balls of any other vector family. The worst natural parameter is on the ray from th along -u."""
+    """The balls of any other vector family. The worst natural parameter is on the ray from the nominal's along u."""
 
     mean: Array
     rho: Array
     natural: Array
     interior: Array
 
-    def worst(self, family: Family, displacement: Array) -> tuple[Array, Array]:
-        size = jax.lax.stop_gradient(jnp.max(jnp.abs(displacement), axis=1))
+    @staticmethod
+    def around(family: Family, mean: Array, rho: Array) -> "SmoothBall":
+        return SmoothBall(mean, rho, *family.natural_inside(mean))
+
+    def worst(self, family: Family, u: Array) -> tuple[Array, Array]:
+        size = jax.lax.stop_gradient(jnp.max(jnp.abs(u), axis=1))
         moves = self.interior & (self.rho > 0) & (size > 0)
         size = jnp.where(moves, size, 1)
-        ray = weigh(jnp.where(moves, -1 / size, 0), displacement)
+        ray = weigh(jnp.where(moves, 1 / size, 0), u)
 
         def divergence(length: Array) -> tuple[Array, Array]:
             step = weigh(length, ray)
             theta = self.natural + step
-            slope = cell_dot(step, cell_apply(family.covariance(theta), step))
-            return family.kl(theta, self.natural, step=-step), slope
+            return family.kl(theta, self.natural, step=-step), family.quadratic(family.covariance(theta), step)
 
-        guess = jnp.sqrt(2 * self.rho / cell_dot(ray, cell_apply(family.covariance(self.natural), ray)))
+        guess = jnp.sqrt(2 * self.rho / family.quadratic(family.covariance(self.natural), ray))
         length = step_to_divergence(divergence, self.rho, jnp.where(moves, guess, 1), ~moves)
         mean = select(moves, family.mean(self.natural + weigh(length, ray)), self.mean)
         return mean, jnp.where(self.rho == 0, jnp.inf, jnp.where(moves, size / length, 0))
 
-    def cumulant(self, family: Family, step: Array) -> Array:
-        return _cumulant(family, self.natural, self.interior, step)
+    def cumulant(self, family: Family, u: Array) -> Array:
+        return _cumulant(family, self.natural, self.interior, u)
 
 
-Ball = IntervalBall | SimplexBall | SmoothBall
+_BALLS = {"interval": IntervalBall, "simplex": SimplexBall, "smooth": SmoothBall}
 
 
-def conditional_ball(family: Family, mean: Array, rho: Array) -> Ball:
-    """The balls of radius `rho` (C,) around `mean` (C, K). Around a boundary mean they stay on its face."""
-    if isinstance(family, Categorical):
-        return SimplexBall(family.masses(mean), rho)
-    natural, interior = family.natural_inside(mean)
-    if not isinstance(family, ScalarFamily):
-        return SmoothBall(mean, rho, natural, interior)
-    sides = (*jnp.asarray([(-1, 1), family.domain], mean.dtype), family.mean_bounds(mean.dtype))
-    ends = jax.lax.map(lambda side: _interval_end(family, mean, natural, jnp.where(interior, rho, 0), *side), sides)
-    return IntervalBall(mean, rho, *(End(ends.mean[side], ends.price[side]) for side in (0, 1)))
+def conditional_ball(family: Family, mean: Array, rho: Array) -> Any:
+    """The balls of the family's shape."""
+    return _BALLS[family.ball].around(family, mean, rho)
 
 
 def _interval_end(

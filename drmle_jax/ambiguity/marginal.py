@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.ambiguity.tilt import tilt
 from drmle_jax.nominal.cells import Cells, Nominal
-from drmle_jax.numerics.arrays import Numbers, as_float, as_input, float_dtype, machine_eps, total
-from drmle_jax.numerics.slopes import vertical
+from drmle_jax.numerics.arrays import Numbers, as_array, as_input, broadcast, float_dtype, machine_eps
+from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.reductions import add_up, largest
 from drmle_jax.numerics.stable import log_mean_exp, log_or_minus_inf
 from drmle_jax.status import Status, first_fault
 
@@ -51,20 +51,20 @@ def as_radius(eps: Numbers | None, shift: Numbers | None, dtype: jnp.dtype) -> R
     """Whichever of eps and shift was given, as an array."""
     if (eps is None) == (shift is None):
         raise ValueError("Pass exactly one of eps and shift, where shift = eps - min_eps(nominal, rho).")
-    return Radius(*(None if given is None else as_float(given, dtype, "eps or shift") for given in (eps, shift)))
+    return Radius(*(None if given is None else as_array(given, dtype, "eps or shift") for given in (eps, shift)))
 
 
 def as_rho(rho: Numbers | None, cells: int, dtype: jnp.dtype) -> Array:
     """rho as an array that ends in an axis of length 1 or C."""
     if rho is None:
         raise ValueError("rho is required. Pass rho=0 to trust each cell's mean.")
-    rho = jnp.atleast_1d(as_float(rho, dtype, "rho"))
-    if rho.shape[-1] not in (1, cells):
+    array = as_array(rho, dtype, "rho")
+    if array.shape[-1:] not in ((), (1,), (cells,)):
         raise ValueError(
             f"rho must be a number or end in an axis of length 1 or {cells}, the number of cells, but has "
-            f"shape {rho.shape}. For a grid of numbers, pass rho[..., None] to dr.sweep."
+            f"shape {array.shape}. For a grid of numbers, pass rho[..., None] to dr.sweep."
         )
-    return rho
+    return array if array.ndim else array[None]
 
 
 def as_single_radii(
@@ -74,7 +74,7 @@ def as_single_radii(
     radius, rho = as_radius(eps, shift, nominal.p.dtype), as_rho(rho, len(nominal.p), nominal.p.dtype)
     if rho.ndim > 1 or jax.tree.leaves(radius)[0].ndim > 0:
         raise ValueError("eps or shift must be a number, and rho a number or one per cell. Use dr.sweep for a grid.")
-    return radius, jnp.broadcast_to(rho, nominal.p.shape)
+    return radius, broadcast(rho, nominal.p.shape)
 
 
 def clean_rho(cells: Cells, rho: Array) -> tuple[Array, Array]:
@@ -89,12 +89,12 @@ def clean_rho(cells: Cells, rho: Array) -> tuple[Array, Array]:
 
 
 def centre_of(p: Array, rho: Array) -> Centre:
-    """The centre of Q and eps_min, along the last axis, for weights that sum to 1."""
+    """The centre of Q and eps_min, along the first axis, for weights that sum to 1."""
     log_p = log_or_minus_inf(p)
-    least = jax.lax.stop_gradient(jnp.min(jnp.where(p > 0, rho, jnp.inf), axis=-1, keepdims=True))
+    least = -largest(jnp.where(p > 0, -rho, -jnp.inf))
     discount = least - jnp.where(p > 0, rho, least)
     log_mass = log_mean_exp(log_p, discount)
-    return Centre(log_p + (discount - log_mass), (least - log_mass)[..., 0])
+    return Centre(log_p + (discount - log_mass), least - log_mass)
 
 
 def min_eps(nominal: Nominal, rho: Numbers) -> Array:
@@ -104,45 +104,12 @@ def min_eps(nominal: Nominal, rho: Numbers) -> Array:
     (..., C) or (..., 1); its leading axes broadcast with the nominal's. Faulty weights or radii give NaN.
     """
     dtype = float_dtype([as_input(field, name) for name, field in zip(Nominal._fields[:3], nominal[:3], strict=True)])
-    p = as_float(nominal.p, dtype)
+    p = as_array(nominal.p, dtype)
     return _min_eps(p, as_rho(rho, p.shape[-1], dtype))
 
 
-@jax.jit
+@program(work=lambda p, rho: max(p.size, rho.size))
 def _min_eps(p: Array, rho: Array) -> Array:
-    p, rho = jnp.broadcast_arrays(p, rho)
-    valid = jnp.all((p == 0) | ((p > 0) & (rho >= 0)), axis=-1)
-    return jnp.where(valid, centre_of(p / total(p), rho).eps_min, jnp.nan)
-
-
-def robust_mean(
-    losses: Numbers, eps: Numbers, *, weights: Numbers | None = None, where: Numbers | None = None
-) -> Array:
-    """max q'losses over KL(q||p) <= eps (Lemma B.1, Proposition 4.1): a drop-in for `jnp.mean`.
-
-    It is the mean at eps = 0, and rises to the largest loss. Its gradient in the losses is the worst q.
-    A negative or NaN eps, a negative weight or no entry at all gives NaN.
-
-    Args:
-        losses: any shape; all entries are pooled.
-        eps: the radius, a number.
-        weights: p, up to a factor, broadcast to the shape of `losses`. By default all are equal.
-        where: a mask, broadcast likewise. Entries that it or a weight of 0 leaves out may hold anything.
-    """
-    losses = as_float(losses, name="losses")
-    dtype = float_dtype(losses)
-    eps = as_float(eps, dtype, "eps")
-    if eps.ndim or not losses.size:
-        raise ValueError("robust_mean needs at least one loss, and one number for eps. Use vmap for several.")
-    p = jnp.broadcast_to(as_float(1 if weights is None else weights, dtype, "weights"), losses.shape)
-    p = p if where is None else jnp.where(jnp.broadcast_to(as_float(where, dtype, "where") != 0, p.shape), p, 0)
-    return _robust_mean(losses.astype(dtype).ravel(), p.ravel(), eps).astype(losses.dtype)
-
-
-@jax.jit
-def _robust_mean(losses: Array, p: Array, eps: Array) -> Array:
-    value = tilt(log_or_minus_inf(p / jnp.sum(p)), losses, eps).value
-    plain = jnp.sum(jnp.where(p > 0, losses, 0))
-    value = jnp.where(jnp.isfinite(plain), value, plain)
-    value += vertical(eps, (eps == 0) & jnp.any((p > 0) & (losses != losses[jnp.argmax(p)])))
-    return value * jnp.where((eps >= 0) & jnp.all(p >= 0) & jnp.any(p > 0), 1, jnp.nan)
+    p, rho = (jnp.moveaxis(array, -1, 0) for array in jnp.broadcast_arrays(p, rho))
+    valid = jnp.all((p == 0) | ((p > 0) & (rho >= 0)), axis=0)
+    return jnp.where(valid, centre_of(p / add_up(p), rho).eps_min, jnp.nan)

@@ -1,17 +1,19 @@
 """The worst law for a given model, and the dual that bounds its risk."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.ambiguity.conditional import Ball, conditional_ball
+from drmle_jax.ambiguity.conditional import conditional_ball
 from drmle_jax.ambiguity.marginal import Centre, Radius, as_single_radii, centre_of, clean_rho
 from drmle_jax.ambiguity.tilt import tilt
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Cells, Nominal, as_single, clean, model_natural
+from drmle_jax.nominal.cells import Cells, Nominal, as_single, clean, model_natural, padded_family
 from drmle_jax.numerics.arrays import Numbers, nan_unless, weigh, with_shape
+from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.padding import Padding
 from drmle_jax.numerics.slopes import undefined_slope, vertical
 from drmle_jax.status import Status, first_fault
 
@@ -40,10 +42,13 @@ class WorstCase(NamedTuple):
     status: Array
 
 
+jax.export.register_namedtuple_serialization(WorstCase, serialized_name="drmle_jax.WorstCase")
+
+
 class Balls(NamedTuple):
     """All of the ambiguity set that rho settles, whatever eps and the model are."""
 
-    conditional: Ball
+    conditional: Any
     centre: Centre
     status: Array
 
@@ -63,12 +68,12 @@ def worst_law(
     family: Family, cells: Cells, balls: Balls, shift: Array, natural: Array, near_beta: Array | None = None
 ) -> WorstCase:
     """The worst case over a set that is known to be valid. Only the model can be at fault."""
-    mean, gamma = balls.conditional.worst(family, cells.displacement(natural))
+    mean, gamma = balls.conditional.worst(family, cells.u(natural))
     loss = cells.loss(family, natural, mean)
     found = tilt(balls.centre.log_p, loss, shift, near_beta)
-    alpha = found.level - found.price * (1 + balls.centre.eps_min)
-    status = first_fault((~jnp.all(jnp.isfinite(loss)), Status.MODEL_OUTSIDE_DOMAIN))
-    return WorstCase(found.value, found.q, mean, loss, alpha, found.price, gamma, status)
+    alpha = found.a - found.beta * (1 + balls.centre.eps_min)
+    status = first_fault((~jnp.all(jnp.isfinite(loss), axis=0), Status.MODEL_OUTSIDE_DOMAIN))
+    return WorstCase(found.value, found.q, mean, loss, alpha, found.beta, gamma, status)
 
 
 def zero_radius_slopes(
@@ -76,8 +81,8 @@ def zero_radius_slopes(
 ) -> Array:
     """0, with an infinite slope in each radius that is 0 and from which the risk rises as a square root."""
     ball, given, used = balls.conditional, jax.tree.leaves(radius)[0], cells.p > 0
-    fixed = jax.lax.stop_gradient((ball, family, cells.displacement(natural), loss))
-    moves = fixed[0].cumulant(fixed[1], -fixed[2]) != 0
+    fixed = jax.lax.stop_gradient((ball, family, cells.u(natural), loss))
+    moves = fixed[0].cumulant(fixed[1], fixed[2]) != 0
     varies = jnp.any(used & (fixed[3] != fixed[3][jnp.argmax(used)]))
     return jnp.sum(vertical(ball.rho, used & moves & (ball.rho == 0))) + vertical(given, varies & (given == 0))
 
@@ -107,11 +112,14 @@ def worst_case(
     """
     family, nominal = as_single(family, nominal, linear=False)
     natural = with_shape("natural", natural, nominal.mean.shape, nominal.p.dtype)
-    return _worst_case(family, nominal, *as_single_radii(nominal, eps, rho, shift), natural)
+    radius, rho = as_single_radii(nominal, eps, rho, shift)
+    padding = Padding.of(len(rho), 1, (family, nominal, radius, rho, natural))
+    found = _worst_case(padded_family(family, padding), radius, *padding.pad((nominal, rho, natural)))
+    return found._replace(**padding.cut({name: getattr(found, name) for name in ("q", "mean", "loss", "gamma")}))
 
 
-@jax.jit
-def _worst_case(family: Family, nominal: Nominal, radius: Radius, rho: Array, natural: Array) -> WorstCase:
+@program(work=lambda _, __, nominal, *___: nominal.mean.size)
+def _worst_case(family: Family, radius: Radius, nominal: Nominal, rho: Array, natural: Array) -> WorstCase:
     cells = clean(family, nominal)
     balls = find_balls(family, cells, rho)
     shift, status = balls.shift(radius)
@@ -158,7 +166,7 @@ def dual_objective(
     )
 
 
-@jax.jit
+@program()
 def _dual_objective(
     family: Family,
     nominal: Nominal,
@@ -177,10 +185,10 @@ def _dual_objective(
     # With rho = 0 the best gamma is infinite, and G is then the nominal loss.
     in_play = used & ~((ball.rho == 0) & (gamma == jnp.inf))
     gamma = jnp.where(in_play, gamma, 1)
-    premium = gamma * (ball.rho + ball.cumulant(family, weigh(-1 / gamma, cells.displacement(natural))))
-    bound = cells.loss(family, natural, cells.mean) + jnp.where(in_play, premium, 0)
-    level = alpha + beta * (1 + balls.centre.eps_min)
-    excess = jnp.expm1((jnp.where(used, bound, level) - level) / beta)
-    value = level + beta * (shift + jnp.sum(jnp.exp(balls.centre.log_p) * excess))
+    rise = gamma * (ball.rho + ball.cumulant(family, weigh(1 / gamma, cells.u(natural))))
+    bound = cells.loss(family, natural, cells.mean) + jnp.where(in_play, rise, 0)
+    a = alpha + beta * (1 + balls.centre.eps_min)
+    excess = jnp.expm1((jnp.where(used, bound, a) - a) / beta)
+    value = a + beta * (shift + jnp.sum(jnp.exp(balls.centre.log_p) * excess))
     outside = (beta <= 0) | jnp.any(gamma <= 0) | jnp.any(jnp.isinf(family.psi(natural)))
     return nan_unless(status == Status.VALID, jnp.where(outside, jnp.inf, value))

@@ -1,14 +1,14 @@
 """How many lanes to solve at once."""
 
 import math
-import os
 from typing import Any
 
 import jax
+import joblib
 
 from drmle_jax.families import Family
-from drmle_jax.numerics.lanes import FEWEST_LANES
 from drmle_jax.numerics.memory import memory_bytes
+from drmle_jax.solver.fit import FEWEST_LANES
 
 _NUMBERS_IN_CACHE = 2**14
 _VECTOR, _LANES_TO_FILL_VECTORS = 8, 72
@@ -32,14 +32,15 @@ def fastest_chunk_size(family: Family, x: Any) -> int:
 
 def balanced(size: int, lanes: int) -> int:
     """At most `lanes`, such that tiles of `size` entries in all keep every thread busy to the end."""
-    rounds = math.ceil(size / (lanes * thread_count()))
-    share = math.ceil(size / (rounds * thread_count()))
+    threads = thread_count()
+    rounds = math.ceil(size / (lanes * threads))
+    share = math.ceil(size / (rounds * threads))
     return lanes if rounds == 1 else min(lanes, even_share(size, share + _VECTOR))
 
 
 def thread_count() -> int:
-    """One for each core. An accelerator needs only a second tile in its queue."""
-    return (os.cpu_count() or 1) if jax.default_backend() == "cpu" else 2
+    """One for each core that this process may use. An accelerator needs only a second tile in its queue."""
+    return joblib.cpu_count() if jax.default_backend() == "cpu" else 2
 
 
 def even_share(size: int, limit: int) -> int:

@@ -1,12 +1,13 @@
 """The axes of a sweep, sorted by what varies along them, so that shared work is done once."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+from drmle_jax.batching.tiles import indexing
 
 
 class Grid(NamedTuple):
@@ -33,12 +34,11 @@ class Grid(NamedTuple):
         """The entries of an input with `core` trailing axes, at a flat index into each of the first groups."""
         leading = values.shape[: values.ndim - core]
         leading = (1,) * (len(self.shape) - len(leading)) + leading
-        indices = tuple(jnp.broadcast_arrays(*indices))
-        flat = jnp.zeros_like(indices[0])
+        flat = 0 * sum(indices)
         for group, index in zip(self.groups, indices, strict=False):
             for axis in reversed(group):
-                index, coordinate = jnp.divmod(index, self.shape[axis])
-                flat += coordinate % leading[axis] * math.prod(leading[axis + 1 :])
+                index, coordinate = divmod(index, self.shape[axis])
+                flat = flat + coordinate % leading[axis] * math.prod(leading[axis + 1 :])
         return values.reshape(-1, *values.shape[values.ndim - core :])[flat]
 
     def arrange(self, table: Any) -> Any:
@@ -46,12 +46,12 @@ class Grid(NamedTuple):
         return _arrange(self, table)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@indexing("grid")
 def _arrange(grid: Grid, table: Any) -> Any:
     order = [axis for group in grid.groups for axis in group]
 
     def arrange(leaf: Array) -> Array:
         leaf = leaf.reshape([grid.shape[axis] for axis in order] + list(leaf.shape[2:]))
-        return jnp.moveaxis(leaf, range(len(order)), order)
+        return leaf.transpose([*np.argsort(order).tolist(), *range(len(order), leaf.ndim)])
 
     return jax.tree.map(arrange, table)

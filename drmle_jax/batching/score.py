@@ -9,10 +9,12 @@ from jax import Array
 
 from drmle_jax.batching.tiles import fill, tile_shape
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import model_natural
+from drmle_jax.nominal.cells import model_natural, padded_family
 from drmle_jax.nominal.rows import as_rows
 from drmle_jax.numerics.arrays import Numbers, as_float
-from drmle_jax.solver.lane import Fit
+from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.padding import Padding
+from drmle_jax.solver.result import Fit
 
 _NUMBERS_PER_TILE = 2**19
 
@@ -46,14 +48,15 @@ def score(
     if w.shape[-len(core) :] != core:
         raise ValueError(f"x has {core[0]} columns, so w must end in shape {core}, but has shape {w.shape}.")
     grid = w.shape[: -len(core)]
-    inputs = (family, rows, w.reshape(-1, *core))
-    lanes = max(1, _NUMBERS_PER_TILE // rows.statistic.size)
+    padding = Padding.of(len(rows.x), math.prod(grid), (family, rows, w))
+    inputs = (padded_family(family, padding), padding.pad(rows), w.reshape(-1, *core))
+    lanes = max(1, _NUMBERS_PER_TILE // inputs[1].statistic.size)
     shape = (1, math.prod(grid))
     scores = fill(_score_tile, inputs, shape, tile_shape(shape, lanes)).reshape(grid)
-    return jnp.where(fit.converged, scores, jnp.nan) if isinstance(fit, Fit) else scores
+    return jnp.where(fit.converged, scores, jnp.nan) if isinstance(fit, Fit) else jnp.asarray(scores)
 
 
-@jax.jit
+@program(work=lambda inputs, _, columns: inputs[1].statistic.size * len(columns))
 def _score_tile(inputs: Any, _: Array, columns: Array) -> Array:
     family, rows, coefficients = inputs
 

@@ -1,4 +1,4 @@
-"""`solve` over a grid, in three stages: each data set, each rho, each lane."""
+"""`solve`'s stages over a grid: once for each data set, for each rho, and for each lane."""
 
 import functools
 import math
@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
@@ -14,17 +15,21 @@ from drmle_jax.ambiguity.marginal import Radius, as_radius, as_rho
 from drmle_jax.ambiguity.worst_case import Balls, find_balls
 from drmle_jax.batching.chunks import balanced, fastest_chunk_size, thread_count
 from drmle_jax.batching.grid import Grid
-from drmle_jax.batching.tiles import fill, tile_shape
+from drmle_jax.batching.tiles import fill, indexing, tile_shape
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Cells, Nominal, as_arrays, broadcast_grid, core_shapes
-from drmle_jax.numerics.arrays import Numbers, is_traced
-from drmle_jax.numerics.compiling import wide_jit
+from drmle_jax.nominal.cells import Cells, Nominal, as_arrays, broadcast_grid, core_shapes, padded_family
+from drmle_jax.numerics.arrays import Numbers, as_jax_arrays, broadcast, is_traced
+from drmle_jax.numerics.compiling import compiled_together, program
 from drmle_jax.numerics.devices import LANES, Devices, mesh_of, replicate
-from drmle_jax.solver.derivatives import differentiable_fit, spoil_failures
-from drmle_jax.solver.design import Design, prepare
+from drmle_jax.numerics.padding import Padding
+from drmle_jax.solver.existence import may_separate, separable_cells
+from drmle_jax.solver.fit import fit_lane, fit_lanes
 from drmle_jax.solver.footprint import check_memory
-from drmle_jax.solver.lane import Fit, Lane, Limits
+from drmle_jax.solver.implicit import differentiable_fit, spoil_failures
+from drmle_jax.solver.lane import Lane, Limits
 from drmle_jax.solver.penalty import Penalty, as_penalty, penalty_shape, weakest_along
+from drmle_jax.solver.prepare import Design, prepare
+from drmle_jax.solver.result import PER_CELL, Fit
 from drmle_jax.solver.solve import MAX_STEPS, as_init, as_limits
 
 
@@ -73,21 +78,27 @@ def sweep(
     grid = Grid.of(broadcast_grid(axes), nominal_axes, rho.shape[:-1])
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, but is {chunk_size}.")
-    lanes, mesh = chunk_size or fastest_chunk_size(family, nominal.x), mesh_of(devices, LANES)
+    options, mesh = (as_limits(nominal, tol, max_steps), as_init(family, nominal, init)), mesh_of(devices, LANES)
+    padding = Padding.of(cells, math.prod(grid.shape), (family, nominal, radius, rho, penalty, options))
+    cores = {name: len(shape) for name, shape in core_shapes(family, nominal.x).items()}
+    nominal = Nominal._make(padding.pad(field, -cores[name]) for name, field in nominal._asdict().items())
+    family, rho = padded_family(family, padding), padding.pad(rho, -1) if rho.shape[-1] > 1 else rho
+
+    lanes = chunk_size or fastest_chunk_size(family, nominal.x)
     # Not with a mesh, whose machines must all build one program whatever their numbers of cores.
     lanes = lanes if chunk_size or mesh else balanced(math.prod(grid.shape), lanes)
     check_memory(family, nominal.x, bool(penalty), grid.sizes, lanes * thread_count())
     inputs = (family, nominal, radius, rho, penalty)
-    options = (as_limits(nominal, tol, max_steps), as_init(family, nominal, init))
-    fit = (_stages if mesh is None else _jitted_stages)(*inputs, *options, grid, lanes, progress, mesh)
+    fit = (_stages if mesh is None else _stages_in_one_program)(*inputs, *options, grid, lanes, progress, mesh)
     if not is_traced(fit):
-        return fit
-    shapes = zip(core_shapes(family, nominal.x).values(), nominal, strict=True)
-    cores = [len(shape) for shape, field in shapes if field is not None]
-    cores = (jax.tree.map(jnp.ndim, family), cores, 0, 1, jax.tree.map(lambda _: core, penalty))
-    return spoil_failures(fit, inputs, cores)
+        return as_jax_arrays(fit._replace(**padding.cut({n: getattr(fit, n) for n in PER_CELL}, len(grid.shape))))
+    own = [cores[name] for name, field in nominal._asdict().items() if field is not None]
+    return spoil_failures(
+        fit, inputs, (jax.tree.map(jnp.ndim, family), own, 0, 1, jax.tree.map(lambda _: core, penalty))
+    )
 
 
+@compiled_together
 def _stages(
     family: Family,
     nominal: Nominal,
@@ -105,33 +116,41 @@ def _stages(
     (datasets, rhos, per_rho), core = grid.sizes, len(penalty_shape(family, 1))
     rows, width = tile_shape((datasets, rhos * per_rho), lanes, mesh)
 
-    def some_designs(inputs: Any, rows: Array, _: Array) -> Design:
-        family, nominal, penalty, init = inputs
-        return _designs(family, *_gather_nominals(grid, family, nominal, penalty, rows), init)
+    def some_designs(inputs: Any, rows: Array, _: Array) -> tuple[Design, Any]:
+        family, nominal, weakest, init = inputs
+        designs = _prepare(family, *_gather_nominals(grid, family, nominal, weakest, rows), init)
+        if weakest is None and may_separate(family, designs):
+            return designs, _separable(family, designs, None)
+        return designs, np.zeros(designs.cells.p.shape, bool)
 
     def some_balls(inputs: Any, rows: Array, columns: Array) -> Balls:
         family, *tables = inputs
-        return _balls(family, *_gather_rhos(grid, *tables, rows, columns))
+        return _find_balls(family, *_gather_rhos(grid, *tables, rows, columns))
 
     def some_fits(inputs: Any, rows: Array, columns: Array) -> Fit:
-        family, limits, *tables = inputs
-        return _solve_tile(family, limits, *_gather_lanes(grid, core, *tables, rows, columns))
+        table, limits = inputs
+        tile = _gather_lanes(grid, core, table, rows, columns)
+        if tile.penalty and separates:
+            tile = tile._replace(separable=_separable(tile.family, tile.design, tile.penalty))
+        return _fit(tile, limits, is_traced(inputs))
 
     # The lanes of a data set share its coordinates.
     shared = tuple(axis - len(grid.shape) for axis in grid.groups[1] + grid.groups[2])
-    weakest = penalty and _weakest_along(family, penalty, nominal.x.shape[-1], shared)
-    designs = fill(some_designs, (family, nominal, weakest, init), (datasets, 1), (rows, 1), mesh=mesh)
-    balls = fill(some_balls, (family, designs.cells, rho), (datasets, rhos), (rows, min(rhos, width)), mesh=mesh)
-    inputs, label = (family, limits, designs, balls, radius, penalty), "fits" if progress else None
+    weakest = penalty and weakest_along(family, penalty, nominal.x.shape[-1], shared)
+    designs, separable = fill(some_designs, (family, nominal, weakest, init), (datasets, 1), (rows, 1), mesh=mesh)
+    inputs, separates = (family, designs.cells._replace(x=None), rho), may_separate(family, designs)
+    balls = fill(some_balls, inputs, (datasets, rhos), (rows, min(rhos, width)), mesh=mesh)
+    inputs, label = (Lane(family, designs, balls, radius, penalty, separable), limits), "fits" if progress else None
     fits = fill(some_fits, inputs, (datasets, rhos * per_rho), (rows, width), label, mesh)
     return replicate(grid.arrange(fits), mesh)
 
 
-_weakest_along = jax.jit(weakest_along, static_argnums=(2, 3))
-_jitted_stages = jax.jit(_stages, static_argnames=("grid", "lanes", "progress", "mesh"))
+_stages_in_one_program = program(static=("grid", "lanes", "progress", "mesh"))(_stages)
+
+# In a tile, the leaves of a design have the leading axes (data sets, 1), and all others (data sets, lanes).
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@indexing("grid")
 def _gather_nominals(
     grid: Grid, family: Family, nominal: Nominal, penalty: Penalty | None, rows: Array
 ) -> tuple[Nominal, Penalty | None]:
@@ -141,55 +160,70 @@ def _gather_nominals(
     return nominals, jax.tree.map(lambda field: grid.take(field, 1, rows), penalty)
 
 
-@jax.jit
-def _designs(family: Family, nominals: Nominal, penalties: Penalty | None, init: Array | None) -> Design:
+@program(work=lambda _, nominals, *__: nominals.mean.size)
+def _prepare(family: Family, nominals: Nominal, penalties: Penalty | None, init: Array | None) -> Design:
     designs = _map(lambda nominal, penalty: prepare(family, nominal, init, penalty), nominals, penalties)
     return jax.tree.map(lambda leaf: leaf[:, None], designs)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@program(work=lambda _, designs, __: designs.cells.mean.size)
+def _separable(family: Family, designs: Design, penalties: Penalty | None) -> Array:
+    def one(design: Design, penalties: Penalty | None) -> Array:
+        find = functools.partial(separable_cells, family, _first(design))
+        return _map(find, penalties) if penalties else find(None)[None]
+
+    return _map(one, designs, penalties)
+
+
+@indexing("grid")
 def _gather_rhos(grid: Grid, cells: Cells, rho: Array, rows: Array, columns: Array) -> tuple[Cells, Array]:
     cells, rho = jax.tree.map(lambda leaf: leaf[rows, 0], cells), grid.take(rho, 1, rows[:, None], columns[None, :])
-    return cells, jnp.broadcast_to(rho, (*rho.shape[:2], cells.p.shape[1]))
+    return cells, broadcast(rho, (*rho.shape[:2], cells.p.shape[1]))
 
 
-@wide_jit
-def _balls(family: Family, cells: Cells, rho: Array) -> Balls:
-    return _map(jax.vmap(functools.partial(find_balls, family), in_axes=(None, 0)), cells, rho)
+@program(work=lambda _, __, rho: rho.size)
+def _find_balls(family: Family, cells: Cells, rho: Array) -> Balls:
+    return _map(lambda cells, rho: _map(functools.partial(find_balls, family, cells), rho), cells, rho)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _gather_lanes(
-    grid: Grid,
-    core: int,
-    designs: Design,
-    balls: Balls,
-    radius: Radius,
-    penalty: Penalty | None,
-    rows: Array,
-    columns: Array,
-) -> tuple[Design, Balls, Radius, Penalty | None]:
+@indexing("grid", "core")
+def _gather_lanes(grid: Grid, core: int, table: Lane, rows: Array, columns: Array) -> Lane:
     rho_index, rest = divmod(columns[None, :], grid.sizes[2])
-    return (
-        jax.tree.map(lambda leaf: leaf[rows, 0], designs),
-        jax.tree.map(lambda leaf: leaf[rows[:, None], rho_index], balls),
-        jax.tree.map(lambda leaf: grid.take(leaf, 0, rows[:, None], rho_index, rest), radius),
-        jax.tree.map(lambda leaf: grid.take(leaf, core, rows[:, None], rho_index, rest), penalty),
+    return table._replace(
+        design=jax.tree.map(lambda leaf: leaf[rows], table.design),
+        balls=jax.tree.map(lambda leaf: leaf[rows[:, None], rho_index], table.balls),
+        radius=jax.tree.map(lambda leaf: grid.take(leaf, 0, rows[:, None], rho_index, rest), table.radius),
+        penalty=jax.tree.map(lambda leaf: grid.take(leaf, core, rows[:, None], rho_index, rest), table.penalty),
+        separable=table.separable[rows[:, None], 0 * rest],
     )
 
 
-@wide_jit
-def _solve_tile(
-    family: Family, limits: Limits, designs: Design, balls: Balls, radius: Radius, penalty: Penalty | None
-) -> Fit:
-    def one(design: Design, balls: Balls, radius: Radius, penalty: Penalty | None) -> Fit:
-        return differentiable_fit(Lane(family, design, balls, radius, penalty), limits)
+@program(static=("differentiable",), work=lambda tile, *_: tile.separable.size)
+def _fit(tile: Lane, limits: Limits, differentiable: bool) -> Fit:
+    def along_first_axis(lanes: Lane, own_designs: bool) -> Fit:
+        lanes, flags = lanes._replace(family=tile.family), Lane(False, own_designs, True, True, True, True)  # pyright: ignore
+        if differentiable:
+            axes = jax.tree.map(lambda flag: 0 if flag else None, flags)
+            return jax.vmap(differentiable_fit, (axes, None))(lanes, limits)
+        return fit_lanes(lanes, limits, jax.tree.broadcast((flags, False), (lanes, limits)))[0]
 
-    return _map(lambda design, *lanes: _map(functools.partial(one, design), *lanes), designs, balls, radius, penalty)
+    (rows, width), arrays = tile.separable.shape[:2], tile._replace(family=None)
+    if width > 1:
+        return _map(lambda lanes: along_first_axis(lanes._replace(design=_first(lanes.design)), False), arrays)
+    arrays = jax.tree.map(lambda leaf: leaf[:, 0], arrays)
+    if rows > 1:
+        return jax.tree.map(lambda leaf: leaf[:, None], along_first_axis(arrays, True))
+    lane = _first(arrays)._replace(family=tile.family)
+    fit = differentiable_fit(lane, limits) if differentiable else fit_lane(lane, limits)[0]
+    return jax.tree.map(lambda leaf: leaf[None, None], fit)
+
+
+def _first(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[0], tree)
 
 
 def _map(fn: Callable[..., Any], *args: Any) -> Any:
-    """`vmap`, less an axis of length 1. Most tiles have one, and the other axis can then be the fastest."""
+    """`vmap`, less an axis of length 1. Most tiles have one, and it would slow the compiler and the program."""
     if len(jax.tree.leaves(args)[0]) > 1:
         return jax.vmap(fn)(*args)
-    return jax.tree.map(lambda leaf: leaf[None], fn(*jax.tree.map(lambda leaf: leaf[0], args)))
+    return jax.tree.map(lambda leaf: leaf[None], fn(*_first(args)))

@@ -1,7 +1,6 @@
 """Filling a large table of results one tile at a time."""
 
 import collections
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -17,9 +16,21 @@ from tqdm.auto import tqdm
 
 from drmle_jax.batching.chunks import even_share, thread_count
 from drmle_jax.numerics.arrays import under_trace
+from drmle_jax.numerics.compiling import is_rehearsal, program, runs_on_host, with_callers_settings
 from drmle_jax.numerics.devices import on_each_share, replicate
+from drmle_jax.numerics.loops import scan
 
 _SECONDS_BEFORE_BAR = 2.0
+
+
+def indexing(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """For a function that only picks and moves entries: on NumPy arrays it runs as it is, and otherwise as a program."""
+
+    def decorate(fn: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = program(static=static)(fn)
+        return lambda *args: (compiled if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(args)) else fn)(*args)
+
+    return decorate
 
 
 def tile_shape(shape: tuple[int, int], lanes: int, mesh: Mesh | None = None) -> tuple[int, int]:
@@ -42,9 +53,12 @@ def fill(
     All tiles have one shape, so `compute` compiles once: the last tile overlaps its neighbour instead of
     being short. Memory is that of the results and a few tiles. Outside a trace, tiles run on several
     threads, because XLA keeps a small program on one core, and `label` turns on a progress bar. With a `mesh`,
-    which needs `jit`, each device takes a share of the tiles, and only their results are exchanged.
+    which needs `jit`, each device takes a share of the tiles, and only their results are exchanged. On a CPU, the
+    inputs and the table are NumPy arrays.
     """
     starts = [np.minimum(np.arange(0, size, step), size - step) for size, step in zip(shape, tile, strict=True)]
+    if on_host := runs_on_host(inputs):
+        inputs = jax.tree.map(_readable, inputs)
     corners = np.array(list(itertools.product(*starts)), np.int32)
 
     def compute_at(corner: Any, inputs: Any = inputs) -> Any:
@@ -53,21 +67,23 @@ def fill(
     def compute_all(corners: Array, inputs: Any) -> Any:
         return jax.lax.map(lambda corner: compute_at(corner, inputs), corners)
 
+    if is_rehearsal() and on_host:
+        return jax.tree.map(lambda leaf: np.broadcast_to(leaf[:1, :1], shape + leaf.shape[2:]), compute_at(corners[0]))
     if len(corners) == 1:
-        return compute_at(corners[0])
+        return jax.tree.map(np.asarray, compute_at(corners[0])) if on_host else compute_at(corners[0])
     if mesh is not None:
         corners = np.resize(corners, (len(corners) + -len(corners) % mesh.size, 2))
         parts = replicate(on_each_share(compute_all, mesh, corners, inputs), mesh)
         table = _empty(jax.tree.map(lambda leaf: leaf[0], parts), shape)
-        return jax.lax.scan(lambda table, each: (_put(table, *each), None), table, (parts, corners))[0]
+        return scan(lambda table, each: (_put(table, *each), None), table, (parts, corners))[0]
     if under_trace(inputs):
         table = _empty(jax.eval_shape(compute_at, corners[0]), shape)
-        return jax.lax.scan(lambda table, at: (_put(table, compute_at(at), at), None), table, corners)[0]
+        return scan(lambda table, at: (_put(table, compute_at(at), at), None), table, corners)[0]
 
-    table = None
+    table, put = None, _put_on_host if on_host else _put_on_device
     with tqdm(total=math.prod(shape), desc=label, delay=_SECONDS_BEFORE_BAR, disable=not label, leave=False) as bar:
         for corner, part in zip(corners, _in_threads(compute_at, corners), strict=True):
-            table = _put_in_place(_empty(part, shape) if table is None else table, part, corner)
+            table = put(_empty(part, shape, on_host) if table is None else table, part, corner)
             bar.update(min(math.prod(tile), bar.total - bar.n))
     return table
 
@@ -75,13 +91,7 @@ def fill(
 def _in_threads(fn: Callable[[Any], Any], items: np.ndarray) -> Iterator[Any]:
     """fn(item) for each item in order, computed a few items ahead."""
     workers = min(thread_count(), len(items))
-    # These two settings are local to a thread, and the workers must compute as their caller would.
-    x64, device = jax.enable_x64.value, jax.default_device.value
-
-    def run(item: Any) -> Any:
-        with jax.enable_x64(x64), jax.default_device(device):
-            return jax.block_until_ready(fn(item))
-
+    run = with_callers_settings(lambda item: jax.block_until_ready(fn(item)))
     pending = collections.deque()
     with ThreadPoolExecutor(workers) as pool:
         for item in items:
@@ -91,13 +101,19 @@ def _in_threads(fn: Callable[[Any], Any], items: np.ndarray) -> Iterator[Any]:
         yield from (future.result() for future in pending)
 
 
-def _empty(part: Any, shape: tuple[int, int]) -> Any:
-    return _zeros(jax.tree.structure(part), tuple((shape + a.shape[2:], a.dtype) for a in jax.tree.leaves(part)))
+def _readable(leaf: Any) -> Any:
+    """A NumPy view of an array. A random key has none."""
+    return leaf if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else np.asarray(leaf)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _zeros(structure: Any, leaves: tuple[Any, ...]) -> Any:
-    return jax.tree.unflatten(structure, [jnp.zeros(*leaf) for leaf in leaves])
+def _empty(part: Any, shape: tuple[int, int], on_host: bool = False) -> Any:
+    return jax.tree.map(lambda leaf: (np if on_host else jnp).empty(shape + leaf.shape[2:], leaf.dtype), part)
+
+
+def _put_on_host(table: Any, part: Any, corner: Any) -> Any:
+    for whole, piece in zip(jax.tree.leaves(table), jax.tree.leaves(part), strict=True):
+        whole[corner[0] :, corner[1] :][: piece.shape[0], : piece.shape[1]] = piece
+    return table
 
 
 def _put(table: Any, part: Any, corner: Any) -> Any:
@@ -107,4 +123,4 @@ def _put(table: Any, part: Any, corner: Any) -> Any:
     return jax.tree.map(put, table, part)
 
 
-_put_in_place = jax.jit(_put, donate_argnums=0)
+_put_on_device = program(donate=("table",))(_put)

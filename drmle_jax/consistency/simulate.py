@@ -14,10 +14,11 @@ from drmle_jax.batching.tiles import fill, tile_shape
 from drmle_jax.families import Family
 from drmle_jax.fitting.mle import fitted_means
 from drmle_jax.nominal.cells import Nominal, clean
-from drmle_jax.numerics.arrays import Numbers, as_float, expand, is_traced
+from drmle_jax.numerics.arrays import Numbers, as_float, as_jax_arrays, expand, is_traced
+from drmle_jax.numerics.compiling import program
 from drmle_jax.numerics.devices import LANES, Devices, mesh_of, replicate
 from drmle_jax.numerics.memory import require_memory
-from drmle_jax.solver.lane import Fit
+from drmle_jax.solver.result import Fit
 from drmle_jax.status import Status, first_fault
 from drmle_jax.theory.limits import check_nominal_kind, population
 
@@ -120,7 +121,7 @@ def simulate(
         table = fill(repeat, inputs, (repeats, 1), tile, label, mesh)
         return replicate(jax.tree.map(lambda leaf: leaf[:, 0], table), mesh)
 
-    return (run if mesh is None else jax.jit(run))(key, family, truth, natural, n)
+    return as_jax_arrays((run if mesh is None else jax.jit(run))(key, family, truth, natural, n))
 
 
 def _value(schedule: Schedule, *args: Any) -> Array:
@@ -138,16 +139,17 @@ def _check(family: Family, truth: Nominal, n: Numbers, repeats: int) -> None:
             raise ValueError(
                 f"{truth.p.dtype} cannot count to n = {size:g}. Pass x as float64, with jax_enable_x64 on."
             )
-    status = jax.jit(clean)(family, truth).status
+    status = _clean(family, truth).status
     if not is_traced(status) and status != Status.VALID:
         cause = "p must be at least 0, and not all 0" if status == Status.INVALID_WEIGHTS else _OUTSIDE
         raise ValueError(f"x, p and w0 do not describe a population: {cause}.")
 
 
+_clean = program(work=lambda *_: 1)(clean)
 _OUTSIDE = "all must be finite, and offset + x w0 must be inside the family's domain"
 
 
-@jax.jit
+@program()
 def _draw(key: Array, family: Family, truth: Nominal, natural: Array, n: Array, indices: Array) -> Nominal:
     def one(index: Array) -> tuple[Array, Array]:
         count_key, mean_key = jax.random.split(jax.random.fold_in(key, index))
@@ -158,12 +160,12 @@ def _draw(key: Array, family: Family, truth: Nominal, natural: Array, n: Array, 
     return truth._replace(p=count / n, mean=mean, count=count)
 
 
-@jax.jit
+@program()
 def _fitted(family: Family, sample: Nominal, fits: Fit) -> Nominal:
     return sample._replace(mean=jax.vmap(fitted_means, (None, None, 0))(family, sample, fits))
 
 
-@jax.jit
+@program()
 def _summarise(family: Family, sample: Nominal, natural: Array, w: Array, status: Array) -> Simulation:
     centre, interior = family.natural_inside(sample.mean)
     kl = jnp.where(interior, family.kl(natural[None], centre), jnp.inf)

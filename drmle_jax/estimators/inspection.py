@@ -8,7 +8,7 @@ import pandas as pd
 from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 
-from drmle_jax.ambiguity.marginal import robust_mean
+from drmle_jax.ambiguity.robust_mean import robust_mean
 from drmle_jax.estimators.inference import InferringEstimator
 from drmle_jax.estimators.rows import Rows
 from drmle_jax.estimators.tuning import FRACTIONS

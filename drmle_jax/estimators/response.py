@@ -17,6 +17,7 @@ from scipy import optimize, special
 
 from drmle_jax import families
 from drmle_jax.families import Family, ScalarFamily
+from drmle_jax.numerics.compiling import program
 from drmle_jax.numerics.padding import pad
 
 LINKS = {
@@ -165,27 +166,31 @@ class Response:
         return dataclasses.replace(self, dispersion=float(np.exp(-log_r)))
 
 
-@jax.jit
+def _block_work(*_: Any) -> int:
+    return _NUMBERS_PER_BLOCK
+
+
+@program(work=lambda _: 1)
 def _bounds(family: ScalarFamily) -> Array:
     return family.mean_bounds(jnp.dtype(float))
 
 
-@jax.jit
+@program(work=_block_work)
 def _contains(family: Family, _: Array, y: Array) -> Array:
     return family.contains(family.statistic(y))
 
 
-@jax.jit
+@program(work=_block_work)
 def _natural(family: Family, factor: Array, eta: Array) -> Array:
     return family.natural_at(factor * eta)
 
 
-@jax.jit
+@program(work=_block_work)
 def _predictor(family: Family, factor: Array, mean: Array) -> Array:
     return family.predictor_at(family.natural(mean)) / factor
 
 
-@jax.jit
+@program(work=_block_work)
 def _moments(family: Family, factor: Array, eta: Array) -> tuple[Array, Array, Array]:
     theta, slope = jax.jvp(functools.partial(_natural, family, factor), (eta,), (jnp.ones_like(eta),))
     rows, dim = len(eta), eta[0].size
@@ -193,12 +198,12 @@ def _moments(family: Family, factor: Array, eta: Array) -> tuple[Array, Array, A
     return family.mean(theta).reshape(rows, dim), variance, slope.reshape(rows, dim)[:, :1]
 
 
-@jax.jit
+@program(work=_block_work)
 def _deviance(family: Family, factor: Array, eta: Array, statistic: Array) -> Array:
     return family.deviance(statistic, _natural(family, factor, eta))
 
 
-@jax.jit
+@program(work=_block_work)
 def _bend(family: Family, factor: Array, eta: Array, covariance: Array) -> Array:
     def trace(eta: Array) -> Array:
         _, variance, slope = _moments(family, factor, eta)

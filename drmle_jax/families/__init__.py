@@ -21,6 +21,7 @@ from drmle_jax.families.counts import Binomial, NegativeBinomial, Poisson
 from drmle_jax.families.custom import CustomScalar, CustomVector
 from drmle_jax.families.vector import Categorical, GaussianMeanVariance
 from drmle_jax.numerics.arrays import Numbers, as_float, as_input, is_traced
+from drmle_jax.numerics.compiling import program
 
 __all__ = [
     "Family",
@@ -136,7 +137,8 @@ def from_log_partition(
     """The family with log-partition function `psi`, which must be strictly convex and steep.
 
     The mean and covariance are its gradient and Hessian, and `natural` and phi come from Newton's method
-    (Lemma B.2). Pass a `jax.tree_util.Partial` to make parameters of `psi` leaves of the family.
+    (Lemma B.2). Parameters of `psi` may be traced. Pass a `jax.tree_util.Partial` to make them leaves of the
+    family, so that new values do not recompile.
 
     Args:
         psi: maps one natural parameter, shape () or (dim,), to a scalar.
@@ -156,10 +158,12 @@ def from_log_partition(
     returned = jax.eval_shape(psi, jax.ShapeDtypeStruct(shape, jnp.result_type(float))).shape
     if returned != ():
         raise ValueError(f"psi must map a parameter of shape {shape} to a scalar, but returns shape {returned}.")
-    functions: list[Any] = [_as_pytree(fn) for fn in (psi, statistic, sample_mean, cdf)]
+    functions: list[Any] = [
+        _as_pytree(fn) for fn in (_with_traced_values_as_leaves(psi, shape), statistic, sample_mean, cdf)
+    ]
     bounds = tuple(lower.tolist()), tuple(upper.tolist())
     family = (CustomScalar if dim is None else CustomVector)(*functions, bounds=bounds)
-    curvature = jax.jit(lambda f: f.covariance(f.centre(jnp.result_type(float))))(family)
+    curvature = _central_curvature(family)
     if not is_traced(curvature):
         curvature = np.atleast_2d(curvature)
         if not np.all(np.isfinite(curvature)) or np.linalg.eigvalsh(curvature)[0] <= 0:
@@ -168,6 +172,23 @@ def from_log_partition(
                 "and make sure that no coordinate of T is determined by the others."
             )
     return family
+
+
+@program(work=lambda _: 1)
+def _central_curvature(family: Family) -> Array:
+    return family.covariance(family.centre(jnp.result_type(float)))
+
+
+def _with_traced_values_as_leaves(psi: Callable[[Array], Array], shape: tuple[int, ...]) -> Callable[[Array], Array]:
+    """Derivatives of a fit can see only the family's leaves, and not the values that `psi` closes over."""
+    example = np.zeros(shape, jnp.result_type(float))
+    converted, values = jax.closure_convert(lambda theta: psi(theta), example)
+    dtypes = [value.dtype for value in (example, *values)]
+
+    def at(values: list[Array], theta: Array) -> Array:
+        return converted(*map(jnp.astype, (theta, *values), dtypes))
+
+    return jax.tree_util.Partial(at, values) if values else psi
 
 
 def _as_pytree(fn: Callable[..., Array] | None) -> jax.tree_util.Partial | None:

@@ -2,15 +2,17 @@
 
 import abc
 import dataclasses
+import json
 import math
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from drmle_jax.numerics.arrays import Numbers, as_count, as_float, expand
+from drmle_jax.families.algebra import StatisticAlgebra
+from drmle_jax.numerics.arrays import Numbers, as_count, as_float, cast, expand, weigh
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -31,6 +33,12 @@ def family_class(cls: _Class) -> _Class:
         ),
         lambda values, arrays: cls(**dict(zip(fixed + leaves, (*values, *arrays), strict=True))),
     )
+    jax.export.register_pytree_node_serialization(
+        cls,
+        serialized_name=f"drmle_jax.{cls.__name__}",
+        serialize_auxdata=lambda values: json.dumps(values).encode(),
+        deserialize_auxdata=lambda text: tuple(json.loads(text)),
+    )
     return cls
 
 
@@ -39,22 +47,36 @@ def static() -> Any:
     return dataclasses.field(metadata={"static": True})
 
 
-class Family(abc.ABC):
+class Family(StatisticAlgebra):
     """The laws f(y|theta) = h(y) exp(<theta, T(y)> - Psi(theta)).
 
     Methods map over any leading axes. `theta` is always a natural parameter and `mean` a mean of T; both
     end in `shape_of_statistic`, which is () for a scalar family and (K,) for a vector one.
     """
 
+    ball: ClassVar[str] = "smooth"
+    """The shape of a KL ball of means: "interval", "simplex" or "smooth"."""
+    has_boundary: ClassVar[bool] = True
+    """Whether data can average to a mean on the boundary, as counts of 0 do."""
+
+    @property
+    def cells(self) -> int | None:
+        """The number of cells, if each has parameters of its own."""
+        return None
+
+    @property
+    def parameters(self) -> list[Array]:
+        """The numbers that define the family."""
+        return jax.tree.leaves(self)
+
+    def astype(self, dtype: jnp.dtype) -> Self:
+        """This family, ready for one computation in `dtype`."""
+        return cast(self, dtype)
+
     @property
     def is_canonical(self) -> bool:
         """Whether the model's predictor, offset + x'w, is theta itself."""
         return getattr(self, "link", "canonical") == "canonical"
-
-    @property
-    @abc.abstractmethod
-    def shape_of_statistic(self) -> tuple[int, ...]:
-        """The shape of T(y)."""
 
     @property
     def box(self) -> tuple[np.ndarray, np.ndarray]:
@@ -125,7 +147,7 @@ class Family(abc.ABC):
         """KL(mu||theta) = phi(mu) + Psi(theta) - <mu, theta>, shape (...). mu may be on the boundary."""
         mean, theta = jnp.broadcast_arrays(self._parameter(mean), self._parameter(theta))
         natural, interior = self.natural_inside(mean)
-        direct = self.phi(mean) + self.psi(theta) - self.inner(mean, theta)
+        direct = self.phi_given(mean, natural, interior) + self.psi(theta) - self.inner(mean, theta)
         return jnp.where(interior, self.kl(natural, theta), direct)
 
     def deviance(self, statistic: Numbers, theta: Numbers) -> Array:
@@ -138,9 +160,13 @@ class Family(abc.ABC):
         """T(y), shape (...) or (..., K)."""
         return as_float(y)
 
-    def inner(self, a: Array, b: Array) -> Array:
-        """<a, b> over the axis of T, if there is one."""
-        return jnp.sum(a * b, axis=-1) if self.shape_of_statistic else a * b
+    def pooled(self, p: Array, mean: Array) -> Array:
+        """The means (C, K) of the model in which all cells, of weights p (C,), share one theta."""
+        return jnp.broadcast_to(jnp.sum(weigh(p, mean), axis=0, keepdims=True), mean.shape)
+
+    def phi_given(self, mean: Array, natural: Array, interior: Array) -> Array:
+        """`phi`, for callers who have the results of `natural_inside`."""
+        return self.phi(mean)
 
     def sample(self, key: Array, theta: Numbers) -> Array:
         """One draw of y for each theta, shape (...)."""
@@ -206,6 +232,8 @@ class Family(abc.ABC):
 
 class ScalarFamily(Family):
     """A family with a scalar T, whose natural parameters and means each fill an interval."""
+
+    ball = "interval"
 
     @property
     def shape_of_statistic(self) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ from drmle_jax.numerics.stable import ratio_divergence
 class Gaussian(ScalarFamily):
     """Built by `gaussian`."""
 
+    has_boundary = False
     variance: float | Array
 
     def mean_bounds(self, dtype: jnp.dtype) -> Array:
@@ -50,6 +51,7 @@ class Gaussian(ScalarFamily):
 class Gamma(NegativeDomain):
     """Built by `gamma` and `exponential`."""
 
+    has_boundary = False
     shape: float | Array
     link: str = static()
 
@@ -84,6 +86,7 @@ class Gamma(NegativeDomain):
 class InverseGaussian(NegativeDomain):
     """Built by `inverse_gaussian`."""
 
+    has_boundary = False
     shape: float | Array
 
     def cdf(self, y: Numbers, theta: Numbers) -> Array:

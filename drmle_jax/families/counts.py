@@ -60,6 +60,13 @@ class Binomial(ScalarFamily):
     trials: float | Array
     link: str = static()
 
+    @property
+    def cells(self) -> int | None:
+        return jnp.shape(self.trials)[0] if jnp.ndim(self.trials) else None
+
+    def pooled(self, p: Array, mean: Array) -> Array:
+        return jnp.minimum(super().pooled(p, mean) / jnp.sum(p * self.trials), 1) * self.trials
+
     def natural_at(self, predictor: Numbers) -> Array:
         predictor = as_float(predictor)
         return predictor if self.is_canonical else log_ndtr(predictor) - log_ndtr(-predictor)

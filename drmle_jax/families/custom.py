@@ -1,7 +1,8 @@
 """A family known by its log-partition function alone."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,9 @@ from jax import Array
 
 from drmle_jax.families.base import Family, ScalarFamily, family_class, point_inside, static
 from drmle_jax.numerics.arrays import Numbers, as_float, expand, machine_eps
+from drmle_jax.numerics.compiling import program
 from drmle_jax.numerics.linalg import factorise
+from drmle_jax.numerics.loops import vary_alike, while_loop
 from drmle_jax.numerics.roots import backtrack
 
 _MAX_NEWTON_STEPS = 800
@@ -25,6 +28,13 @@ class _Newton(NamedTuple):
     steps: Array
 
 
+class _Landmarks(NamedTuple):
+    """What a built-in family knows in closed form: its `centre`, and a scalar one's extreme means, with their phi."""
+
+    centre: Array
+    edges: tuple[Array, Array] | None
+
+
 @family_class
 class _FromLogPartition(Family):
     psi_fn: Callable[[Array], Array]
@@ -32,6 +42,16 @@ class _FromLogPartition(Family):
     sample_mean_fn: Callable[[Array, Array, Array], Array] | None
     cdf_fn: Callable[[Array, Array], Array] | None
     bounds: tuple[tuple[float, ...], tuple[float, ...]] = static()
+    landmarks: _Landmarks | None = None
+
+    @property
+    def parameters(self) -> list[Array]:
+        return jax.tree.leaves(dataclasses.replace(self, landmarks=None))
+
+    def astype(self, dtype: jnp.dtype) -> Self:
+        # Found once here, the landmarks are not compiled again at each of their uses.
+        family = super().astype(dtype)
+        return family if self.landmarks else dataclasses.replace(family, landmarks=_find_landmarks(family, dtype))
 
     @property
     def is_unconstrained(self) -> bool:
@@ -51,6 +71,8 @@ class _FromLogPartition(Family):
         return self.cdf_fn(as_float(y), self._parameter(theta))
 
     def centre(self, dtype: jnp.dtype) -> Array:
+        if self.landmarks:
+            return jnp.asarray(self.landmarks.centre, dtype)
         # Psi may be infinite within the stated bounds, so try the middle and its neighbours on each axis.
         middle = np.array([point_inside(lower, upper) for lower, upper in zip(*self.bounds, strict=True)])
         moves = np.concatenate([np.zeros((1, len(middle))), np.ones((1, len(middle))), np.eye(len(middle))])
@@ -59,11 +81,39 @@ class _FromLogPartition(Family):
         slopes = self._mean(candidates)
         return candidates[jnp.argmax(jnp.isfinite(self.inner(slopes, slopes)))]
 
-    def _each(self, fn: Callable[[Array], Array], values: Array) -> Array:
+    def natural_inside(self, mean: Array) -> tuple[Array, Array]:
+        centre = self.centre(mean.dtype)
+
+        def invert(mean: Array) -> tuple[Array, Array]:
+            mean, start = vary_alike((mean, centre))
+            fixed, target = jax.lax.stop_gradient((self, mean))
+            possible = fixed._may_be_interior(target)
+            found, arrived = fixed._newton(target, jax.lax.stop_gradient(start), ~possible)
+            interior = possible & arrived
+            theta = jax.lax.custom_root(
+                lambda theta: jnp.where(interior, self._slope_at(theta) - mean, theta - start),
+                jnp.where(interior, found, jax.lax.stop_gradient(start)),
+                lambda _, root: root,
+                lambda linear, rhs: _solve(jax.jacfwd(linear)(rhs), rhs),
+            )
+            return theta, interior
+
+        return self._each(invert, mean)
+
+    def phi_given(self, mean: Array, natural: Array, interior: Array) -> Array:
+        return jnp.where(interior, self.inner(mean, natural) - self._psi(natural), jnp.inf)
+
+    def _may_be_interior(self, mean: Array) -> Array:
+        return jnp.all(jnp.isfinite(mean))
+
+    def _edges(self, dtype: jnp.dtype) -> Any:
+        return None
+
+    def _each(self, fn: Callable[[Array], Any], values: Array) -> Any:
         """Map a function of one parameter over the leading axes."""
         leading = values.shape[: values.ndim - len(self.shape_of_statistic)]
         result = jax.vmap(fn)(values.reshape(-1, *self.shape_of_statistic))
-        return result.reshape(leading + result.shape[1:])
+        return jax.tree.map(lambda leaf: leaf.reshape(leading + leaf.shape[1:]), result)
 
     def _psi_at(self, theta: Array) -> Array:
         lower, upper = (jnp.asarray(bound, theta.dtype).reshape(theta.shape) for bound in self.bounds)
@@ -71,40 +121,36 @@ class _FromLogPartition(Family):
         outside = jnp.any((theta <= lower) | (theta >= upper)) | ~jnp.isfinite(value)
         return jnp.where(outside & ~jnp.any(jnp.isnan(theta)), jnp.inf, value)
 
+    def _slope_at(self, theta: Array) -> Array:
+        # Under shard_map, a gradient at a theta that all devices share would be summed over them.
+        return jax.grad(self._psi_at)(vary_alike((theta, self))[0])
+
     def _psi(self, theta: Array) -> Array:
         return self._each(self._psi_at, theta)
 
     def _mean(self, theta: Array) -> Array:
         inside = jnp.isfinite(self._psi(theta))
-        return jnp.where(expand(inside, theta), self._each(jax.grad(self._psi_at), theta), jnp.nan)
+        return jnp.where(expand(inside, theta), self._each(self._slope_at, theta), jnp.nan)
 
     def _covariance(self, theta: Array) -> Array:
-        hessian = self._each(jax.hessian(self._psi_at), theta)
+        hessian = self._each(jax.jacfwd(self._slope_at), theta)
         return jnp.where(expand(jnp.isfinite(self._psi(theta)), hessian), hessian, jnp.nan)
 
     def _phi(self, mean: Array) -> Array:
-        theta = self._natural(mean)
-        return self.inner(mean, theta) - self._psi(theta)
+        return jnp.where(jnp.isnan(self.inner(mean, mean)), jnp.nan, self.phi_given(mean, *self.natural_inside(mean)))
 
     def _natural(self, mean: Array) -> Array:
-        def invert(target: Array) -> Array:
-            return jax.lax.custom_root(
-                lambda theta: jax.grad(self._psi_at)(theta) - target,
-                self.centre(mean.dtype),
-                lambda _, start: self._newton(target, start),
-                lambda linear, rhs: _solve(jax.jacfwd(linear)(rhs), rhs),
-            )
+        natural, interior = self.natural_inside(mean)
+        return jnp.where(expand(interior, mean), natural, jnp.nan)
 
-        return self._each(invert, mean)
-
-    def _newton(self, mean: Array, start: Array) -> Array:
-        """Minimise Psi(theta) - <mean, theta> until rounding stops the steps from shrinking."""
+    def _newton(self, mean: Array, start: Array, skip: Array) -> tuple[Array, Array]:
+        """Minimise Psi(theta) - <mean, theta> until rounding stops the steps from shrinking; and whether it arrived."""
         eps = machine_eps(mean)
 
         def advance(state: _Newton) -> _Newton:
             theta = state.theta
-            value, slope = jax.value_and_grad(self._psi_at)(theta)
-            step = _solve(jax.hessian(self._psi_at)(theta), mean - slope)
+            value, slope = self._psi_at(theta), self._slope_at(theta)
+            step = _solve(jax.jacfwd(self._slope_at)(theta), mean - slope)
             decrement = jnp.sum(step * (mean - slope))
             noise = 16 * eps * (1 + jnp.abs(value) + jnp.sum(jnp.abs(mean * theta)))
 
@@ -118,10 +164,10 @@ class _FromLogPartition(Family):
             moved = jnp.where(length > 0, theta + length * step, theta)
             return _Newton(moved, step, decrement, done, state.steps + 1)
 
-        first = _Newton(start, start, jnp.asarray(jnp.inf, mean.dtype), jnp.bool_(False), jnp.int32(0))
-        last = jax.lax.while_loop(lambda s: ~s.done & (s.steps < _MAX_NEWTON_STEPS), advance, first)
+        first = _Newton(start, start, jnp.asarray(jnp.inf, mean.dtype), skip, jnp.int32(0))
+        last = while_loop(lambda s: ~s.done & (s.steps < _MAX_NEWTON_STEPS), advance, first)
         arrived = jnp.max(jnp.abs(last.step)) <= eps**0.5 * (1 + jnp.max(jnp.abs(last.theta)))
-        return jnp.where(arrived, last.theta, jnp.nan)
+        return last.theta, arrived
 
     def _kl(self, theta1: Array, theta2: Array, step: Array) -> Array:
         # The integral of the Hessian along the step does not cancel, but is only right for short steps.
@@ -162,18 +208,23 @@ class CustomScalar(_FromLogPartition, ScalarFamily):
         on_edge = ((mean == lower) & jnp.isfinite(phis[0])) | ((mean == upper) & jnp.isfinite(phis[1]))
         return ((lower < mean) & (mean < upper)) | on_edge
 
+    def phi_given(self, mean: Array, natural: Array, interior: Array) -> Array:
+        (lower, upper), phis = self._edges(mean.dtype)
+        inside = super().phi_given(mean, natural, interior)
+        return jnp.where(mean == lower, phis[0], jnp.where(mean == upper, phis[1], inside))
+
+    def _may_be_interior(self, mean: Array) -> Array:
+        lower, upper = self.mean_bounds(mean.dtype)
+        return (lower < mean) & (mean < upper)
+
     def _natural(self, mean: Array) -> Array:
         lower, upper = self.mean_bounds(mean.dtype)
-        interior = (lower < mean) & (mean < upper)
-        theta = super()._natural(jnp.where(interior, mean, self._mean(self.centre(mean.dtype))))
-        return jnp.where(interior, theta, jnp.where(mean == lower, -jnp.inf, jnp.inf))
-
-    def _phi(self, mean: Array) -> Array:
-        (lower, upper), phis = self._edges(mean.dtype)
-        return jnp.where(mean == lower, phis[0], jnp.where(mean == upper, phis[1], super()._phi(mean)))
+        return jnp.where(mean <= lower, -jnp.inf, jnp.where(mean >= upper, jnp.inf, super()._natural(mean)))
 
     def _edges(self, dtype: jnp.dtype) -> tuple[Array, Array]:
         """The two limits of the mean and phi at each, read off at distances 2^k from the centre."""
+        if self.landmarks and self.landmarks.edges:
+            return self.landmarks.edges
         eps, centre = float(jnp.finfo(dtype).eps), self.centre(dtype)
         distances = np.exp2(np.arange(-8, 3 * jnp.finfo(dtype).nmant))
 
@@ -196,6 +247,8 @@ class CustomScalar(_FromLogPartition, ScalarFamily):
 class CustomVector(_FromLogPartition):
     """Built by `from_log_partition`. Its means must be interior: Psi does not reveal the boundary's faces."""
 
+    has_boundary = False
+
     @property
     def shape_of_statistic(self) -> tuple[int, ...]:
         return (len(self.bounds[0]),)
@@ -205,11 +258,18 @@ class CustomVector(_FromLogPartition):
         return np.array(self.bounds[0]), np.array(self.bounds[1])
 
     def contains(self, mean: Array) -> Array:
-        return jnp.all(jnp.isfinite(self._natural(mean)), axis=-1)
+        return self.natural_inside(mean)[1]
 
     def free_directions(self, mean: Array) -> tuple[Array, Array]:
         identity = jnp.eye(mean.shape[1], dtype=mean.dtype)
         return jnp.broadcast_to(identity, (len(mean), *identity.shape)), jnp.zeros_like(mean, bool)
+
+
+@program(static=("dtype",), work=lambda *_: 1)
+def _find_landmarks(family: _FromLogPartition, dtype: jnp.dtype) -> _Landmarks:
+    family = jax.lax.stop_gradient(family)
+    family = dataclasses.replace(family, landmarks=_Landmarks(family.centre(dtype), None))
+    return _Landmarks(family.centre(dtype), family._edges(dtype))
 
 
 def _solve(hessian: Array, rhs: Array) -> Array:

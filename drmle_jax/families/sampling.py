@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from drmle_jax.numerics.loops import scan
+
 _DIRECT_LIMIT = 256
 _ROUNDS = 3
 
@@ -33,7 +35,7 @@ def poisson(key: Array, rate: Array) -> Array:
 
     zero = jnp.zeros(rate.shape, rate.dtype)
     start = (rate + zero, zero, zero, zero)
-    (left, arrived, trials, chance), _ = jax.lax.scan(reduce, start, jax.random.split(round_key, _ROUNDS))
+    (left, arrived, trials, chance), _ = scan(reduce, start, jax.random.split(round_key, _ROUNDS))
     thinned = jax.random.binomial(binomial_key, trials, chance, dtype=rate.dtype)
     # One key each: drawn together, a rounding error in one entry's rejection loop would redraw all the others.
     direct = jax.vmap(jax.random.poisson)(jax.random.split(poisson_key, left.size), left.ravel())

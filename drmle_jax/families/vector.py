@@ -18,6 +18,7 @@ _ROUNDING_ULPS = 8
 class Categorical(Family):
     """Built by `categorical`."""
 
+    ball = "simplex"
     classes: int = static()
 
     @property

@@ -11,7 +11,9 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, as_single
 from drmle_jax.numerics.arrays import Numbers, as_float
-from drmle_jax.solver.lane import Fit
+from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.loops import scan
+from drmle_jax.solver.result import Fit
 from drmle_jax.solver.solve import solve
 
 _POINTS, _ROUNDS = 16, 5
@@ -38,7 +40,7 @@ def collapse_shift(family: Family, nominal: Nominal, rho: Numbers = 0.0) -> Arra
     return _collapse_shift(family, nominal, as_float(rho, nominal.p.dtype, "rho"))
 
 
-@jax.jit
+@program()
 def _collapse_radius(family: Family, nominal: Nominal, shift: Array) -> Array:
     count = jnp.ones_like(nominal.p) if nominal.count is None else nominal.count
     size = jnp.max(jnp.where(nominal.p > 0, count, 0))
@@ -46,7 +48,7 @@ def _collapse_radius(family: Family, nominal: Nominal, shift: Array) -> Array:
     return size * _least_collapsing(fit_fn, shift.dtype)
 
 
-@jax.jit
+@program()
 def _collapse_shift(family: Family, nominal: Nominal, rho: Array) -> Array:
     return _least_collapsing(jax.vmap(lambda shift: solve(family, nominal, shift=shift, rho=rho)), rho.dtype)
 
@@ -56,7 +58,7 @@ def _least_collapsing(fit_fn: Callable[[Array], Fit], dtype: Any) -> Array:
         ends, fits = narrow(fit_fn, ends)
         return ends, jnp.isnan(fits.value)
 
-    ends, faulty = jax.lax.scan(narrow_once, jnp.array([0, jnp.inf], dtype), length=_ROUNDS)
+    ends, faulty = scan(narrow_once, jnp.array([0, jnp.inf], dtype), length=_ROUNDS)
     return jnp.where(jnp.all(faulty), jnp.nan, jnp.where(ends[0] == 0, 0, ends[1]))
 
 

@@ -1,15 +1,16 @@
 """The nominal whose conditional laws are those of the MLE."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Nominal, model_natural
+from drmle_jax.nominal.cells import Nominal, model_natural, padded_family
 from drmle_jax.nominal.empirical import empirical_nominal
-from drmle_jax.numerics.arrays import Numbers, cast, is_traced
+from drmle_jax.numerics.arrays import Numbers, is_traced
+from drmle_jax.numerics.compiling import program
 from drmle_jax.numerics.linalg import apply
-from drmle_jax.solver.lane import Fit
+from drmle_jax.numerics.padding import Padding
+from drmle_jax.solver.result import PER_CELL, Fit
 from drmle_jax.solver.solve import solve
 from drmle_jax.status import Status
 
@@ -36,10 +37,12 @@ def mle_nominal(
     fit = solve(family, nominal, 0.0, 0.0)
     if not is_traced(fit) and not fit.converged:
         raise ValueError(f"x and y have no MLE to use as the nominal. {Status(int(fit.status)).message}")
-    return nominal._replace(mean=fitted_means(cast(family, fit.w.dtype), nominal, fit))
+    padding, family = Padding.of(len(nominal.p), 1, (family, nominal)), family.astype(fit.w.dtype)
+    means = fitted_means(padded_family(family, padding), padding.pad(nominal), fit._replace(**dict.fromkeys(PER_CELL)))
+    return nominal._replace(mean=padding.cut(means))
 
 
-@jax.jit
+@program(work=lambda _, nominal, __: nominal.mean.size)
 def fitted_means(family: Family, nominal: Nominal, fit: Fit) -> Array:
     """Each cell's mean under a fit, before its w was rounded, shape (C, K); NaN unless it converged."""
     offset = apply(nominal.x, fit.remainder) + (0 if nominal.offset is None else nominal.offset)

@@ -14,6 +14,8 @@ from drmle_jax.kltv.expected_loss import worst_case_loss
 from drmle_jax.kltv.precision import in_float64
 from drmle_jax.kltv.resolution import resolution, resolution_minimisers
 from drmle_jax.numerics.arrays import Numbers, nan_unless, select
+from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.loops import scan, while_loop
 from drmle_jax.numerics.roots import boundary, highest_point
 
 _POINTS, _TAIL, _ITERATIONS = 1601, 6, 150
@@ -48,7 +50,7 @@ def almost_sure_rate(radius: Numbers, eps: Numbers) -> AlmostSure:
     return in_float64(_solve, radius, eps)
 
 
-@jax.jit
+@program()
 def _solve(radius: Array, eps: Array) -> AlmostSure:
     theta, _ = highest_point(lambda at: -_solve_at(at, radius, eps).rate, jnp.zeros_like(radius), radius, 9, 3)
     return nan_unless((radius >= 0) & (eps >= 0) & (eps < 0.5), _solve_at(theta, radius, eps))
@@ -71,7 +73,7 @@ def _solve_at(theta: Array, radius: Array, eps: Array) -> AlmostSure:
         target = s * jnp.exp(-share * logs[0] - (1 - share) * logs[1])
         return (resolution_minimisers(truth, target, 0, eps)[0], share), None
 
-    (s, share), _ = jax.lax.scan(descend, (truth, jnp.full_like(radius, 0.5)), length=_ITERATIONS)
+    (s, share), _ = scan(descend, (truth, jnp.full_like(radius, 0.5)), length=_ITERATIONS)
     rates, logs = slopes(s)
     lower = -worst_case_loss(-share * logs[0] - (1 - share) * logs[1], truth, 0, eps)
     return AlmostSure(jnp.max(rates), jnp.maximum(jnp.max(rates) - lower, 0), theta, x, s / (x[1] - x[0]))
@@ -97,7 +99,7 @@ class _Bracket(NamedTuple):
     steps: Array
 
 
-@jax.jit
+@program()
 def _radius(r: Array, eps: Array) -> tuple[Array, Array]:
     if r.ndim or eps.ndim:
         raise ValueError("r and eps must be numbers. Use vmap for several.")
@@ -118,7 +120,7 @@ def _radius(r: Array, eps: Array) -> tuple[Array, Array]:
         return ~known & ((at.steps == 0) | (bracketed & (at.steps < _MAX_ROOT_STEPS)))
 
     low = huber.radius_at(equal_rate, eps, "normal")
-    end = jax.lax.while_loop(unsettled, narrow, _Bracket(low, equal_rate - r, low, equal_rate - r, 0 * r, jnp.int32(0)))
+    end = while_loop(unsettled, narrow, _Bracket(low, equal_rate - r, low, equal_rate - r, 0 * r, jnp.int32(0)))
     return jnp.where(known, widest, end.latest), jnp.where(known, 0, end.gap + jnp.abs(end.miss))
 
 
@@ -131,7 +133,7 @@ def equality_rate(eps: Numbers) -> Array:
     return in_float64(_equality_rate, eps)
 
 
-@jax.jit
+@program()
 def _equality_rate(eps: Array) -> Array:
     fractions = (jnp.arange(2000, dtype=eps.dtype) + 0.5) / 2000
 

@@ -5,8 +5,6 @@ and eps outside [0, 1/2) or a negative radius or rate gives NaN. Called eagerly,
 float64 and return NumPy; under a trace they follow their inputs' dtype.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,9 +13,10 @@ from jax import Array
 from drmle_jax.kltv.laws import law_named
 from drmle_jax.kltv.precision import in_float64
 from drmle_jax.numerics.arrays import Numbers, as_input, is_traced, machine_eps, nan_unless
+from drmle_jax.numerics.compiling import program
 from drmle_jax.numerics.roots import boundary, increasing_root
 
-_by_family = functools.partial(jax.jit, static_argnames="family")
+_by_family = program(static=("family",))
 
 
 def huber_threshold(radius: Numbers, eps: Numbers, family: str = "normal") -> tuple[Array, Array]:
@@ -102,7 +101,7 @@ def critical_rates(eps: Numbers) -> tuple[Array, Array]:
     return in_float64(critical, eps)
 
 
-@jax.jit
+@program()
 def critical(eps: Array) -> tuple[Array, Array]:
     """`critical_rates` as a kernel."""
     eps = jnp.minimum(eps, 0.5)

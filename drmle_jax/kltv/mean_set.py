@@ -17,7 +17,9 @@ from drmle_jax.kltv.partition import EDGES, LEAST_MASS, partition_statistic
 from drmle_jax.kltv.result import Interval, sorted_samples, summarise
 from drmle_jax.kltv.rounded import COARSEST_STEP, Grid, rounding_grid
 from drmle_jax.kltv.sets import sublevel_set
-from drmle_jax.numerics.arrays import Numbers, as_input, cast
+from drmle_jax.numerics.arrays import Numbers, as_input
+from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.loops import scan
 from drmle_jax.numerics.roots import boundary
 
 _COUNTS = Poisson, Binomial, NegativeBinomial
@@ -52,7 +54,7 @@ def mean_set(
             outcome of a binomial with at most 7 trials is a cell. Otherwise eight cells move with the model,
             cut where the signed root of the deviance is -3, -1.5, -0.6, 0, 0.6, 1.5 and 3.
     """
-    if not isinstance(family, ScalarFamily) or (isinstance(family, Binomial) and np.ndim(family.trials)):
+    if not isinstance(family, ScalarFamily) or family.cells:
         raise ValueError(
             f"family must be a scalar family from dr.families, the same for all points, but is {family!r}."
         )
@@ -65,7 +67,7 @@ def mean_set(
             raise ValueError(f"edges must be a rising list of finite numbers, but is {edges}.")
     n, cells = samples.shape[-1], 1 + len(EDGES if edges is None else edges)
     with jax.enable_x64(True):
-        wide = cast(family, jnp.dtype(np.float64))
+        wide = family.astype(jnp.dtype(np.float64))
         pieces = [
             _one_set(wide, sample, edges, cells, float(eps), 1 - float(level)) for sample in samples.reshape(-1, n)
         ]
@@ -119,7 +121,7 @@ def _one_set(family: ScalarFamily, sample: np.ndarray, edges: Any, cells: int, e
     return _pieces(family, _Test(sample, impossible, float(spent), eps, replaced_points(n, eps), rate, grid), edges)
 
 
-@jax.jit
+@program()
 def _pieces(family: ScalarFamily, test: _Test, edges: Array | None) -> Array:
     sample, kept = test.sample, len(test.sample) - test.impossible
 
@@ -143,7 +145,7 @@ def _pieces(family: ScalarFamily, test: _Test, edges: Array | None) -> Array:
         return jax.lax.dynamic_update_slice(grid, jnp.linspace(*ends, len(_STEPS)), (k * len(_STEPS),)), None
 
     grid = _search_grid(family, sample[(_CENTRES * kept).astype(int)])
-    grid, _ = jax.lax.scan(zoom, jnp.pad(grid, (_ZOOMS * len(_STEPS), 0), "edge"), jnp.arange(_ZOOMS))
+    grid, _ = scan(zoom, jnp.pad(grid, (_ZOOMS * len(_STEPS), 0), "edge"), jnp.arange(_ZOOMS))
     found = sublevel_set(excess, grid, _PIECES)
     # A piece that reaches the end of the search is taken to go on to the end of the family.
     at_end = found.intervals == jnp.array([jnp.min(grid), jnp.max(grid)])[None, :]

@@ -1,11 +1,11 @@
 """The test behind the finite-sample sets: counts in a few cells against the model's probabilities."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from drmle_jax.kltv.resolution import resolution
+from drmle_jax.numerics.compiling import program
 
 EDGES = np.array([-3, -1.5, -0.6, 0, 0.6, 1.5, 3])
 """In standard deviations from the model's centre. The thin tail cells make gross outliers use up eps."""
@@ -13,7 +13,7 @@ LEAST_MASS = 1e-15
 """Rounding may hide a cell's mass, and must not make an observation in it impossible."""
 
 
-@jax.jit
+@program()
 def partition_statistic(counts: Array, p: Array, eps: Array, replaced: Array, drawn: Array | None = None) -> Array:
     """The smaller resolution under the two readings of corruption: of the law, or of `replaced` points.
 

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import Numbers, as_input, cast, divide_or_zero, float_dtype, nan_unless, total
+from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.loops import while_loop
 
 
 class _Clip(NamedTuple):
@@ -78,12 +80,12 @@ def _clip_above(s: Array, p: Array, gives: Array, takes: Array) -> _Clip:
         return jnp.where(better, level, last), jnp.where(better, found, level), jnp.any(better)
 
     one = jnp.ones(gives.shape, s.dtype)
-    last, level, _ = jax.lax.while_loop(lambda state: state[2], improve, (one, one, jnp.bool_(True)))
+    last, level, _ = while_loop(lambda state: state[2], improve, (one, one, jnp.bool_(True)))
     cells = s > last * p
     return _Clip(jnp.where(level > 1, ratio(cells, s, p, gives, takes), 1), cells | (level == 1))
 
 
-@jax.jit
+@program()
 def _resolution(s: Array, p: Array, eps: Array, eta: Array) -> Array:
     s, p, eps, eta, valid = _prepare(s, p, eps, eta)
     top, bottom = _clip_above(s, p, eta, eps), _clip_above(p, s, eps, eta)
@@ -96,7 +98,7 @@ def _resolution(s: Array, p: Array, eps: Array, eta: Array) -> Array:
     return nan_unless(valid, jnp.where(top.level < jnp.inf, value, jnp.inf))[..., 0]
 
 
-@jax.jit
+@program()
 def _minimisers(s: Array, p: Array, eps: Array, eta: Array) -> tuple[Array, Array]:
     s, p, eps, eta, valid = _prepare(s, p, eps, eta)
     b, a = _clip_above(s, p, eta, eps).level, 1 / _clip_above(p, s, eps, eta).level

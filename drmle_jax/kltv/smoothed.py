@@ -1,6 +1,5 @@
 """The smoothed confidence set, which compares raw real data with a continuous model."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -12,6 +11,8 @@ from drmle_jax.kltv.precision import in_float64
 from drmle_jax.kltv.resolution import resolution
 from drmle_jax.kltv.sets import PIECES, ConfidenceSet, sublevel_set
 from drmle_jax.numerics.arrays import Numbers, nan_unless
+from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.loops import while_loop
 
 MAX_POINTS = 5000
 
@@ -53,14 +54,14 @@ def smoothed_set(
     return in_float64(_smoothed_set, data, grid, r, eps, delta, family=family, pieces=pieces)
 
 
-@functools.partial(jax.jit, static_argnames=("family", "pieces"))
+@program(static=("family", "pieces"))
 def _smoothed_set(
     data: Array, grid: Array, r: Array, eps: Array, delta: Array, family: str, pieces: int
 ) -> ConfidenceSet:
     return sublevel_set(lambda theta: _smoothed(data, theta, eps, delta, family) - r, grid, pieces, 2 * data.size + 1)
 
 
-@functools.partial(jax.jit, static_argnames="family")
+@program(static=("family",))
 def _smoothed(data: Array, theta: Array, eps: Array, delta: Array, family: str) -> Array:
     if data.ndim != 1 or not 0 < data.size <= MAX_POINTS:
         raise ValueError(
@@ -113,4 +114,4 @@ def _taut_string(gates: _Gates, p: Array) -> Array:
         return stop + 1, reached, jnp.where(ahead & (index <= stop), (reached - height) * (p / run[stop]), s)
 
     start = (jnp.zeros((), index.dtype), jnp.zeros((), p.dtype), jnp.zeros_like(p))
-    return jnp.maximum(jax.lax.while_loop(lambda state: state[0] <= last, extend, start)[2], 0)
+    return jnp.maximum(while_loop(lambda state: state[0] <= last, extend, start)[2], 0)

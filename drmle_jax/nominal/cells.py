@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.families import Family
-from drmle_jax.families.counts import Binomial
 from drmle_jax.nominal.narrowing import check_narrowing
-from drmle_jax.numerics.arrays import as_float, as_input, cast, cell_all, cell_dot, float_dtype, select
+from drmle_jax.numerics.arrays import as_array, as_input, broadcast, cell_all, float_dtype, select
 from drmle_jax.numerics.linalg import apply
 from drmle_jax.numerics.memory import require_memory
+from drmle_jax.numerics.padding import Padding
 from drmle_jax.numerics.precise import precise_product
 from drmle_jax.numerics.whitening import masked
 from drmle_jax.status import Status, first_fault
@@ -41,6 +41,9 @@ class Nominal(NamedTuple):
     baseline: Array | None = None
 
 
+jax.export.register_namedtuple_serialization(Nominal, serialized_name="drmle_jax.Nominal")
+
+
 class Cells(NamedTuple):
     """One nominal with its faults named in `status`, and harmless values in padding and faulty cells."""
 
@@ -64,25 +67,25 @@ class Cells(NamedTuple):
         """A model's parameters, with a harmless value in the padding."""
         return select(self.p > 0, natural, jnp.broadcast_to(family.centre(natural.dtype), natural.shape))
 
-    def anchor(self, family: Family) -> Array:
+    def b(self, family: Family) -> Array:
         """The lambda towards which a fit shrinks: the baseline, or else 0."""
         return self.pad(family, jnp.zeros_like(self.mean) if self.baseline is None else self.baseline)
 
-    def displacement(self, natural: Array) -> Array:
-        """lambda - b: all that a conditional ball sees of the model."""
-        return natural if self.baseline is None else natural - self.baseline
+    def u(self, natural: Array) -> Array:
+        """b - lambda: all that a conditional ball sees of the model."""
+        return -natural if self.baseline is None else self.baseline - natural
 
     def loss(self, family: Family, natural: Array, mean: Array) -> Array:
         """The expected loss of the model `natural` in each cell when E[T] = `mean`, shape (C,)."""
         if self.baseline is None:
-            return family.psi(natural) - cell_dot(mean, natural)
-        drift = cell_dot(family.mean(self.baseline) - mean, natural - self.baseline)
+            return family.psi(natural) - family.inner(mean, natural)
+        drift = family.inner(family.mean(self.baseline) - mean, natural - self.baseline)
         divergence = family.kl(self.baseline, natural)
         if family.is_canonical:
             return divergence + drift
         # Through a link lambda can go very far, where those two cancel and the plain form does not.
         psi, level = family.psi(natural), family.psi(self.baseline)
-        plain = psi - level - cell_dot(mean, natural - self.baseline)
+        plain = psi - level - family.inner(mean, natural - self.baseline)
         return jnp.where(divergence > jnp.abs(psi) + jnp.abs(level), plain, divergence + drift)
 
 
@@ -110,9 +113,9 @@ def as_arrays(family: Family, nominal: Nominal, linear: bool = True) -> tuple[Fa
     cores, fields, leading = core_shapes(family, x), {}, {}
     for name, field in given.items():
         require_memory(np.size(field) * dtype.itemsize, name, "Split the batch.")
-        core, field = cores[name], as_float(field, dtype)
+        core, field = cores[name], as_array(field, dtype)
         if name in ("offset", "baseline") and field.shape in ((), family.shape_of_statistic):
-            field = jnp.broadcast_to(field, core)
+            field = broadcast(field, core)
         if field.shape[-len(core) :] != core:
             raise ValueError(
                 f"{name} must end in shape {core}, to match x of shape {x.shape} and the family "
@@ -123,15 +126,18 @@ def as_arrays(family: Family, nominal: Nominal, linear: bool = True) -> tuple[Fa
     grid = broadcast_grid(leading)
     if linear:
         check_narrowing(x, given["p"], dtype)
-    return cast(family, dtype), Nominal(**fields), grid
+    return family.astype(dtype), Nominal(**fields), grid
 
 
-def check_per_cell_parameters(family: Family, cells: int) -> bool:
-    """Whether each cell has its own number of trials. Raises a ValueError if there are too many or too few."""
-    shape = jnp.shape(family.trials) if isinstance(family, Binomial) else ()
-    if shape not in ((), (cells,)):
-        raise ValueError(f"The family has trials of shape {shape}, but x has {cells} rows.")
-    return bool(shape)
+def check_per_cell_parameters(family: Family, cells: int) -> None:
+    """Raise a ValueError if each cell has its own number of trials, and there are too many or too few."""
+    if family.cells not in (None, cells):
+        raise ValueError(f"The family has trials of shape ({family.cells},), but x has {cells} rows.")
+
+
+def padded_family(family: Family, padding: Padding) -> Family:
+    """The family, with harmless parameters for the cells that `padding` adds."""
+    return padding.pad(family, value=1) if family.cells else family
 
 
 def as_single(family: Family, nominal: Nominal, linear: bool = True) -> tuple[Family, Nominal]:
@@ -169,7 +175,7 @@ def clean(family: Family, nominal: Nominal) -> Cells:
     x, p, mean, count, offset, baseline = nominal
     used = p > 0
     finite = [cell_all(jnp.isfinite(field)) for field in (x, mean, offset, baseline) if field is not None]
-    parameters = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(family)]
+    parameters = [jnp.isfinite(leaf).all() for leaf in family.parameters]
     all_finite = jnp.all(jnp.stack([jnp.all(flags | ~used) for flags in finite] + parameters))
     baseline_inside = used if baseline is None else cell_all(jnp.isfinite(family.covariance(baseline)))
     status = first_fault(

@@ -1,7 +1,5 @@
 """The nominal that the data themselves give."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,10 +7,22 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.families.vector import Categorical, GaussianMeanVariance
-from drmle_jax.nominal.cells import Nominal, check_per_cell_parameters
+from drmle_jax.nominal.cells import Nominal
 from drmle_jax.nominal.pooling import first_equal_row
 from drmle_jax.nominal.rows import Rows, as_rows
-from drmle_jax.numerics.arrays import Numbers, as_input, divide_or_zero, expand, is_traced, select, total, weigh
+from drmle_jax.numerics.arrays import (
+    Numbers,
+    as_input,
+    divide_or_zero,
+    expand,
+    is_traced,
+    select,
+    total,
+    under_trace,
+    weigh,
+)
+from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.padding import Padding
 
 
 def empirical_nominal(
@@ -44,10 +54,10 @@ def empirical_nominal(
             reports `Status.NOT_FINITE`.
     """
     family, rows = as_rows(family, x, y, weights, offset, baseline)
-    if check_per_cell_parameters(family, len(rows.x)):
+    if family.cells:
         if cells not in (None, len(rows.x)):
             raise ValueError("With a number of trials for each row, every row is a cell. Leave out cells.")
-        return Nominal(rows.x, rows.weights / jnp.sum(rows.weights), *rows[1:])
+        return jax.device_put(Nominal(rows.x, rows.weights / rows.weights.sum(), *rows[1:]))
     # Rows are compared as they were given, before any rounding to the nominal's dtype.
     pairs = zip((x, offset, baseline), (rows.x, rows.offset, rows.baseline), strict=True)
     keys = [
@@ -55,15 +65,17 @@ def empirical_nominal(
         for key, own in pairs
         if key is not None and own is not None and np.shape(as_input(key)) == own.shape
     ]
-    leader = first_equal_row(keys, rows.weights != 0)
+    used = jnp.not_equal(rows.weights, 0) if under_trace(rows.weights) else np.asarray(rows.weights) != 0
+    leader = first_equal_row(keys, used)
     if not is_traced(leader):
-        needed = len(np.unique(np.asarray(leader)[np.asarray(rows.weights != 0)]))
+        needed = len(np.unique(leader[used]))
         if cells is not None and cells < needed:
             raise ValueError(f"cells is {cells}, but the data have {needed} distinct rows. Raise cells.")
         cells = cells or needed
-    nominal = _pool(family, rows, leader, cells or len(leader))
+    row_padding, cell_padding = (Padding.of(size, 1, (family, rows)) for size in (len(leader), cells or len(leader)))
+    nominal = cell_padding.cut(_pool(family, *row_padding.pad((rows, leader)), cell_padding.padded))
     if isinstance(family, GaussianMeanVariance) and not is_traced(nominal):
-        _check_variances(family, nominal, np.asarray(as_input(y)), leader, np.asarray(rows.weights != 0))
+        _check_variances(family, nominal, np.asarray(as_input(y)), leader, np.asarray(used))
     return nominal
 
 
@@ -71,19 +83,25 @@ def _check_variances(family: Family, nominal: Nominal, y: np.ndarray, leader: np
     """A cell's variance is the small difference of E[y^2] and E[y]^2. If it rounds to 0, no fit can know."""
     cell = np.unique(leader[used], return_inverse=True)[1]
     varies = np.flatnonzero(np.bincount(cell, (y != y[leader])[used]))
-    if not np.asarray(family.natural_inside(nominal.mean)[1])[varies].all():
+    padding = Padding.of(len(nominal.p), 1, nominal)
+    if not np.asarray(_is_interior(family, padding.pad(nominal.mean)))[varies].all():
         raise ValueError(
             f"{nominal.mean.dtype} cannot hold the variance of y beside its mean. Centre y, or use float64 with "
             "jax_enable_x64."
         )
 
 
-@functools.partial(jax.jit, static_argnames="cells")
+@program(work=lambda _, mean: mean.size)
+def _is_interior(family: Family, mean: Array) -> Array:
+    return family.natural_inside(mean)[1]
+
+
+@program(static=("cells",), work=lambda _, rows, *__: rows.statistic.size)
 def _pool(family: Family, rows: Rows, leader: Array, cells: int) -> Nominal:
     used = rows.weights != 0
     leads = used & (leader == jnp.arange(len(used)))
-    (first,) = jnp.nonzero(leads, size=cells, fill_value=jnp.argmax(leads))
     cell = jnp.where(used, jnp.cumsum(leads)[leader] - 1, cells)
+    first = jnp.full(cells, jnp.argmax(leads)).at[cell].set(leader, mode="drop")
     count = jax.ops.segment_sum(rows.weights, cell, cells)
 
     values = select(used, rows.statistic, jnp.zeros_like(rows.statistic))

@@ -9,6 +9,7 @@ from jax import Array
 from scipy import sparse
 
 from drmle_jax.numerics.arrays import as_float, is_traced
+from drmle_jax.numerics.compiling import program
 
 
 def distinct_rows(*keys: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -44,7 +45,7 @@ def first_equal_row(keys: list[Any], used: Any) -> Any:
     return first[cell]
 
 
-@jax.jit
+@program()
 def _first_equal_row(keys: list[Array], used: Array) -> Array:
     # Sorting by a 64-bit hash brings equal rows together at a cost that hardly depends on the number of
     # columns. Neighbours are then compared exactly, so rows that differ are never merged.

@@ -3,16 +3,17 @@
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from drmle_jax.families import Family, ScalarFamily
-from drmle_jax.nominal.cells import check_per_cell_parameters
+from drmle_jax.families import Family
+from drmle_jax.nominal.cells import check_per_cell_parameters, padded_family
 from drmle_jax.nominal.narrowing import check_narrowing
-from drmle_jax.numerics.arrays import Numbers, as_float, as_input, cast, cell_all, expand, float_dtype, is_traced
+from drmle_jax.numerics.arrays import Numbers, as_array, as_input, broadcast, cell_all, expand, float_dtype, is_traced
+from drmle_jax.numerics.compiling import program
 from drmle_jax.numerics.memory import require_memory
+from drmle_jax.numerics.padding import Padding
 
 
 class Rows(NamedTuple):
@@ -43,34 +44,36 @@ def as_rows(
         raise ValueError(f"x must have shape (rows, columns), with neither 0, but has shape {np.shape(x)}.")
     check_per_cell_parameters(family, len(x))
     dtype = float_dtype(x, y)
-    family = cast(family, dtype)
+    family, y = family.astype(dtype), as_array(y, dtype)
     each = (len(x), *family.shape_of_statistic)
-    y = as_float(y, dtype)
     require_memory(3 * math.prod(each) * dtype.itemsize, "T(y)", "Fit fewer rows, or merge rare classes.")
-    statistic = family.statistic(y)
-    if statistic.shape != each:
-        raise ValueError(f"y must hold one observation for each of the {len(x)} rows of x, but has shape {y.shape}.")
+    wrong_y = ValueError(f"y must hold one observation for each of the {len(x)} rows of x, but has shape {y.shape}.")
+    if y.shape[:1] != each[:1]:
+        raise wrong_y
 
     def per_row(name: str, values: Numbers, shape: tuple[int, ...]) -> Array:
-        array = as_float(values, dtype, name)
+        array = as_array(values, dtype, name)
         if array.shape not in (shape, shape[1:], ()):
             raise ValueError(f"{name} must have shape {shape}, but has shape {array.shape}.")
-        return jnp.broadcast_to(array, shape)
+        return broadcast(array, shape)
 
     rows = Rows(
-        x=as_float(x, dtype),
-        statistic=statistic,
+        x=as_array(x, dtype),
+        statistic=y,
         weights=per_row("weights", 1 if weights is None else weights, (len(x),)),
         offset=None if offset is None else per_row("offset", offset, each),
         baseline=None if baseline is None else per_row("baseline", baseline, each),
     )
     check_narrowing(x, rows.weights if weights is not None else None, dtype)
-    faults = _faults(family, rows, y)
+    padding = Padding.of(len(x), 1, (family, rows))
+    statistic, faults = _examine(padded_family(family, padding), padding.pad(rows))
+    if statistic.shape[1:] != each[1:]:
+        raise wrong_y
+    rows = rows._replace(statistic=padding.cut(statistic))
     if is_traced(faults):
-        faulty = expand(jnp.any(jnp.stack(faults), axis=0), statistic)
-        return family, rows._replace(statistic=jnp.where(faulty, jnp.nan, statistic))
-    for message, fault in zip(_FAULTS, faults, strict=True):
-        if len(where := np.flatnonzero(np.asarray(fault))):
+        return family, rows
+    for message, fault in zip(_FAULTS, np.asarray(faults), strict=True):
+        if len(where := np.flatnonzero(fault)):
             raise ValueError(f"{message.format(type(family).__name__)}: see row {where[0]} ({len(where)} in all).")
     if not np.any(np.asarray(rows.weights)):
         raise ValueError("weights are all 0. At least one row needs a positive weight.")
@@ -87,16 +90,17 @@ _FAULTS = (
 )
 
 
-@jax.jit
-def _faults(family: Family, rows: Rows, y: Array) -> list[Array]:
-    """For each message in _FAULTS, the rows to which it applies."""
-    used = rows.weights != 0
+@program(work=lambda _, rows: len(rows.x))
+def _examine(family: Family, rows: Rows) -> tuple[Array, Array]:
+    """T(y) for rows that still hold y, with NaN in faulty ones; and for each of _FAULTS, the rows that have it."""
+    y, statistic, used = rows.statistic, family.statistic(rows.statistic), rows.weights != 0
     sound = [
         jnp.isfinite(rows.weights) & (rows.weights >= 0),
         jnp.isfinite(rows.x),
         jnp.isfinite(y),
         used if rows.offset is None else jnp.isfinite(rows.offset),
         used if rows.baseline is None else jnp.isfinite(family.covariance(rows.baseline)),
-        family.contains(rows.statistic) if isinstance(family, ScalarFamily) else jnp.isfinite(rows.statistic),
+        jnp.isfinite(statistic) if family.shape_of_statistic else family.contains(statistic),
     ]
-    return [used & ~cell_all(flags) for flags in sound]
+    faults = jnp.stack([used & ~cell_all(flags) for flags in sound])
+    return jnp.where(expand(jnp.any(faults, axis=0), statistic), jnp.nan, statistic), faults

@@ -1,4 +1,4 @@
-"""Conversions, and products that treat scalar cells, shape (C,), and vector cells, (C, K), alike."""
+"""Conversions of users' numbers, and small helpers for arrays whose first axis is the cells."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +11,6 @@ from jax.typing import ArrayLike
 
 Numbers = ArrayLike | Sequence[Any]
 """A number, an array, or nested lists of them."""
-
-# Between these lengths a sum is fastest as a product with ones. Beyond them that would lose digits.
-_SHORT_SUM, _LONG_SUM = 16, 2048
 
 
 def as_input(values: Numbers, name: str = "An argument") -> Any:
@@ -39,16 +36,34 @@ def as_input(values: Numbers, name: str = "An argument") -> Any:
         raise ValueError(f"{name} must be an array of numbers: {error}") from None
 
 
+def as_array(values: Numbers, dtype: Any, name: str = "An argument") -> Any:
+    """An array of `dtype`, which is a JAX array only if it was one. Making a NumPy array needs no program."""
+    values = as_input(values, name)
+    if isinstance(values, Array):
+        return values.astype(dtype)
+    # This is a copy. JAX reads a NumPy array later, in the background, by when its owner may have changed it.
+    with np.errstate(over="ignore"):
+        return np.array(values, jax.dtypes.canonicalize_dtype(dtype))
+
+
 def as_float(values: Numbers, dtype: Any = None, name: str = "An argument") -> Array:
-    """An array of `dtype`. By default floats keep theirs, and integers get JAX's default one."""
+    """A JAX array of `dtype`. By default floats keep theirs, and integers get JAX's default one."""
     values = as_input(values, name)
     if dtype is None and not jnp.issubdtype(jnp.result_type(values), jnp.floating):
         dtype = jnp.result_type(float)
     if isinstance(values, np.ndarray):
-        # JAX reads a NumPy array later, in the background, by when its owner may have changed it.
-        with np.errstate(over="ignore"):
-            return jnp.asarray(values.astype(jax.dtypes.canonicalize_dtype(dtype or values.dtype)))
+        return jnp.asarray(as_array(values, dtype or values.dtype))
     return jnp.asarray(float(values) if isinstance(values, int) else values, dtype)
+
+
+def as_jax_arrays(tree: Any) -> Any:
+    """The tree, with its NumPy arrays put on the default device."""
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jax.device_put(leaf), tree)
+
+
+def broadcast(array: Any, shape: tuple[int, ...]) -> Any:
+    """`broadcast_to`, which leaves a NumPy array in NumPy."""
+    return array.__array_namespace__().broadcast_to(array, shape)
 
 
 def as_level(level: Numbers, dtype: Any = None) -> Array:
@@ -69,12 +84,13 @@ def as_count(count: Numbers, dtype: Any = None) -> Array:
 
 def float_dtype(*trees: Any) -> jnp.dtype:
     """The dtype that the leaves promote to, and at least float32. Python numbers never widen it."""
-    return jnp.promote_types(jnp.result_type(float, *jax.tree.leaves(trees)), jnp.float32)
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.promote_types(jnp.result_type(float, *jax.tree.leaves(trees)), jnp.float32)
 
 
 def cast(tree: Any, dtype: jnp.dtype) -> Any:
     """Every leaf as an array of `dtype`."""
-    return jax.tree.map(lambda leaf: as_float(leaf, dtype), tree)
+    return jax.tree.map(lambda leaf: as_array(leaf, dtype), tree)
 
 
 def machine_eps(array: Array) -> float:
@@ -89,7 +105,12 @@ def is_traced(*trees: Any) -> bool:
 
 def under_trace(*trees: Any) -> bool:
     """Whether results computed now would be abstract. Inside `jit` they are, even from constants."""
-    return is_traced(*trees, _zero())
+    return is_traced(*trees) or is_traced(_zero())
+
+
+def is_movable(*trees: Any) -> bool:
+    """Whether the arrays can pass through NumPy: outside a trace, and unless their owner placed them on a device."""
+    return not under_trace(trees) and not any(getattr(leaf, "committed", False) for leaf in jax.tree.leaves(trees))
 
 
 @jax.jit
@@ -112,54 +133,14 @@ def weigh(weights: Array, values: Array) -> Array:
     return expand(weights, values) * values
 
 
-def cell_dot(a: Array, b: Array) -> Array:
-    """The inner product in each cell, shape (C,)."""
-    return a * b if a.ndim == 1 else jnp.sum(a * b, axis=1)
-
-
-def cell_outer(a: Array, b: Array) -> Array:
-    """The outer product in each cell, shape (C,) or (C, K, K)."""
-    return a * b if a.ndim == 1 else a[:, :, None] * b[:, None, :]
-
-
-def cell_apply(matrix: Array, vector: Array) -> Array:
-    """Each cell's matrix times its vector."""
-    return matrix * vector if vector.ndim == 1 else jnp.sum(matrix * vector[:, None, :], axis=2)
-
-
-def cell_diagonal(entries: Array) -> Array:
-    """Each cell's diagonal matrix, shape (C,) or (C, K, K)."""
-    return entries if entries.ndim == 1 else entries[:, :, None] * jnp.eye(entries.shape[1], dtype=entries.dtype)[None]
-
-
 def cell_all(flags: Array) -> Array:
     """Whether every entry of a cell is true, shape (C,)."""
     return jnp.all(flags, axis=tuple(range(1, flags.ndim)))
 
 
-def cell_sum(values: Array) -> Array:
-    """The sum of a cell's entries, shape (C,)."""
-    return jnp.sum(values, axis=tuple(range(1, values.ndim)))
-
-
 def total(values: Array) -> Array:
     """The sum along the last axis, which is kept."""
-    return add_up(values)[..., None] if values.ndim == 1 else jnp.sum(values, axis=-1, keepdims=True)
-
-
-def add_up(values: Array) -> Array:
-    """The sum of all entries, in the form that XLA runs fastest on a CPU."""
-    if values.size <= _SHORT_SUM or not jnp.issubdtype(values.dtype, jnp.floating):
-        return jnp.sum(values)
-    if values.size <= _LONG_SUM:
-        return jnp.dot(values.ravel(), jnp.ones(values.size, values.dtype), precision="highest")
-    return jnp.sum(written_out(values))
-
-
-def written_out(values: Array) -> Array:
-    """`values`, unchanged. Without this, XLA recomputes them inside a long reduction, in a slower engine."""
-    # A select that always holds, but not visibly. It must be linear in `values`, which may be tangents.
-    return jnp.where(jax.lax.broadcasted_iota(jnp.int32, values.shape, values.ndim - 1) != -1, values, 0)
+    return jnp.sum(values, axis=-1, keepdims=True)
 
 
 def divide_or_zero(numerator: Array, denominator: Array) -> Array:
@@ -178,7 +159,7 @@ def nan_unless(valid: Array, tree: Any) -> Any:
 
 def with_shape(name: str, values: Numbers | None, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
     """An argument as an array, or a ValueError if it has another shape."""
-    array = None if values is None else as_float(values, dtype, name)
+    array = None if values is None else as_array(values, dtype, name)
     if array is None or array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, but is {'None' if array is None else array.shape}.")
     return array

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.devices import on_own_cells
+from drmle_jax.numerics.loops import fori_loop
 
 NUMBERS_PER_BLOCK = 2**18
 """A block of this size stays in the cache, and is still worth sharing among a processor's cores."""
@@ -29,7 +30,7 @@ def over_blocks(fn: Callable[..., Array], tall: tuple[Array, ...], *shared: Arra
         def add_block(index: Array, total: Array) -> Array:
             return join(total, fn(*_block(tall, index * size, size), *shared))
 
-        return jax.lax.fori_loop(0, count, add_block, fn(*(a[count * size :] for a in tall), *shared))[None]
+        return fori_loop(0, count, add_block, fn(*(a[count * size :] for a in tall), *shared))[None]
 
     return join.reduce(on_own_cells(own_sum, tall, *shared))
 
@@ -47,7 +48,7 @@ def map_blocks(fn: Callable[..., Array], tall: tuple[Array, ...], *shared: Array
             start = jnp.minimum(index * size, len(result) - size)
             return jax.lax.dynamic_update_slice_in_dim(result, fn(*_block(tall, start, size), *shared), start, 0)
 
-        return jax.lax.fori_loop(0, count + 1, put_block, jnp.zeros(like.shape, like.dtype))
+        return fori_loop(0, count + 1, put_block, jnp.zeros(like.shape, like.dtype))
 
     return on_own_cells(own_rows, tall, *shared)
 

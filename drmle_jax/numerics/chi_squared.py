@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from drmle_jax.numerics.loops import fori_loop
+
 # A hyperbola that leans left by less than 45 degrees, along which the integrand only falls; and the trapezoid rule.
 _STEP, _LEAN = 0.075, 0.5
 _NODES = _STEP * np.arange(68)
@@ -26,7 +28,7 @@ def weighted_cdf(weights: Array, z: Array) -> Array:
         middle = low + 2.0 ** -(width.astype(z.dtype) + 1) * np.log(1 + len(weights) / 2).item()
         return jnp.where(jnp.sum(scaled / (1 + scaled * jnp.exp(middle))) / 2 + jnp.exp(-middle) > 1, middle, low)
 
-    saddle = jax.lax.stop_gradient(jnp.exp(jax.lax.fori_loop(0, _HALVINGS, halve, jnp.zeros_like(z))))
+    saddle = jax.lax.stop_gradient(jnp.exp(fori_loop(0, _HALVINGS, halve, jnp.zeros_like(z))))
     tilted = scaled / (1 + scaled * saddle)
     spread = jax.lax.stop_gradient(jax.lax.rsqrt(jnp.sum(tilted**2) / 2 + saddle**-2))
     path, rule = (spread * jnp.asarray(values, jnp.result_type(z, 1j)) for values in (_PATH, _RULE))

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-Devices = Sequence[Any]
+Devices = Sequence[Any] | np.ndarray
 LANES, CELLS = "drmle_lanes", "drmle_cells"
 """The names of the two kinds of mesh."""
 
@@ -16,9 +16,10 @@ def mesh_of(devices: Devices | None, axis: str) -> Mesh | None:
     """The devices in a row."""
     if devices is None:
         return None
-    if not isinstance(devices, Sequence) or not devices or len(set(devices)) < len(devices):
+    row = np.ravel(np.array(devices))
+    if not len(row) or len(set(row)) < len(row) or not all(isinstance(device, jax.Device) for device in row):
         raise ValueError(f"devices must be a list of distinct devices, such as jax.devices(), but is {devices!r}.")
-    return Mesh(np.array(devices), (axis,))
+    return Mesh(row, (axis,))
 
 
 def divide(tree: Any, mesh: Mesh) -> Any:

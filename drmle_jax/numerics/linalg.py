@@ -1,4 +1,8 @@
-"""Small symmetric systems, and the products of a design matrix that build them."""
+"""Small symmetric systems, and the products of a design matrix that build them.
+
+A matrix with three axes holds one for each of L lanes, along its last. If that has length 1, the lanes share the
+matrix, and one matrix product serves them all. Its vectors then have shape (n, L).
+"""
 
 import functools
 from typing import NamedTuple
@@ -9,12 +13,14 @@ from jax import Array
 
 from drmle_jax.numerics.arrays import expand, machine_eps
 from drmle_jax.numerics.blocks import is_tall, over_blocks
-from drmle_jax.numerics.lanes import takes_lanes
+from drmle_jax.numerics.loops import fori_loop
+from drmle_jax.numerics.reductions import add_up
 
 matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 """A matrix product that a GPU may not round to TF32."""
 
-_MAX_SHARED_PRODUCTS = 2**20
+MOST_SHARED_PRODUCTS = 2**20
+"""The largest C d^2 for which the products x_c x_c' are stored."""
 
 
 def plain_matmul(left: Array, right: Array) -> Array:
@@ -29,7 +35,7 @@ class Factor(NamedTuple):
 
     def solve(self, rhs: Array) -> Array:
         """The solution for a right-hand side of n entries, in the shape in which they come."""
-        half = jnp.sum(self.root * rhs.reshape(1, -1), axis=1)
+        half = jnp.sum(self.root * rhs.reshape(1, -1, *self.root.shape[2:]), axis=1)
         return jnp.sum(self.root * half[:, None], axis=0).reshape(rhs.shape)
 
     def solve_each(self, rhs: Array) -> Array:
@@ -47,11 +53,7 @@ def factorise(matrix: Array, diagonal: Array | None = None) -> Factor:
     The elimination is written out because LAPACK returns NaN on a singular matrix, and because two
     batched LAPACK solves in one program can deadlock jax 0.10 on a CPU.
     """
-    return Factor(_inverse_cholesky_factor(matrix, jnp.diagonal(matrix) if diagonal is None else diagonal))
-
-
-@takes_lanes(2, 1)
-def _inverse_cholesky_factor(matrix: Array, diagonal: Array) -> Array:
+    diagonal = diagonal_of(matrix) if diagonal is None else diagonal
     scale = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
     index = expand(jnp.arange(len(matrix)), diagonal)
     rows, columns = index[:, None], index[None, :]
@@ -71,10 +73,14 @@ def _inverse_cholesky_factor(matrix: Array, diagonal: Array) -> Array:
         return work, *column_at(j, work)
 
     scaled = matrix * scale[:, None] * scale[None, :] + jnp.where(rows == columns, noise, 0)
-    work = jax.lax.fori_loop(1, len(matrix), eliminate, (scaled, *column_at(0, scaled)))[0]
-    pivots = work.reshape(-1, *work.shape[2:])[:: len(work) + 1]
+    work = fori_loop(1, len(matrix), eliminate, (scaled, *column_at(0, scaled)))[0]
     lower = jnp.where(rows > columns, work, jnp.where(rows == columns, 1, 0))
-    return lower * jax.lax.rsqrt(jnp.maximum(jnp.abs(pivots), noise))[:, None] * scale[None, :]
+    return Factor(lower * jax.lax.rsqrt(jnp.maximum(jnp.abs(diagonal_of(work)), noise))[:, None] * scale[None, :])
+
+
+def diagonal_of(matrix: Array) -> Array:
+    """The diagonal of an (n, n) matrix, shape (n,)."""
+    return matrix.reshape(-1, *matrix.shape[2:])[:: len(matrix) + 1]
 
 
 def back_substitute(upper: Array, rhs: Array) -> Array:
@@ -84,14 +90,17 @@ def back_substitute(upper: Array, rhs: Array) -> Array:
         j = len(upper) - 1 - k
         return solution.at[j].set((rhs[j] - matmul(upper[j], solution)) / upper[j, j])
 
-    return jax.lax.fori_loop(0, len(upper), settle, jnp.zeros_like(rhs))
+    return fori_loop(0, len(upper), settle, jnp.zeros_like(rhs))
 
 
 def gram(x: Array, weights: Array) -> Array:
     """sum_c x_c x_c' (Kronecker) weights_c, for x (C, d) and weights (C,) or (C, K, K): (dK, dK)."""
-    cells, columns = x.shape
+    cells, columns = x.shape[:2]
+    if x.ndim == 3:
+        products = (x[:, :, None] * x[:, None, :]).reshape(cells, columns**2, -1)
+        return transpose_apply(products, weights).reshape(columns, columns, -1)
     blocks = weights.reshape(cells, -1)
-    if cells * columns**2 <= _MAX_SHARED_PRODUCTS or columns**2 <= blocks.shape[1]:
+    if cells * columns**2 <= MOST_SHARED_PRODUCTS or columns**2 <= blocks.shape[1]:
         # Lanes that share x share these products, and one matrix product then serves them all.
         summed = matmul(blocks.T, (x[:, :, None] * x[:, None, :]).reshape(cells, -1))
     else:
@@ -111,13 +120,24 @@ def transpose_apply(x: Array, values: Array) -> Array:
 
 def transpose_apply_each(x: Array, values: list[Array]) -> list[Array]:
     """`transpose_apply` for several arrays of one shape. An x that is beyond the cache is read only once."""
+    if x.ndim == 3:
+        return [product(x.swapaxes(0, 1), each) for each in values]
     if not is_tall(x):
         return [matmul(each.T, x).T for each in values]
     # A product with one row takes twice as long as a product with two, because XLA leaves it to one core.
     stacked = jnp.stack([each.T for each in (values * 2 if len(values) == 1 else values)])
-    return [product.T for product in plain_matmul(stacked, x)[: len(values)]]
+    return [each.T for each in plain_matmul(stacked, x)[: len(values)]]
 
 
 def apply(x: Array, w: Array) -> Array:
     """x w, for w (d,) or (d, K): shape (C,) or (C, K). Under `vmap` the lanes stay in front."""
-    return jax.lax.dot_general(w, x, (((0,), (1,)), ((), ())), precision="highest").T
+    return product(x, w) if x.ndim == 3 else jax.lax.dot_general(w, x, (((0,), (1,)), ((), ())), "highest").T
+
+
+def product(matrix: Array, right: Array) -> Array:
+    """`matmul`, for a matrix that may have lanes."""
+    if matrix.ndim == 2:
+        return matmul(matrix, right)
+    if matrix.shape[2] == 1:
+        return plain_matmul(matrix[:, :, 0], right)
+    return add_up(matrix.swapaxes(0, 1) * right[:, None])

@@ -9,9 +9,9 @@ _ALWAYS_THERE = 2**28
 
 
 def memory_bytes() -> float:
-    """The first device's memory. A CPU reports none, and has the machine's."""
-    if stats := jax.local_devices()[0].memory_stats():
-        return stats["bytes_limit"]
+    """The first device's memory. One that reports none, as a CPU does, is taken to have the machine's."""
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return limit
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps, weigh
-from drmle_jax.numerics.lanes import in_any_lane
+from drmle_jax.numerics.loops import fori_loop, scan, vary_alike, while_any
 
 _MAX_ROOT_STEPS = 200
 _Divergence = Callable[[Array], tuple[Array, Array]]
@@ -31,7 +31,7 @@ def step_to_divergence(divergence_fn: _Divergence, radius: Array, guess: Array, 
     at first, so Newton's method runs on log D against log s, and bisection guards it. Entries with
     `skip` set return `guess` and cost no steps. Derivatives come from the implicit function theorem.
     """
-    guess = jax.lax.stop_gradient(guess)
+    guess, radius, skip = vary_alike((jax.lax.stop_gradient(guess), radius, skip))
 
     def miss(x: Array) -> Array:
         return jnp.where(skip, 0, divergence_fn(guess * jnp.exp(x))[0] - radius)
@@ -46,7 +46,7 @@ def step_to_divergence(divergence_fn: _Divergence, radius: Array, guess: Array, 
 
 
 def _divide_by_slope(linear: Callable[[Array], Array], rhs: Array) -> Array:
-    slope = linear(jnp.ones(rhs.shape, rhs.dtype))
+    slope = linear(jnp.ones_like(rhs))
     return rhs * jnp.where(slope > 0, 1 / jnp.where(slope > 0, slope, 1), 0)
 
 
@@ -83,8 +83,7 @@ def _log_root(divergence_fn: _Divergence, radius: Array, guess: Array, skip: Arr
     far = zero + jnp.inf
     usable = (guess > 0) & jnp.isfinite(guess) & (radius > 0)
     start = _Search(zero, -far, far, zero + 2, (far, far), skip | ~usable, jnp.int32(0))
-    found = jax.lax.while_loop(lambda s: in_any_lane(~jnp.all(s.done) & (s.steps < _MAX_ROOT_STEPS)), advance, start)
-    return found.x
+    return while_any(lambda search: ~search.done & (search.steps < _MAX_ROOT_STEPS), advance, start).x
 
 
 def boundary(holds_fn: Callable[[Array], Array], outside: Array, inside: Array) -> Array:
@@ -95,7 +94,7 @@ def boundary(holds_fn: Callable[[Array], Array], outside: Array, inside: Array) 
         holds = holds_fn(middle)
         return jnp.where(holds, ends[0], middle), jnp.where(holds, middle, ends[1])
 
-    return jax.lax.fori_loop(0, jnp.finfo(inside.dtype).nmant + 12, halve, (outside, inside))[1]
+    return fori_loop(0, jnp.finfo(inside.dtype).nmant + 12, halve, (outside, inside))[1]
 
 
 def increasing_root(fn: Callable[[Array], Array], low: Array, high: Array) -> Array:
@@ -119,19 +118,20 @@ def highest_point(
             heights[best],
         )
 
-    best, heights = jax.lax.scan(zoom, (start, end), length=zooms)[1]
+    best, heights = scan(zoom, (start, end), length=zooms)[1]
     return best[-1], heights[-1]
 
 
 def backtrack(accepts_fn: Callable[[Array], Array], length: Array) -> Array:
-    """The first of length, length/2, length/4, ... that `accepts_fn` passes; 0 if none does."""
+    """The first of length, length/2, length/4, ... that `accepts_fn` passes, elementwise; 0 if none does."""
     shortest = float(jnp.finfo(length.dtype).tiny) ** 0.5
 
-    def halve(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        trial = state[0] / 2
-        return trial, accepts_fn(trial)
+    def searching(state: tuple[Array, Array]) -> Array:
+        return ~state[1] & (state[0] > shortest)
 
-    length, accepted = jax.lax.while_loop(
-        lambda state: ~state[1] & (state[0] > shortest), halve, (2 * length, jnp.bool_(False))
-    )
+    def halve(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        trial = jnp.where(searching(state), state[0] / 2, state[0])
+        return trial, state[1] | accepts_fn(trial)
+
+    length, accepted = while_any(searching, halve, (2 * length, jnp.zeros_like(length, bool)))
     return jnp.where(accepted, length, 0)

@@ -23,7 +23,7 @@ def vertical(x: Array, where: Array) -> Array:
 
 @vertical.defjvp
 def _vertical_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return vertical(*primals), _overflow(tangents[0], primals[1])
+    return vertical(*primals), _overflow(jnp.asarray(tangents[0]), primals[1])
 
 
 def undefined_slope(failed: Array, inputs: Any, cores: Any) -> Array:

@@ -5,7 +5,8 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import logsumexp
+
+from drmle_jax.numerics.reductions import add_up, reduce_together
 
 _SERIES_RANGE = 0.25
 _SERIES_TERMS = 12
@@ -73,10 +74,10 @@ def ratio_divergence(ratio: Array, excess: Array) -> Array:
 
 
 def log_mean_exp(log_p: Array, x: Array) -> Array:
-    """log sum p exp(x) along the last axis, for x <= 0 and weights that sum to 1. The axis is kept."""
-    excess = jnp.sum(jnp.exp(log_p) * jnp.expm1(x), axis=-1, keepdims=True)
+    """log sum p exp(x) along the first axis, for x <= 0 and weights that sum to 1."""
+    excess, top = reduce_together(x.ndim - 1, [[jnp.exp(log_p) * jnp.expm1(x)]], [[log_p + x]])
     near = excess > -0.5
-    return jnp.where(near, jnp.log1p(jnp.where(near, excess, 0)), logsumexp(log_p + x, axis=-1, keepdims=True))
+    return jnp.where(near, jnp.log1p(jnp.where(near, excess, 0)), top + jnp.log(add_up(jnp.exp(log_p + x - top))))
 
 
 def log_one_minus_exp(x: Array) -> Array:

@@ -13,6 +13,7 @@ from jax import Array
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.blocks import is_tall, map_blocks, over_blocks
 from drmle_jax.numerics.linalg import factorise, matmul, plain_matmul
+from drmle_jax.numerics.loops import cond, fori_loop, while_loop
 from drmle_jax.numerics.precise import power_of_two, precise_parts, precise_product, product_error
 
 _MAX_PASSES = 5
@@ -104,7 +105,7 @@ def whiten(x: Array, used: Array, ridge: Array | None = None) -> Whitening:
 
     # A tall x is spared the three products if its columns are far from collinear.
     plain = jnp.max(jnp.abs(basis) * peaks[:, None]) < machine_eps(x) ** -0.25
-    white = jax.lax.cond(plain, lambda: masked(matmul(x, basis), used), precise) if is_tall(x) else precise()
+    white = cond(plain, lambda: masked(matmul(x, basis), used), precise) if is_tall(x) else precise()
     white = white if ridge is None else jnp.where(found.null[None, :], 0, white)
     middles = jnp.where(peaks > 0, ends[0] / 2 - ends[1] / 2, 0)
     return Whitening(
@@ -139,7 +140,7 @@ def _orthogonalise(
     def advance(last: _Pass) -> _Pass:
         basis, first = last.basis, (last.passes == 0) & (lengths is None)
         branches = [lambda fn=fn: over_blocks(fn, (x, used), basis, last.low, units) for fn in (plain, precise)]
-        matrix = jax.lax.cond(first, *branches) if is_tall(x) and lengths is None else branches[1]()
+        matrix = cond(first, *branches) if is_tall(x) and lengths is None else branches[1]()
         own = (
             jnp.where(first, jnp.sqrt(jnp.maximum(jnp.diagonal(matrix), 1)), last.lengths)
             if lengths is None
@@ -170,7 +171,7 @@ def _orthogonalise(
 
     no = jnp.bool_(False)
     first = _Pass(start, 0 * start, jnp.ones_like(peaks), jnp.zeros(start.shape[1], bool), no, no, jnp.int32(0))
-    found = jax.lax.while_loop(lambda last: ~last.resolved & (last.passes < _MAX_PASSES), advance, first)
+    found = while_loop(lambda last: ~last.resolved & (last.passes < _MAX_PASSES), advance, first)
     return found._replace(resolved=found.resolved & ~found.faint)
 
 
@@ -193,7 +194,7 @@ def _eliminate(matrix: Array, cutoff: Array, priority: Array, ridge: Array | Non
         return matrix - row.T * multiplier, mixing - column * multiplier, jnp.where(chosen, pivot, pivots)
 
     start = (matrix, jnp.eye(size, dtype=matrix.dtype), jnp.zeros(size, matrix.dtype))
-    matrix, mixing, pivots = jax.lax.fori_loop(0, size, eliminate, start)
+    matrix, mixing, pivots = fori_loop(0, size, eliminate, start)
     return mixing, pivots, jnp.diagonal(matrix)
 
 

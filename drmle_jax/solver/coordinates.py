@@ -7,9 +7,11 @@ from jax import Array
 
 from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
 from drmle_jax.numerics.blocks import map_blocks
-from drmle_jax.numerics.linalg import apply, matmul
+from drmle_jax.numerics.linalg import apply, matmul, product
 from drmle_jax.numerics.precise import power_of_two, precise_parts, product_error
 from drmle_jax.numerics.whitening import Whitening
+
+_LAST_DIGITS = 64
 
 
 class Coefficients(NamedTuple):
@@ -32,7 +34,7 @@ class Coordinates(NamedTuple):
 
     Attributes:
         stray: how far a unit of each coordinate may move the true predictor from the loop's.
-        null: the coordinates that move no predictor.
+        null, loose: the coordinates that move no predictor; and those of them that meet no penalty either.
         ridge: the root of the ridge weight for which a penalised design's basis was made.
         peaks, sizes, middles: each user's column's largest absolute value, root mean square and middle of its range.
         resolved: whether the dtype can tell all directions of x apart.
@@ -42,6 +44,7 @@ class Coordinates(NamedTuple):
     change: Array | None
     stray: Array
     null: Array
+    loose: Array
     ridge: Array | None
     peaks: Array
     sizes: Array
@@ -52,19 +55,13 @@ class Coordinates(NamedTuple):
     def of(whitening: Whitening, ridge: Array | None) -> "Coordinates":
         basis, _, null, peaks, sizes, middles, _, resolved = whitening
         stray = matmul(peaks, jnp.abs(basis)) * jnp.where(null, machine_eps(basis) / 2, product_error(basis.T) / 2)
-        return Coordinates(basis, None, stray, null, ridge, peaks, sizes, middles, resolved)
+        loose = null if ridge is None else null & (matmul(ridge.clip(0, 1), jnp.abs(basis)) == 0)
+        return Coordinates(basis, None, stray, null, loose, ridge, peaks, sizes, middles, resolved)
 
     @property
     def matrix(self) -> Array:
         """dw / dv."""
         return self.basis if self.change is None else matmul(self.basis, self.change)
-
-    @property
-    def loose(self) -> Array:
-        """The null coordinates that meet no penalty either."""
-        return (
-            self.null if self.ridge is None else self.null & (matmul(self.ridge.clip(0, 1), jnp.abs(self.basis)) == 0)
-        )
 
     @property
     def rows(self) -> Array:
@@ -87,25 +84,31 @@ class Coordinates(NamedTuple):
             jnp.sum(self.basis != 0, axis=0) > 1,
             ridge if self.ridge is None else (ridge > self.ridge) * ridge,
         )
-        firmest = jnp.max(jnp.where(mixed[None, :], added[:, None] * jnp.abs(self.basis), 0))
+        firmest = jnp.max(jnp.where(mixed[None, :], added[:, None] * jnp.abs(self.basis), 0), axis=(0, 1))
         return firmest < (100 * machine_eps(ridge)) ** -0.5
 
     def coefficients(self, v: Array) -> Coefficients:
         """The w at v."""
-        units, v = power_of_two(self.peaks), v if self.change is None else matmul(self.change, v)
+        units, v = power_of_two(self.peaks), v if self.change is None else product(self.change, v)
         scaled = self.basis * units[:, None]
         high, low = precise_parts(scaled, v, jnp.max(jnp.abs(scaled), axis=0))
         return Coefficients(weigh(1 / units, high), weigh(1 / units, low))
 
-    def polished(self, exact: Coefficients) -> Array:
+    def polished(self, exact: Coefficients, penalised: bool) -> Array:
         """The rounded w, with one entry moved to take up the shift that rounding gives to all the predictors.
 
         That shift is nearly all of the error where columns are far from 0, as a year and its square are.
+        A `penalised` entry may move only in its last digits.
         """
         w = exact.rounded
         shift = jnp.sum(weigh(self.middles, exact.distance(w)), axis=0, keepdims=True)
         level = expand(jnp.abs(self.middles) > 0.9 * self.peaks, w)
         moved = w - shift / jnp.where(level, expand(self.middles, w), jnp.inf)
+        moved = (
+            jnp.where(jnp.abs(moved - w) <= _LAST_DIGITS * machine_eps(w) * jnp.abs(w), moved, w)
+            if penalised
+            else moved
+        )
         left = jnp.abs(shift + weigh(self.middles, moved - w))
         best = jnp.argmin(jnp.concatenate([left, jnp.abs(shift) / 2]), axis=0, keepdims=True)
         return jnp.where(expand(jnp.arange(len(w)), w) == best, moved, w)

@@ -1,206 +1,154 @@
-"""Penalties and bounds on w, as the interior-point loop sees them.
+"""Penalties and bounds on w, as the interior-point method sees them. `y` holds the blocks' unknowns by name."""
 
-A 1-norm is the worst case over an interval, l1 |c| = max of -m c over |m| <= l1, so it reuses that shape.
-"""
+import math
+from typing import Any, NamedTuple
 
-from typing import NamedTuple
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.families import Family
-from drmle_jax.families.vector import Categorical
-from drmle_jax.numerics.arrays import cell_all, cell_diagonal, divide_or_zero, expand, machine_eps
+from drmle_jax.numerics.arrays import divide_or_zero, expand, machine_eps
 from drmle_jax.numerics.linalg import apply, gram, transpose_apply
-from drmle_jax.solver.design import Design
-from drmle_jax.solver.pairs import Pair, step_along
-from drmle_jax.solver.penalty import Penalty, coefficients
-from drmle_jax.solver.shapes import Interval, IntervalPoint
-from drmle_jax.solver.walls import WallPoint, Walls
+from drmle_jax.solver.blocks.base import step_along
+from drmle_jax.solver.blocks.bound import Bound
+from drmle_jax.solver.blocks.interval import Interval
+from drmle_jax.solver.penalty import Penalty
+from drmle_jax.solver.prepare import Design
 
-
-class RegulariserPoint(NamedTuple):
-    kinks: IntervalPoint | None
-    walls: WallPoint | None
-
-
-class Pins(NamedTuple):
-    """weight (c - value)^2, for the coefficients whose bounds meet. Two walls would leave the loop no interior."""
-
-    weight: Array
-    value: Array
+_SIDES = {"lower": 1, "upper": -1}
+_DRIFT = 3
+"""How far a loose coordinate may drift in a step, in sizes of eta."""
 
 
 class Regulariser(NamedTuple):
-    """A penalty on w = basis v. The n coefficients' pairs have weight 1/n each.
+    """sum l2 c^2 + sum pin (c - pinned_at)^2 and the blocks l1, lower and upper, for the coefficients c of basis v.
 
-    `scales` (d,) is the change in each coefficient that moves the predictor by about 1. `null` and `loose` are the
-    coordinates'. A bound on one side would push a loose coordinate away for ever.
+    l1 |c| is the maximum of m c over |m| <= l1. A pin is a stiff stand-in for bounds that meet, which would leave the
+    loop no interior. Each block's n coefficients count 1/n each on the central path.
+
+    `scales` (d,) is the change in each coefficient that moves eta by about 1. `null` and `loose` are the coordinates'.
     """
 
     family: Family
+    penalty: Penalty
     basis: Array
     scales: Array
     null: Array
     loose: Array
-    l2: Array | None
-    kinks: Interval | None
-    walls: Walls | None
-    pins: Pins | None
+    pin: Array | None
+    pinned_at: Array | None
+    blocks: dict[str, Any]
 
     @staticmethod
     def of(family: Family, penalty: Penalty, design: Design) -> "Regulariser":
-        coordinates, curvature = design.coordinates, design.curvature
-        scales = 1 / coordinates.sizes
-        l1, kinks, walls, pins = penalty.l1, None, None, None
-        if l1 is not None:
-            kinks = Interval(-l1.size * l1, 2 * l1.size * l1)
-        sides = {sign: bound for sign, bound in ((1, penalty.lower), (-1, penalty.upper)) if bound is not None}
-        if sides:
-            bounds = jnp.stack(list(sides.values()))
-            pinned = penalty.pinned(family)
-            weight = jnp.minimum(
-                expand(curvature / scales**2, pinned) / machine_eps(scales), jnp.finfo(scales.dtype).max / 4
-            )
-            pins = Pins(
-                jnp.where(pinned, weight, 0),
-                jnp.where(pinned & (bounds[0] == bounds[-1]) & (len(sides) > 1), bounds[0], 0),
-            )
-            finite, signs = jnp.isfinite(bounds) & ~pinned[None], expand(jnp.array(list(sides), bounds.dtype), bounds)
-            walls = Walls(signs, jnp.where(finite, bounds, 0), finite.astype(bounds.dtype) / bounds[0].size)
+        coordinates, (l1, _, lower, upper) = design.coordinates, penalty.filled()
+        scales, share = 1 / coordinates.sizes, 1 / math.prod(l1.shape[: len(family.axes)])
+        blocks: dict[str, Any] = (
+            {} if penalty.l1 is None else {"l1": Interval(-l1, 2 * l1, jnp.asarray(share, l1.dtype))}
+        )
+        pinned, pin, pinned_at = penalty.pinned(), None, None
+        for name, sign in _SIDES.items():
+            if (bound := getattr(penalty, name)) is not None:
+                finite = jnp.isfinite(bound) & ~pinned
+                weight, least = share * finite.astype(l1.dtype), expand(scales / 10, bound)
+                blocks[name] = Bound(jnp.asarray(sign, l1.dtype), jnp.where(finite, bound, 0), weight, least)
+        if penalty.has_bounds:
+            stiffest = jnp.minimum(design.curvature / scales**2 / machine_eps(l1), jnp.finfo(l1.dtype).max / 4)
+            pin, pinned_at = jnp.where(pinned, expand(stiffest, pinned), 0), jnp.where(lower == upper, lower, 0)
         return Regulariser(
-            family, coordinates.basis, scales, coordinates.null, coordinates.loose, penalty.l2, kinks, walls, pins
+            family, penalty, coordinates.basis, scales, coordinates.null, coordinates.loose, pin, pinned_at, blocks
         )
 
-    def image(self, v: Array) -> Array:
+    def c(self, v: Array) -> Array:
         """The coefficients on which the penalty acts."""
-        return coefficients(self.family, apply(self.basis, v))
+        return self.penalty.coefficients(apply(self.basis, v))
 
     def pull_back(self, gradient: Array) -> Array:
-        """A gradient in the image, as one in v."""
-        if isinstance(self.family, Categorical):
-            gradient = (gradient - jnp.mean(gradient, axis=1, keepdims=True))[:, :-1]
-        return transpose_apply(self.basis, gradient)
+        """A gradient in c, as one in v."""
+        return transpose_apply(self.basis, self.penalty.pull_back(gradient))
 
-    def start(self, v: Array, scale: Array, size: Array) -> RegulariserPoint:
-        """A start at v, for a loss of the order of `scale` and a lambda of the order of `size`."""
-        c, walls = self.image(v), None
-        if self.walls:
-            distance = self.walls.distance(c)
-            least = expand(self.scales * size / 10, c)[None]
-            slack = jnp.maximum(jnp.abs(distance), least)
-            walls = WallPoint(slack, scale / slack)
-        return RegulariserPoint(self.kinks and self.kinks.start(self.family, c, scale), walls)
+    def start(self, v: Array, scale: Array, eta_size: Array) -> dict[str, Any]:
+        """A start at v, for a loss of the order of `scale`."""
+        bounds = {
+            name: block._replace(least_start=block.least_start * eta_size) for name, block in self._bounds.items()
+        }
+        return {name: block.start(self.c(v), scale) for name, block in (self.blocks | bounds).items()}
 
-    def pairs(self, point: RegulariserPoint) -> tuple[Pair, ...]:
-        kinks = self.kinks.pairs(point.kinks) if self.kinks and point.kinks else ()
-        walls = self.walls.pairs(point.walls) if self.walls and point.walls else ()
-        return (*(pair._replace(weight=pair.weight / pair.weight.size) for pair in kinks), *walls)
+    def lagrangian(self, y: dict[str, Any], v: Array, dv: Array | None = None) -> Array:
+        """A quadratic in v that is nowhere above the penalty, within the bounds; at v + dv, if that is given."""
+        c, from_pin = self._moved(v, dv)
+        terms = self.penalty.filled()[1] * c**2 + (0 if self.pin is None else self.pin * from_pin**2)
+        for name, block in self.blocks.items():
+            terms += block.maximiser(y[name]) * (c - block.bound if name in _SIDES else c)
+        return jnp.sum(terms, self.family.axes)
 
-    def lagrangian(self, point: RegulariserPoint, v: Array, step: Array | None = None) -> Array:
-        """A quadratic in v that is nowhere above the penalty, within the bounds; at v + step, if that is given.
+    def gradient(self, y: dict[str, Any], v: Array, dv: Array | None = None) -> Array:
+        """That of `lagrangian`."""
+        c, from_pin = self._moved(v, dv)
+        slope = 2 * self.penalty.filled()[1] * c + (0 if self.pin is None else 2 * self.pin * from_pin)
+        return self.pull_back(slope + sum(block.maximiser(y[name]) for name, block in self.blocks.items()))
 
-        A pin is so stiff that it feels a step which v + step would round away.
-        """
-        start, change = self.image(v), 0 if step is None else self.image(step)
-        c = start + change
-        value = jnp.sum(0 * c if self.l2 is None else self.l2 * c**2)
-        if self.pins:
-            value += jnp.sum(self.pins.weight * ((start - self.pins.value) + change) ** 2)
-        if self.kinks and point.kinks:
-            value -= jnp.mean(self.kinks.mean(self.family, point.kinks) * c)
-        if self.walls and point.walls:
-            value -= jnp.sum(self.walls.weight * point.walls.force * self.walls.distance(c))
-        return value
+    def matrix(self, y: dict[str, Any]) -> Array:
+        """The Hessian in v of the squares, with the blocks' W."""
+        diagonal = 2 * self.penalty.filled()[1] + (0 if self.pin is None else 2 * self.pin)
+        diagonal += sum(block.linearise(y[name]).W for name, block in self.blocks.items())
+        return gram(self.basis, self.penalty.pull_back_diagonal(self.family, diagonal))
 
-    def gradient(self, point: RegulariserPoint, v: Array, step: Array | None = None) -> Array:
-        return jax.grad(self.lagrangian, argnums=1)(point, v, step)
+    def damping(self, gap: Array, eta_size: Array) -> Array | float:
+        """A matrix that holds the loose coordinates, which a bound on one side would push away for ever."""
+        if not self._bounds:
+            return 0
+        loose = jnp.repeat(self.loose, math.prod(self.family.shape_of_statistic), axis=0)
+        diagonal = jnp.where(loose, gap / (_DRIFT * eta_size) ** 2, 0)[:, None]
+        return expand(jnp.eye(len(loose), dtype=gap.dtype), diagonal) * diagonal
 
-    def residuals(self, point: RegulariserPoint, v: Array) -> tuple[Array, Array]:
-        c = self.image(v)
-        kinks = self.kinks.residuals(self.family, point.kinks, c) if self.kinks and point.kinks else 0 * c
-        return kinks, point.walls.slack - self.walls.distance(c) if self.walls and point.walls else 0 * c
-
-    def infeasibility(self, point: RegulariserPoint, residuals: tuple[Array, Array]) -> Array | float:
-        if self.walls and point.walls:
-            return jnp.sum(self.walls.weight * point.walls.force * jnp.abs(residuals[1]))
-        return 0.0
-
-    def matrix(self, v: Array, point: RegulariserPoint | None = None) -> Array:
-        """The Hessian in v of the squared norm and, given a point, the stiffness of the kinks and walls."""
-        diagonal = jnp.zeros_like(self.image(v)) if self.l2 is None else 2 * self.l2
-        if self.pins:
-            diagonal += 2 * self.pins.weight
-        if point and self.kinks and point.kinks:
-            diagonal += self.kinks.linearise(self.family, point.kinks)[0] / diagonal.size
-        if point and self.walls and point.walls:
-            diagonal += self.walls.stiffness(point.walls)
-        if not isinstance(self.family, Categorical):
-            return gram(self.basis, cell_diagonal(diagonal))
-        # The blocks A' diag(diagonal) A, where A takes a row of w to its centred logits.
-        own, size = diagonal[:, :-1], diagonal.shape[1]
-        common = jnp.sum(diagonal, axis=1)[:, None, None] / size**2
-        return gram(self.basis, cell_diagonal(own) - (own[:, :, None] + own[:, None, :]) / size + common)
-
-    def respond(
-        self, point: RegulariserPoint, residuals: tuple[Array, Array], products: tuple[Array, ...], d_v: Array
-    ) -> tuple[RegulariserPoint, Array]:
-        """The Newton direction for a change in v, and the change in the multipliers' part of the gradient."""
-        change, kinks, walls = self.image(d_v), None, None
-        d_gradient = jnp.zeros_like(change)
-        if self.kinks and point.kinks:
-            kinks, d_mean = self.kinks.linearise(self.family, point.kinks)[1](residuals[0], products[:2], change)
-            d_gradient -= d_mean / change.size
-        if self.walls and point.walls:
-            walls = self.walls.respond(point.walls, residuals[1], products[-1], change)
-            d_gradient += self.walls.gradient(walls.force)
-        return RegulariserPoint(kinks, walls), self.pull_back(d_gradient)
-
-    def follow(self, point: RegulariserPoint, d_v: Array) -> RegulariserPoint:
+    def follow(self, y: dict[str, Any], dv: Array) -> dict[str, Any]:
         """The multipliers after they have responded to a change in v, as far as they validly can."""
-        zero = jnp.zeros_like(self.image(d_v))
-        products = tuple(jnp.zeros_like(pair.primal) for pair in self.pairs(point))
-        residuals = (zero, zero[None])
-        kinks, walls = step_along(point, self.respond(point, residuals, products, d_v)[0], jnp.ones((), d_v.dtype))
-        return RegulariserPoint(
-            kinks and kinks._replace(upper_share=jnp.clip(kinks.upper_share, 0, 1)),
-            walls and walls._replace(force=jnp.maximum(walls.force, 0)),
-        )
+        dc, followed = self.c(dv), {}
+        for name, block in self.blocks.items():
+            dy, _ = block.linearise(y[name]).respond(0, (0, 0), dc)
+            moved = step_along(y[name], dy, jnp.ones((), dv.dtype))
+            valid = {"nu": jnp.maximum(moved.nu, 0)} if name in _SIDES else {"pi_hi": jnp.clip(moved.pi_hi, 0, 1)}
+            followed[name] = moved._replace(**valid)
+        return followed
 
-    def reach(self, v: Array, size: Array) -> Array:
-        """How far each entry of v may be from the optimum, for a lambda of the order of `size`.
+    def reach(self, v: Array, eta_size: Array) -> Array:
+        """How far each entry of v may be from the optimum.
 
         Along a null coordinate only the penalty limits it, through the coefficient on which that is weakest.
         """
-        c, zero = self.image(v), jnp.zeros_like(self.image(v))
-        l1, l2 = self.kinks.width / (2 * c.size) if self.kinks else zero, zero if self.l2 is None else self.l2
-        spent = 2 * jnp.sum(l1 * jnp.abs(c) + l2 * c**2)
-        far = jnp.max(divide_or_zero(spent, l1 + jnp.sqrt(l2 * spent)).reshape(len(c), -1), axis=1)
+        c, (l1, l2, _, _) = self.c(v), self.penalty.filled()
+        spent = 2 * jnp.sum(l1 * jnp.abs(c) + l2 * c**2, self.family.axes)
+        far = self.family.total(divide_or_zero(spent, l1 + jnp.sqrt(l2 * spent)), jnp.max)
         shares = jnp.abs(self.basis) / self.scales[:, None]
         involved = (shares > jnp.max(shares, axis=0, keepdims=True) / 100) & self.null[None, :]
         far = jnp.max(jnp.where(involved, far[:, None] / jnp.abs(self.basis), 0), axis=0)
-        return jnp.maximum(jnp.abs(v), expand(jnp.maximum(far, size), v))
+        return jnp.maximum(jnp.abs(v), expand(jnp.maximum(far, eta_size), v))
 
-    def lean(self, point: RegulariserPoint, v: Array) -> RegulariserPoint:
-        """The point, with each 1-norm of weight 0 leaning as it would with a small positive weight."""
-        if not (self.kinks and point.kinks):
-            return point
-        share = jnp.where(self.kinks.width > 0, point.kinks.upper_share, (1 - jnp.sign(self.image(v))) / 2)
-        return point._replace(kinks=point.kinks._replace(upper_share=share))
+    def lean(self, y: dict[str, Any], v: Array) -> dict[str, Any]:
+        """y, with each 1-norm of weight 0 leaning as it would with a small positive weight."""
+        if "l1" not in self.blocks:
+            return y
+        pi_hi = jnp.where(self.blocks["l1"].h > 0, y["l1"].pi_hi, (1 + jnp.sign(self.c(v))) / 2)
+        return y | {"l1": y["l1"]._replace(pi_hi=pi_hi)}
 
-    def snap(self, point: RegulariserPoint, w: Array, size: Array, tol: Array, unit: Array) -> Array:
+    def snap(self, y: dict[str, Any], w: Array, eta_size: Array, tol: Array, unit: Array) -> Array:
         """w, with the entries that the loop was driving to 0 or to a bound put exactly there."""
-        c = coefficients(self.family, w)
-        near = expand(self.scales * size * jnp.sqrt(tol) / 10, c)
-        categorical = isinstance(self.family, Categorical)
-        if self.kinks and point.kinks:
-            shared = jnp.minimum(point.kinks.lower_share, point.kinks.upper_share) > 10 * jnp.sqrt(tol)
-            zero = (self.kinks.width > 0) & shared & (jnp.abs(c) < near)
-            w = jnp.where(expand(cell_all(zero), w) if categorical else zero, 0, w)
-        if self.walls and point.walls and not categorical:
-            slack, force = point.walls
-            pressed = (self.walls.weight > 0) & (slack < near[None]) & (force * near[None] > tol * unit / 10)
-            for bound, touches in zip(self.walls.bound, pressed, strict=True):
-                w = jnp.where(touches, bound, w)
+        c = self.penalty.coefficients(w)
+        near = expand(self.scales * eta_size * jnp.sqrt(tol) / 10, c)
+        if "l1" in self.blocks:
+            on_kink = jnp.minimum(y["l1"].pi_lo, y["l1"].pi_hi) > 10 * jnp.sqrt(tol)
+            w = self.penalty.put(w, (self.blocks["l1"].h > 0) & on_kink & (jnp.abs(c) < near), jnp.zeros_like(c))
+        for name, block in self._bounds.items():
+            pressed = (block.weight > 0) & (y[name].s < near) & (y[name].nu * near > tol * unit / 10)
+            w = self.penalty.put(w, pressed, block.bound)
         return w
+
+    @property
+    def _bounds(self) -> dict[str, Bound]:
+        return {name: block for name, block in self.blocks.items() if name in _SIDES}
+
+    def _moved(self, v: Array, dv: Array | None) -> tuple[Array, Array]:
+        """c at v + dv, and its distance from the pins. A pin feels a step that v + dv would round away."""
+        c, dc = self.c(v), 0 if dv is None else self.c(dv)
+        return c + dc, (c - (0 if self.pinned_at is None else self.pinned_at)) + dc

@@ -1,6 +1,5 @@
-"""The public entry to the solver."""
+"""The public entry to the solver. It composes the four stages, each of which is a program of its own."""
 
-import functools
 from typing import Any
 
 import jax
@@ -10,19 +9,25 @@ from jax import Array
 from jax.sharding import Mesh
 
 from drmle_jax.ambiguity.marginal import Radius, as_single_radii
-from drmle_jax.ambiguity.worst_case import find_balls
+from drmle_jax.ambiguity.worst_case import Balls, find_balls
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Nominal, as_single, check_per_cell_parameters
-from drmle_jax.numerics.arrays import Numbers, is_traced, with_shape
-from drmle_jax.numerics.compiling import wide_jit
+from drmle_jax.nominal.cells import Cells, Nominal, as_single, padded_family
+from drmle_jax.numerics.arrays import Numbers, as_array, as_jax_arrays, is_traced, with_shape
+from drmle_jax.numerics.compiling import compiled_together, program
 from drmle_jax.numerics.devices import CELLS, Devices, divide, mesh_of, replicate
-from drmle_jax.solver.derivatives import differentiable_fit, spoil_failures
-from drmle_jax.solver.design import prepare
+from drmle_jax.numerics.padding import Padding
+from drmle_jax.solver.existence import may_separate, separable_cells
+from drmle_jax.solver.fit import fit_lane
 from drmle_jax.solver.footprint import check_memory
-from drmle_jax.solver.lane import Fit, Lane, Limits
+from drmle_jax.solver.implicit import differentiable_fit, spoil_failures
+from drmle_jax.solver.lane import Lane, Limits
 from drmle_jax.solver.penalty import Penalty, as_penalty, penalty_shape, weakest_along
+from drmle_jax.solver.prepare import Design, prepare
+from drmle_jax.solver.result import PER_CELL, Fit
 
 MAX_STEPS = 100
+_WORTH_SHARING = 2**14
+"""The size from which the stages share one copy of x on the device."""
 
 
 def solve(
@@ -72,12 +77,58 @@ def solve(
             "l1, l2, lower and upper must hold at most one number per coefficient. Use dr.sweep for a grid."
         )
     check_memory(family, nominal.x, bool(penalty), devices=1 if devices is None else np.size(devices))
-    inputs = (family, nominal, radius, rho, penalty, as_limits(nominal, tol, max_steps), as_init(family, nominal, init))
-    return _solve(*inputs) if devices is None else _solve_divided(mesh_of(devices, CELLS), *inputs)
+    rest = (radius, penalty, as_limits(nominal, tol, max_steps), as_init(family, nominal, init))
+    if mesh := mesh_of(devices, CELLS):
+        return _solve_divided(mesh, family, nominal, rho, rest)
+    padding = Padding.of(len(rho), 1, (family, nominal, rho, rest))
+    fit = _stages(padded_family(family, padding), *padding.pad((nominal, rho)), *rest)
+    return fit._replace(**padding.cut({name: getattr(fit, name) for name in PER_CELL}))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _solve_divided(mesh: Mesh, family: Family, nominal: Nominal, radius: Radius, rho: Array, *rest: Any) -> Fit:
+@compiled_together
+def _stages(
+    family: Family,
+    nominal: Nominal,
+    rho: Array,
+    radius: Radius,
+    penalty: Penalty | None,
+    limits: Limits,
+    init: Array | None,
+) -> Fit:
+    x = nominal.x if nominal.x.size < _WORTH_SHARING else as_jax_arrays(nominal.x)
+    design = _prepare(family, nominal._replace(x=x), init, penalty)
+    balls = _find_balls(family, design.cells._replace(x=None), rho)
+    separable = _separable(family, design, penalty) if may_separate(family, design) else np.zeros(len(rho), bool)
+    lane = Lane(family, design._replace(x=x), balls, radius, penalty, separable)
+    if not is_traced(lane, limits):
+        return _fit(lane, limits)
+    inputs = (family, nominal, radius, rho, penalty)
+    return spoil_failures(_differentiable_fit(lane, limits), inputs, jax.tree.map(jnp.ndim, inputs))
+
+
+@program(work=lambda _, nominal, *__: nominal.mean.size)
+def _prepare(family: Family, nominal: Nominal, init: Array | None, penalty: Penalty | None) -> Design:
+    weakest = penalty and weakest_along(family, penalty, nominal.x.shape[1], ())
+    # To return x would be to copy it.
+    return prepare(family, nominal, init, weakest)._replace(x=None)
+
+
+@program(work=lambda _, cells, __: cells.mean.size)
+def _find_balls(family: Family, cells: Cells, rho: Array) -> Balls:
+    return find_balls(family, cells, rho)
+
+
+@program(work=lambda lane, _: lane.design.cells.mean.size)
+def _fit(lane: Lane, limits: Limits) -> Fit:
+    return fit_lane(lane, limits)[0]
+
+
+_separable = program(work=lambda _, design, __: design.cells.mean.size)(separable_cells)
+_differentiable_fit = program()(differentiable_fit)
+
+
+@program(static=("mesh",))
+def _solve_divided(mesh: Mesh, family: Family, nominal: Nominal, rho: Array, rest: tuple[Any, ...]) -> Fit:
     """All work is cell by cell or a sum over cells, so the devices exchange only those sums, and the result."""
     cells = len(rho)
 
@@ -85,28 +136,11 @@ def _solve_divided(mesh: Mesh, family: Family, nominal: Nominal, radius: Radius,
         extra = [(0, -cells % mesh.size)]
         return divide(jax.tree.map(lambda leaf: jnp.pad(leaf, extra + [(0, 0)] * (leaf.ndim - 1), mode), tree), mesh)
 
-    family = padded(family, "edge") if check_per_cell_parameters(family, cells) else family
-    nominal, rho = padded((nominal, rho), "constant")
+    family, (nominal, rho) = padded(family, "edge") if family.cells else family, padded((nominal, rho), "constant")
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        fit = _solve(family, nominal, radius, rho, *rest)
+        fit = _stages(family, nominal, rho, *rest)
     fit = replicate(fit, mesh)
-    return fit._replace(gamma=fit.gamma[:cells], q=fit.q[:cells], mean=fit.mean[:cells])
-
-
-@wide_jit
-def _solve(
-    family: Family,
-    nominal: Nominal,
-    radius: Radius,
-    rho: Array,
-    penalty: Penalty | None,
-    limits: Limits,
-    init: Array | None,
-) -> Fit:
-    design = prepare(family, nominal, init, penalty and weakest_along(family, penalty, nominal.x.shape[1], ()))
-    fit = differentiable_fit(Lane(family, design, find_balls(family, design.cells, rho), radius, penalty), limits)
-    inputs = (family, nominal, radius, rho, penalty)
-    return spoil_failures(fit, inputs, jax.tree.map(jnp.ndim, inputs))
+    return fit._replace(**{name: getattr(fit, name)[:cells] for name in PER_CELL})
 
 
 def as_limits(nominal: Nominal, tol: float | Array | None, max_steps: int | Array) -> Limits:
@@ -115,12 +149,7 @@ def as_limits(nominal: Nominal, tol: float | Array | None, max_steps: int | Arra
     tol = (1e-8 if dtype == jnp.float64 else 3e-5) if tol is None else tol
     if not is_traced(tol, max_steps) and not (tol > 0 and max_steps >= 0):
         raise ValueError(f"tol must be positive and max_steps at least 0, but they are {tol} and {max_steps}.")
-    return _limits(tol, max_steps, dtype)
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _limits(tol: Array, max_steps: Array, dtype: jnp.dtype) -> Limits:
-    return Limits(jnp.asarray(tol, dtype), jnp.asarray(tol / 10, dtype), jnp.asarray(max_steps, jnp.int32))
+    return Limits(as_array(tol, dtype), as_array(tol / 10, dtype), as_array(max_steps, np.int32))
 
 
 def as_init(family: Family, nominal: Nominal, init: Numbers | None) -> Array | None:

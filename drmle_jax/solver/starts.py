@@ -8,14 +8,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.families import Family
-from drmle_jax.families.counts import Binomial
 from drmle_jax.nominal.cells import Cells
-from drmle_jax.numerics.arrays import cell_apply, expand, machine_eps, select, weigh
+from drmle_jax.numerics.arrays import expand, machine_eps, weigh
 from drmle_jax.numerics.blocks import map_blocks
 from drmle_jax.numerics.linalg import apply, factorise, gram, matmul, transpose_apply
+from drmle_jax.numerics.loops import fori_loop
 from drmle_jax.numerics.precise import precise_parts
 from drmle_jax.numerics.whitening import masked
 from drmle_jax.solver.coordinates import Coordinates
+
+_REFINEMENTS, _NOISE_ULPS = 3, 64
 
 Projection = Callable[[Array], Array]
 """From a predictor, less the offset, to the v whose predictor is nearest."""
@@ -26,14 +28,15 @@ class Starts(NamedTuple):
 
     best: Array
     level: Array
-    anchor: Array
+    baseline: Array
 
 
 class Collapse(NamedTuple):
-    """The w that gives lambda = baseline, and NaN if none does; and how far rounding leaves its predictor, (C, K)."""
+    """The w that gives lambda = b, how far rounding leaves its predictor (C, K), and whether there is such a w."""
 
     w: Array
     miss: Array
+    exists: Array
 
 
 def projection(white: Cells, coordinates: Coordinates, rows: Array) -> Projection:
@@ -55,23 +58,23 @@ def projection(white: Cells, coordinates: Coordinates, rows: Array) -> Projectio
     return project
 
 
-def pooled_mean(family: Family, cells: Cells) -> Array:
-    """The mean of T over all cells, shape (1, K); or each cell's, where they differ in their trials."""
-    pooled = jnp.sum(weigh(cells.p, cells.mean), axis=0, keepdims=True)
-    if isinstance(family, Binomial):
-        return jnp.minimum(pooled / jnp.sum(cells.p * family.trials), 1) * family.trials
-    return pooled
+def find_starts(
+    family: Family, white: Cells, project: Projection, naturals: Array, init: Array | None
+) -> tuple[Starts, Array, Array]:
+    """The starts; the e that brings the best one inside the domain; and whether the baseline's is inside.
 
-
-def find_starts(family: Family, white: Cells, project: Projection, init: Array | None) -> tuple[Starts, Array, Array]:
-    """The starts; what must be added to the best one's lambda to bring it inside the domain; and whether the
-    anchor's is inside. `init` is a predictor, which is the start wherever its risk is finite.
+    `naturals` (2, C, K) are those of the nominal and of the pooled model. `init` is a predictor, which is the start
+    wherever its risk is finite.
     """
-    offset = jnp.zeros_like(white.mean) if white.offset is None else white.offset
-    pooled = family.predictor_at(interior_natural(family, pooled_mean(family, white)))
-    level = jnp.broadcast_to(pooled - jnp.sum(weigh(white.p, offset), axis=0, keepdims=True), offset.shape)
-    targets = [level, family.predictor_at(white.anchor(family)) - offset, *([] if init is None else [init - offset])]
-    starts = jnp.concatenate([_least_squares(family, white, offset)[None], jax.vmap(project)(jnp.stack(targets))])
+    offset, pooled = (
+        jnp.zeros_like(white.mean) if white.offset is None else white.offset,
+        family.predictor_at(naturals[1]),
+    )
+    level = pooled - jnp.sum(weigh(white.p, offset), axis=0, keepdims=True)
+    targets = [level, family.predictor_at(white.b(family)) - offset, *([] if init is None else [init - offset])]
+    starts = jnp.concatenate(
+        [_least_squares(family, white, naturals[0], offset)[None], jax.vmap(project)(jnp.stack(targets))]
+    )
 
     def risk(v: Array) -> Array:
         natural = white.natural(family, v)
@@ -82,31 +85,31 @@ def find_starts(family: Family, white: Cells, project: Projection, init: Array |
     best = jnp.argmin(risks) if init is None else jnp.where(risks[-1] < jnp.inf, len(risks) - 1, jnp.argmin(risks))
     found = risks[best] < jnp.inf
     start = jnp.where(found, starts[best], starts[1])
-    lift = weigh(~found & (white.p > 0), pooled - white.predictor(family, start))
-    return Starts(start, starts[1] if init is None else start, starts[2]), lift, risks[2] < jnp.inf
+    e = weigh(~found & (white.p > 0), pooled - white.predictor(family, start))
+    return Starts(start, starts[1] if init is None else start, starts[2]), e, risks[2] < jnp.inf
 
 
 def find_collapse(family: Family, cells: Cells, used: Array, coordinates: Coordinates, project: Projection) -> Collapse:
     """By iterative refinement, with rounding noise set to 0, so that w is exact wherever some w is."""
-    anchor, peaks = family.predictor_at(cells.anchor(family)), coordinates.peaks
-    zero = jnp.zeros((len(peaks), *anchor.shape[1:]), anchor.dtype)
+    b_eta, peaks = family.predictor_at(cells.b(family)), coordinates.peaks
+    zero = jnp.zeros((len(peaks), *b_eta.shape[1:]), b_eta.dtype)
     if cells.offset is None and cells.baseline is None:
-        return Collapse(zero, jnp.zeros_like(anchor))
-    offset = jnp.zeros_like(anchor) if cells.offset is None else cells.offset
-    noise = 64 * machine_eps(anchor) * jnp.max(weigh(used, jnp.abs(anchor) + jnp.abs(offset)))
+        return Collapse(zero, jnp.zeros_like(b_eta), jnp.bool_(True))
+    offset = jnp.zeros_like(b_eta) if cells.offset is None else cells.offset
+    noise = _NOISE_ULPS * machine_eps(b_eta) * jnp.max(weigh(used, jnp.abs(b_eta) + jnp.abs(offset)))
 
-    def miss(x: Array, used: Array, anchor: Array, offset: Array, w: Array, peaks: Array) -> Array:
+    def miss(x: Array, used: Array, b_eta: Array, offset: Array, w: Array, peaks: Array) -> Array:
         high, low = precise_parts(masked(x, used), w, peaks)
-        return weigh(used, ((high - anchor) + offset) + low)
+        return weigh(used, ((high - b_eta) + offset) + low)
 
-    def refine(_: Array, last: Collapse) -> Collapse:
-        w = last.w - matmul(coordinates.basis, project(last.miss))
+    def refine(_: Array, last: tuple[Array, Array]) -> tuple[Array, Array]:
+        w = last[0] - matmul(coordinates.basis, project(last[1]))
         w = jnp.where(expand(peaks, w) * jnp.abs(w) <= noise, 0, w)
-        return Collapse(w, map_blocks(miss, (cells.x, used, anchor, offset), w, peaks))
+        return w, map_blocks(miss, (cells.x, used, b_eta, offset), w, peaks)
 
-    w, off = jax.lax.fori_loop(0, 3, refine, Collapse(zero, weigh(used, offset - anchor)))
-    through_link = machine_eps(anchor) * jnp.abs(anchor) * (not family.is_canonical)
-    return Collapse(jnp.where(jnp.max(jnp.abs(off)) <= noise, w, jnp.nan), jnp.abs(off) + through_link)
+    w, off = fori_loop(0, _REFINEMENTS, refine, (zero, weigh(used, offset - b_eta)))
+    through_link = machine_eps(b_eta) * jnp.abs(b_eta) * (not family.is_canonical)
+    return Collapse(w, jnp.abs(off) + through_link, jnp.max(jnp.abs(off)) <= noise)
 
 
 def information(family: Family, natural: Array) -> Array:
@@ -115,15 +118,7 @@ def information(family: Family, natural: Array) -> Array:
     return covariance if family.is_canonical else covariance * family.link_slopes(family.predictor_at(natural))[0] ** 2
 
 
-def interior_natural(family: Family, mean: Array) -> Array:
-    """natural(mean), with means on the boundary first moved a quarter of the way to the family's centre."""
-    natural, interior = family.natural_inside(mean)
-    centre = family.mean(jnp.broadcast_to(family.centre(mean.dtype), mean.shape))
-    return select(interior, natural, family.natural(0.75 * mean + 0.25 * centre))
-
-
-def _least_squares(family: Family, cells: Cells, offset: Array) -> Array:
+def _least_squares(family: Family, cells: Cells, natural: Array, offset: Array) -> Array:
     """The first step of iteratively reweighted least squares: exact if the model holds the nominal."""
-    natural = interior_natural(family, cells.mean)
     weights, target = weigh(cells.p, information(family, natural)), family.predictor_at(natural) - offset
-    return factorise(gram(cells.x, weights)).solve(transpose_apply(cells.x, cell_apply(weights, target)))
+    return factorise(gram(cells.x, weights)).solve(transpose_apply(cells.x, family.times(weights, target)))

@@ -8,8 +8,10 @@ from jax import Array
 from drmle_jax.ambiguity.conditional import IntervalBall, conditional_ball
 from drmle_jax.families import Family
 from drmle_jax.families.vector import Categorical
-from drmle_jax.numerics.arrays import Numbers, as_float, cast, machine_eps, nan_unless, with_shape
-from drmle_jax.numerics.linalg import factorise, matmul
+from drmle_jax.numerics.arrays import Numbers, as_float, machine_eps, nan_unless, with_shape
+from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.linalg import matmul
+from drmle_jax.numerics.loops import scan
 from drmle_jax.numerics.roots import highest_point
 
 _STARTS, _ASCENTS = 12, 40
@@ -30,10 +32,10 @@ def curvature(family: Family, mean: Numbers, rho: Numbers) -> tuple[Array, Array
     """
     mean = as_float(mean)
     mean = with_shape("mean", mean, family.shape_of_statistic, mean.dtype)
-    return _curvature(cast(family, mean.dtype), mean, with_shape("rho", rho, (), mean.dtype))
+    return _curvature(family.astype(mean.dtype), mean, with_shape("rho", rho, (), mean.dtype))
 
 
-@jax.jit
+@program()
 def _curvature(family: Family, mean: Array, rho: Array) -> tuple[Array, Array]:
     ball = conditional_ball(family, mean[None], rho[None])
 
@@ -47,7 +49,7 @@ def _curvature(family: Family, mean: Array, rho: Array) -> tuple[Array, Array]:
             return highest_point(height, ball.lower.mean[0], ball.upper.mean[0])[1]
 
         def farthest(direction: Array) -> Array:
-            return ball.worst(family, -direction[None])[0][0]
+            return ball.worst(family, direction[None])[0][0]
 
         def ascend(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
             # The first pass only walks from the centre to the start.
@@ -57,7 +59,7 @@ def _curvature(family: Family, mean: Array, rho: Array) -> tuple[Array, Array]:
             return (point, jnp.nan_to_num(jax.grad(height)(point))), None
 
         def climb(direction: Array) -> Array:
-            return height(jax.lax.scan(ascend, (direction * jnp.nan, direction), length=_ASCENTS)[0][0])
+            return height(scan(ascend, (direction * jnp.nan, direction), length=_ASCENTS)[0][0])
 
         dim = len(mean)
         axes = np.concatenate([np.eye(dim), np.ones((1, dim))])
@@ -77,17 +79,11 @@ def covariance_at(family: Family, mean: Array) -> Array:
 
 
 def _signed_eigenvalue(matrix: Array, largest: Array) -> Array:
-    """The largest eigenvalue of a covariance, or minus the least, by repeated squaring."""
+    """The largest eigenvalue of a covariance, or minus the least. Its gradient is finite where eigenvalues tie."""
     if matrix.ndim == 0:
         return jnp.where(largest, matrix, -matrix)
     fixed = jax.lax.stop_gradient(matrix)
-    noise = 8 * machine_eps(fixed) * jnp.trace(fixed)
-    root = factorise(fixed + noise * jnp.eye(len(fixed), dtype=fixed.dtype)).root
-
-    def square(_: Array, power: Array) -> Array:
-        power /= jnp.trace(power)
-        return matmul(power, power)
-
-    power = jax.lax.fori_loop(0, 30, square, jnp.where(largest, fixed, matmul(root.T, root)))
-    value = jnp.sum(jnp.nan_to_num(power / jnp.trace(power)) * matrix)
-    return jnp.where(largest, value, -jnp.where(value > noise, value, 0))
+    vectors = jnp.linalg.eigh(fixed).eigenvectors
+    vector = jnp.where(largest, vectors[:, -1], vectors[:, 0])
+    value = matmul(vector, matmul(matrix, vector))
+    return jnp.where(largest, value, -jnp.where(value > 8 * machine_eps(fixed) * jnp.trace(fixed), value, 0))

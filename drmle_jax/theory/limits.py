@@ -16,8 +16,6 @@ from drmle_jax.numerics.arrays import (
     as_float,
     as_input,
     as_level,
-    cell_apply,
-    cell_dot,
     divide_or_zero,
     nan_unless,
     weigh,
@@ -25,7 +23,9 @@ from drmle_jax.numerics.arrays import (
 )
 from drmle_jax.numerics.blocks import NUMBERS_PER_BLOCK
 from drmle_jax.numerics.chi_squared import weighted_cdf
+from drmle_jax.numerics.compiling import program
 from drmle_jax.numerics.linalg import Factor, apply, factorise, gram, matmul, transpose_apply
+from drmle_jax.numerics.loops import scan
 from drmle_jax.numerics.precise import precise_product
 from drmle_jax.numerics.whitening import Whitening, whiten
 from drmle_jax.status import Status, first_fault
@@ -47,18 +47,18 @@ class LimitLaw(NamedTuple):
         return _quantile(self, as_level(level, self.weights.dtype))
 
 
-@jax.jit
+@program()
 def _cdf(weights: Array, z: Array) -> Array:
     return jax.vmap(weighted_cdf, (None, 0))(weights, z.ravel()).reshape(z.shape)
 
 
-@jax.jit
+@program()
 def _quantile(law: LimitLaw, level: Array) -> Array:
     def narrow(low: Array, width: Array) -> tuple[Array, None]:
         return jnp.where(law.cdf(jnp.exp(low + width)) < level, low + width, low), None
 
     low = jnp.log(jnp.sum(law.weights, axis=1)) - 58
-    low, _ = jax.lax.scan(narrow, low, 32 / 2 ** jnp.arange(56, dtype=low.dtype))
+    low, _ = scan(narrow, low, 32 / 2 ** jnp.arange(56, dtype=low.dtype))
     return jnp.where(level < 1, jnp.exp(low), jnp.nan)
 
 
@@ -154,9 +154,9 @@ def asymptotics(
     """
     family, cells, natural, whitening = _population(family, x, p, w0, offset, baseline)
     covariance, factor = _information(family, cells, natural)
-    u, radius = cells.displacement(natural), as_float(radius, natural.dtype, "radius")
-    pull = cell_apply(covariance, u)
-    share = jnp.where(cells.p * radius == 0, 0, jnp.sqrt(2 * radius * cells.p / cell_dot(u, pull)))
+    u, radius = -cells.u(natural), as_float(radius, natural.dtype, "radius")
+    pull = family.times(covariance, u)
+    share = jnp.where(cells.p * radius == 0, 0, jnp.sqrt(2 * radius * cells.p / family.inner(u, pull)))
     basis = jnp.where(whitening.identified[:, None], whitening.basis, jnp.nan)
     bias = -apply(basis, factor.solve(transpose_apply(cells.x, weigh(share, pull))))
     root = jax.vmap(lambda row: apply(basis, row).ravel())(factor.root.reshape(len(factor.root), -1, *u.shape[1:]))
@@ -199,7 +199,7 @@ def _population(family: Family, *args: Any) -> tuple[Family, Cells, Array, White
     return _whitened(*population(family, *args))
 
 
-@jax.jit
+@program()
 def _whitened(family: Family, truth: Nominal, natural: Array) -> tuple[Family, Cells, Array, Whitening]:
     cells = clean(family, truth)
     natural, whitening = cells.pad(family, natural), whiten(jax.lax.stop_gradient(cells.x), cells.p > 0)

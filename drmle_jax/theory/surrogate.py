@@ -10,10 +10,12 @@ from jax import Array
 from drmle_jax.ambiguity.marginal import Radius, as_single_radii, clean_rho
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, as_single, clean
-from drmle_jax.numerics.arrays import Numbers, cell_apply, cell_dot, machine_eps, nan_unless, with_shape
+from drmle_jax.numerics.arrays import Numbers, machine_eps, nan_unless, with_shape
+from drmle_jax.numerics.compiling import program
 from drmle_jax.numerics.linalg import factorise
+from drmle_jax.numerics.loops import scan
 from drmle_jax.numerics.roots import backtrack
-from drmle_jax.solver.lane import Fit
+from drmle_jax.solver.result import Fit
 from drmle_jax.solver.solve import solve
 from drmle_jax.status import Status
 from drmle_jax.theory.curvature import covariance_at, curvature
@@ -42,7 +44,7 @@ def surrogate(family: Family, nominal: Nominal, eps: Numbers, rho: Numbers, natu
     return _surrogate(family, nominal, *as_single_radii(nominal, eps, rho, None), natural)
 
 
-@jax.jit
+@program()
 def _surrogate(family: Family, nominal: Nominal, radius: Radius, rho: Array, natural: Array) -> Array:
     cells = clean(family, nominal)
     return _bound(family, cells, radius, rho)(cells.pad(family, natural), None)
@@ -60,7 +62,7 @@ def minimise_surrogate(family: Family, nominal: Nominal, eps: Numbers, rho: Numb
     return SurrogateFit(nan_unless(exact.converged, w), nan_unless(exact.converged, value), exact)
 
 
-@jax.jit
+@program()
 def _minimise(family: Family, nominal: Nominal, radius: Radius, rho: Array, start: Array) -> tuple[Array, Array]:
     cells = clean(family, nominal)
     bound = _bound(family, cells, radius, rho)
@@ -77,7 +79,7 @@ def _minimise(family: Family, nominal: Nominal, radius: Radius, rho: Array, star
         return jnp.where(length > 0, w + length * step, w), None
 
     smoothings = jnp.geomspace(0.1, machine_eps(start) ** 0.6, _SMOOTHINGS, dtype=start.dtype)
-    found, _ = jax.lax.scan(newton, start, jnp.repeat(smoothings, _NEWTON_STEPS))
+    found, _ = scan(newton, start, jnp.repeat(smoothings, _NEWTON_STEPS))
     value, at_start = (bound(cells.natural(family, w), None) for w in (found, start))
     return jnp.where(value < at_start, found, start), jnp.minimum(value, at_start)
 
@@ -92,11 +94,11 @@ def _bound(family: Family, cells: Cells, radius: Radius, rho: Array) -> Callable
     covariance = jax.vmap(covariance_at, in_axes=(each, 0))(family, cells.mean)
 
     def bound(natural: Array, smoothing: Array | None) -> Array:
-        loss, u = cells.loss(family, natural, cells.mean), cells.displacement(natural)
+        loss, u = cells.loss(family, natural, cells.mean), cells.u(natural)
         risk = jnp.sum(p * loss)
-        variance = jnp.sum(p * ((loss - risk) ** 2 + cell_dot(u, cell_apply(covariance, u))))
+        variance = jnp.sum(p * ((loss - risk) ** 2 + family.quadratic(covariance, u)))
         soft = 0 if smoothing is None else smoothing
-        sizes = jnp.where(used, jnp.sqrt(cell_dot(u, u) + soft**2), -jnp.inf)
+        sizes = jnp.where(used, jnp.sqrt(family.inner(u, u) + soft**2), -jnp.inf)
         largest = jnp.max(sizes) if smoothing is None else smoothing * jax.nn.logsumexp(sizes / smoothing)
         value = jnp.where(jnp.isinf(risk), jnp.inf, risk + k1 * jnp.sqrt(variance + soft**2) + k2 * largest)
         return nan_unless(status == Status.VALID, value)

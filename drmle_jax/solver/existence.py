@@ -1,17 +1,19 @@
-"""Which cells a model can fit ever better without cost to the others, as with separated classes."""
+"""Whether a minimiser exists: which cells a model can fit ever better at no cost to the others."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Cells
-from drmle_jax.numerics.arrays import cell_all, cell_apply, divide_or_zero, expand, machine_eps, weigh
+from drmle_jax.numerics.arrays import cell_all, divide_or_zero, expand, is_traced, machine_eps, weigh
 from drmle_jax.numerics.blocks import every_nth_row
 from drmle_jax.numerics.linalg import apply, factorise, gram, transpose_apply
+from drmle_jax.numerics.loops import while_loop
 from drmle_jax.solver.penalty import Penalty
+from drmle_jax.solver.prepare import Design
 
 _MAX_STEPS = 60
 _CENTRING = 0.05
@@ -42,16 +44,21 @@ class _Path(NamedTuple):
     steps: Array
 
 
-def separable_cells(family: Family, cells: Cells, penalty: tuple[Penalty, Array] | None = None) -> Array:
+def may_separate(family: Family, design: Design) -> bool:
+    """Whether `separable_cells` could find any. Outside a trace the means say, and it is often not even compiled."""
+    return family.has_boundary and (is_traced(design.on_boundary) or bool(np.any(np.asarray(design.on_boundary))))
+
+
+def separable_cells(family: Family, design: Design, penalty: Penalty | None) -> Array:
     """The cells whose loss falls for ever along some direction of w that raises no cell's loss, shape (C,).
 
     Only cells with a mean on the boundary can. `free_directions` gives a matrix A whose rows are equalities
     or one-sided. For each one-sided row exactly one of two things exists (Tucker's theorem): a direction d
     with margins A d >= 0, positive in that row; or weights y >= 0 with A'y = 0, positive in that row. An
     interior-point method seeks both at once. Unlike the fit, this problem is well scaled whatever the data.
-
-    The columns of x must have mean square 1, or less. A `penalty` comes with the rows that give its coefficients.
     """
+    family, design, penalty = jax.lax.stop_gradient((family, design, penalty))
+    cells = design.cells if design.orthonormal is None else design.cells._replace(x=design.orthonormal)
     # Short rows are stretched. A long row is not shrunk: it may be alone in its direction, where it must be heard.
     length = jnp.minimum(jnp.linalg.norm(cells.x, axis=1), cells.x.shape[1] ** 0.5)
     rows, one_sided = family.free_directions(cells.mean)
@@ -61,28 +68,28 @@ def separable_cells(family: Family, cells: Cells, penalty: tuple[Penalty, Array]
     settled = ~jnp.any(one_sided)
     stride = cell_count // (_SAMPLE_PER_COEFFICIENT * cells.x.shape[1] * cells.mean[0].size)
     if stride >= _LEAST_STRIDE:
-        settled |= _sample_overlaps(system, length, stride)
+        settled |= _sample_overlaps(family, system, length, stride)
     if penalty:
         # Each row of w becomes a cell of its own, stiff enough to outweigh all the others together.
-        held, held_one_way = penalty[0].free_directions(family)
+        held, held_one_way = penalty.clean(family, design.collapse.w)[0].free_directions(family)
         held = weigh(jnp.where(cell_all(~held_one_way), 100 * cell_count, 1).astype(length.dtype), held)
-        own = _System(penalty[1], held, held_one_way)
+        own = _System(design.coordinates.rows, held, held_one_way)
         system = jax.tree.map(lambda *parts: jnp.concatenate(parts), system, own)
-    end = _search(system, settled)
+    end = _search(family, system, settled)
     separable = ~end.overlap & (jnp.max(end.margin[:cell_count]) > _CLEAR_MARGIN)
     return separable & ~cell_all(~system.one_sided | (end.margin <= end.weight))[:cell_count]
 
 
-def _sample_overlaps(system: _System, length: Array, stride: int) -> Array:
+def _sample_overlaps(family: Family, system: _System, length: Array, stride: int) -> Array:
     """Whether a sample of the cells leaves no free direction, and spans all of them: then the rest add none."""
     sample = every_nth_row(system, stride)
     inverse = jnp.sum(factorise(sample.gram(jnp.ones_like(sample.one_sided, length.dtype))).root ** 2, axis=0)
     whole = jnp.sum(weigh(divide_or_zero(jnp.ones_like(length), length), system.x) ** 2, axis=0)
     spans = jnp.all(weigh(whole, inverse.reshape(len(whole), -1)) < stride * machine_eps(length) ** -0.25)
-    return spans & _search(sample, ~jnp.any(sample.one_sided)).overlap
+    return spans & _search(family, sample, ~jnp.any(sample.one_sided)).overlap
 
 
-def _search(system: _System, settled: Array) -> _Path:
+def _search(family: Family, system: _System, settled: Array) -> _Path:
     """The end of the path towards a free direction or balancing weights. If `settled`, there is known to be none."""
     x, rows, one_sided = system
     columns = rows if rows.ndim == 1 else jnp.swapaxes(rows, 1, 2)
@@ -90,10 +97,10 @@ def _search(system: _System, settled: Array) -> _Path:
     last_tau = machine_eps(x) ** 0.75
 
     def margins(d: Array) -> Array:
-        return cell_apply(rows, apply(x, d))
+        return family.times(rows, apply(x, d))
 
     def balance(weight: Array) -> Array:
-        return transpose_apply(x, cell_apply(columns, weight))
+        return transpose_apply(x, family.times(columns, weight))
 
     def advance(path: _Path) -> _Path:
         tau = jnp.sum(path.margin * path.weight) / count
@@ -118,4 +125,4 @@ def _search(system: _System, settled: Array) -> _Path:
 
     ones, origin = one_sided.astype(x.dtype), jnp.zeros((x.shape[1], *one_sided.shape[1:]), x.dtype)
     start = _Path(origin, ones, ones, settled, settled, jnp.int32(0))
-    return jax.lax.while_loop(lambda path: ~path.done & (path.steps < _MAX_STEPS), advance, start)
+    return while_loop(lambda path: ~path.done & (path.steps < _MAX_STEPS), advance, start)

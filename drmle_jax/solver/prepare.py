@@ -1,4 +1,4 @@
-"""The work that all radii share: better coordinates for w, a start, and the test for separation."""
+"""The first stage, which all radii share: better coordinates for w, and where to start."""
 
 import functools
 from typing import NamedTuple
@@ -9,21 +9,17 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, clean
-from drmle_jax.numerics.arrays import cell_apply, cell_dot, cell_sum, machine_eps
-from drmle_jax.numerics.lanes import lanes_last
+from drmle_jax.numerics.arrays import machine_eps, select
 from drmle_jax.numerics.linalg import back_substitute, factorise, gram, matmul
 from drmle_jax.numerics.whitening import whiten
 from drmle_jax.solver.coordinates import Coordinates
 from drmle_jax.solver.penalty import Penalty
-from drmle_jax.solver.separation import separable_cells
 from drmle_jax.solver.starts import (
     Collapse,
     Starts,
     find_collapse,
     find_starts,
     information,
-    interior_natural,
-    pooled_mean,
     projection,
 )
 from drmle_jax.status import Status
@@ -33,21 +29,23 @@ class Design(NamedTuple):
     """One nominal, ready for any radii.
 
     Attributes:
-        cells: the nominal in the user's coordinates. Its x is the user's own array, so as not to hold a copy.
-        whitened: x in the loop's coordinates, in which its columns are well scaled.
-        lift: what must be added to the start's lambda to bring it inside the domain.
-        separable: the cells that `separable_cells` finds; None if that depends on a penalty.
+        cells: the nominal, with x in the loop's coordinates, in which its columns are well scaled.
+        x: the user's columns.
+        orthonormal: columns of mean square 1 or less that span the same, if `cells.x` are not such.
+        e: what must be added to the start's eta to bring it inside the domain.
+        on_boundary: whether any mean is on the boundary. Only then can a minimiser fail to exist.
         curvature: the loss's typical second derivative in the predictor.
         unit: the size of the loss, for a problem whose values are all tiny.
     """
 
     cells: Cells
+    x: Array
+    orthonormal: Array | None
     coordinates: Coordinates
-    whitened: Array
     starts: Starts
-    lift: Array | None
+    e: Array | None
     collapse: Collapse
-    separable: Array | None
+    on_boundary: Array
     curvature: Array
     unit: Array
 
@@ -57,10 +55,9 @@ def prepare(family: Family, nominal: Nominal, init: Array | None, penalty: Penal
 
     `penalty` is the `weakest` of those that the design will serve.
     """
-    cleaned = clean(family, nominal)
-    cells = cleaned._replace(x=nominal.x)
-    design = _prepare_in_lanes(*jax.lax.stop_gradient((family, cells, init, penalty)))
-    return design._replace(cells=cells, whitened=_transform(cleaned.x, design.coordinates.matrix, design.whitened))
+    cells = clean(family, nominal)
+    design = _prepare(*jax.lax.stop_gradient((family, cells._replace(x=nominal.x), init, penalty)))
+    return design._replace(cells=cells._replace(x=_transform(cells.x, design.coordinates.matrix, design.cells.x)))
 
 
 @jax.custom_jvp
@@ -73,40 +70,49 @@ _transform.defjvps(lambda tangent, _, x, basis, known: matmul(tangent, basis), N
 
 
 def _prepare(family: Family, cells: Cells, init: Array | None, penalty: Penalty | None) -> Design:
-    used, natural = (cells.p > 0) & (cells.status == Status.VALID), interior_natural(family, cells.mean)
-    curvature = jnp.sum(cells.p * cell_sum(jnp.abs(information(family, natural))))
+    used, means = (cells.p > 0) & (cells.status == Status.VALID), [cells.mean, family.pooled(cells.p, cells.mean)]
+    naturals, sizes = jax.vmap(functools.partial(_natural_and_loss_size, family))(jnp.stack(means))
+    curvature = jnp.sum(cells.p * family.total(family.total(jnp.abs(information(family, naturals[0])))))
     ridge = None if penalty is None else penalty.as_ridge(curvature)
     whitening = whiten(cells.x, used, ridge)
-    coordinates, white = Coordinates.of(whitening, ridge), cells._replace(x=whitening.x)
+    coordinates, white, orthonormal = Coordinates.of(whitening, ridge), cells._replace(x=whitening.x), None
     project = projection(white, coordinates, jnp.maximum(jnp.sum(used), 1).astype(cells.p.dtype))
-    starts, lift, anchored = find_starts(
-        family, white, project, None if init is None else cells.predictor(family, init)
-    )
+    init = None if init is None else cells.predictor(family, init)
+    starts, e, baseline_inside = find_starts(family, white, project, naturals, init)
     collapse = find_collapse(family, cells, used, coordinates, project)
-    separable, whitened = None if penalty else separable_cells(family, white), white.x
     if penalty is None and not family.is_unconstrained:
-        change = _balance(family, white, natural)
-        coordinates, whitened = coordinates.changed(change), matmul(whitened, change)
+        change, orthonormal = _balance(family, white, naturals[0]), white.x if family.has_boundary else None
+        coordinates, white = coordinates.changed(change), white._replace(x=matmul(white.x, change))
         starts = Starts._make(jax.vmap(functools.partial(back_substitute, change))(jnp.stack(starts)))
     return Design(
-        cells=cells,
+        cells=white,
+        x=cells.x,
+        orthonormal=orthonormal,
         coordinates=coordinates,
-        whitened=whitened,
         starts=starts,
-        lift=None if family.is_unconstrained else lift,
-        collapse=collapse._replace(w=jnp.where(anchored, collapse.w, jnp.nan)),
-        separable=separable,
+        e=None if family.is_unconstrained else e,
+        collapse=collapse._replace(exists=collapse.exists & baseline_inside),
+        on_boundary=jnp.any(family.free_directions(cells.mean)[1]),
         curvature=curvature,
-        unit=_unit(family, cells),
+        unit=_unit(family, cells, jnp.sum(cells.p * sizes)),
     )
 
 
-_prepare_in_lanes = lanes_last(_prepare, lambda _, cells, *__: cells.x)
+def _natural_and_loss_size(family: Family, mean: Array) -> tuple[Array, Array]:
+    """natural(mean), with a mean on the boundary first moved a quarter of the way to the family's centre.
+
+    The size is |phi|, the loss of a perfect fit, and a term of the same order that does not vanish where phi does.
+    """
+    natural, interior = family.natural_inside(mean)
+    size = jnp.abs(family.phi_given(mean, natural, interior))
+    size += interior * family.quadratic(family.covariance(natural), natural) / 16
+    if family.has_boundary:
+        natural = select(interior, natural, family.natural(0.75 * mean + 0.25 * family.mean(natural)))
+    return natural, jnp.where(jnp.isfinite(size), size, 1)
 
 
-def _unit(family: Family, cells: Cells) -> Array:
+def _unit(family: Family, cells: Cells, size: Array) -> Array:
     """The size of a loss at a good fit. From a baseline, a fit can gain only the nominal's divergence from it."""
-    size = jnp.sum(cells.p * (_loss_size(family, cells.mean) + _loss_size(family, pooled_mean(family, cells))))
     size = jnp.where(size > 0, size, 1)
     if cells.baseline is None:
         return size
@@ -115,20 +121,11 @@ def _unit(family: Family, cells: Cells) -> Array:
     return jnp.fmin(size, jnp.maximum(gain, machine_eps(size) * size))
 
 
-def _loss_size(family: Family, mean: Array) -> Array:
-    """|phi|, the loss of a perfect fit, and a term of the same order that does not vanish where phi does."""
-    natural, interior = family.natural_inside(mean)
-    size = (
-        jnp.abs(family.phi(mean)) + interior * cell_dot(natural, cell_apply(family.covariance(natural), natural)) / 16
-    )
-    return jnp.where(jnp.isfinite(size), size, 1)
-
-
 def _balance(family: Family, white: Cells, natural: Array) -> Array:
     """A triangular change of coordinates that takes out half of the spread in the cells' curvature.
 
     Next to a bound on theta the curvature grows as a power of the mean, and can span more orders of
     magnitude between cells than one factorisation resolves.
     """
-    size = jnp.sqrt(cell_sum(jnp.abs(family.covariance(natural)))) * (white.p > 0)
+    size = jnp.sqrt(family.total(family.total(jnp.abs(family.covariance(natural))))) * (white.p > 0)
     return factorise(gram(white.x, size / jnp.sum(size))).root.T

@@ -1,0 +1,80 @@
+"""JAX's loops and branches, in forms that also work under `shard_map` and that are cheaper under `vmap`.
+
+`shard_map` types each array by the mesh axes along which it varies, and a loop must keep the type of its state.
+A state that starts from constants does not, so it is cast here.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_batching import custom_vmap
+
+_State = TypeVar("_State")
+
+
+def while_loop(going_fn: Callable[[_State], Array], body_fn: Callable[[_State], _State], start: _State) -> _State:
+    """`jax.lax.while_loop`."""
+    vary = _varying_as(lambda: (start, going_fn(start), body_fn(start)))
+    return jax.lax.while_loop(going_fn, lambda state: vary(body_fn(state)), vary(start))
+
+
+def while_any(going_fn: Callable[[_State], Array], body_fn: Callable[[_State], _State], start: _State) -> _State:
+    """Loop while any entry of `going_fn` holds, in any lane. The body must leave finished entries as they are.
+
+    That saves the select which `vmap` would apply to all of the state in every round.
+    """
+    return while_loop(lambda state: in_any_lane(jnp.any(going_fn(state))), body_fn, start)
+
+
+def fori_loop(first: int, end: int, body_fn: Callable[[Array, _State], _State], start: _State) -> _State:
+    """`jax.lax.fori_loop`."""
+    vary = _varying_as(lambda: (start, body_fn(jnp.asarray(first), start)))
+    return jax.lax.fori_loop(first, end, lambda index, state: vary(body_fn(index, state)), vary(start))
+
+
+def scan(
+    body_fn: Callable[[_State, Any], tuple[_State, Any]], start: _State, xs: Any = None, length: Any = None
+) -> Any:
+    """`jax.lax.scan`."""
+    vary = _varying_as(lambda: (start, body_fn(start, jax.tree.map(lambda leaf: jnp.asarray(leaf)[0], xs))))
+
+    def body(state: _State, x: Any) -> tuple[_State, Any]:
+        state, y = body_fn(state, x)
+        return vary(state), y
+
+    return jax.lax.scan(body, vary(start), xs, length)
+
+
+def cond(holds: Array, true_fn: Callable[[], _State], false_fn: Callable[[], _State]) -> _State:
+    """`jax.lax.cond`."""
+    vary = _varying_as(lambda: (holds, true_fn(), false_fn()))
+    return jax.lax.cond(holds, lambda: vary(true_fn()), lambda: vary(false_fn()))
+
+
+@custom_vmap
+def in_any_lane(flag: Array) -> Array:
+    """`flag`, and under `vmap` whether any lane has it."""
+    return flag
+
+
+in_any_lane.def_vmap(lambda _, __, flags: (in_any_lane(jnp.any(flags)), False))
+
+
+def vary_alike(tree: _State) -> _State:
+    """The tree, with each leaf varying along all the mesh axes that any does."""
+    return _varying_as(lambda: tree)(tree)
+
+
+def _varying_as(examples_fn: Callable[[], Any]) -> Callable[[Any], Any]:
+    """A cast to every mesh axis along which some example varies. The examples are never computed."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return lambda tree: tree
+
+    def axes(leaf: Any) -> frozenset[Any]:
+        return jax.typeof(leaf).manual_axis_type.varying
+
+    every = frozenset().union(*map(axes, jax.tree.leaves(examples_fn())))
+    return lambda tree: jax.tree.map(lambda leaf: jax.lax.pcast(leaf, tuple(every - axes(leaf)), to="varying"), tree)

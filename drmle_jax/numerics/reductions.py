@@ -1,0 +1,78 @@
+"""Several sums and maxima in one pass.
+
+On a CPU, XLA gives each plain reduction three kernels and writes its terms out first. A joint reduction is one
+kernel for all of them: for six sums over 40 by 72 numbers, under half the compile time and no more run time.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+_MOST_FLOAT32_TERMS = 1024
+"""A joint sum adds its terms in turn. Beyond this many, float32 needs the tree of `jnp.sum`."""
+
+
+def add_up(values: Array) -> Array:
+    """The sum along the first axis."""
+    return sums(values)[0]
+
+
+def largest(values: Array) -> Array:
+    """The maximum along the first axis. It counts as a constant in derivatives."""
+    return reduce_together(values.ndim - 1, maxima=[[values]])[0]
+
+
+def sums(*arrays: Array) -> list[Array]:
+    """Each array's sum along the first axis."""
+    return reduce_together(arrays[0].ndim - 1, [[array] for array in arrays])
+
+
+def reduce_together(
+    kept: int, sums: Sequence[Sequence[Array]] = (), maxima: Sequence[Sequence[Array]] = ()
+) -> list[Array]:
+    """The total of each list in `sums`, then the largest entry of each in `maxima`, over all but the last `kept` axes.
+
+    The maxima count as constants in derivatives.
+    """
+    joins, by_shape = [jnp.add] * len(sums) + [jnp.maximum] * len(maxima), {}
+    for index, arrays in enumerate((*sums, *jax.lax.stop_gradient(maxima))):
+        for array in arrays:
+            group = by_shape.setdefault(array.shape[: array.ndim - kept], {})
+            group[index] = joins[index](group[index], array) if index in group else array
+    parts = [[] for _ in joins]
+    for shape, group in by_shape.items():
+        arrays, summed = jnp.broadcast_arrays(*group.values()), sum(index < len(sums) for index in group)
+        for index, part in zip(group, _reduce(len(shape), summed, arrays) if shape else group.values(), strict=True):
+            parts[index].append(part)
+    return [functools.reduce(join, own) for join, own in zip(joins, parts, strict=True)]
+
+
+def _reduce_apart(rank: int, summed: int, arrays: list[Array]) -> list[Array]:
+    """Sums of the first `summed` arrays and maxima of the rest, over their first `rank` axes."""
+    return [(jnp.sum if index < summed else jnp.max)(array, tuple(range(rank))) for index, array in enumerate(arrays)]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _reduce(rank: int, summed: int, arrays: list[Array]) -> list[Array]:
+    first = arrays[0]
+    if first.dtype != jnp.float64 and math.prod(first.shape[:rank]) > _MOST_FLOAT32_TERMS:
+        return _reduce_apart(rank, summed, arrays)
+    # XLA treats a reduction as joint only if it has two operands.
+    operands = arrays if len(arrays) > 1 else [first, jnp.zeros_like(first)]
+    starts = [first.dtype.type(0 if index < summed else -math.inf) for index in range(len(operands))]
+
+    def join(left: list[Array], right: list[Array]) -> list[Array]:
+        pairs = enumerate(zip(left, right, strict=True))
+        return [(jax.lax.add if index < summed else jax.lax.max)(*pair) for index, pair in pairs]
+
+    return jax.lax.reduce(operands, starts, join, range(rank))[: len(arrays)]
+
+
+@_reduce.defjvp
+def _reduce_jvp(rank: int, summed: int, primals: tuple[list[Array]], tangents: tuple[list[Array]]) -> tuple[list, list]:
+    values = _reduce(rank, summed, *primals)
+    return values, _reduce_apart(rank, summed, tangents[0][:summed]) + list(map(jnp.zeros_like, values[summed:]))

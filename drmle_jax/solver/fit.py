@@ -1,0 +1,151 @@
+"""The last stage of a fit: start, iterate, certify."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_batching import custom_vmap
+
+from drmle_jax.numerics.arrays import machine_eps, nan_unless
+from drmle_jax.numerics.compiling import numpy_promotion
+from drmle_jax.numerics.linalg import MOST_SHARED_PRODUCTS, apply, product
+from drmle_jax.numerics.loops import while_any
+from drmle_jax.numerics.reductions import add_up, sums
+from drmle_jax.solver.certify import certify
+from drmle_jax.solver.interior_point import InteriorPoint, OptStep
+from drmle_jax.solver.kkt import Point
+from drmle_jax.solver.lane import Lane, Limits, Problem
+from drmle_jax.solver.result import Fit
+from drmle_jax.status import Status, first_fault
+
+FEWEST_LANES = 40
+"""For the lanes to go last. LLVM unrolls a shorter loop, and then does not vectorise it."""
+_MOST_OWN_PRODUCTS = 2**9
+"""The largest C d^2 for lanes that each have a design. Their matrix products soon outweigh all else."""
+_MOST_RETRIES, _RETRIES_PER_CYCLE = 25, 5
+_LEAST_SCALE, _SCALE_ULPS = 1e-6, 100
+
+
+def fit_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
+    """Solve Theorem 3.3, and return the loop's last point as well."""
+    problem = Problem.of(lane)
+    start, scale = _start(problem)
+    most_steps = jnp.where(problem.status == Status.VALID, limits.max_steps, 0)
+    solver = InteriorPoint(problem.conditions, limits.target, problem.unit, most_steps)
+
+    def attempt(last: tuple[OptStep, Fit, Array]) -> tuple[OptStep, Fit, Array]:
+        (point, state), tries = solver.run(last[0]), last[2]
+        fit = certify(problem, point, state, limits.tol)
+        # Where the worst law is not unique, it may still drift after w has settled, and a centring step settles it
+        # too. The last retry of each cycle moves along the path instead, in case the gap itself is the obstacle.
+        retry = state.settled & ~fit.converged & (tries < _MOST_RETRIES) & (state.iter_num < most_steps)
+        centre = retry & ((tries + 1) % _RETRIES_PER_CYCLE > 0) & jnp.isfinite(fit.gap)
+        state = state._replace(running=retry, must_step=retry, refused_gap=jnp.where(centre, fit.gap, 0))
+        return OptStep(point, state), fit, tries + 1
+
+    state = solver.init_state(start)
+    zero, no, count, q = state.gap, state.settled, state.iter_num, start.y["weights"].ratio
+    w = jnp.zeros_like(product(problem.design.coordinates.basis, start.v))
+    blank = Fit(
+        w, zero, zero, no, count, count, zero, zero, q, q, jnp.zeros_like(problem.conditions.eta(start.v)), no, w
+    )
+    (point, state), fit, _ = while_any(lambda last: last[0].state.running, attempt, (OptStep(start, state), blank, 0))
+
+    resolved, fault = problem.design.coordinates.resolved, first_fault(problem.status, fit.status)
+    if problem.penalty:
+        ridge = problem.penalty.weakest(lane.family).as_ridge(problem.design.curvature)
+        resolved &= problem.design.coordinates.suit(ridge)
+    status = first_fault(
+        fault,
+        (jnp.any(lane.separable & ~_unweighted(problem, point, scale), axis=0), Status.NO_MINIMISER),
+        (~fit.converged & (state.iter_num >= limits.max_steps), Status.MAX_STEPS),
+        (~fit.converged | ~resolved, Status.STALLED),
+    )
+    return nan_unless(fault == Status.VALID, fit._replace(converged=status == Status.CONVERGED, status=status)), point
+
+
+def fit_lanes(lanes: Lane, limits: Limits, varies: tuple[Lane, Limits]) -> tuple[Fit, Point]:
+    """`fit_lane` along the first axis of the leaves for which `varies` holds.
+
+    `vmap` keeps the lanes first, so vector units run along one problem's few cells, and each sum is a short serial
+    loop. Many small scalar problems run about twice as fast with the lanes last, as plain array code.
+    """
+    family, own_x = lanes.family, varies[0].design.cells.x
+    pairs = zip(jax.tree.leaves((lanes, limits)), jax.tree.leaves(varies), strict=True)
+    count, (cells, columns) = next(len(leaf) for leaf, flag in pairs if flag), lanes.design.cells.x.shape[-2:]
+    if (
+        count < max(FEWEST_LANES, cells // 2)
+        or cells * columns**2 > (_MOST_OWN_PRODUCTS if own_x else MOST_SHARED_PRODUCTS)
+        or any(jax.tree.leaves(varies[0].family))
+        or family.shape_of_statistic
+        or family.cells
+    ):
+        return jax.vmap(fit_lane, jax.tree.map(lambda flag: 0 if flag else None, varies))(lanes, limits)
+
+    def last(leaf: Array, flag: bool) -> Array:
+        return jnp.moveaxis(leaf, 0, -1) if flag else leaf[..., None]
+
+    def spread(tree: Any) -> Any:
+        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (*leaf.shape[:-1], count)), tree)
+
+    lanes, limits = jax.tree.map(last, (lanes, limits), varies)
+    lanes = lanes._replace(family=family, balls=spread(lanes.balls), penalty=spread(lanes.penalty))
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), spread(fit_lane(lanes, limits)))
+
+
+mappable_fit = custom_vmap(fit_lane)
+"""`fit_lane`, which `vmap` turns into `fit_lanes`."""
+
+
+@mappable_fit.def_vmap
+@numpy_promotion()
+def _(_: int, varies: list[Any], lanes: Lane, limits: Limits) -> tuple[Any, Any]:
+    results = fit_lanes(lanes, limits, (varies[0], varies[1]))
+    return results, jax.tree.map(lambda _: True, results)
+
+
+def _start(problem: Problem) -> tuple[Point, Array]:
+    """The centre of every ball, and the size of the loss that the loop has to resolve."""
+    design, _, _, penalty, _, unit, conditions = problem
+    family, cells, p, v = conditions.family, conditions.cells, conditions.weights.p, design.starts.best
+
+    def within_bounds(v: Array) -> tuple[Array, Array, Array]:
+        """The lambda, penalty and risk of the nearest w that the bounds allow."""
+        assert penalty
+        w = penalty.into_bounds(apply(design.coordinates.basis, v))
+        lam = cells._replace(x=design.x).natural(family, w) if penalty.has_bounds else cells.natural(family, v)
+        risk = add_up(p * cells.loss(family, lam, cells.mean)) + penalty.value(family, w)
+        return lam, penalty.value(family, w), jnp.nan_to_num(risk, nan=jnp.inf, posinf=jnp.inf)
+
+    held = None
+    if penalty:
+        best, level = ((each, *within_bounds(each)) for each in (v, design.starts.level))
+        v, *held = jax.tree.map(functools.partial(jnp.where, level[-1] < best[-1]), level, best)
+    eta = conditions.eta(v, design.e)
+    lam = family.natural_at(eta)
+    u, loss, misfit = cells.u(lam), cells.loss(family, lam, cells.mean), family.kl_from_mean(cells.mean, lam)
+    misfit = jnp.where(jnp.isfinite(misfit), misfit, unit) + conditions.ball.rise(u)
+    risk, scale = sums(p * loss, p * (misfit + _SCALE_ULPS * machine_eps(p) * jnp.abs(loss)))
+    scale += jnp.sqrt(add_up(p * (loss - risk) ** 2)) + _LEAST_SCALE * unit
+    if held:
+        # Bounds may hold w far from the start, where the loss is of another size.
+        rise = add_up(p * family.kl(lam, held[0]))
+        scale += jnp.where(jnp.isfinite(rise), rise, unit) + jnp.minimum(held[1], unit + scale)
+
+    y = {"ball": conditions.ball.start(u, scale)} | {
+        name: b.start(lam, scale) for name, b in conditions.on_theta.items()
+    }
+    t = conditions.t(y["ball"], cells.loss(family, lam, conditions.ball.maximiser(y["ball"])))
+    y["weights"] = conditions.weights.tilted(conditions.weights.start(t, scale), t)
+    if conditions.penalty:
+        y |= conditions.penalty.start(v, scale, conditions.size_of(eta))
+    point = jax.tree.map(lambda leaf: jnp.broadcast_arrays(leaf, scale)[0], Point(v, y, design.e))
+    return point, scale
+
+
+def _unweighted(problem: Problem, point: Point, scale: Array) -> Array:
+    """The cells to which the worst law gives no weight, which takes beta = 0. Their loss may fall freely."""
+    y, weights = point.y["weights"], problem.conditions.weights
+    return weights.live & (y.beta / scale < y.sigma / weights.radius) & (y.ratio < y.z / scale)

@@ -1,0 +1,179 @@
+"""Mehrotra's predictor and corrector. jaxopt gives the solver's protocol; the steps and the loop are ours."""
+
+import dataclasses
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from drmle_jax.numerics.arrays import machine_eps, weigh
+from drmle_jax.numerics.loops import cond, in_any_lane, while_any
+from drmle_jax.numerics.roots import backtrack
+from drmle_jax.solver.blocks.base import Pair, step_along
+from drmle_jax.solver.kkt import Conditions, Evaluation, Point
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "JAXopt is no longer maintained", DeprecationWarning)
+    from jaxopt.base import IterativeSolver, OptStep
+
+_LEAST_CENTRING, _CENTRING_PER_INFEASIBILITY = 1e-3, 0.1
+_MOST_MARGIN = 0.03
+"""A step stops short of the nearest bound by the centring's share of the way, but at most by this."""
+_ROUNDING_ULPS = 4
+_RISE_PER_DECREMENT, _RISE_PER_GAP = 0.8, 0.25
+"""How far a step may raise the loss above its tangent."""
+_LONGEST_LAST_STEP = 30
+"""In targets. A step may be as long as the gap that it closes, but a long last one leaves its own error in w."""
+
+
+class State(NamedTuple):
+    """Where the iteration stands.
+
+    Attributes:
+        running: whether the point has moved since it was last measured.
+        settled, stalled: whether the stopping rule is met; and whether no step can be taken.
+        must_step: set at the start, and after the certificate has refused the point.
+        refused_gap: the certificate's gap, if the next step is to centre the point as if that were infeasibility.
+        gap, infeasibility: of the point last measured.
+        decrement: sum q d lambda' V d lambda for the last direction.
+    """
+
+    iter_num: Array
+    running: Array
+    settled: Array
+    stalled: Array
+    must_step: Array
+    refused_gap: Array
+    gap: Array
+    infeasibility: Array
+    decrement: Array
+
+
+@dataclasses.dataclass(eq=False)
+class InteriorPoint(IterativeSolver):
+    """Follows the central path until the gap is below `target` max(unit, |value|)."""
+
+    conditions: Conditions
+    target: Array
+    unit: Array
+    maxiter: Array
+    implicit_diff = False
+    unroll = False
+    jit = False
+    verbose = False
+
+    def init_state(self, init_params: Point) -> State:
+        zero = jnp.zeros_like(init_params.y["weights"].beta)
+        yes, no = jnp.ones_like(zero, bool), jnp.zeros_like(zero, bool)
+        return State(jnp.zeros_like(zero, jnp.int32), yes, no, no, yes, zero, zero, zero, zero)
+
+    def run(self, init_params: Any, *args: Any, **kwargs: Any) -> OptStep:
+        """Iterate from an `OptStep`. jaxopt's own driver cannot resume, and compiles the first step twice."""
+        return while_any(lambda step: step.state.running, lambda step: self.update(*step), init_params)
+
+    def update(self, params: Point, state: State) -> OptStep:
+        """Measure the point, and unless it is the last, take one step. A finished lane stays as it is."""
+        conditions, at, q = self.conditions, self.conditions.evaluate(params), self.conditions.q(params)
+        pairs = _flat(conditions.pairs(params))
+        gap, shares, infeasibility, value, loss_size, g_size, lam_size = conditions.reduce(
+            sums=[
+                [pair.gap for pair in pairs],
+                [jnp.broadcast_to(pair.weight * pair.share, pair.gap.shape) for pair in pairs],
+                conditions.infeasibility(params, at.residuals),
+                [q * at.loss],
+                [q * jnp.abs(at.loss)],
+                [weigh(q, jnp.abs(at.g))],
+            ],
+            maxima=[[jnp.abs(at.lam)]],
+        )
+        # Residuals at the level of the rounding in lambda cannot be removed, and must not hold the gap open.
+        ulps = _ROUNDING_ULPS * machine_eps(q)
+        infeasibility = jnp.maximum(infeasibility - ulps * (loss_size + g_size * lam_size), 0)
+        goal = self.target * jnp.maximum(self.unit, jnp.abs(value))
+        # The step is judged absolutely, so that large counts in some cells do not hide error in others.
+        short = self.unit * jnp.clip(state.gap / self.unit, self.target, _LONGEST_LAST_STEP * self.target)
+        meets = (gap + infeasibility <= jnp.maximum(goal, ulps * loss_size)) & ~state.must_step & ~state.stalled
+        meets &= state.decrement <= jnp.maximum(short, ulps * loss_size)
+        settled, stalled = jnp.where(state.running, meets, state.settled), state.stalled | ~jnp.isfinite(infeasibility)
+        going = state.running & ~settled & ~stalled & (state.iter_num < self.maxiter)
+
+        def step() -> tuple[Point, Array, Array]:
+            doubt = jnp.where(state.refused_gap > 0, state.refused_gap, infeasibility)
+            direction, d_eta, margin = self._direction(params, at, gap, jnp.where(shares > 0, shares, 1), doubt, goal)
+            length, decrement = self._length(params, at, direction, d_eta, gap, jnp.where(going, 1 - margin, 0))
+            return conditions.advance(params, direction, length), length, decrement
+
+        zero = jnp.zeros_like(gap)
+        moved, length, decrement = cond(in_any_lane(jnp.any(going)), step, lambda: (params, zero, zero))
+        stalled |= going & ~(length > 0)
+        must_step = jnp.zeros_like(going)
+        return OptStep(
+            moved,
+            State(state.iter_num + going, going, settled, stalled, must_step, zero, gap, infeasibility, decrement),
+        )
+
+    def _direction(
+        self, point: Point, at: Evaluation, gap: Array, shares: Array, infeasibility: Array, goal: Array
+    ) -> tuple[Point, Array, Array]:
+        """The corrected direction, its change in eta, and how far short of the nearest bound to stop."""
+        conditions, pairs = self.conditions, self.conditions.pairs(point)
+        newton = conditions.linearise(point, at, gap=gap)
+        affine, _ = newton(at.residuals, _each(lambda pair: pair.primal * pair.dual, pairs))
+        changes = conditions.pairs(affine)
+        reach = 1 / jnp.maximum(1, *conditions.reduce(maxima=[_falls(pairs, changes)]))
+        reached = conditions.pairs(step_along(point._replace(e=None), affine, reach))
+        (affine_gap,) = conditions.reduce([[pair.gap for pair in _flat(reached)]])
+
+        positive_gap = jnp.maximum(gap, jnp.finfo(gap.dtype).tiny)
+        centring = jnp.maximum(
+            (affine_gap / positive_gap) ** 2, _CENTRING_PER_INFEASIBILITY * infeasibility / positive_gap
+        )
+        centring = jnp.clip(centring, _LEAST_CENTRING, 1)
+        # Closing the gap far below its goal would only cost digits.
+        tau = jnp.maximum(centring * gap, jnp.minimum(gap / 2, goal / 10)) / shares
+
+        def corrected(pair: Pair, change: Pair) -> Array:
+            return pair.primal * pair.dual + jnp.sqrt(reach) * change.primal * change.dual - tau * pair.share
+
+        return *newton(at.residuals, _each(corrected, pairs, changes)), jnp.minimum(centring, _MOST_MARGIN)
+
+    def _length(
+        self, point: Point, at: Evaluation, direction: Point, d_eta: Array, gap: Array, fraction: Array
+    ) -> tuple[Array, Array]:
+        """`fraction` of the way to the nearest bound, halved until the loss is near its model; and the decrement."""
+        conditions, family, q = self.conditions, self.conditions.family, self.conditions.q(point)
+        d_lam = conditions.chain(at.eta, d_eta)
+        decrement, fall = conditions.reduce(
+            sums=[[q * family.quadratic(conditions.curvature(at.eta, at.g), d_lam)]],
+            maxima=[_falls(conditions.pairs(point), conditions.pairs(direction))],
+        )
+        psi, fitted = family.psi(at.lam), family.mean(at.lam)
+
+        def trusted(length: Array) -> Array:
+            lam = family.natural_at(at.eta + length * d_eta)
+            step, reached = lam - at.lam, family.psi(lam)
+            rise = reached - psi - family.inner(fitted, step)
+            rise -= _ROUNDING_ULPS * machine_eps(q) * (jnp.abs(psi) + jnp.abs(reached) + self.unit)
+            if not family.is_canonical:
+                rise += at.g * (step - length * d_lam)
+            allowed = _RISE_PER_DECREMENT * length * decrement + _RISE_PER_GAP * gap + self.target * self.unit / 10
+            return conditions.reduce([[q * rise]])[0] <= allowed
+
+        return backtrack(trusted, jnp.where(fraction > 0, fraction / jnp.maximum(fraction, fall), 0)), decrement
+
+
+def _each(fn: Any, *pairs: dict[str, tuple[Pair, ...]]) -> Any:
+    return jax.tree.map(fn, *pairs, is_leaf=lambda node: isinstance(node, Pair))
+
+
+def _flat(pairs: dict[str, tuple[Any, ...]]) -> list[Any]:
+    return [pair for own in pairs.values() for pair in own]
+
+
+def _falls(pairs: dict[str, tuple[Pair, ...]], changes: dict[str, tuple[Pair, ...]]) -> list[Array]:
+    """The relative fall of every unknown. A step of the largest one's inverse reaches the nearest bound."""
+    return _flat(
+        _each(lambda pair, change: -jnp.minimum(change.primal / pair.primal, change.dual / pair.dual), pairs, changes)
+    )

@@ -1,0 +1,47 @@
+"""What a fit returns."""
+
+from typing import NamedTuple
+
+import jax
+from jax import Array
+
+
+class Fit(NamedTuple):
+    """A robust fit. After `sweep`, every field has the grid's axes in front.
+
+    Attributes:
+        w: the coefficients, shape (d, K).
+        value: the exact worst-case risk at w, plus any penalty.
+        gap: how far `value` can be above the optimum, rounding included. It is a bound for a canonical link, and
+            a second-order estimate for any other.
+        converged: whether a minimiser exists and gap <= tol max(1, |value|).
+        status: a `Status` code. Faulty input makes every float NaN. MAX_STEPS, STALLED and NO_MINIMISER
+            keep the last w, with its true value.
+        iterations: the number of interior-point steps.
+        alpha, beta, gamma: the multipliers of Theorem 3.3 at w, as in `WorstCase`.
+        q, mean: the least favourable law, for which w is the MLE (Theorem 4.5); shapes (C,) and (C, K).
+        collapsed: whether the radii are so large that the fit is the baseline.
+        remainder: what rounding to the dtype took from w. It matters only where the terms of x w nearly cancel.
+
+    w, value, q and mean are differentiable. The other fields count as constants.
+    """
+
+    w: Array
+    value: Array
+    gap: Array
+    converged: Array
+    status: Array
+    iterations: Array
+    alpha: Array
+    beta: Array
+    gamma: Array
+    q: Array
+    mean: Array
+    collapsed: Array
+    remainder: Array
+
+
+PER_CELL = ("gamma", "q", "mean")
+"""The fields that have an entry for each cell."""
+
+jax.export.register_namedtuple_serialization(Fit, serialized_name="drmle_jax.Fit")
