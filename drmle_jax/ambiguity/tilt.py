@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps
-from drmle_jax.numerics.reductions import add_up, reduce_together
+from drmle_jax.numerics.reductions import add_up, reduce_together, sums
 from drmle_jax.numerics.roots import step_to_divergence
 from drmle_jax.numerics.stable import log_mean_exp, mass_divergence
 
@@ -53,6 +53,7 @@ def tilt(log_p: Array, t: Array, radius: Array, near_beta: Array | None = None) 
 
     log_mass, at_top = log_mean_exp(log_p, step * scaled), jnp.where(behind < 0, -jnp.inf, -log_top_mass)
     q = jnp.exp(log_p + jnp.where(point, 0, jnp.where(saturated, at_top, step * scaled - log_mass)))
-    value = top + add_up(q * behind)
+    # Measured from the top, the value would lose its digits to a huge t of tiny weight.
+    value = jnp.divide(*sums(q * jnp.where(support, t, 0), q))
     beta = jnp.where(point, jnp.inf, jnp.where(saturated, 0, spread / step))
     return Tilt(value, q, beta, jnp.where(regular, top + spread / step * log_mass, value))

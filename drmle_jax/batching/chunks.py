@@ -1,5 +1,6 @@
 """How many lanes to solve at once."""
 
+import functools
 import math
 from typing import Any
 
@@ -38,6 +39,7 @@ def balanced(size: int, lanes: int) -> int:
     return lanes if rounds == 1 else min(lanes, even_share(size, share + _VECTOR))
 
 
+@functools.cache
 def thread_count() -> int:
     """One for each core that this process may use. An accelerator needs only a second tile in its queue."""
     return joblib.cpu_count() if jax.default_backend() == "cpu" else 2

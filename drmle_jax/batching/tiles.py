@@ -24,7 +24,7 @@ _SECONDS_BEFORE_BAR = 2.0
 
 
 def indexing(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """For a function that only picks and moves entries: on NumPy arrays it runs as it is, and otherwise as a program."""
+    """For a function that only moves entries. On NumPy arrays it runs as it is, and otherwise as a program."""
 
     def decorate(fn: Callable[..., Any]) -> Callable[..., Any]:
         compiled = program(static=static)(fn)

@@ -12,7 +12,7 @@ from jax import Array
 from drmle_jax.families.base import Family, ScalarFamily, family_class, point_inside, static
 from drmle_jax.numerics.arrays import Numbers, as_float, expand, machine_eps
 from drmle_jax.numerics.compiling import program
-from drmle_jax.numerics.linalg import factorise
+from drmle_jax.numerics.linalg import factorise, matmul
 from drmle_jax.numerics.loops import vary_alike, while_loop
 from drmle_jax.numerics.roots import backtrack
 
@@ -273,4 +273,8 @@ def _find_landmarks(family: _FromLogPartition, dtype: jnp.dtype) -> _Landmarks:
 
 
 def _solve(hessian: Array, rhs: Array) -> Array:
-    return factorise(hessian).solve(rhs) if rhs.ndim else rhs / hessian
+    if not rhs.ndim:
+        return rhs / hessian
+    # As plain products, which reverse mode can transpose.
+    root = factorise(hessian).root
+    return matmul(matmul(root, rhs), root)

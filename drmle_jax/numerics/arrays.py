@@ -58,7 +58,9 @@ def as_float(values: Numbers, dtype: Any = None, name: str = "An argument") -> A
 
 def as_jax_arrays(tree: Any) -> Any:
     """The tree, with its NumPy arrays put on the default device."""
-    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jax.device_put(leaf), tree)
+    leaves, structure = jax.tree.flatten(tree)
+    moved = iter(jax.device_put([leaf for leaf in leaves if not isinstance(leaf, Array)]))
+    return structure.unflatten(leaf if isinstance(leaf, Array) else next(moved) for leaf in leaves)
 
 
 def broadcast(array: Any, shape: tuple[int, ...]) -> Any:

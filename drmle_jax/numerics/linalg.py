@@ -35,8 +35,8 @@ class Factor(NamedTuple):
 
     def solve(self, rhs: Array) -> Array:
         """The solution for a right-hand side of n entries, in the shape in which they come."""
-        half = jnp.sum(self.root * rhs.reshape(1, -1, *self.root.shape[2:]), axis=1)
-        return jnp.sum(self.root * half[:, None], axis=0).reshape(rhs.shape)
+        half = add_up(self.root.swapaxes(0, 1) * rhs.reshape(-1, 1, *self.root.shape[2:]))
+        return add_up(self.root * half[:, None]).reshape(rhs.shape)
 
     def solve_each(self, rhs: Array) -> Array:
         """The solution for a right-hand side of shape (n,), or for each column of one of shape (n, K)."""
@@ -110,7 +110,7 @@ def gram(x: Array, weights: Array) -> Array:
 
 
 def _weighted_square(x: Array, weights: Array) -> Array:
-    return plain_matmul(x.T, weights[:, None] * x)
+    return plain_matmul((weights[:, None] * x).T, x)
 
 
 def transpose_apply(x: Array, values: Array) -> Array:

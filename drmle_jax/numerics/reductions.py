@@ -61,15 +61,17 @@ def _reduce(rank: int, summed: int, arrays: list[Array]) -> list[Array]:
     first = arrays[0]
     if first.dtype != jnp.float64 and math.prod(first.shape[:rank]) > _MOST_FLOAT32_TERMS:
         return _reduce_apart(rank, summed, arrays)
-    # XLA treats a reduction as joint only if it has two operands.
+    # XLA treats a reduction as joint only if two of its results are used.
     operands = arrays if len(arrays) > 1 else [first, jnp.zeros_like(first)]
+    summed = 2 * summed if len(arrays) == 1 else summed
     starts = [first.dtype.type(0 if index < summed else -math.inf) for index in range(len(operands))]
 
     def join(left: list[Array], right: list[Array]) -> list[Array]:
         pairs = enumerate(zip(left, right, strict=True))
         return [(jax.lax.add if index < summed else jax.lax.max)(*pair) for index, pair in pairs]
 
-    return jax.lax.reduce(operands, starts, join, range(rank))[: len(arrays)]
+    results = jax.lax.reduce(operands, starts, join, range(rank))
+    return results if len(arrays) > 1 else [results[0] + results[1]]
 
 
 @_reduce.defjvp

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps
-from drmle_jax.numerics.blocks import is_tall, map_blocks, over_blocks
+from drmle_jax.numerics.blocks import map_blocks, over_blocks
 from drmle_jax.numerics.linalg import factorise, matmul, plain_matmul
 from drmle_jax.numerics.loops import cond, fori_loop, while_loop
 from drmle_jax.numerics.precise import power_of_two, precise_parts, precise_product, product_error
@@ -20,6 +20,8 @@ _MAX_PASSES = 5
 _ROUNDING_ULPS = {32: 1.5, 64: 6}
 """What a few operations leave in a derived column. float32 is held closer, because real columns come that near."""
 _MOST_COLUMNS_FOR_FEW_ROWS = 64
+_WORTH_A_BRANCH = 2**12
+"""The size of x from which it pays to compile plain products beside the precise ones."""
 
 
 class Whitening(NamedTuple):
@@ -103,9 +105,9 @@ def whiten(x: Array, used: Array, ridge: Array | None = None) -> Whitening:
             lambda x, used, basis, peaks: precise_product(masked(x, used), basis, peaks), (x, used), basis, peaks
         )
 
-    # A tall x is spared the three products if its columns are far from collinear.
+    # A large x is spared the three products if its columns are far from collinear.
     plain = jnp.max(jnp.abs(basis) * peaks[:, None]) < machine_eps(x) ** -0.25
-    white = cond(plain, lambda: masked(matmul(x, basis), used), precise) if is_tall(x) else precise()
+    white = cond(plain, lambda: masked(matmul(x, basis), used), precise) if x.size > _WORTH_A_BRANCH else precise()
     white = white if ridge is None else jnp.where(found.null[None, :], 0, white)
     middles = jnp.where(peaks > 0, ends[0] / 2 - ends[1] / 2, 0)
     return Whitening(
@@ -140,7 +142,7 @@ def _orthogonalise(
     def advance(last: _Pass) -> _Pass:
         basis, first = last.basis, (last.passes == 0) & (lengths is None)
         branches = [lambda fn=fn: over_blocks(fn, (x, used), basis, last.low, units) for fn in (plain, precise)]
-        matrix = cond(first, *branches) if is_tall(x) and lengths is None else branches[1]()
+        matrix = cond(first, *branches) if x.size > _WORTH_A_BRANCH and lengths is None else branches[1]()
         own = (
             jnp.where(first, jnp.sqrt(jnp.maximum(jnp.diagonal(matrix), 1)), last.lengths)
             if lengths is None

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from drmle_jax.numerics.reductions import add_up
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import expand, machine_eps, weigh
@@ -78,7 +79,7 @@ def find_starts(
 
     def risk(v: Array) -> Array:
         natural = white.natural(family, v)
-        value = jnp.sum(white.p * white.loss(family, natural, white.mean))
+        value = add_up(white.p * white.loss(family, natural, white.mean))
         return jnp.where(jnp.isfinite(value) & jnp.all(jnp.isfinite(family.covariance(natural))), value, jnp.inf)
 
     risks = jax.vmap(risk)(starts)
