@@ -38,7 +38,8 @@ class Grid(NamedTuple):
         for group, index in zip(self.groups, indices, strict=False):
             for axis in reversed(group):
                 index, coordinate = divmod(index, self.shape[axis])
-                flat = flat + coordinate % leading[axis] * math.prod(leading[axis + 1 :])
+                if leading[axis] > 1:
+                    flat = flat + coordinate * math.prod(leading[axis + 1 :])
         return values.reshape(-1, *values.shape[values.ndim - core :])[flat]
 
     def arrange(self, table: Any) -> Any:

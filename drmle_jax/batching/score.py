@@ -53,7 +53,7 @@ def score(
     lanes = max(1, _NUMBERS_PER_TILE // inputs[1].statistic.size)
     shape = (1, math.prod(grid))
     scores = fill(_score_tile, inputs, shape, tile_shape(shape, lanes)).reshape(grid)
-    return jnp.where(fit.converged, scores, jnp.nan) if isinstance(fit, Fit) else jnp.asarray(scores)
+    return jnp.where(fit.converged, scores, jnp.nan) if isinstance(fit, Fit) else scores
 
 
 @program(work=lambda inputs, _, columns: inputs[1].statistic.size * len(columns))

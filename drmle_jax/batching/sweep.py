@@ -15,11 +15,11 @@ from drmle_jax.ambiguity.marginal import Radius, as_radius, as_rho
 from drmle_jax.ambiguity.worst_case import Balls, find_balls
 from drmle_jax.batching.chunks import balanced, fastest_chunk_size, thread_count
 from drmle_jax.batching.grid import Grid
-from drmle_jax.batching.tiles import fill, indexing, tile_shape
+from drmle_jax.batching.tiles import as_tables, fill, indexing, tile_shape
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, as_arrays, broadcast_grid, core_shapes, padded_family
 from drmle_jax.numerics.arrays import Numbers, as_jax_arrays, broadcast, is_traced
-from drmle_jax.numerics.compiling import compiled_together, program
+from drmle_jax.numerics.compiling import is_on_host, program, staged
 from drmle_jax.numerics.devices import LANES, Devices, mesh_of, replicate
 from drmle_jax.numerics.padding import Padding
 from drmle_jax.solver.existence import may_separate, separable_cells
@@ -98,7 +98,7 @@ def sweep(
     )
 
 
-@compiled_together
+@staged
 def _stages(
     family: Family,
     nominal: Nominal,
@@ -113,6 +113,7 @@ def _stages(
     mesh: Mesh | None,
 ) -> Fit:
     # Each stage gathers apart from computing, so that grids of any size share what is slow to compile.
+    nominal, radius, rho, penalty = as_tables((nominal, radius, rho, penalty))
     (datasets, rhos, per_rho), core = grid.sizes, len(penalty_shape(family, 1))
     rows, width = tile_shape((datasets, rhos * per_rho), lanes, mesh)
 
@@ -129,14 +130,16 @@ def _stages(
 
     def some_fits(inputs: Any, rows: Array, columns: Array) -> Fit:
         table, limits = inputs
-        tile = _gather_lanes(grid, core, table, rows, columns)
+        design = table.design if len(rows) == datasets else _gather_rows(table.design, rows)
+        tile = _gather_lanes(grid, core, table._replace(design=None), rows, columns)._replace(design=design)
         if tile.penalty and separates:
             tile = tile._replace(separable=_separable(tile.family, tile.design, tile.penalty))
-        return _fit(tile, limits, is_traced(inputs))
+        return _fit(tile, limits, differentiable)
 
+    differentiable = not is_on_host() and is_traced(family, nominal, radius, rho, penalty)
     # The lanes of a data set share its coordinates.
     shared = tuple(axis - len(grid.shape) for axis in grid.groups[1] + grid.groups[2])
-    weakest = penalty and weakest_along(family, penalty, nominal.x.shape[-1], shared)
+    weakest = penalty and as_tables(weakest_along(family, penalty, nominal.x.shape[-1], shared))
     designs, separable = fill(some_designs, (family, nominal, weakest, init), (datasets, 1), (rows, 1), mesh=mesh)
     inputs, separates = (family, designs.cells._replace(x=None), rho), may_separate(family, designs)
     balls = fill(some_balls, inputs, (datasets, rhos), (rows, min(rhos, width)), mesh=mesh)
@@ -160,7 +163,7 @@ def _gather_nominals(
     return nominals, jax.tree.map(lambda field: grid.take(field, 1, rows), penalty)
 
 
-@program(work=lambda _, nominals, *__: nominals.mean.size)
+@program(work=lambda _, nominals, *__: max(nominals.mean.size, nominals.x.size // 2))
 def _prepare(family: Family, nominals: Nominal, penalties: Penalty | None, init: Array | None) -> Design:
     designs = _map(lambda nominal, penalty: prepare(family, nominal, init, penalty), nominals, penalties)
     return jax.tree.map(lambda leaf: leaf[:, None], designs)
@@ -186,11 +189,15 @@ def _find_balls(family: Family, cells: Cells, rho: Array) -> Balls:
     return _map(lambda cells, rho: _map(functools.partial(find_balls, family, cells), rho), cells, rho)
 
 
+@indexing()
+def _gather_rows(designs: Design, rows: Array) -> Design:
+    return jax.tree.map(lambda leaf: leaf[rows], designs)
+
+
 @indexing("grid", "core")
 def _gather_lanes(grid: Grid, core: int, table: Lane, rows: Array, columns: Array) -> Lane:
     rho_index, rest = divmod(columns[None, :], grid.sizes[2])
     return table._replace(
-        design=jax.tree.map(lambda leaf: leaf[rows], table.design),
         balls=jax.tree.map(lambda leaf: leaf[rows[:, None], rho_index], table.balls),
         radius=jax.tree.map(lambda leaf: grid.take(leaf, 0, rows[:, None], rho_index, rest), table.radius),
         penalty=jax.tree.map(lambda leaf: grid.take(leaf, core, rows[:, None], rho_index, rest), table.penalty),

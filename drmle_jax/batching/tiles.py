@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from drmle_jax.batching.chunks import even_share, thread_count
 from drmle_jax.numerics.arrays import under_trace
-from drmle_jax.numerics.compiling import is_rehearsal, program, runs_on_host, with_callers_settings
+from drmle_jax.numerics.compiling import is_on_host, is_rehearsal, program, with_callers_settings
 from drmle_jax.numerics.devices import on_each_share, replicate
 from drmle_jax.numerics.loops import scan
 
@@ -24,13 +24,18 @@ _SECONDS_BEFORE_BAR = 2.0
 
 
 def indexing(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """For a function that only moves entries. On NumPy arrays it runs as it is, and otherwise as a program."""
+    """For a function that only moves entries. It runs in NumPy if it `is_on_host`, and otherwise as a program."""
 
     def decorate(fn: Callable[..., Any]) -> Callable[..., Any]:
         compiled = program(static=static)(fn)
-        return lambda *args: (compiled if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(args)) else fn)(*args)
+        return lambda *args: (fn if is_on_host() else compiled)(*args)
 
     return decorate
+
+
+def as_tables(tree: Any) -> Any:
+    """The arrays in the form that `indexing` needs."""
+    return jax.tree.map(np.asarray, tree) if is_on_host() else tree
 
 
 def tile_shape(shape: tuple[int, int], lanes: int, mesh: Mesh | None = None) -> tuple[int, int]:
@@ -53,12 +58,10 @@ def fill(
     All tiles have one shape, so `compute` compiles once: the last tile overlaps its neighbour instead of
     being short. Memory is that of the results and a few tiles. Outside a trace, tiles run on several
     threads, because XLA keeps a small program on one core, and `label` turns on a progress bar. With a `mesh`,
-    which needs `jit`, each device takes a share of the tiles, and only their results are exchanged. On a CPU, the
-    inputs and the table are NumPy arrays.
+    which needs `jit`, each device takes a share of the tiles, and only their results are exchanged.
     """
     starts = [np.minimum(np.arange(0, size, step), size - step) for size, step in zip(shape, tile, strict=True)]
-    if on_host := runs_on_host(inputs):
-        inputs = jax.tree.map(_readable, inputs)
+    on_host = is_on_host()
     corners = np.array(list(itertools.product(*starts)), np.int32)
 
     def compute_at(corner: Any, inputs: Any = inputs) -> Any:
@@ -67,16 +70,16 @@ def fill(
     def compute_all(corners: Array, inputs: Any) -> Any:
         return jax.lax.map(lambda corner: compute_at(corner, inputs), corners)
 
-    if is_rehearsal() and on_host:
+    if is_rehearsal():
         return jax.tree.map(lambda leaf: np.broadcast_to(leaf[:1, :1], shape + leaf.shape[2:]), compute_at(corners[0]))
     if len(corners) == 1:
-        return jax.tree.map(np.asarray, compute_at(corners[0])) if on_host else compute_at(corners[0])
+        return as_tables(compute_at(corners[0]))
     if mesh is not None:
         corners = np.resize(corners, (len(corners) + -len(corners) % mesh.size, 2))
         parts = replicate(on_each_share(compute_all, mesh, corners, inputs), mesh)
         table = _empty(jax.tree.map(lambda leaf: leaf[0], parts), shape)
         return scan(lambda table, each: (_put(table, *each), None), table, (parts, corners))[0]
-    if under_trace(inputs):
+    if not on_host and under_trace(inputs):
         table = _empty(jax.eval_shape(compute_at, corners[0]), shape)
         return scan(lambda table, at: (_put(table, compute_at(at), at), None), table, corners)[0]
 
@@ -101,18 +104,15 @@ def _in_threads(fn: Callable[[Any], Any], items: np.ndarray) -> Iterator[Any]:
         yield from (future.result() for future in pending)
 
 
-def _readable(leaf: Any) -> Any:
-    """A NumPy view of an array. A random key has none."""
-    return leaf if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else np.asarray(leaf)
-
-
 def _empty(part: Any, shape: tuple[int, int], on_host: bool = False) -> Any:
     return jax.tree.map(lambda leaf: (np if on_host else jnp).empty(shape + leaf.shape[2:], leaf.dtype), part)
 
 
 def _put_on_host(table: Any, part: Any, corner: Any) -> Any:
-    for whole, piece in zip(jax.tree.leaves(table), jax.tree.leaves(part), strict=True):
-        whole[corner[0] :, corner[1] :][: piece.shape[0], : piece.shape[1]] = piece
+    (row, column), pieces = corner.tolist(), jax.tree.leaves(part)
+    place = np.s_[row : row + pieces[0].shape[0], column : column + pieces[0].shape[1]]
+    for whole, piece in zip(jax.tree.leaves(table), pieces, strict=True):
+        whole[place] = np.asarray(piece)
     return table
 
 

@@ -14,7 +14,7 @@ from drmle_jax.batching.tiles import fill, tile_shape
 from drmle_jax.families import Family
 from drmle_jax.fitting.mle import fitted_means
 from drmle_jax.nominal.cells import Nominal, clean
-from drmle_jax.numerics.arrays import Numbers, as_float, as_jax_arrays, expand, is_traced
+from drmle_jax.numerics.arrays import Numbers, as_float, expand, is_traced
 from drmle_jax.numerics.compiling import program
 from drmle_jax.numerics.devices import LANES, Devices, mesh_of, replicate
 from drmle_jax.numerics.memory import require_memory
@@ -121,7 +121,7 @@ def simulate(
         table = fill(repeat, inputs, (repeats, 1), tile, label, mesh)
         return replicate(jax.tree.map(lambda leaf: leaf[:, 0], table), mesh)
 
-    return as_jax_arrays((run if mesh is None else jax.jit(run))(key, family, truth, natural, n))
+    return (run if mesh is None else jax.jit(run))(key, family, truth, natural, n)
 
 
 def _value(schedule: Schedule, *args: Any) -> Array:

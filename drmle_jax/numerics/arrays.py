@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 from jax.typing import ArrayLike
 
 Numbers = ArrayLike | Sequence[Any]
@@ -102,7 +103,7 @@ def machine_eps(array: Array) -> float:
 
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is abstract, as it is under `jit`, `vmap` or `grad`."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))  # pyright: ignore
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
 
 
 def under_trace(*trees: Any) -> bool:
@@ -112,7 +113,8 @@ def under_trace(*trees: Any) -> bool:
 
 def is_movable(*trees: Any) -> bool:
     """Whether the arrays can pass through NumPy: outside a trace, and unless their owner placed them on a device."""
-    return not under_trace(trees) and not any(getattr(leaf, "committed", False) for leaf in jax.tree.leaves(trees))
+    leaves = jax.tree.leaves(trees)
+    return not under_trace(leaves) and not any(leaf.committed for leaf in leaves if isinstance(leaf, Array))
 
 
 @jax.jit
@@ -143,6 +145,14 @@ def cell_all(flags: Array) -> Array:
 def total(values: Array) -> Array:
     """The sum along the last axis, which is kept."""
     return jnp.sum(values, axis=-1, keepdims=True)
+
+
+def in_new_buffers(tree: Any) -> Any:
+    """The arrays, behind a reshape that keeps XLA from writing them over their inputs.
+
+    The code generator that we use in jax 0.10 does not vectorise such a kernel, which then takes four times as long.
+    """
+    return jax.tree.map(lambda leaf: jax.lax.optimization_barrier(leaf[None])[0], tree)
 
 
 def divide_or_zero(numerator: Array, denominator: Array) -> Array:

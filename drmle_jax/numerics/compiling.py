@@ -30,6 +30,7 @@ _SETTINGS = (
     jax.numpy_rank_promotion,
     jax.log_compiles,
 )
+_ON_HOST = contextvars.ContextVar("on_host", default=False)
 _COMPILER: contextvars.ContextVar[ThreadPoolExecutor | None] = contextvars.ContextVar("compiler", default=None)
 
 
@@ -54,7 +55,7 @@ def program(
         @functools.lru_cache(PROGRAMS_KEPT)
         def jitted(fixed: tuple[Any, ...], options: tuple[Any, ...], _: Any) -> Any:
             def run(donated: Any, arrays: Any) -> Any:
-                with numpy_promotion():
+                with numpy_promotion(), _setting(_ON_HOST, False), _setting(_COMPILER, None):
                     return _on_automatic_axes(lambda arrays: fn(**dict(fixed), **arrays), vary_alike(donated | arrays))
 
             run.__name__ = fn.__name__
@@ -65,9 +66,9 @@ def program(
             arrays = dict(zip(names, args, strict=False)) | kwargs
             fixed = tuple((name, arrays.pop(name)) for name in static if name in arrays)
             # Only an outermost call may pass options.
-            options = () if work is None or under_trace(arrays) else _options(work(*args, **kwargs))
+            options = _options(work(*args, **kwargs)) if work and (is_on_host() or not under_trace(arrays)) else ()
             run, donated = jitted(fixed, options, _signature(arrays)), {name: arrays.pop(name) for name in donate}
-            if (compiler := _COMPILER.get()) is None or under_trace(arrays):
+            if (compiler := _COMPILER.get()) is None:
                 return run(donated, arrays)
             lowered = run.lower(donated, arrays)
             compiler.submit(with_callers_settings(lowered.compile))
@@ -78,51 +79,62 @@ def program(
     return decorate
 
 
-def compiled_together(fn: _Function) -> _Function:
-    """`fn`, which calls several programs in turn, with all of those compiled at once for a new shape.
+def staged(fn: _Function) -> _Function:
+    """`fn`, which calls several programs in turn. On a CPU and outside a trace it runs `is_on_host`.
 
-    That takes a rehearsal, in which each program is only traced and sent to a compiling thread, and gives zeros.
+    For a new shape, its programs then all compile at once. That takes a rehearsal, in which each is only traced and
+    sent to a compiling thread, and gives zeros.
     """
-    rehearsed = functools.lru_cache(PROGRAMS_KEPT)(lambda _: set())
+    rehearsals = functools.lru_cache(PROGRAMS_KEPT)(lambda _: [])
 
     @functools.wraps(fn)
     def call(*args: Any) -> Any:
-        if not runs_on_host(args) or (seen := rehearsed(_signature(args))):
+        if jax.default_backend() != "cpu" or not is_movable(args):
             return fn(*args)
-        with ThreadPoolExecutor() as compiler:
-            rehearsal = contextvars.copy_context()
-            rehearsal.run(_COMPILER.set, compiler)
-            rehearsal.run(fn, *args)
-            seen.add(True)
-            return fn(*args)
+        with _setting(_ON_HOST, True):
+            if done := rehearsals(_signature(args)):
+                return fn(*args)
+            with ThreadPoolExecutor() as compiler:
+                with _setting(_COMPILER, compiler):
+                    fn(*args)
+                done.append(True)
+                return fn(*args)
 
     return cast(_Function, call)
 
 
+def is_on_host() -> bool:
+    """Whether NumPy can read every array without a transfer. See `staged`."""
+    return _ON_HOST.get()
+
+
 def is_rehearsal() -> bool:
-    """Whether programs give zeros for now. See `compiled_together`."""
+    """Whether programs give zeros for now. See `staged`."""
     return _COMPILER.get() is not None
-
-
-def runs_on_host(inputs: Any) -> bool:
-    """Whether NumPy can read the inputs, and what is computed from them, without a transfer."""
-    return jax.default_backend() == "cpu" and is_movable(inputs)
 
 
 def with_callers_settings(fn: _Function) -> _Function:
     """`fn`, for another thread. JAX's settings are local to a thread, and a worker must compute as its caller would."""
-    settings, mesh = [(setting, setting.value) for setting in _SETTINGS], jax.sharding.get_mesh()
+    settings: list[Any] = [(setting, setting.value) for setting in _SETTINGS]
+    settings += [(functools.partial(_setting, _ON_HOST), is_on_host())]
+    settings += [] if (mesh := jax.sharding.get_mesh()).empty else [(jax.set_mesh, mesh)]
 
     def run(*args: Any) -> Any:
         with contextlib.ExitStack() as stack:
-            for context in (
-                *(setting(value) for setting, value in settings),
-                *([] if mesh.empty else [jax.set_mesh(mesh)]),
-            ):
-                stack.enter_context(context)
+            for setting, value in settings:
+                stack.enter_context(setting(value))
             return fn(*args)
 
     return cast(_Function, run)
+
+
+@contextlib.contextmanager
+def _setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def _signature(tree: Any) -> Any:
@@ -136,8 +148,10 @@ def _options(work: int) -> tuple[tuple[str, Any], ...]:
     options = {
         "xla_backend_optimization_level": int(work >= LEAST_WORK_TO_OPTIMISE),
         "xla_cpu_prefer_vector_width": 512,
+        # Left to the library that does the products, sums over a few classes make a sweep 1.6 times as slow.
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     }
-    # jax 0.10 still has XLA's older code generator, which takes a quarter of the time for these small kernels.
+    # jax 0.10 still has XLA's older code generator, which compiles these small kernels in a third of the time.
     return tuple((options | ({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {})).items())
 
 

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from drmle_jax.numerics.arrays import expand, machine_eps
+from drmle_jax.numerics.arrays import expand, in_new_buffers, machine_eps
 from drmle_jax.numerics.blocks import is_tall, over_blocks
 from drmle_jax.numerics.loops import fori_loop
 from drmle_jax.numerics.reductions import add_up
@@ -19,6 +20,7 @@ from drmle_jax.numerics.reductions import add_up
 matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 """A matrix product that a GPU may not round to TF32."""
 
+_MOST_TERMS_WRITTEN_OUT = 16
 MOST_SHARED_PRODUCTS = 2**20
 """The largest C d^2 for which the products x_c x_c' are stored."""
 
@@ -35,8 +37,8 @@ class Factor(NamedTuple):
 
     def solve(self, rhs: Array) -> Array:
         """The solution for a right-hand side of n entries, in the shape in which they come."""
-        half = add_up(self.root.swapaxes(0, 1) * rhs.reshape(-1, 1, *self.root.shape[2:]))
-        return add_up(self.root * half[:, None]).reshape(rhs.shape)
+        half = _contract(self.root, rhs.reshape(-1, *self.root.shape[2:]), 1)
+        return _contract(self.root, half, 0).reshape(rhs.shape)
 
     def solve_each(self, rhs: Array) -> Array:
         """The solution for a right-hand side of shape (n,), or for each column of one of shape (n, K)."""
@@ -69,7 +71,7 @@ def factorise(matrix: Array, diagonal: Array | None = None) -> Factor:
     def eliminate(j: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         # Taking the next column here, for the next round, keeps the update a plain loop that vectorises.
         work, multiplier, row = state
-        work -= multiplier[:, None] * row[None, :]
+        work = in_new_buffers(work - multiplier[:, None] * row[None, :])
         return work, *column_at(j, work)
 
     scaled = matrix * scale[:, None] * scale[None, :] + jnp.where(rows == columns, noise, 0)
@@ -93,20 +95,41 @@ def back_substitute(upper: Array, rhs: Array) -> Array:
     return fori_loop(0, len(upper), settle, jnp.zeros_like(rhs))
 
 
+class Squares(NamedTuple):
+    """A design x (C, d) with, where that pays, its products x_c x_c'. Lanes that share x share these too."""
+
+    x: Array
+    products: Array | None
+
+    @staticmethod
+    def of(x: Array, dim: int = 1) -> "Squares":
+        """For weights of shape (C, dim, dim)."""
+        cells, columns = x.shape[:2]
+        if x.ndim == 3:
+            left, right = np.triu_indices(columns)
+            return Squares(x, (x[:, left] * x[:, right]).swapaxes(0, 1))
+        if cells * columns**2 <= MOST_SHARED_PRODUCTS or columns <= dim:
+            return Squares(x, (x[:, :, None] * x[:, None, :]).reshape(cells, -1))
+        return Squares(x, None)
+
+    def gram(self, weights: Array) -> Array:
+        """sum_c x_c x_c' (Kronecker) weights_c, for weights (C,) or (C, K, K): shape (dK, dK)."""
+        (x, products), (cells, columns) = self, self.x.shape[:2]
+        blocks, dim = weights.reshape(cells, -1), 1 if weights.ndim == 1 else weights.shape[1]
+        if products is None:
+            summed = jax.lax.map(lambda entry: over_blocks(_weighted_square, (x, entry)), blocks.T)
+        elif x.ndim == 3:
+            (left, right), index = np.triu_indices(columns), np.empty((columns, columns), np.int32)
+            index[left, right] = index[right, left] = np.arange(len(left))
+            return product(products, weights)[index]
+        else:
+            summed = matmul(blocks.T, products)
+        return summed.reshape(dim, dim, columns, columns).transpose(2, 0, 3, 1).reshape(columns * dim, -1)
+
+
 def gram(x: Array, weights: Array) -> Array:
-    """sum_c x_c x_c' (Kronecker) weights_c, for x (C, d) and weights (C,) or (C, K, K): (dK, dK)."""
-    cells, columns = x.shape[:2]
-    if x.ndim == 3:
-        products = (x[:, :, None] * x[:, None, :]).reshape(cells, columns**2, -1)
-        return transpose_apply(products, weights).reshape(columns, columns, -1)
-    blocks = weights.reshape(cells, -1)
-    if cells * columns**2 <= MOST_SHARED_PRODUCTS or columns**2 <= blocks.shape[1]:
-        # Lanes that share x share these products, and one matrix product then serves them all.
-        summed = matmul(blocks.T, (x[:, :, None] * x[:, None, :]).reshape(cells, -1))
-    else:
-        summed = jax.lax.map(lambda entry: over_blocks(_weighted_square, (x, entry)), blocks.T)
-    dim = 1 if weights.ndim == 1 else weights.shape[1]
-    return summed.reshape(dim, dim, columns, columns).transpose(2, 0, 3, 1).reshape(columns * dim, -1)
+    """`Squares.gram`, for a design that is used once."""
+    return Squares.of(x, weights.shape[1] if weights.ndim == 3 else 1).gram(weights)
 
 
 def _weighted_square(x: Array, weights: Array) -> Array:
@@ -139,5 +162,15 @@ def product(matrix: Array, right: Array) -> Array:
     if matrix.ndim == 2:
         return matmul(matrix, right)
     if matrix.shape[2] == 1:
-        return plain_matmul(matrix[:, :, 0], right)
-    return add_up(matrix.swapaxes(0, 1) * right[:, None])
+        return plain_matmul(matrix[:, :, 0], in_new_buffers(right))
+    return _contract(matrix, right, 1)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _contract(matrix: Array, vector: Array, axis: int) -> Array:
+    """The sum along one of a matrix's first two axes, weighted by `vector`."""
+    if matrix.ndim == 2 or len(vector) > _MOST_TERMS_WRITTEN_OUT:
+        return add_up(matrix.swapaxes(0, axis) * vector[:, None])
+    # Written out, the sum runs along the lanes, three times as fast.
+    terms = (jax.lax.index_in_dim(matrix, j, axis, False) * vector[j : j + 1] for j in range(len(vector)))
+    return functools.reduce(jnp.add, terms)

@@ -38,17 +38,31 @@ def reduce_together(
 
     The maxima count as constants in derivatives.
     """
+    terms = (*sums, *jax.lax.stop_gradient(maxima))
     joins, by_shape = [jnp.add] * len(sums) + [jnp.maximum] * len(maxima), {}
-    for index, arrays in enumerate((*sums, *jax.lax.stop_gradient(maxima))):
+    for index, arrays in enumerate(terms):
         for array in arrays:
             group = by_shape.setdefault(array.shape[: array.ndim - kept], {})
             group[index] = joins[index](group[index], array) if index in group else array
     parts = [[] for _ in joins]
     for shape, group in by_shape.items():
-        arrays, summed = jnp.broadcast_arrays(*group.values()), sum(index < len(sums) for index in group)
-        for index, part in zip(group, _reduce(len(shape), summed, arrays) if shape else group.values(), strict=True):
-            parts[index].append(part)
+        # Fused into a reduction, a long formula is not vectorised along the lanes, and takes three times as long.
+        for index in [index for index in group if kept == len(shape) == 1 and len(terms[index]) > 1]:
+            parts[index].append(_reduce_written_out(group.pop(index), index < len(sums)))
+        if group:
+            arrays, summed = jnp.broadcast_arrays(*group.values()), sum(index < len(sums) for index in group)
+            for index, part in zip(
+                group, _reduce(len(shape), summed, arrays) if shape else group.values(), strict=True
+            ):
+                parts[index].append(part)
     return [functools.reduce(join, own) for join, own in zip(joins, parts, strict=True)]
+
+
+def _reduce_written_out(values: Array, summed: bool) -> Array:
+    """The sum or maximum along the first of two axes, in a form for which XLA first writes the values out."""
+    if summed:
+        return jnp.matmul(jnp.ones(len(values), values.dtype), values, precision="highest")
+    return jnp.max(jnp.where(jax.lax.broadcasted_iota(jnp.int32, values.shape, 1) != -1, values, 0), axis=0)
 
 
 def _reduce_apart(rank: int, summed: int, arrays: list[Array]) -> list[Array]:

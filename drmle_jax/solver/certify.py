@@ -9,7 +9,7 @@ from drmle_jax.ambiguity.worst_case import worst_law
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
-from drmle_jax.numerics.linalg import apply, factorise, gram, transpose_apply
+from drmle_jax.numerics.linalg import apply, factorise, transpose_apply
 from drmle_jax.numerics.reductions import add_up, sums
 from drmle_jax.solver.interior_point import State
 from drmle_jax.solver.kkt import Conditions, Point
@@ -83,7 +83,10 @@ def possible_gain(conditions: Conditions, point: Point, eta: Array, q: Array, mu
     fitted = family.mean(lam)
     g = fitted - mu
     curvature = conditions.curvature(eta, g)
-    gradient, matrix = transpose_apply(x, chain(weigh(q, g))), gram(x, chain(chain(weigh(q, curvature))))
+    gradient, matrix = (
+        transpose_apply(x, chain(weigh(q, g))),
+        conditions.squares.gram(chain(chain(weigh(q, curvature)))),
+    )
     if penalty:
         dv = -factorise(matrix + penalty.matrix(y)).solve(gradient + penalty.gradient(y, v))
         followed = penalty.follow(y, dv)

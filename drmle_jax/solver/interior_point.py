@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import machine_eps, weigh
+from drmle_jax.numerics.arrays import in_new_buffers, machine_eps, weigh
 from drmle_jax.numerics.loops import cond, in_any_lane, while_any
 from drmle_jax.numerics.roots import backtrack
 from drmle_jax.solver.blocks.base import Pair, step_along
@@ -103,7 +103,7 @@ class InteriorPoint(IterativeSolver):
             doubt = jnp.where(state.refused_gap > 0, state.refused_gap, infeasibility)
             direction, d_eta, margin = self._direction(params, at, gap, jnp.where(shares > 0, shares, 1), doubt, goal)
             length, decrement = self._length(params, at, direction, d_eta, gap, jnp.where(going, 1 - margin, 0))
-            return conditions.advance(params, direction, length), length, decrement
+            return in_new_buffers(conditions.advance(params, direction, length)), length, decrement
 
         zero = jnp.zeros_like(gap)
         moved, length, decrement = cond(in_any_lane(jnp.any(going)), step, lambda: (params, zero, zero))

@@ -23,7 +23,7 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import expand, machine_eps, weigh
-from drmle_jax.numerics.linalg import apply, diagonal_of, factorise, gram, transpose_apply, transpose_apply_each
+from drmle_jax.numerics.linalg import Squares, apply, diagonal_of, factorise, transpose_apply, transpose_apply_each
 from drmle_jax.numerics.reductions import add_up, reduce_together
 from drmle_jax.solver.blocks.base import Block, Pair, Products, step_along
 from drmle_jax.solver.blocks.bound import Bound
@@ -84,6 +84,7 @@ class Conditions(NamedTuple):
 
     family: Family
     cells: Cells
+    squares: Squares
     weights: Simplex
     ball: Any
     on_theta: dict[str, Bound]
@@ -170,7 +171,7 @@ class Conditions(NamedTuple):
         hessian = weigh(q, self.curvature(at.eta, g) + linear["ball"].W)
         hessian += sum(family.diagonal(linear[name].W) for name in self.on_theta)
 
-        matrix = gram(x, chain(chain(hessian + weigh(linear["weights"].W.k, family.outer(g, g)))))
+        matrix = self.squares.gram(chain(chain(hessian + weigh(linear["weights"].W.k, family.outer(g, g)))))
         if penalty:
             matrix += penalty.matrix(point.y) + (0 if gap is None else penalty.damping(gap, self.size_of(at.eta)))
         diagonal = diagonal_of(matrix)

@@ -1,5 +1,6 @@
 """The inputs of one fit, and the optimality conditions that they give."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jax import Array
 from drmle_jax.ambiguity.marginal import Radius
 from drmle_jax.ambiguity.worst_case import Balls
 from drmle_jax.families import Family
+from drmle_jax.numerics.linalg import Squares
 from drmle_jax.numerics.reductions import add_up
 from drmle_jax.solver.blocks import BALLS
 from drmle_jax.solver.blocks.simplex import Simplex
@@ -64,6 +66,7 @@ class Problem(NamedTuple):
         conditions = Conditions(
             family=family,
             cells=cells,
+            squares=Squares.of(cells.x, math.prod(family.shape_of_statistic)),
             weights=Simplex.around(jnp.exp(balls.centre.log_p), shift),
             ball=BALLS[family.ball](family, balls.conditional),
             on_theta=theta_bounds(family, cells.p),

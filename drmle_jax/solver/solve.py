@@ -13,7 +13,7 @@ from drmle_jax.ambiguity.worst_case import Balls, find_balls
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, as_single, padded_family
 from drmle_jax.numerics.arrays import Numbers, as_array, as_jax_arrays, is_traced, with_shape
-from drmle_jax.numerics.compiling import compiled_together, program
+from drmle_jax.numerics.compiling import is_on_host, program, staged
 from drmle_jax.numerics.devices import CELLS, Devices, divide, mesh_of, replicate
 from drmle_jax.numerics.padding import Padding
 from drmle_jax.solver.existence import may_separate, separable_cells
@@ -85,7 +85,7 @@ def solve(
     return fit._replace(**padding.cut({name: getattr(fit, name) for name in PER_CELL}))
 
 
-@compiled_together
+@staged
 def _stages(
     family: Family,
     nominal: Nominal,
@@ -100,13 +100,13 @@ def _stages(
     balls = _find_balls(family, design.cells._replace(x=None), rho)
     separable = _separable(family, design, penalty) if may_separate(family, design) else np.zeros(len(rho), bool)
     lane = Lane(family, design._replace(x=x), balls, radius, penalty, separable)
-    if not is_traced(lane, limits):
+    if is_on_host() or not is_traced(lane, limits):
         return _fit(lane, limits)
     inputs = (family, nominal, radius, rho, penalty)
     return spoil_failures(_differentiable_fit(lane, limits), inputs, jax.tree.map(jnp.ndim, inputs))
 
 
-@program(work=lambda _, nominal, *__: nominal.mean.size)
+@program(work=lambda _, nominal, *__: max(nominal.mean.size, nominal.x.size // 2))
 def _prepare(family: Family, nominal: Nominal, init: Array | None, penalty: Penalty | None) -> Design:
     weakest = penalty and weakest_along(family, penalty, nominal.x.shape[1], ())
     # To return x would be to copy it.
