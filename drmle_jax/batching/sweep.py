@@ -89,7 +89,7 @@ def sweep(
     lanes = lanes if chunk_size or mesh else balanced(math.prod(grid.shape), lanes)
     check_memory(family, nominal.x, bool(penalty), grid.sizes, lanes * thread_count())
     inputs = (family, nominal, radius, rho, penalty)
-    fit = (_stages if mesh is None else _stages_in_one_program)(*inputs, *options, grid, lanes, progress, mesh)
+    fit = (_stages_in_turn if mesh is None else _stages_in_one_program)(*inputs, *options, grid, lanes, progress, mesh)
     if not is_traced(fit):
         return as_jax_arrays(fit._replace(**padding.cut({n: getattr(fit, n) for n in PER_CELL}, len(grid.shape))))
     own = [cores[name] for name, field in nominal._asdict().items() if field is not None]
@@ -98,7 +98,6 @@ def sweep(
     )
 
 
-@staged
 def _stages(
     family: Family,
     nominal: Nominal,
@@ -148,6 +147,7 @@ def _stages(
     return replicate(grid.arrange(fits), mesh)
 
 
+_stages_in_turn = staged(_stages)
 _stages_in_one_program = program(static=("grid", "lanes", "progress", "mesh"))(_stages)
 
 # In a tile, the leaves of a design have the leading axes (data sets, 1), and all others (data sets, lanes).

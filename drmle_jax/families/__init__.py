@@ -180,7 +180,12 @@ def _central_curvature(family: Family) -> Array:
 
 
 def _with_traced_values_as_leaves(psi: Callable[[Array], Array], shape: tuple[int, ...]) -> Callable[[Array], Array]:
-    """Derivatives of a fit can see only the family's leaves, and not the values that `psi` closes over."""
+    """Derivatives of a fit can see only the family's leaves, and not the values that `psi` closes over.
+
+    Under `shard_map` they stay where they are, since the converted function would fix the axes along which they vary.
+    """
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        return psi
     example = np.zeros(shape, jnp.result_type(float))
     converted, values = jax.closure_convert(lambda theta: psi(theta), example)
     dtypes = [value.dtype for value in (example, *values)]

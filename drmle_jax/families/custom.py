@@ -13,7 +13,7 @@ from drmle_jax.families.base import Family, ScalarFamily, family_class, point_in
 from drmle_jax.numerics.arrays import Numbers, as_float, expand, machine_eps
 from drmle_jax.numerics.compiling import program
 from drmle_jax.numerics.linalg import factorise, matmul
-from drmle_jax.numerics.loops import vary_alike, while_loop
+from drmle_jax.numerics.loops import vary_alike, varying_as, while_loop
 from drmle_jax.numerics.roots import backtrack
 
 _MAX_NEWTON_STEPS = 800
@@ -85,7 +85,7 @@ class _FromLogPartition(Family):
         centre = self.centre(mean.dtype)
 
         def invert(mean: Array) -> tuple[Array, Array]:
-            mean, start = vary_alike((mean, centre))
+            mean, start = vary_alike((mean, centre, self))[:2]
             fixed, target = jax.lax.stop_gradient((self, mean))
             possible = fixed._may_be_interior(target)
             found, arrived = fixed._newton(target, jax.lax.stop_gradient(start), ~possible)
@@ -123,7 +123,7 @@ class _FromLogPartition(Family):
 
     def _slope_at(self, theta: Array) -> Array:
         # Under shard_map, a gradient at a theta that all devices share would be summed over them.
-        return jax.grad(self._psi_at)(vary_alike((theta, self))[0])
+        return jax.grad(self._psi_at)(varying_as(lambda: self._psi_at(theta))(theta))
 
     def _psi(self, theta: Array) -> Array:
         return self._each(self._psi_at, theta)

@@ -17,7 +17,7 @@ _State = TypeVar("_State")
 
 def while_loop(going_fn: Callable[[_State], Array], body_fn: Callable[[_State], _State], start: _State) -> _State:
     """`jax.lax.while_loop`."""
-    vary = _varying_as(lambda: (start, going_fn(start), body_fn(start)))
+    vary = varying_as(lambda: (start, going_fn(start), body_fn(start)))
     return jax.lax.while_loop(going_fn, lambda state: vary(body_fn(state)), vary(start))
 
 
@@ -31,7 +31,7 @@ def while_any(going_fn: Callable[[_State], Array], body_fn: Callable[[_State], _
 
 def fori_loop(first: int, end: int, body_fn: Callable[[Array, _State], _State], start: _State) -> _State:
     """`jax.lax.fori_loop`."""
-    vary = _varying_as(lambda: (start, body_fn(jnp.asarray(first), start)))
+    vary = varying_as(lambda: (start, body_fn(jnp.asarray(first), start)))
     return jax.lax.fori_loop(first, end, lambda index, state: vary(body_fn(index, state)), vary(start))
 
 
@@ -39,7 +39,7 @@ def scan(
     body_fn: Callable[[_State, Any], tuple[_State, Any]], start: _State, xs: Any = None, length: Any = None
 ) -> Any:
     """`jax.lax.scan`."""
-    vary = _varying_as(lambda: (start, body_fn(start, jax.tree.map(lambda leaf: jnp.asarray(leaf)[0], xs))))
+    vary = varying_as(lambda: (start, body_fn(start, jax.tree.map(lambda leaf: jnp.asarray(leaf)[0], xs))))
 
     def body(state: _State, x: Any) -> tuple[_State, Any]:
         state, y = body_fn(state, x)
@@ -50,7 +50,7 @@ def scan(
 
 def cond(holds: Array, true_fn: Callable[[], _State], false_fn: Callable[[], _State]) -> _State:
     """`jax.lax.cond`."""
-    vary = _varying_as(lambda: (holds, true_fn(), false_fn()))
+    vary = varying_as(lambda: (holds, true_fn(), false_fn()))
     return jax.lax.cond(holds, lambda: vary(true_fn()), lambda: vary(false_fn()))
 
 
@@ -65,10 +65,10 @@ in_any_lane.def_vmap(lambda _, __, flags: (in_any_lane(jnp.any(flags)), False))
 
 def vary_alike(tree: _State) -> _State:
     """The tree, with each leaf varying along all the mesh axes that any does."""
-    return _varying_as(lambda: tree)(tree)
+    return varying_as(lambda: tree)(tree)
 
 
-def _varying_as(examples_fn: Callable[[], Any]) -> Callable[[Any], Any]:
+def varying_as(examples_fn: Callable[[], Any]) -> Callable[[Any], Any]:
     """A cast to every mesh axis along which some example varies. The examples are never computed."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return lambda tree: tree

@@ -9,21 +9,28 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from drmle_jax.numerics.arrays import is_traced
+from drmle_jax.numerics.loops import vary_alike
+
 
 def _overflow(tangent: Array, where: Array) -> Array:
     huge = jax.lax.optimization_barrier(jnp.where(where, jnp.finfo(tangent.dtype).max, 0).astype(tangent.dtype))
     return tangent * huge * huge * huge
 
 
-@jax.custom_jvp
 def vertical(x: Array, where: Array) -> Array:
     """Zeros whose slope in x is +inf where the mask is set, like that of a square root at 0."""
-    return jnp.zeros(jnp.broadcast_shapes(x.shape, where.shape), x.dtype)
+    return _vertical(*vary_alike(jnp.broadcast_arrays(x, where)))
 
 
-@vertical.defjvp
+@jax.custom_jvp
+def _vertical(x: Array, where: Array) -> Array:
+    return jnp.zeros_like(x)
+
+
+@_vertical.defjvp
 def _vertical_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return vertical(*primals), _overflow(jnp.asarray(tangents[0]), primals[1])
+    return _vertical(*primals), _overflow(jnp.asarray(tangents[0]), primals[1])
 
 
 def undefined_slope(failed: Array, inputs: Any, cores: Any) -> Array:
@@ -33,7 +40,7 @@ def undefined_slope(failed: Array, inputs: Any, cores: Any) -> Array:
     """
     zeros = 0
     for leaf, core in zip(jax.tree.leaves(inputs), jax.tree.leaves(cores), strict=True):
-        if isinstance(leaf, jax.core.Tracer) and jnp.issubdtype(leaf.dtype, jnp.floating):  # pyright: ignore
+        if is_traced(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating):
             leaf = jnp.expand_dims(leaf, range(failed.ndim + core - leaf.ndim))
             mask = failed.reshape(failed.shape + (1,) * core)
             zeros += jnp.sum(vertical(leaf, mask) - vertical(leaf, mask), axis=tuple(range(failed.ndim, leaf.ndim)))

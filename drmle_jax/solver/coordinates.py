@@ -117,4 +117,6 @@ class Coordinates(NamedTuple):
         """About how far offset + white v, as we compute it, is from offset + x w."""
         size = map_blocks(lambda white, v: apply(jnp.abs(white), jnp.abs(v)), (white,), v)
         stray = jnp.sum(weigh(self.stray, jnp.abs(v)), axis=0, keepdims=True)
+        # A coefficient of a huge column can be too small for the dtype, and become 0.
+        stray += 2 * jnp.sum(jnp.finfo(v.dtype).tiny * self.peaks, axis=0)
         return machine_eps(v) * (size if offset is None else size + jnp.abs(offset)) / 2 + stray

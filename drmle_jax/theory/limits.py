@@ -23,7 +23,7 @@ from drmle_jax.numerics.arrays import (
 )
 from drmle_jax.numerics.blocks import NUMBERS_PER_BLOCK
 from drmle_jax.numerics.chi_squared import weighted_cdf
-from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.compiling import numpy_promotion, program
 from drmle_jax.numerics.linalg import Factor, apply, factorise, gram, matmul, transpose_apply
 from drmle_jax.numerics.loops import scan
 from drmle_jax.numerics.precise import precise_product
@@ -69,6 +69,7 @@ class Asymptotics(NamedTuple):
     covariance: Array
 
 
+@numpy_promotion()
 def limit_law(
     family: Family,
     x: Numbers,
@@ -134,6 +135,7 @@ def coverage_radii(
     return divide_or_zero(law.quantile(each), count)
 
 
+@numpy_promotion()
 def asymptotics(
     family: Family,
     x: Numbers,
@@ -163,6 +165,7 @@ def asymptotics(
     return nan_unless(cells.status == Status.VALID, Asymptotics(bias, matmul(root.T, root)))
 
 
+@numpy_promotion()
 def wald_interval(
     family: Family, nominal: Nominal, w: Numbers, radius: Numbers = 0.0, level: Numbers = 0.95
 ) -> tuple[Array, Array]:
@@ -182,6 +185,7 @@ def wald_interval(
     return centre - reach, centre + reach
 
 
+@numpy_promotion()
 def population(
     family: Family, x: Numbers, p: Numbers, w0: Numbers, offset: Numbers | None, baseline: Numbers | None
 ) -> tuple[Family, Nominal, Array]:
