@@ -1,9 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+NEWEST := .venv-newest
+NEWER_PYTHON ?= $(shell for name in python3.14 python3.13 python3.12; do $$name -c '' 2>/dev/null && echo $$name && break; done)
+CONDA ?= micromamba
 OPTIONS := $(if $(DATA),--data "$(DATA)")
 
-.PHONY: experiments experiments-full test lint bench stress constraints
+.PHONY: experiments experiments-full test test-newest lint bench stress constraints
 
 experiments: $(READY)
 	$(BIN)/python -m experiments $(OPTIONS) $(STUDY)
@@ -13,6 +16,14 @@ experiments-full: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile -q
+
+# The newest JAX needs a newer Python than we do. If there is none, conda-forge has one.
+test-newest: $(NEWEST)/bin/python
+	$< -m pip install --quiet --upgrade --upgrade-strategy eager --editable '.[test]'
+	$< -m pytest -n 2 --dist loadfile -q
+
+$(NEWEST)/bin/python:
+	$(if $(NEWER_PYTHON),$(NEWER_PYTHON) -m venv $(NEWEST),$(CONDA) create --yes --quiet --prefix "$(CURDIR)/$(NEWEST)" --channel conda-forge python=3.13 pip)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -4,15 +4,20 @@ import dataclasses
 import importlib
 import json
 import time
+from pathlib import Path
 
 import jax
 import pandas as pd
 
 from experiments.study import Study
 
+CACHE = Path(__file__).parent.parent / ".jax_cache"
+
 
 def run(name: str, study: Study) -> None:
     jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_compilation_cache_dir", jax.config.values["jax_compilation_cache_dir"] or str(CACHE))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     start = time.perf_counter()
     importlib.import_module(f"experiments.{name}").run(study)
     record(name, study, time.perf_counter() - start)

@@ -60,3 +60,8 @@ def test_no_matrix_product_may_be_rounded_to_tf32():
     program = jax.jit(dr.solve).lower(POISSON, *jax.tree.map(np.float32, random_problem(POISSON, 0))).as_text()
     products = re.findall(r".*dot_general.*", program)
     assert products and all("HIGHEST" in product for product in products)
+
+
+def test_only_public_interfaces_of_jax_are_used():
+    for path in (ROOT / "drmle_jax").rglob("*.py"):
+        assert not re.search(r"\bjax(lib|opt)?\.(_|extend|interpreters|experimental)", path.read_text()), path

@@ -32,6 +32,9 @@ from drmle_jax.solver.prepare import Design, prepare
 from drmle_jax.solver.result import PER_CELL, Fit
 from drmle_jax.solver.solve import MAX_STEPS, as_init, as_limits
 
+_WORTH_A_THREAD = 2**10
+"""The cells in a tile of one of the short stages."""
+
 
 def sweep(
     family: Family,
@@ -139,9 +142,25 @@ def _stages(
     # The lanes of a data set share its coordinates.
     shared = tuple(axis - len(grid.shape) for axis in grid.groups[1] + grid.groups[2])
     weakest = penalty and as_tables(weakest_along(family, penalty, nominal.x.shape[-1], shared))
-    designs, separable = fill(some_designs, (family, nominal, weakest, init), (datasets, 1), (rows, 1), mesh=mesh)
+    designs, separable = fill(
+        some_designs,
+        (family, nominal, weakest, init),
+        (datasets, 1),
+        (rows, 1),
+        None,
+        mesh,
+        rows * nominal.x.shape[-2] >= _WORTH_A_THREAD,
+    )
     inputs, separates = (family, designs.cells._replace(x=None), rho), may_separate(family, designs)
-    balls = fill(some_balls, inputs, (datasets, rhos), (rows, min(rhos, width)), mesh=mesh)
+    balls = fill(
+        some_balls,
+        inputs,
+        (datasets, rhos),
+        (rows, min(rhos, width)),
+        None,
+        mesh,
+        rows * min(rhos, width) * nominal.x.shape[-2] >= _WORTH_A_THREAD,
+    )
     inputs, label = (Lane(family, designs, balls, radius, penalty, separable), limits), "fits" if progress else None
     fits = fill(some_fits, inputs, (datasets, rhos * per_rho), (rows, width), label, mesh)
     return replicate(grid.arrange(fits), mesh)

@@ -52,12 +52,13 @@ def fill(
     tile: tuple[int, int],
     label: str | None = None,
     mesh: Mesh | None = None,
+    threads: bool = True,
 ) -> Any:
     """The table of `shape` whose entries at some rows and columns are `compute(inputs, rows, columns)`.
 
     All tiles have one shape, so `compute` compiles once: the last tile overlaps its neighbour instead of
-    being short. Memory is that of the results and a few tiles. Outside a trace, tiles run on several
-    threads, because XLA keeps a small program on one core, and `label` turns on a progress bar. With a `mesh`,
+    being short. Memory is that of the results and a few tiles. Outside a trace, tiles may run on several
+    `threads`, because XLA keeps a small program on one core, and `label` turns on a progress bar. With a `mesh`,
     which needs `jit`, each device takes a share of the tiles, and only their results are exchanged.
     """
     starts = [np.minimum(np.arange(0, size, step), size - step) for size, step in zip(shape, tile, strict=True)]
@@ -85,7 +86,7 @@ def fill(
 
     table, put = None, _put_on_host if on_host else _put_on_device
     with tqdm(total=math.prod(shape), desc=label, delay=_SECONDS_BEFORE_BAR, disable=not label, leave=False) as bar:
-        for corner, part in zip(corners, _in_threads(compute_at, corners), strict=True):
+        for corner, part in zip(corners, (_in_threads if threads else map)(compute_at, corners), strict=True):
             table = put(_empty(part, shape, on_host) if table is None else table, part, corner)
             bar.update(min(math.prod(tile), bar.total - bar.n))
     return table

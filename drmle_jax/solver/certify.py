@@ -5,12 +5,12 @@ import functools
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.ambiguity.worst_case import worst_law
+from drmle_jax.ambiguity.worst_case import WorstCase, worst_law
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
 from drmle_jax.numerics.linalg import apply, factorise, transpose_apply
-from drmle_jax.numerics.reductions import add_up, sums
+from drmle_jax.numerics.reductions import sums
 from drmle_jax.solver.interior_point import State
 from drmle_jax.solver.kkt import Conditions, Point
 from drmle_jax.solver.lane import Problem
@@ -37,9 +37,12 @@ def certify(problem: Problem, point: Point, state: State, tol: Array) -> Fit:
         return family.natural_at(cells.pad(family, eta + apply(design.x, exact.distance(w))))
 
     if penalty and regulariser:
-        snapped = regulariser.snap(point.y, w, conditions.size_of(eta), tol, unit)
-        harmless = add_up(q * family.kl(lam, lam_at(snapped))) <= tol * unit / 10
-        w = penalty.into_bounds(jnp.where(harmless, snapped, w))
+        # Entries are put exactly on 0 or on a bound only if that moves neither the model nor the objective.
+        w, snapped = map(penalty.into_bounds, (w, regulariser.snap(point.y, w, conditions.size_of(eta), tol, unit)))
+        first_order = family.inner(family.mean(lam) - mu, lam_at(snapped) - lam_at(w))
+        moved, rise = sums(q * family.kl(lam, lam_at(snapped)), q * first_order)
+        rise += penalty.value(family, snapped) - penalty.value(family, w)
+        w = jnp.where((moved <= tol * unit / 10) & (rise <= tol * jnp.maximum(unit, jnp.abs(risk)) / 4), snapped, w)
         gain += penalty.value(family, collapse.w) - penalty.value(family, w)
 
     # The loop ends near the baseline, never on it. Return the baseline itself if it is as good.
@@ -57,10 +60,8 @@ def certify(problem: Problem, point: Point, state: State, tol: Array) -> Fit:
     error, inside = loss_error(
         family, cells, balls.conditional.rho, lam, jnp.abs(conditions.chain(eta_for_bound, error))
     )
-    # At the baseline all losses tie, so the worst law would follow the errors.
-    mean_error, largest_error = conditions.reduce([[worst.q * error]], [[error]])
     gap = jnp.abs(value - risk) + possible_gain(conditions, point, eta_for_bound, q, mu)
-    gap = jnp.where(inside, gap + jnp.where(collapses, largest_error, mean_error), jnp.inf)
+    gap = jnp.where(inside, gap + _value_error(conditions, worst, error), jnp.inf)
     # With a link the gap is an estimate, which holds only near the optimum.
     within = (gap <= tol * jnp.maximum(unit, jnp.abs(value))) & (state.settled | family.is_canonical)
     remainder = jnp.where(collapses | bool(penalty), 0, -exact.distance(w))
@@ -132,3 +133,17 @@ def loss_error(family: Family, cells: Cells, rho: Array, lam: Array, lam_error: 
     (lower, upper), reach = (jnp.asarray(bound, lam.dtype) for bound in family.box), _ERRORS_FROM_THE_END * lam_error
     inside = family.total((lam - reach > lower) & (lam + reach < upper), jnp.all)
     return jnp.where(used, error, 0), jnp.all(inside | ~used, axis=0)
+
+
+def _value_error(conditions: Conditions, worst: WorstCase, error: Array) -> Array:
+    """How far the worst case can move if each t does by its `error`. Where losses nearly tie, q follows the errors.
+
+    By duality at the same beta it is at most beta log sum q exp(error / beta), and it is never above the largest t.
+    """
+    q, beta, reached = worst.q, worst.beta, jnp.where(conditions.cells.p > 0, worst.loss - worst.value + error, 0)
+    mean, growth, largest, highest, from_underflow = conditions.reduce(
+        sums=[[q * error], [jnp.where(q > 0, q * jnp.expm1(error / beta), 0)]],
+        maxima=[[error], [reached], [jnp.where(q > 0, 0, reached)]],
+    )
+    dual = jnp.where(beta == jnp.inf, mean, jnp.maximum(beta * jnp.log1p(growth), from_underflow))
+    return jnp.maximum(mean, jnp.fmin(dual, jnp.minimum(largest, highest)))

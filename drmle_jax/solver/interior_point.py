@@ -86,7 +86,7 @@ class InteriorPoint(IterativeSolver):
                 [q * jnp.abs(at.loss)],
                 [weigh(q, jnp.abs(at.g))],
             ],
-            maxima=[[jnp.abs(at.lam)]],
+            maxima=[[weigh(q > 0, jnp.abs(at.lam))]],
         )
         # Residuals at the level of the rounding in lambda cannot be removed, and must not hold the gap open.
         ulps = _ROUNDING_ULPS * machine_eps(q)

@@ -104,7 +104,7 @@ class Conditions(NamedTuple):
 
     def size_of(self, eta: Array) -> Array:
         """The order of magnitude of eta."""
-        (size,) = self.reduce(maxima=[[jnp.abs(eta)]])
+        (size,) = self.reduce(maxima=[[weigh(self.cells.p > 0, jnp.abs(eta))]])
         return jnp.where(size > 0, size, 1)
 
     def reduce(self, sums: Any = (), maxima: Any = ()) -> list[Array]:
