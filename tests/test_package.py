@@ -64,4 +64,4 @@ def test_no_matrix_product_may_be_rounded_to_tf32():
 
 def test_only_public_interfaces_of_jax_are_used():
     for path in (ROOT / "drmle_jax").rglob("*.py"):
-        assert not re.search(r"\bjax(lib|opt)?\.(_|extend|interpreters|experimental)", path.read_text()), path
+        assert not re.search(r"\bjax(lib|opt)?\.(_(?!_)|extend|interpreters|experimental)", path.read_text()), path

@@ -44,6 +44,11 @@ class IntervalBall(NamedTuple):
         ends = jax.vmap(end_fn)(*jnp.asarray([(-1, 1), family.domain], mean.dtype), family.mean_bounds(mean.dtype))
         return IntervalBall(mean, rho, *(End(ends.mean[side], ends.unit_gamma[side]) for side in (0, 1)))
 
+    @staticmethod
+    def points(mean: Array, rho: Array) -> "IntervalBall":
+        """What `around` finds if every cell has rho = 0 or a mean on the boundary."""
+        return IntervalBall(mean, rho, *[End(mean, jnp.zeros_like(mean))] * 2)
+
     def worst(self, family: Family, u: Array) -> tuple[Array, Array]:
         end = select(u < 0, self.lower, self.upper)
         return jnp.where(u == 0, self.mean, end.mean), jnp.where(self.rho == 0, jnp.inf, jnp.abs(u) * end.unit_gamma)
@@ -116,8 +121,7 @@ def _interval_end(
     family: ScalarFamily, mean: Array, natural: Array, rho: Array, sign: Array, bound: Array, edge: Array
 ) -> End:
     """The end on the side of `sign`, where theta is limited by `bound` and the mean by `edge`."""
-    edge = jnp.broadcast_to(edge, mean.shape)
-    to_edge = jax.lax.stop_gradient(family.kl_from_mean(edge, natural))
+    to_edge = jax.lax.stop_gradient(family.phi(edge) + family.psi(natural) - edge * natural)
     saturated = (rho > 0) & jnp.isfinite(edge) & (rho >= to_edge * (1 - 4 * machine_eps(rho)))
     regular = (rho > 0) & ~saturated
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.families.algebra import StatisticAlgebra
-from drmle_jax.numerics.arrays import Numbers, as_count, as_float, cast, expand, weigh
+from drmle_jax.numerics.arrays import Numbers, as_count, as_float, cast, expand, machine_eps, weigh
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -122,6 +122,18 @@ class Family(StatisticAlgebra):
             return jax.jvp(self.natural_at, (at,), (jnp.ones_like(at),))[1]
 
         return jax.jvp(slope, (predictor,), (jnp.ones_like(predictor),))
+
+    def chain(self, predictor: Array, values: Array) -> Array:
+        """`values` times d theta / d predictor."""
+        return values if self.is_canonical else self.link_slopes(predictor)[0] * values
+
+    def loss_curvature(self, predictor: Array, g: Array) -> Array:
+        """V: the second derivative in the predictor, in the units of one in theta, of a loss whose first is g."""
+        covariance = self.covariance(self.natural_at(predictor))
+        if self.is_canonical:
+            return covariance
+        first, second = self.link_slopes(predictor)
+        return jnp.maximum(covariance + g * (second / first / first), machine_eps(g) * covariance)
 
     def natural_inside(self, mean: Array) -> tuple[Array, Array]:
         """`natural`, with a harmless stand-in where the mean is not interior; and whether it is interior."""

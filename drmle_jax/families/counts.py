@@ -10,7 +10,15 @@ from jax.scipy.stats import norm
 from drmle_jax.families import sampling
 from drmle_jax.families.base import NegativeDomain, ScalarFamily, family_class, nan_unless_negative, static
 from drmle_jax.numerics.arrays import Numbers, as_float
-from drmle_jax.numerics.stable import log1p, log_one_minus_exp, mass_divergence, ratio_divergence, softplus, x_log_x
+from drmle_jax.numerics.stable import (
+    exp_remainder,
+    log1p,
+    log_one_minus_exp,
+    mass_divergence,
+    ratio_divergence,
+    softplus,
+    x_log_x,
+)
 
 
 @family_class
@@ -99,16 +107,15 @@ class Binomial(ScalarFamily):
         return self.trials * sigmoid(theta) * sigmoid(-theta)
 
     def _kl(self, theta1: Array, theta2: Array, step: Array) -> Array:
-        # Turned so that the first outcome is the likelier. The other's log ratio then follows without cancelling.
-        sign, near = jnp.where(theta1 < 0, -1, 1), jnp.abs(step) < 1
-        theta1, theta2, step = sign * theta1, sign * theta2, sign * jnp.where(near, step, 0)
-        close = -log1p(sigmoid(-theta1) * jnp.expm1(-step))
-        likely = jnp.where(near, close, softplus(-theta1) - softplus(-theta2))
-        unlikely = jnp.where(near, close - step, softplus(theta1) - softplus(theta2))
-        return self.trials * (
-            mass_divergence(sigmoid(theta1), sigmoid(theta2), likely)
-            + mass_divergence(sigmoid(-theta1), sigmoid(-theta2), unlikely)
-        )
+        # Turned so that s, the chance of a success, is at most a half. Then KL = log(1 + s expm1(step)) - s step.
+        sign, near = jnp.where(theta1 > 0, -1, 1), jnp.abs(step) < 1
+        theta1, theta2, short = sign * theta1, sign * theta2, sign * jnp.where(near, step, 0)
+        odds1, odds2 = jnp.exp(theta1), jnp.exp(jnp.where(theta2 > 0, -theta2, theta2))
+        s, remainder = odds1 / (1 + odds1), exp_remainder(short)
+        excess = jnp.where(near, odds1 * (short + remainder), odds2 - odds1) / (1 + odds1)
+        log_ratio = log1p(excess)
+        far = log_ratio + jnp.where(theta2 > 0, (1 - s) * theta2 + s * theta1, s * (theta1 - theta2))
+        return self.trials * jnp.where(near, s * remainder - exp_remainder(log_ratio, excess), far)
 
     def _sample_mean(self, key: Array, theta: Array, count: Array) -> Array:
         return jax.random.binomial(key, count * self.trials, sigmoid(theta), dtype=theta.dtype) / count

@@ -23,6 +23,7 @@ matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 _MOST_TERMS_WRITTEN_OUT = 16
 MOST_SHARED_PRODUCTS = 2**20
 """The largest C d^2 for which the products x_c x_c' are stored."""
+_MOST_PRODUCTS_FOR_ONE_USE = 2**15
 
 
 def plain_matmul(left: Array, right: Array) -> Array:
@@ -129,6 +130,8 @@ class Squares(NamedTuple):
 
 def gram(x: Array, weights: Array) -> Array:
     """`Squares.gram`, for a design that is used once."""
+    if x.ndim == 2 and weights.ndim == 1 and x.size * x.shape[1] > _MOST_PRODUCTS_FOR_ONE_USE:
+        return over_blocks(_weighted_square, (x, weights))
     return Squares.of(x, weights.shape[1] if weights.ndim == 3 else 1).gram(weights)
 
 
@@ -147,9 +150,7 @@ def transpose_apply_each(x: Array, values: list[Array]) -> list[Array]:
         return [product(x.swapaxes(0, 1), each) for each in values]
     if not is_tall(x):
         return [matmul(each.T, x).T for each in values]
-    # A product with one row takes twice as long as a product with two, because XLA leaves it to one core.
-    stacked = jnp.stack([each.T for each in (values * 2 if len(values) == 1 else values)])
-    return [each.T for each in plain_matmul(stacked, x)[: len(values)]]
+    return list(over_blocks(lambda x, *own: jnp.stack([matmul(each.T, x).T for each in own]), (x, *values)))
 
 
 def apply(x: Array, w: Array) -> Array:

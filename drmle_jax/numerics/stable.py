@@ -12,10 +12,10 @@ _SERIES_RANGE = 0.25
 _SERIES_TERMS = 12
 
 
-def exp_remainder(x: Array) -> Array:
-    """exp(x) - 1 - x."""
+def exp_remainder(x: Array, expm1: Array | None = None) -> Array:
+    """exp(x) - 1 - x. Pass exp(x) - 1 if it is known."""
     near = jnp.abs(x) < _SERIES_RANGE
-    return jnp.where(near, _remainder_series(jnp.where(near, x, 0)), jnp.exp(x) - 1 - x)
+    return jnp.where(near, _remainder_series(jnp.where(near, x, 0)), (jnp.exp(x) - 1 if expm1 is None else expm1) - x)
 
 
 def _remainder_series(x: Array) -> Array:

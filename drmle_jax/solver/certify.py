@@ -10,7 +10,7 @@ from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
 from drmle_jax.numerics.linalg import apply, factorise, transpose_apply
-from drmle_jax.numerics.reductions import sums
+from drmle_jax.numerics.reductions import reduce_together, sums
 from drmle_jax.solver.interior_point import State
 from drmle_jax.solver.kkt import Conditions, Point
 from drmle_jax.solver.lane import Problem
@@ -57,11 +57,9 @@ def certify(problem: Problem, point: Point, state: State, tol: Array) -> Fit:
         value, risk = value + penalty.value(family, w), risk + regulariser.lagrangian(point.y, point.v)
 
     error = jnp.where(collapses, collapse.miss, design.coordinates.predictor_error(cells.x, point.v, cells.offset))
-    error, inside = loss_error(
-        family, cells, balls.conditional.rho, lam, jnp.abs(conditions.chain(eta_for_bound, error))
-    )
+    error, inside = loss_error(family, cells, balls.conditional.rho, lam, jnp.abs(family.chain(eta_for_bound, error)))
     gap = jnp.abs(value - risk) + possible_gain(conditions, point, eta_for_bound, q, mu)
-    gap = jnp.where(inside, gap + _value_error(conditions, worst, error), jnp.inf)
+    gap = jnp.where(inside, gap + value_error(cells, worst, error), jnp.inf)
     # With a link the gap is an estimate, which holds only near the optimum.
     within = (gap <= tol * jnp.maximum(unit, jnp.abs(value))) & (state.settled | family.is_canonical)
     remainder = jnp.where(collapses | bool(penalty), 0, -exact.distance(w))
@@ -80,10 +78,9 @@ def possible_gain(conditions: Conditions, point: Point, eta: Array, q: Array, mu
     With a link there is no closed form for the divergence, and a short step is charged twice its quadratic one.
     """
     family, penalty, x, (v, y, _) = conditions.family, conditions.penalty, conditions.cells.x, point
-    lam, chain = family.natural_at(eta), functools.partial(conditions.chain, eta)
-    fitted = family.mean(lam)
-    g = fitted - mu
-    curvature = conditions.curvature(eta, g)
+    lam, chain = family.natural_at(eta), functools.partial(family.chain, eta)
+    g = family.mean(lam) - mu
+    curvature = family.loss_curvature(eta, g)
     gradient, matrix = (
         transpose_apply(x, chain(weigh(q, g))),
         conditions.squares.gram(chain(chain(weigh(q, curvature)))),
@@ -99,15 +96,7 @@ def possible_gain(conditions: Conditions, point: Point, eta: Array, q: Array, mu
         gain, dv = 0, -factorise(matrix).solve(gradient)
 
     d_eta = apply(x, dv)
-    d_lam = chain(d_eta)
-    dm = family.times(curvature, d_lam)
-    if family.is_canonical:
-        inside = family.contains(fitted + dm)
-        charge = family.kl_from_mean(select(inside, fitted + dm, mu), lam) + jnp.where(
-            inside, 0, family.inner(d_lam, dm)
-        )
-    else:
-        charge = d_lam * dm + jnp.where(jnp.abs(d_eta) < _SHORT_STEP, 0, family.kl_from_mean(mu, lam))
+    dm, charge = step_charge(family, eta, mu, curvature, d_eta)
     terms = jnp.max(jnp.abs(x), axis=1) * family.total(jnp.abs(chain(g)))
     charged, rounding = sums(jnp.where(q > 0, q * charge, 0), _GRADIENT_ULPS * machine_eps(q) * q * terms)
 
@@ -115,6 +104,17 @@ def possible_gain(conditions: Conditions, point: Point, eta: Array, q: Array, mu
     if penalty:
         rounding, reach = expand(~penalty.null, left) * rounding, penalty.reach(v, conditions.size_of(eta))
     return gain + jnp.abs(charged) + jnp.sum(jnp.maximum(left - rounding, 0) * reach, family.axes)
+
+
+def step_charge(family: Family, eta: Array, mu: Array, curvature: Array, d_eta: Array) -> tuple[Array, Array]:
+    """The change in each cell's mean that a Newton step makes, and that cell's term in `possible_gain`."""
+    lam, d_lam = family.natural_at(eta), family.chain(eta, d_eta)
+    dm = family.times(curvature, d_lam)
+    if not family.is_canonical:
+        return dm, d_lam * dm + jnp.where(jnp.abs(d_eta) < _SHORT_STEP, 0, family.kl_from_mean(mu, lam))
+    m = family.mean(lam) + dm
+    inside = family.contains(m)
+    return dm, family.kl_from_mean(select(inside, m, mu), lam) + jnp.where(inside, 0, family.inner(d_lam, dm))
 
 
 def loss_error(family: Family, cells: Cells, rho: Array, lam: Array, lam_error: Array) -> tuple[Array, Array]:
@@ -135,13 +135,14 @@ def loss_error(family: Family, cells: Cells, rho: Array, lam: Array, lam_error: 
     return jnp.where(used, error, 0), jnp.all(inside | ~used, axis=0)
 
 
-def _value_error(conditions: Conditions, worst: WorstCase, error: Array) -> Array:
+def value_error(cells: Cells, worst: WorstCase, error: Array) -> Array:
     """How far the worst case can move if each t does by its `error`. Where losses nearly tie, q follows the errors.
 
     By duality at the same beta it is at most beta log sum q exp(error / beta), and it is never above the largest t.
     """
-    q, beta, reached = worst.q, worst.beta, jnp.where(conditions.cells.p > 0, worst.loss - worst.value + error, 0)
-    mean, growth, largest, highest, from_underflow = conditions.reduce(
+    q, beta, reached = worst.q, worst.beta, jnp.where(cells.p > 0, worst.loss - worst.value + error, 0)
+    mean, growth, largest, highest, from_underflow = reduce_together(
+        beta.ndim,
         sums=[[q * error], [jnp.where(q > 0, q * jnp.expm1(error / beta), 0)]],
         maxima=[[error], [reached], [jnp.where(q > 0, 0, reached)]],
     )

@@ -14,7 +14,8 @@ from drmle_jax.numerics.linalg import MOST_SHARED_PRODUCTS, apply, product
 from drmle_jax.numerics.loops import while_any
 from drmle_jax.numerics.reductions import add_up, sums
 from drmle_jax.solver.certify import certify
-from drmle_jax.solver.interior_point import InteriorPoint, OptStep
+from drmle_jax.solver.from_jaxopt import OptStep
+from drmle_jax.solver.interior_point import InteriorPoint
 from drmle_jax.solver.kkt import Point
 from drmle_jax.solver.lane import Lane, Limits, Problem
 from drmle_jax.solver.result import Fit

@@ -1,7 +1,6 @@
 """Mehrotra's predictor and corrector. jaxopt gives the solver's protocol; the steps and the loop are ours."""
 
 import dataclasses
-import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -12,11 +11,8 @@ from drmle_jax.numerics.arrays import in_new_buffers, machine_eps, weigh
 from drmle_jax.numerics.loops import cond, in_any_lane, while_any
 from drmle_jax.numerics.roots import backtrack
 from drmle_jax.solver.blocks.base import Pair, step_along
+from drmle_jax.solver.from_jaxopt import IterativeSolver, OptStep
 from drmle_jax.solver.kkt import Conditions, Evaluation, Point
-
-with warnings.catch_warnings():
-    warnings.filterwarnings("ignore", "JAXopt is no longer maintained", DeprecationWarning)
-    from jaxopt.base import IterativeSolver, OptStep
 
 _LEAST_CENTRING, _CENTRING_PER_INFEASIBILITY = 1e-3, 0.1
 _MOST_MARGIN = 0.03
@@ -144,9 +140,9 @@ class InteriorPoint(IterativeSolver):
     ) -> tuple[Array, Array]:
         """`fraction` of the way to the nearest bound, halved until the loss is near its model; and the decrement."""
         conditions, family, q = self.conditions, self.conditions.family, self.conditions.q(point)
-        d_lam = conditions.chain(at.eta, d_eta)
+        d_lam = family.chain(at.eta, d_eta)
         decrement, fall = conditions.reduce(
-            sums=[[q * family.quadratic(conditions.curvature(at.eta, at.g), d_lam)]],
+            sums=[[q * family.quadratic(family.loss_curvature(at.eta, at.g), d_lam)]],
             maxima=[_falls(conditions.pairs(point), conditions.pairs(direction))],
         )
         psi, fitted = family.psi(at.lam), family.mean(at.lam)

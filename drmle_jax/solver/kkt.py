@@ -22,7 +22,7 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
-from drmle_jax.numerics.arrays import expand, machine_eps, weigh
+from drmle_jax.numerics.arrays import expand, weigh
 from drmle_jax.numerics.linalg import Squares, apply, diagonal_of, factorise, transpose_apply, transpose_apply_each
 from drmle_jax.numerics.reductions import add_up, reduce_together
 from drmle_jax.solver.blocks.base import Block, Pair, Products, step_along
@@ -111,18 +111,6 @@ class Conditions(NamedTuple):
         """`reduce_together`, to one number for each lane."""
         return reduce_together(self.weights.radius.ndim, sums, maxima)
 
-    def chain(self, eta: Array, values: Array) -> Array:
-        """`values` times d lambda / d eta."""
-        return values if self.family.is_canonical else self.family.link_slopes(eta)[0] * values
-
-    def curvature(self, eta: Array, g: Array) -> Array:
-        """V: the loss's second derivative in eta, in the units of one in lambda."""
-        covariance = self.family.covariance(self.family.natural_at(eta))
-        if self.family.is_canonical:
-            return covariance
-        first, second = self.family.link_slopes(eta)
-        return jnp.maximum(covariance + g * (second / first / first), machine_eps(g) * covariance)
-
     def pairs(self, point: Point) -> dict[str, tuple[Pair, ...]]:
         """Each block's. Those of a cell's ball count as much as that cell's q."""
         pairs, q = {name: block.pairs(point.y[name]) for name, block in self.blocks.items()}, self.q(point)
@@ -153,7 +141,7 @@ class Conditions(NamedTuple):
             u |= dict.fromkeys(self.penalty.blocks, self.penalty.c(point.v))
             gradient = self.penalty.gradient(y, point.v)
         residuals = {name: block.residuals(y[name], u[name]) for name, block in self.blocks.items()}
-        return Evaluation(eta, lam, g, loss, Residuals(gradient, self.chain(eta, pull), residuals))
+        return Evaluation(eta, lam, g, loss, Residuals(gradient, family.chain(eta, pull), residuals))
 
     def linearise(
         self, point: Point, at: Evaluation, *, enveloped: bool = False, gap: Array | None = None
@@ -166,9 +154,9 @@ class Conditions(NamedTuple):
         The `gap` damps the penalty's `loose` coordinates, which does not move where the steps lead.
         """
         family, x, penalty, q, g = self.family, self.cells.x, self.penalty, self.q(point), at.g
-        chain, u = functools.partial(self.chain, at.eta), self.cells.u(at.lam)
+        chain, u = functools.partial(family.chain, at.eta), self.cells.u(at.lam)
         linear = {name: block.linearise(point.y[name]) for name, block in self.blocks.items()}
-        hessian = weigh(q, self.curvature(at.eta, g) + linear["ball"].W)
+        hessian = weigh(q, family.loss_curvature(at.eta, g) + linear["ball"].W)
         hessian += sum(family.diagonal(linear[name].W) for name in self.on_theta)
 
         matrix = self.squares.gram(chain(chain(hessian + weigh(linear["weights"].W.k, family.outer(g, g)))))

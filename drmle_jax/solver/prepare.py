@@ -9,7 +9,7 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, clean
-from drmle_jax.numerics.arrays import machine_eps, select
+from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.linalg import back_substitute, factorise, gram, matmul
 from drmle_jax.numerics.whitening import whiten
 from drmle_jax.solver.coordinates import Coordinates
@@ -20,6 +20,7 @@ from drmle_jax.solver.starts import (
     find_collapse,
     find_starts,
     information,
+    natural_and_loss_size,
     projection,
 )
 from drmle_jax.status import Status
@@ -71,7 +72,7 @@ _transform.defjvps(lambda tangent, _, x, basis, known: matmul(tangent, basis), N
 
 def _prepare(family: Family, cells: Cells, init: Array | None, penalty: Penalty | None) -> Design:
     used, means = (cells.p > 0) & (cells.status == Status.VALID), [cells.mean, family.pooled(cells.p, cells.mean)]
-    naturals, sizes = jax.vmap(functools.partial(_natural_and_loss_size, family))(jnp.stack(means))
+    naturals, sizes = jax.vmap(functools.partial(natural_and_loss_size, family))(jnp.stack(means))
     curvature = jnp.sum(cells.p * family.total(family.total(jnp.abs(information(family, naturals[0])))))
     ridge = None if penalty is None else penalty.as_ridge(curvature)
     whitening = whiten(cells.x, used, ridge)
@@ -96,19 +97,6 @@ def _prepare(family: Family, cells: Cells, init: Array | None, penalty: Penalty 
         curvature=curvature,
         unit=_unit(family, cells, jnp.sum(cells.p * sizes)),
     )
-
-
-def _natural_and_loss_size(family: Family, mean: Array) -> tuple[Array, Array]:
-    """natural(mean), with a mean on the boundary first moved a quarter of the way to the family's centre.
-
-    The size is |phi|, the loss of a perfect fit, and a term of the same order that does not vanish where phi does.
-    """
-    natural, interior = family.natural_inside(mean)
-    size = jnp.abs(family.phi_given(mean, natural, interior))
-    size += interior * family.quadratic(family.covariance(natural), natural) / 16
-    if family.has_boundary:
-        natural = select(interior, natural, family.natural(0.75 * mean + 0.25 * family.mean(natural)))
-    return natural, jnp.where(jnp.isfinite(size), size, 1)
 
 
 def _unit(family: Family, cells: Cells, size: Array) -> Array:

@@ -12,7 +12,7 @@ from drmle_jax.ambiguity.marginal import Radius, as_single_radii
 from drmle_jax.ambiguity.worst_case import Balls, find_balls
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, as_single, padded_family
-from drmle_jax.numerics.arrays import Numbers, as_array, as_jax_arrays, is_traced, with_shape
+from drmle_jax.numerics.arrays import Numbers, as_array, as_jax_arrays, is_traced, under_trace, with_shape
 from drmle_jax.numerics.compiling import is_on_host, program, staged
 from drmle_jax.numerics.devices import CELLS, Devices, divide, mesh_of, replicate
 from drmle_jax.numerics.padding import Padding
@@ -21,6 +21,7 @@ from drmle_jax.solver.fit import fit_lane
 from drmle_jax.solver.footprint import check_memory
 from drmle_jax.solver.implicit import differentiable_fit, spoil_failures
 from drmle_jax.solver.lane import Lane, Limits
+from drmle_jax.solver.many_cells import fit_by_dual, suits_dual
 from drmle_jax.solver.penalty import Penalty, as_penalty, penalty_shape, weakest_along
 from drmle_jax.solver.prepare import Design, prepare
 from drmle_jax.solver.result import PER_CELL, Fit
@@ -81,8 +82,17 @@ def solve(
     if mesh := mesh_of(devices, CELLS):
         return _solve_divided(mesh, family, nominal, rho, rest)
     padding = Padding.of(len(rho), 1, (family, nominal, rho, rest))
-    fit = _stages(padded_family(family, padding), *padding.pad((nominal, rho)), *rest)
+    fit = one_fit(padded_family(family, padding), *padding.pad((nominal, rho)), *rest)
     return fit._replace(**padding.cut({name: getattr(fit, name) for name in PER_CELL}))
+
+
+def one_fit(family: Family, nominal: Nominal, rho: Array, *rest: Any) -> Fit:
+    """By the joint dual if it suits the problem and its answer is certified, and otherwise by the four stages."""
+    if suits_dual(family, nominal.x, rest[1]) and not under_trace(family, nominal, rho, rest):
+        nominal = nominal._replace(x=as_jax_arrays(nominal.x))
+        if (fit := fit_by_dual(family, nominal, rho, *rest)).converged:
+            return fit
+    return _stages(family, nominal, rho, *rest)
 
 
 @staged

@@ -9,7 +9,7 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
-from drmle_jax.numerics.arrays import expand, machine_eps, weigh
+from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
 from drmle_jax.numerics.blocks import map_blocks
 from drmle_jax.numerics.linalg import apply, factorise, gram, matmul, transpose_apply
 from drmle_jax.numerics.loops import fori_loop
@@ -74,7 +74,7 @@ def find_starts(
     level = pooled - jnp.sum(weigh(white.p, offset), axis=0, keepdims=True)
     targets = [level, family.predictor_at(white.b(family)) - offset, *([] if init is None else [init - offset])]
     starts = jnp.concatenate(
-        [_least_squares(family, white, naturals[0], offset)[None], jax.vmap(project)(jnp.stack(targets))]
+        [least_squares(family, white, naturals[0], offset)[None], jax.vmap(project)(jnp.stack(targets))]
     )
 
     def risk(v: Array) -> Array:
@@ -113,13 +113,26 @@ def find_collapse(family: Family, cells: Cells, used: Array, coordinates: Coordi
     return Collapse(w, jnp.abs(off) + through_link, jnp.max(jnp.abs(off)) <= noise)
 
 
+def natural_and_loss_size(family: Family, mean: Array) -> tuple[Array, Array]:
+    """natural(mean), with a mean on the boundary first moved a quarter of the way to the family's centre.
+
+    The size is |phi|, the loss of a perfect fit, and a term of the same order that does not vanish where phi does.
+    """
+    natural, interior = family.natural_inside(mean)
+    size = jnp.abs(family.phi_given(mean, natural, interior))
+    size += interior * family.quadratic(family.covariance(natural), natural) / 16
+    if family.has_boundary:
+        natural = select(interior, natural, family.natural(0.75 * mean + 0.25 * family.mean(natural)))
+    return natural, jnp.where(jnp.isfinite(size), size, 1)
+
+
 def information(family: Family, natural: Array) -> Array:
     """Each cell's Fisher information on its predictor."""
     covariance = family.covariance(natural)
     return covariance if family.is_canonical else covariance * family.link_slopes(family.predictor_at(natural))[0] ** 2
 
 
-def _least_squares(family: Family, cells: Cells, natural: Array, offset: Array) -> Array:
+def least_squares(family: Family, cells: Cells, natural: Array, offset: Array) -> Array:
     """The first step of iteratively reweighted least squares: exact if the model holds the nominal."""
     weights, target = weigh(cells.p, information(family, natural)), family.predictor_at(natural) - offset
     return factorise(gram(cells.x, weights)).solve(transpose_apply(cells.x, family.times(weights, target)))

@@ -1,0 +1,149 @@
+"""A fit on many cells, whose kinks are too fine to matter: quasi-Newton steps, and a certificate that may refuse."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from drmle_jax.ambiguity.conditional import IntervalBall
+from drmle_jax.ambiguity.marginal import Radius, centre_of, clean_rho
+from drmle_jax.ambiguity.worst_case import Balls, worst_law
+from drmle_jax.families import Family
+from drmle_jax.nominal.cells import Cells, Nominal, clean
+from drmle_jax.numerics.arrays import machine_eps
+from drmle_jax.numerics.blocks import map_blocks
+from drmle_jax.numerics.compiling import is_rehearsal, program, staged
+from drmle_jax.numerics.linalg import apply, diagonal_of, factorise, gram, transpose_apply
+from drmle_jax.numerics.loops import cond
+from drmle_jax.numerics.reductions import add_up, sums
+from drmle_jax.solver.certify import loss_error, step_charge, value_error
+from drmle_jax.solver.joint_dual import JointDual
+from drmle_jax.solver.lane import Limits
+from drmle_jax.solver.penalty import Penalty
+from drmle_jax.solver.quasi_newton import Descent, descend, sample_answer, spread, with_beta
+from drmle_jax.solver.result import Fit
+from drmle_jax.status import Status, first_fault
+
+FEWEST_CELLS, _FEWEST_PER_COLUMN = 8192, 64
+_MOST_STEPS, _STEPS_PER_METRIC = {True: 32, False: 48}, {True: 32, False: 8}
+"""In a sample's metric, and in that of all cells."""
+_GOAL_PER_TARGET = 1e-3
+"""An error in w shows only as its square in the value, so the steps go on beyond what the certificate needs."""
+_DIGITS_FOR_CONDITION = 0.6
+"""The share of the dtype's digits that the condition of the certificate's matrix may take."""
+_CLEAR_OF_COLLAPSE = 30
+"""In tolerances: how far from the baseline the model must be, for it surely to be the better."""
+
+
+def suits_dual(family: Family, x: Array, penalty: Penalty | None) -> bool:
+    """Whether `fit_by_dual` applies, and is likely to be accepted."""
+    cells, columns = x.shape[-2:]
+    smooth = penalty is None or (penalty.l1 is None and not penalty.has_bounds)
+    return family.ball == "interval" and smooth and cells >= max(FEWEST_CELLS, _FEWEST_PER_COLUMN * columns)
+
+
+@staged
+def fit_by_dual(
+    family: Family,
+    nominal: Nominal,
+    rho: Array,
+    radius: Radius,
+    penalty: Penalty | None,
+    limits: Limits,
+    init: Array | None,
+) -> Fit:
+    """Theorem 3.3 on the user's own x, which is never copied. Unless the fit has converged, it means nothing."""
+    dual, balls, status = _pose(family, nominal._replace(x=None), rho, radius, penalty, nominal.x.shape[1])
+    dual = dual._replace(cells=dual.cells._replace(x=nominal.x))
+    start = Descent(_sample_answer(dual) if init is None else _with_beta(dual, init), np.int32(0), np.False_)
+    for sampled in (True, False):
+        start, width = _descend(dual, start, limits, sampled)
+        fit = _certify(dual._replace(width=width), balls, start, status, limits.tol, sampled)
+        if is_rehearsal() or fit.converged:
+            break
+    return fit
+
+
+def _work(dual: JointDual, *_: object) -> int:
+    return dual.middle.size
+
+
+@program(static=("columns",), work=lambda _, nominal, *__: nominal.mean.size)
+def _pose(
+    family: Family, nominal: Nominal, rho: Array, radius: Radius, penalty: Penalty | None, columns: int
+) -> tuple[JointDual, Balls, Array]:
+    # An x that is not finite needs no search of its own, since it spoils the certificate.
+    cells: Cells = clean(family, nominal._replace(x=jnp.zeros((len(rho), 0), rho.dtype)))
+    (rho, status), l2 = clean_rho(cells, rho), jnp.zeros(columns, rho.dtype)
+    wide = jnp.any((rho > 0) & ~family.free_directions(cells.mean)[1])
+    ball = cond(
+        wide, lambda: IntervalBall.around(family, cells.mean, rho), lambda: IntervalBall.points(cells.mean, rho)
+    )
+    balls = Balls(ball, centre_of(cells.p, rho), status)
+    shift, status = balls.shift(radius)
+    if penalty:
+        penalty, fault = penalty.clean(family, l2)
+        l2, status = penalty.filled()[1], first_fault(status, fault)
+    lower, upper = ball.lower.mean, ball.upper.mean
+    cells, half = cells._replace(p=jnp.exp(balls.centre.log_p)), (upper - lower) / 2
+    return JointDual(family, cells, lower + half, half, shift, l2, jnp.ones_like(shift)), balls, status
+
+
+_sample_answer, _with_beta = program(work=_work)(sample_answer), program(work=_work)(with_beta)
+
+
+@program(static=("sampled",), work=_work)
+def _descend(dual: JointDual, start: Descent, limits: Limits, sampled: bool) -> tuple[Descent, Array]:
+    guide, w = dual.sample().normalised() if sampled else dual, start.z[:-1]
+    # Rounding the kinks costs about half times the width, in the share width / spread of the cells.
+    size, half = sums(guide.cells.p * jnp.abs(guide._replace(half=0).terms(w).t), guide.cells.p * guide.half)
+    width = spread(guide, w)
+    dual = dual._replace(width=jnp.fmin(jnp.sqrt(limits.target * jnp.minimum(size, 1) * width / half), width / 100))
+    most_steps = jnp.minimum(limits.max_steps - start.steps, _MOST_STEPS[sampled])
+    end = descend(dual, guide, start.z, _GOAL_PER_TARGET * limits.target, most_steps, _STEPS_PER_METRIC[sampled])
+    return end._replace(steps=start.steps + end.steps), dual.width
+
+
+@program(static=("sampled",), work=_work)
+def _certify(dual: JointDual, balls: Balls, descent: Descent, status: Array, tol: Array, sampled: bool) -> Fit:
+    """The gap of `certify`, for the worst weights and the rounded kinks' means."""
+    family, cells, (z, steps, _), eps = dual.family, dual.cells, descent, machine_eps(tol)
+    x, w, (eta, mu, g, _) = cells.x, z[:-1], dual.terms(z[:-1])
+    lam = family.natural_at(eta)
+    worst = worst_law(family, cells, balls, dual.shift, lam, 1 / dual.over_beta(z))
+    q, ridge, loss = worst.q, jnp.sum(dual.l2 * w**2), cells.loss(family, lam, mu)
+
+    gradient = transpose_apply(x, family.chain(eta, q * g)) + 2 * dual.l2 * w
+    some, rows = (dual.sample(), dual.sample_rows) if sampled else (dual, slice(None))
+    gain = _possible_gain(some, w, q[rows], gradient)
+
+    terms = map_blocks(lambda x, w: apply(jnp.abs(x), w), (x,), jnp.abs(w))
+    error = eps * (terms if cells.offset is None else terms + jnp.abs(cells.offset))
+    error, inside = loss_error(family, cells, balls.conditional.rho, lam, jnp.abs(family.chain(eta, error)))
+    risk, size, apart = sums(q * loss, q * jnp.abs(loss), q * family.covariance(lam) * cells.u(lam) ** 2)
+    gap = jnp.abs(worst.value - risk) + gain + value_error(cells, worst, error)
+    value = worst.value + ridge
+    allowed = tol * jnp.maximum(jnp.minimum(size, 1), jnp.abs(value))
+    sound = (first_fault(status, worst.status) == Status.VALID) & inside
+    converged = sound & (gap <= allowed) & (apart > _CLEAR_OF_COLLAPSE * allowed)
+    status = first_fault((~converged, Status.STALLED))
+    multipliers = worst.alpha, worst.beta, worst.gamma
+    return Fit(w, value, gap, converged, status, steps, *multipliers, q, mu, jnp.bool_(False), jnp.zeros_like(w))
+
+
+def _possible_gain(some: JointDual, w: Array, q: Array, gradient: Array) -> Array:
+    """`certify.possible_gain`, by a Newton step that cancels the whole gradient by moving only `some` cells' means.
+
+    x is not whitened, so the result is infinite unless the step's matrix is well conditioned. It is also infinite
+    unless the step shows that a minimiser exists, by stopping well short of every mean that is on the boundary.
+    """
+    family, x, (eta, mu, g, _) = some.family, some.cells.x, some.terms(w)
+    on_boundary = family.free_directions(mu)[1]
+    curvature = jnp.where(on_boundary & (g == 0), 0, family.loss_curvature(eta, g))
+    matrix = gram(x, family.chain(eta, family.chain(eta, q * curvature))) + jnp.diag(2 * some.l2)
+    factor, diagonal = factorise(matrix), diagonal_of(matrix)
+    dw = -factor.solve(gradient)
+    dm, charge = step_charge(family, eta, mu, curvature, apply(x, dw))
+    condition = jnp.sum(factor.root**2 * jnp.where(diagonal > 0, diagonal, jnp.inf)[None, :])
+    exists = jnp.all(~on_boundary | (q == 0) | (jnp.abs(dm) <= jnp.abs(g) / 2))
+    gain = jnp.abs(add_up(jnp.where(q > 0, q * charge, 0))) + jnp.sum(some.l2 * dw**2)
+    return jnp.where(exists & (condition < machine_eps(w) ** -_DIGITS_FOR_CONDITION), gain, jnp.inf)
