@@ -15,10 +15,10 @@ from drmle_jax.ambiguity.marginal import Radius, as_radius, as_rho
 from drmle_jax.ambiguity.worst_case import Balls, find_balls
 from drmle_jax.batching.chunks import balanced, fastest_chunk_size, thread_count
 from drmle_jax.batching.grid import Grid
-from drmle_jax.batching.tiles import as_tables, fill, indexing, tile_shape
+from drmle_jax.batching.tiles import as_tables, fill, indexing, progress_bar, tile_shape
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, as_arrays, broadcast_grid, core_shapes, padded_family
-from drmle_jax.numerics.arrays import Numbers, as_jax_arrays, broadcast, is_traced
+from drmle_jax.numerics.arrays import Numbers, as_jax_arrays, broadcast, is_traced, under_trace
 from drmle_jax.numerics.compiling import is_on_host, program, staged
 from drmle_jax.numerics.devices import LANES, Devices, mesh_of, replicate
 from drmle_jax.numerics.padding import Padding
@@ -27,10 +27,11 @@ from drmle_jax.solver.fit import fit_lane, fit_lanes
 from drmle_jax.solver.footprint import check_memory
 from drmle_jax.solver.implicit import differentiable_fit, spoil_failures
 from drmle_jax.solver.lane import Lane, Limits
+from drmle_jax.solver.many_cells import suits_dual
 from drmle_jax.solver.penalty import Penalty, as_penalty, penalty_shape, weakest_along
 from drmle_jax.solver.prepare import Design, prepare
 from drmle_jax.solver.result import PER_CELL, Fit
-from drmle_jax.solver.solve import MAX_STEPS, as_init, as_limits
+from drmle_jax.solver.solve import MAX_STEPS, as_init, as_limits, one_fit
 
 _WORTH_A_THREAD = 2**10
 """The cells in a tile of one of the short stages."""
@@ -92,13 +93,45 @@ def sweep(
     lanes = lanes if chunk_size or mesh else balanced(math.prod(grid.shape), lanes)
     check_memory(family, nominal.x, bool(penalty), grid.sizes, lanes * thread_count())
     inputs = (family, nominal, radius, rho, penalty)
-    fit = (_stages_in_turn if mesh is None else _stages_in_one_program)(*inputs, *options, grid, lanes, progress, mesh)
+    if mesh is None and suits_dual(family, nominal.x, penalty) and not under_trace(inputs, options):
+        fit = _one_by_one(*inputs, options, grid, progress)
+    else:
+        stages = _stages_in_turn if mesh is None else _stages_in_one_program
+        fit = stages(*inputs, *options, grid, lanes, progress, mesh)
     if not is_traced(fit):
         return as_jax_arrays(fit._replace(**padding.cut({n: getattr(fit, n) for n in PER_CELL}, len(grid.shape))))
     own = [cores[name] for name, field in nominal._asdict().items() if field is not None]
     return spoil_failures(
         fit, inputs, (jax.tree.map(jnp.ndim, family), own, 0, 1, jax.tree.map(lambda _: core, penalty))
     )
+
+
+def _one_by_one(
+    family: Family,
+    nominal: Nominal,
+    radius: Radius,
+    rho: Array,
+    penalty: Penalty | None,
+    options: tuple[Limits, Array | None],
+    grid: Grid,
+    progress: bool,
+) -> Fit:
+    """For data sets so large that each fit keeps the whole device busy."""
+    cores, shape = core_shapes(family, nominal.x), grid.shape
+
+    def fit_at(index: tuple[int, ...]) -> Fit:
+        def own(core: int, field: Any) -> Any:
+            leading = field.shape[: field.ndim - core]
+            at = tuple(min(i, size - 1) for i, size in zip(index[len(shape) - len(leading) :], leading, strict=True))
+            return field[at] if at else field
+
+        data = Nominal(**{name: own(len(cores[name]), f) for name, f in nominal._asdict().items() if f is not None})
+        rest = [jax.tree.map(functools.partial(own, core), tree) for core, tree in ((0, radius), (1, penalty))]
+        return one_fit(family, data, broadcast(own(1, rho), data.p.shape), *rest, *options)
+
+    with progress_bar(math.prod(shape), "fits" if progress else None) as bar:
+        fits = [(fit_at(index), bar.update())[0] for index in np.ndindex(shape)]
+    return jax.tree.map(lambda *leaves: np.stack(leaves).reshape(shape + leaves[0].shape), *fits)
 
 
 def _stages(

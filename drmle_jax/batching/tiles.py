@@ -85,11 +85,16 @@ def fill(
         return scan(lambda table, at: (_put(table, compute_at(at), at), None), table, corners)[0]
 
     table, put = None, _put_on_host if on_host else _put_on_device
-    with tqdm(total=math.prod(shape), desc=label, delay=_SECONDS_BEFORE_BAR, disable=not label, leave=False) as bar:
+    with progress_bar(math.prod(shape), label) as bar:
         for corner, part in zip(corners, (_in_threads if threads else map)(compute_at, corners), strict=True):
             table = put(_empty(part, shape, on_host) if table is None else table, part, corner)
             bar.update(min(math.prod(tile), bar.total - bar.n))
     return table
+
+
+def progress_bar(total: int, label: str | None) -> tqdm:
+    """A bar that shows only if it has a label, and the work is long."""
+    return tqdm(total=total, desc=label, delay=_SECONDS_BEFORE_BAR, disable=not label, leave=False)
 
 
 def _in_threads(fn: Callable[[Any], Any], items: np.ndarray) -> Iterator[Any]:

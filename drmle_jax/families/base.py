@@ -266,8 +266,8 @@ class ScalarFamily(Family):
 
     def contains(self, mean: Array) -> Array:
         lower, upper = self.mean_bounds(mean.dtype)
-        on_edge = (mean == lower) | (mean == upper)
-        return ((lower < mean) & (mean < upper)) | (on_edge & jnp.isfinite(self._phi(mean)))
+        reached = jnp.isfinite(self._phi(jnp.stack([lower, upper])))
+        return ((lower < mean) & (mean < upper)) | ((mean == lower) & reached[0]) | ((mean == upper) & reached[1])
 
     def centre(self, dtype: jnp.dtype) -> Array:
         return jnp.asarray(point_inside(*self.domain), dtype)

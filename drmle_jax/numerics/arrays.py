@@ -1,5 +1,6 @@
 """Conversions of users' numbers, and small helpers for arrays whose first axis is the cells."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from jax.typing import ArrayLike
 
 Numbers = ArrayLike | Sequence[Any]
 """A number, an array, or nested lists of them."""
+_ALIGNMENT, _WORTH_ALIGNING = 64, 2**16
 
 
 def as_input(values: Numbers, name: str = "An argument") -> Any:
@@ -43,8 +45,19 @@ def as_array(values: Numbers, dtype: Any, name: str = "An argument") -> Any:
     if isinstance(values, Array):
         return values.astype(dtype)
     # This is a copy. JAX reads a NumPy array later, in the background, by when its owner may have changed it.
+    copy = shareable(np.shape(values), jax.dtypes.canonicalize_dtype(dtype))
     with np.errstate(over="ignore"):
-        return np.array(values, jax.dtypes.canonicalize_dtype(dtype))
+        copy[...] = values
+    return copy
+
+
+def shareable(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An empty array. A large one is aligned so that JAX on a CPU reads it in place."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < _WORTH_ALIGNING:
+        return np.empty(shape, dtype)
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def as_float(values: Numbers, dtype: Any = None, name: str = "An argument") -> Array:

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import custom_vmap
 
+from drmle_jax.numerics.arrays import is_traced
+
 _State = TypeVar("_State")
 
 
@@ -52,6 +54,13 @@ def cond(holds: Array, true_fn: Callable[[], _State], false_fn: Callable[[], _St
     """`jax.lax.cond`."""
     vary = varying_as(lambda: (holds, true_fn(), false_fn()))
     return jax.lax.cond(holds, lambda: vary(true_fn()), lambda: vary(false_fn()))
+
+
+def unless(done: Array, result: _State, else_fn: Callable[[], _State]) -> _State:
+    """`result` if it is `done` in every lane, and otherwise `else_fn()`. Outside a trace it may never compile."""
+    if not is_traced(done):
+        return result if done else else_fn()
+    return cond(in_any_lane(~done), else_fn, lambda: result)
 
 
 @custom_vmap

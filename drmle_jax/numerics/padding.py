@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from drmle_jax.numerics.arrays import as_jax_arrays, is_movable
+from drmle_jax.numerics.arrays import as_jax_arrays, is_movable, shareable
 
 _SHORTEST = 64
 _SMALL_JOB, _LARGE_JOB = 2**10, 2**22
@@ -56,6 +56,8 @@ def padded_rows(rows: int) -> int:
 
 def pad(values: np.ndarray, axis: int, size: int, value: float = 0) -> np.ndarray:
     """`values` with `value` appended along an axis."""
-    shape = list(values.shape)
-    shape[axis] = size - shape[axis]
-    return np.concatenate([values, np.full(shape, value, values.dtype)], axis)
+    whole, added = list(values.shape), list(values.shape)
+    whole[axis], added[axis] = size, size - values.shape[axis]
+    return np.concatenate(
+        [values, np.full(added, value, values.dtype)], axis, out=shareable(tuple(whole), values.dtype)
+    )

@@ -3,11 +3,13 @@
 Both rules overflow instead of multiplying by infinity or NaN, so a tangent or cotangent of 0 stays 0.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from drmle_jax.numerics.arrays import is_traced
 from drmle_jax.numerics.loops import vary_alike
@@ -45,3 +47,17 @@ def undefined_slope(failed: Array, inputs: Any, cores: Any) -> Array:
             mask = failed.reshape(failed.shape + (1,) * core)
             zeros += jnp.sum(vertical(leaf, mask) - vertical(leaf, mask), axis=tuple(range(failed.ndim, leaf.ndim)))
     return jnp.broadcast_to(zeros, failed.shape)
+
+
+def sparse_jvp(fn: Callable[[Any], Any], primals: Any, tangents: Any, mask: Any = True) -> tuple[Any, Any]:
+    """`jax.jvp` in the leaves whose tangents are not symbolic zeros. The tangents count as 0 unless `mask` holds."""
+    leaves, structure = jax.tree.flatten(primals)
+    moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)}
+    moving = {
+        i: t if mask is True else jnp.where(mask, t, 0) for i, t in moving.items() if t.dtype != jax.dtypes.float0
+    }
+
+    def of_moving(changed: dict[int, Array]) -> Any:
+        return fn(jax.tree.unflatten(structure, [changed.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))

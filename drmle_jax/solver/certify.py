@@ -10,7 +10,7 @@ from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
 from drmle_jax.numerics.linalg import apply, factorise, transpose_apply
-from drmle_jax.numerics.reductions import reduce_together, sums
+from drmle_jax.numerics.reductions import largest, reduce_together, sums
 from drmle_jax.solver.interior_point import State
 from drmle_jax.solver.kkt import Conditions, Point
 from drmle_jax.solver.lane import Problem
@@ -97,7 +97,7 @@ def possible_gain(conditions: Conditions, point: Point, eta: Array, q: Array, mu
 
     d_eta = apply(x, dv)
     dm, charge = step_charge(family, eta, mu, curvature, d_eta)
-    terms = jnp.max(jnp.abs(x), axis=1) * family.total(jnp.abs(chain(g)))
+    terms = largest(jnp.abs(x).swapaxes(0, 1)) * family.total(jnp.abs(chain(g)))
     charged, rounding = sums(jnp.where(q > 0, q * charge, 0), _GRADIENT_ULPS * machine_eps(q) * q * terms)
 
     left, reach = jnp.abs(gradient + transpose_apply(x, chain(weigh(q, dm)))), jnp.abs(v)

@@ -10,13 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.custom_derivatives import zero_from_primal
 
 from drmle_jax.ambiguity.worst_case import zero_radius_slopes
 from drmle_jax.numerics.arrays import expand
 from drmle_jax.numerics.compiling import numpy_promotion
 from drmle_jax.numerics.linalg import matmul, transpose_apply
-from drmle_jax.numerics.slopes import undefined_slope
+from drmle_jax.numerics.slopes import sparse_jvp, undefined_slope
 from drmle_jax.solver.fit import mappable_fit
 from drmle_jax.solver.kkt import Conditions, Evaluation, Point, Residuals
 from drmle_jax.solver.lane import Lane, Limits, Problem
@@ -50,18 +50,13 @@ def _solve_jvp(primals: tuple[Lane, Limits], tangents: tuple[Any, Any]) -> tuple
     conditions = Problem.of(lane).conditions
     point = Point(found.v, conditions.penalty.lean(found.y, found.v) if conditions.penalty else found.y, None)
 
-    leaves, structure = jax.tree.flatten(lane)
-    moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents[0])) if not isinstance(t, SymbolicZero)}
-    moving = {i: jnp.where(fit.converged, t, 0) for i, t in moving.items() if t.dtype != jax.dtypes.float0}
-
-    def at_point(changed: dict[int, Array]) -> tuple[Any, ...]:
-        lane = jax.tree.unflatten(structure, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
+    def at_point(lane: Lane) -> tuple[Any, ...]:
         conditions = Problem.of(lane).conditions
         at = _envelope(conditions, point)
         steep = zero_radius_slopes(lane.family, conditions.cells, lane.balls, lane.radius, at.lam, at.loss)
         return at, _lagrangian(conditions, point, at) + steep, _law(conditions, point)
 
-    (at, *_), (d_at, d_value, d_law) = jax.jvp(at_point, ({i: leaves[i] for i in moving},), (moving,))
+    (at, *_), (d_at, d_value, d_law) = sparse_jvp(at_point, lane, tangents[0], fit.converged)
     still = {name: tuple(jnp.zeros_like(pair.primal) for pair in own) for name, own in conditions.pairs(point).items()}
     direction_fn, zeros = conditions.linearise(point, at, enveloped=True), jax.tree.map(jnp.zeros_like, at.residuals)
 

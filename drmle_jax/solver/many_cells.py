@@ -1,7 +1,6 @@
 """A fit on many cells, whose kinks are too fine to matter: quasi-Newton steps, and a certificate that may refuse."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from drmle_jax.ambiguity.conditional import IntervalBall
@@ -13,13 +12,13 @@ from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.blocks import map_blocks
 from drmle_jax.numerics.compiling import is_rehearsal, program, staged
 from drmle_jax.numerics.linalg import apply, diagonal_of, factorise, gram, transpose_apply
-from drmle_jax.numerics.loops import cond
+from drmle_jax.numerics.loops import cond, unless
 from drmle_jax.numerics.reductions import add_up, sums
 from drmle_jax.solver.certify import loss_error, step_charge, value_error
 from drmle_jax.solver.joint_dual import JointDual
 from drmle_jax.solver.lane import Limits
 from drmle_jax.solver.penalty import Penalty
-from drmle_jax.solver.quasi_newton import Descent, descend, sample_answer, spread, with_beta
+from drmle_jax.solver.quasi_newton import Descent, descend, first_guess, spread
 from drmle_jax.solver.result import Fit
 from drmle_jax.status import Status, first_fault
 
@@ -54,13 +53,15 @@ def fit_by_dual(
     """Theorem 3.3 on the user's own x, which is never copied. Unless the fit has converged, it means nothing."""
     dual, balls, status = _pose(family, nominal._replace(x=None), rho, radius, penalty, nominal.x.shape[1])
     dual = dual._replace(cells=dual.cells._replace(x=nominal.x))
-    start = Descent(_sample_answer(dual) if init is None else _with_beta(dual, init), np.int32(0), np.False_)
-    for sampled in (True, False):
-        start, width = _descend(dual, start, limits, sampled)
-        fit = _certify(dual._replace(width=width), balls, start, status, limits.tol, sampled)
-        if is_rehearsal() or fit.converged:
-            break
-    return fit
+    start = _start(dual, init)
+
+    def attempt(start: Descent, sampled: bool) -> tuple[Descent, Fit]:
+        end, width = _descend(dual, start, limits, sampled)
+        return end, _certify(dual._replace(width=width), balls, end, status, limits.tol, sampled)
+
+    end, fit = attempt(start, True)
+    # A sample may lack a rare column, or cells of great weight.
+    return fit if is_rehearsal() else unless(fit.converged | end.hopeless, fit, lambda: attempt(end, False)[1])
 
 
 def _work(dual: JointDual, *_: object) -> int:
@@ -88,7 +89,7 @@ def _pose(
     return JointDual(family, cells, lower + half, half, shift, l2, jnp.ones_like(shift)), balls, status
 
 
-_sample_answer, _with_beta = program(work=_work)(sample_answer), program(work=_work)(with_beta)
+_start = program(work=_work)(first_guess)
 
 
 @program(static=("sampled",), work=_work)
@@ -98,15 +99,15 @@ def _descend(dual: JointDual, start: Descent, limits: Limits, sampled: bool) -> 
     size, half = sums(guide.cells.p * jnp.abs(guide._replace(half=0).terms(w).t), guide.cells.p * guide.half)
     width = spread(guide, w)
     dual = dual._replace(width=jnp.fmin(jnp.sqrt(limits.target * jnp.minimum(size, 1) * width / half), width / 100))
-    most_steps = jnp.minimum(limits.max_steps - start.steps, _MOST_STEPS[sampled])
-    end = descend(dual, guide, start.z, _GOAL_PER_TARGET * limits.target, most_steps, _STEPS_PER_METRIC[sampled])
-    return end._replace(steps=start.steps + end.steps), dual.width
+    most_steps = jnp.minimum(limits.max_steps, start.steps + _MOST_STEPS[sampled])
+    end = descend(dual, guide, start, _GOAL_PER_TARGET * limits.target, most_steps, _STEPS_PER_METRIC[sampled])
+    return end, dual.width
 
 
 @program(static=("sampled",), work=_work)
 def _certify(dual: JointDual, balls: Balls, descent: Descent, status: Array, tol: Array, sampled: bool) -> Fit:
     """The gap of `certify`, for the worst weights and the rounded kinks' means."""
-    family, cells, (z, steps, _), eps = dual.family, dual.cells, descent, machine_eps(tol)
+    family, cells, z, eps = dual.family, dual.cells, descent.z, machine_eps(tol)
     x, w, (eta, mu, g, _) = cells.x, z[:-1], dual.terms(z[:-1])
     lam = family.natural_at(eta)
     worst = worst_law(family, cells, balls, dual.shift, lam, 1 / dual.over_beta(z))
@@ -116,7 +117,7 @@ def _certify(dual: JointDual, balls: Balls, descent: Descent, status: Array, tol
     some, rows = (dual.sample(), dual.sample_rows) if sampled else (dual, slice(None))
     gain = _possible_gain(some, w, q[rows], gradient)
 
-    terms = map_blocks(lambda x, w: apply(jnp.abs(x), w), (x,), jnp.abs(w))
+    terms = map_blocks(lambda x, w: add_up((jnp.abs(x) * w[None, :]).T), (x,), jnp.abs(w))
     error = eps * (terms if cells.offset is None else terms + jnp.abs(cells.offset))
     error, inside = loss_error(family, cells, balls.conditional.rho, lam, jnp.abs(family.chain(eta, error)))
     risk, size, apart = sums(q * loss, q * jnp.abs(loss), q * family.covariance(lam) * cells.u(lam) ** 2)
@@ -127,7 +128,9 @@ def _certify(dual: JointDual, balls: Balls, descent: Descent, status: Array, tol
     converged = sound & (gap <= allowed) & (apart > _CLEAR_OF_COLLAPSE * allowed)
     status = first_fault((~converged, Status.STALLED))
     multipliers = worst.alpha, worst.beta, worst.gamma
-    return Fit(w, value, gap, converged, status, steps, *multipliers, q, mu, jnp.bool_(False), jnp.zeros_like(w))
+    return Fit(
+        w, value, gap, converged, status, descent.steps, *multipliers, q, mu, jnp.bool_(False), jnp.zeros_like(w)
+    )
 
 
 def _possible_gain(some: JointDual, w: Array, q: Array, gradient: Array) -> Array:

@@ -14,7 +14,7 @@ from drmle_jax.solver.from_jaxopt import BFGS
 from drmle_jax.solver.joint_dual import JointDual
 from drmle_jax.solver.starts import information, least_squares, natural_and_loss_size
 
-_SAMPLE_GOAL, _SAMPLE_STEPS = 1e-3, 20
+_SAMPLE_GOAL, _SAMPLE_STEPS, _NEAR_COLLAPSE = 1e-3, 20, 1e-3
 _WIDE = 0.1
 """The width over which the metric spreads a kink, in root mean squares of u."""
 _SUFFICIENT_FALL, _ROUNDING_ULPS, _SHORTEST_STEP = 1e-4, 8, 1e-3
@@ -23,11 +23,20 @@ _QUICK_STEPS, _MOST_EASING = 6, 32
 
 
 class Descent(NamedTuple):
-    """z = (w, log beta); the evaluations of F so far; and whether the steps are at an end."""
+    """Where the steps stand.
+
+    Attributes:
+        z: (w, log beta).
+        steps: the evaluations of F so far.
+        least_spread: the `spread` below which the fit seems bound for the baseline, where all cells are on kinks.
+        ended, hopeless: whether the steps have stopped; and whether for that reason, or because F is not finite.
+    """
 
     z: Array
     steps: Array
+    least_spread: Array
     ended: Array
+    hopeless: Array
 
 
 class _Search(NamedTuple):
@@ -37,17 +46,21 @@ class _Search(NamedTuple):
     steps: Array
 
 
-def sample_answer(dual: JointDual) -> Array:
-    """A rough minimiser z on evenly spread cells."""
+def first_guess(dual: JointDual, init: Array | None) -> Descent:
+    """`init`, or else a rough minimiser on a sample of the cells."""
     dual = dual.sample().normalised()
     family, cells = dual.family, dual.cells
     natural = natural_and_loss_size(family, cells.mean)[0]
     w = least_squares(family, cells, natural, jnp.zeros_like(natural) if cells.offset is None else cells.offset)
+    least_spread = jnp.where(jnp.any(dual.half > 0) | (dual.shift > 0), _NEAR_COLLAPSE * spread(dual, w), 0)
+    start = Descent(_with_beta(dual, w if init is None else init), jnp.int32(0), least_spread, *[jnp.bool_(False)] * 2)
+    if init is not None:
+        return start
     # A ridge worth one row holds a rare group that looks separated in the sample alone.
     ranges = sum(reduce_together(1, maxima=[[cells.x], [-cells.x]]))
     ridge = add_up(cells.p * information(family, natural)) * ranges**2 / (2 * len(natural))
     dual = dual._replace(l2=dual.l2 + ridge, width=_WIDE * spread(dual, w))
-    return descend(dual, dual, with_beta(dual, w), _SAMPLE_GOAL, _SAMPLE_STEPS, 1).z
+    return start._replace(z=descend(dual, dual, start, _SAMPLE_GOAL, _SAMPLE_STEPS, 1).z)
 
 
 def spread(dual: JointDual, w: Array) -> Array:
@@ -56,17 +69,22 @@ def spread(dual: JointDual, w: Array) -> Array:
     return jnp.where(square > 0, jnp.sqrt(square), 1)
 
 
-def with_beta(dual: JointDual, w: Array) -> Array:
+def _with_beta(dual: JointDual, w: Array) -> Array:
     """z, with the beta that is best for w if the shift is small."""
     p, t = dual.cells.p, dual.terms(w).t
     variance = add_up(p * (t - add_up(p * t)) ** 2)
     return jnp.append(w, jnp.where(dual.shift > 0, jnp.log(variance / (2 * dual.shift)) / 2, 0))
 
 
-def descend(dual: JointDual, guide: JointDual, z: Array, goal: Any, most_steps: Any, steps_per_metric: int) -> Descent:
+def descend(
+    dual: JointDual, guide: JointDual, start: Descent, goal: Any, most_steps: Any, steps_per_metric: int
+) -> Descent:
     """Until a step promises to lower F by less than `goal`, relative to the loss's size. The metric is `guide`'s."""
 
-    rounding = _ROUNDING_ULPS * machine_eps(z)
+    dtype, rounding = start.z.dtype, _ROUNDING_ULPS * machine_eps(start.z)
+
+    def collapses(z: Array) -> Array:
+        return spread(guide, z[:-1]) < start.least_spread
 
     def in_one_metric(last: Descent) -> Descent:
         t = dual.terms(last.z[:-1]).t
@@ -80,9 +98,9 @@ def descend(dual: JointDual, guide: JointDual, z: Array, goal: Any, most_steps: 
             return matmul(state.grad, matmul(state.H, state.grad)) / 2
 
         def unfinished(search: _Search) -> Array:
-            eased = goal * jnp.clip(2.0 ** (search.steps - _QUICK_STEPS).astype(z.dtype), 1, _MOST_EASING)
+            eased = goal * jnp.clip(2.0 ** (search.steps - _QUICK_STEPS).astype(dtype), 1, _MOST_EASING)
             worth = jnp.abs(promise(search.state)) > eased * jnp.minimum(size, 1) + rounding**2 * size
-            return worth & (search.length > _SHORTEST_STEP) & (search.steps < most_steps)
+            return worth & ~collapses(search.z) & (search.length > _SHORTEST_STEP) & (search.steps < most_steps)
 
         def step(search: _Search) -> _Search:
             moved, state = solver(search.length).update(search.z, search.state, a)
@@ -96,9 +114,10 @@ def descend(dual: JointDual, guide: JointDual, z: Array, goal: Any, most_steps: 
             taken = search.state.iter_num
             return unfinished(search) & (taken < steps_per_metric) & ((taken == 0) | (promise(search.state) > 0))
 
-        one = jnp.ones((), z.dtype)
-        start = _Search(last.z, solver(one).init_state(last.z, a)._replace(H=matmul(root.T, root)), one, last.steps)
-        end = while_loop(going, step, start)
-        return Descent(end.z, end.steps, ~unfinished(end))
+        one = jnp.ones((), dtype)
+        first = _Search(last.z, solver(one).init_state(last.z, a)._replace(H=matmul(root.T, root)), one, last.steps)
+        end = while_loop(going, step, first)
+        hopeless = collapses(end.z) | ~jnp.isfinite(end.state.value)
+        return Descent(end.z, end.steps, last.least_spread, ~unfinished(end), hopeless)
 
-    return while_loop(lambda last: ~last.ended, in_one_metric, Descent(z, jnp.int32(0), jnp.bool_(False)))
+    return while_loop(lambda last: ~last.ended, in_one_metric, start._replace(ended=jnp.bool_(False)))

@@ -17,7 +17,7 @@ class Fit(NamedTuple):
         converged: whether a minimiser exists and gap <= tol max(1, |value|).
         status: a `Status` code. Faulty input makes every float NaN. MAX_STEPS, STALLED and NO_MINIMISER
             keep the last w, with its true value.
-        iterations: the number of interior-point steps.
+        iterations: the number of steps, in the method that gave the fit.
         alpha, beta, gamma: the multipliers of Theorem 3.3 at w, as in `WorstCase`.
         q, mean: the least favourable law, for which w is the MLE (Theorem 4.5); shapes (C,) and (C, K).
         collapsed: whether the radii are so large that the fit is the baseline.

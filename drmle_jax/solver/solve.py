@@ -12,10 +12,12 @@ from drmle_jax.ambiguity.marginal import Radius, as_single_radii
 from drmle_jax.ambiguity.worst_case import Balls, find_balls
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, as_single, padded_family
-from drmle_jax.numerics.arrays import Numbers, as_array, as_jax_arrays, is_traced, under_trace, with_shape
+from drmle_jax.numerics.arrays import Numbers, as_array, as_jax_arrays, is_traced, with_shape
 from drmle_jax.numerics.compiling import is_on_host, program, staged
 from drmle_jax.numerics.devices import CELLS, Devices, divide, mesh_of, replicate
+from drmle_jax.numerics.loops import unless
 from drmle_jax.numerics.padding import Padding
+from drmle_jax.numerics.slopes import sparse_jvp
 from drmle_jax.solver.existence import may_separate, separable_cells
 from drmle_jax.solver.fit import fit_lane
 from drmle_jax.solver.footprint import check_memory
@@ -66,7 +68,7 @@ def solve(
             shape (d,), and act on the coefficients of all classes less their average.
         tol: the largest gap, relative to max(1, |value|). By default 1e-8 in float64 and 3e-5 in float32. If all
             the losses are far below 1, their own size takes the place of the 1.
-        max_steps: the limit on interior-point steps; most fits take 6 to 15.
+        max_steps: the limit on steps; most fits take 5 to 15.
         init: a w to start from, shape (d, K). It is ignored if its lambda is outside the domain.
         devices: such as `jax.devices()`, to divide the cells of one large fit among them.
     """
@@ -88,11 +90,20 @@ def solve(
 
 def one_fit(family: Family, nominal: Nominal, rho: Array, *rest: Any) -> Fit:
     """By the joint dual if it suits the problem and its answer is certified, and otherwise by the four stages."""
-    if suits_dual(family, nominal.x, rest[1]) and not under_trace(family, nominal, rho, rest):
-        nominal = nominal._replace(x=as_jax_arrays(nominal.x))
-        if (fit := fit_by_dual(family, nominal, rho, *rest)).converged:
-            return fit
-    return _stages(family, nominal, rho, *rest)
+    if not suits_dual(family, nominal.x, rest[1]):
+        return _stages(family, nominal, rho, *rest)
+    inputs = (family, nominal._replace(x=as_jax_arrays(nominal.x)), rho, *rest)
+    return (_traced_dual_first if is_traced(inputs) else _dual_first)(inputs)
+
+
+def _dual_first(inputs: tuple[Any, ...]) -> Fit:
+    fit = fit_by_dual(*inputs)
+    return unless(fit.converged, fit, lambda: _stages(*inputs))
+
+
+# Derivatives need the interior-point method's last point, which knows the cells that are on kinks.
+_traced_dual_first = jax.custom_jvp(_dual_first)
+_traced_dual_first.defjvp(lambda *both: sparse_jvp(lambda inputs: _stages(*inputs[0]), *both), symbolic_zeros=True)
 
 
 @staged
