@@ -117,9 +117,9 @@ def _one_by_one(
     progress: bool,
 ) -> Fit:
     """For data sets so large that each fit keeps the whole device busy."""
-    cores, shape = core_shapes(family, nominal.x), grid.shape
+    cores, shape, fits = core_shapes(family, nominal.x), grid.shape, []
 
-    def fit_at(index: tuple[int, ...]) -> Fit:
+    def fit_at(index: tuple[int, ...], near: Array | None) -> Fit:
         def own(core: int, field: Any) -> Any:
             leading = field.shape[: field.ndim - core]
             at = tuple(min(i, size - 1) for i, size in zip(index[len(shape) - len(leading) :], leading, strict=True))
@@ -127,10 +127,14 @@ def _one_by_one(
 
         data = Nominal(**{name: own(len(cores[name]), f) for name, f in nominal._asdict().items() if f is not None})
         rest = [jax.tree.map(functools.partial(own, core), tree) for core, tree in ((0, radius), (1, penalty))]
-        return one_fit(family, data, broadcast(own(1, rho), data.p.shape), *rest, *options)
+        return one_fit(family, data, broadcast(own(1, rho), data.p.shape), *rest, *options, near=near)
 
     with progress_bar(math.prod(shape), "fits" if progress else None) as bar:
-        fits = [(fit_at(index), bar.update())[0] for index in np.ndindex(shape)]
+        for index in np.ndindex(shape):
+            # Along the last axis, a fit starts from the one before if that had the same data.
+            follows = any(index[-1:]) and len(shape) - 1 not in grid.groups[0] and fits[-1].converged
+            fits.append(fit_at(index, fits[-1].w if follows else None))
+            bar.update()
     return jax.tree.map(lambda *leaves: np.stack(leaves).reshape(shape + leaves[0].shape), *fits)
 
 

@@ -17,6 +17,7 @@ from drmle_jax.estimators.folds import Part
 from drmle_jax.estimators.intercept import null_intercept
 from drmle_jax.estimators.response import Response
 from drmle_jax.estimators.sample import Sample
+from drmle_jax.estimators.subset import Subset
 from drmle_jax.estimators.table import Table
 from drmle_jax.nominal.cells import Nominal
 from drmle_jax.numerics.padding import pad, padded_rows
@@ -38,12 +39,16 @@ class Centres(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Engine:
-    """A sample with its table and response. `l1` is the user's 1-norm weight, per unit of information."""
+    """A sample with its table and response. `l1` is the user's 1-norm weight, per unit of information.
+
+    With a `subset`, fits are made on its cells alone.
+    """
 
     sample: Sample
     table: Table
     response: Response
     l1: float | None
+    subset: Subset | None = None
 
     @functools.cached_property
     def information(self) -> float:
@@ -59,8 +64,8 @@ class Engine:
 
     @functools.cached_property
     def _design(self) -> np.ndarray:
-        cells, columns = self.table.x.shape
-        return pad(pad(self.table.x * self.response.factor, 0, padded_rows(cells)), 1, 12 * math.ceil(columns / 12))
+        x = self.table.x[self.subset.cells] if self.subset else self.table.x
+        return pad(pad(x * self.response.factor, 0, padded_rows(len(x))), 1, 12 * math.ceil(x.shape[1] / 12))
 
     def eta(self, w: np.ndarray, cells: Any = np.s_[:]) -> np.ndarray:
         """The user's predictor in the cells, shape (F, C, K), for w of shape (F, D, K)."""
@@ -93,12 +98,14 @@ class Engine:
 
         offset = np.broadcast_to(self.response.factor * self.sample.offset, centres.mean.shape)
         fields = (centres.count, centres.mean, None, offset, centres.baseline)
-        nominal: Any = (x, *jax.tree.map(lambda leaf: pad(leaf, 1, len(x))[:, None], fields))
+        kept, boost = self.subset or (np.s_[:], np.ones(cells))
+        count, *rest = jax.tree.map(lambda leaf: pad(leaf[:, kept], 1, len(x))[:, None], fields)
+        nominal: Any = (x, count * pad(boost, 0, len(x)), *rest)
         fit = sweep(
             family,
             Nominal(*nominal),
             shift=shift,
-            rho=radius[:, None] / np.where(nominal[1] > 0, nominal[1], 1),
+            rho=radius[:, None] / np.where(count > 0, count, 1),
             l1=None if self.l1 is None else self.l1 * self.information * slopes * penalised,
             l2=self.information * np.where(x.any(axis=0), l2, 1),
             chunk_size=lanes,

@@ -56,7 +56,7 @@ def fit_robustly(engine: Engine, plan: Plan, folds_fn: Callable[[bool], Folds]) 
         w, status = fit.w[:, 0], fit.status[0, 0]
     whole = Stage.of(engine, plan, engine.whole, w)
     if plan.radius is None and ridge and folds:
-        tuned = choose_radius(whole, ridge, folds)
+        tuned = choose_radius(whole.for_tuning(), ridge, folds)
     radius = tuned.value if tuned else plan.radius
     fit = whole.fits(radius)
     fit = fit._make(field[0, 0] for field in fit)

@@ -1,5 +1,6 @@
 """The robust step, once the ridge weight is settled."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from drmle_jax.estimators.engine import HELD, Centres, Engine
 from drmle_jax.estimators.information import in_batches
 from drmle_jax.estimators.intercept import best_intercept
 from drmle_jax.estimators.plan import Plan
+from drmle_jax.estimators.subset import Subset
 from drmle_jax.fitting import collapse
 
 # With no ridge at all, the step would send the coefficients of nearly collinear columns far apart.
@@ -44,6 +46,13 @@ class Stage(NamedTuple):
     def join(self, other: "Stage") -> "Stage":
         """Both stages' data sets, to be solved in one sweep."""
         return Stage(self.engine, self.plan, *jax.tree.map(lambda *both: np.concatenate(both), self[2:], other[2:]))
+
+    def for_tuning(self) -> "Stage":
+        """For one data set: the stage that fits a `Subset`, if the nominal is fitted and its cells are many."""
+        if not self.plan.fitted_nominal:
+            return self
+        subset = Subset.of(self.engine.table.x, self.nominal.count[0], self.nominal.mean[0])
+        return self._replace(engine=dataclasses.replace(self.engine, subset=subset)) if subset else self
 
     def fits(self, radius: Any) -> Any:
         """The robust fits (F, L) at L radii.

@@ -11,7 +11,7 @@ from drmle_jax.numerics.arrays import as_jax_arrays, is_movable, shareable
 _SHORTEST = 64
 _SMALL_JOB, _LARGE_JOB = 2**10, 2**22
 """Numbers in all rows. A small job may double in length, and a large one is not copied."""
-_LENGTHS_PER_DOUBLING = 8
+_LENGTHS_PER_DOUBLING, _MANY_ROWS = 8, 2**15
 
 
 class Padding(NamedTuple):
@@ -33,7 +33,7 @@ class Padding(NamedTuple):
         power = 1 << (length - 1).bit_length()
         if max(power, _SHORTEST) * lanes <= _SMALL_JOB:
             return Padding(length, max(power, _SHORTEST))
-        return Padding(length, length + -length % max(1, power // (2 * _LENGTHS_PER_DOUBLING)))
+        return Padding(length, _next_length(length))
 
     def pad(self, tree: Any, axis: int = 0, value: float = 0) -> Any:
         """Each leaf, with `value` appended along an axis."""
@@ -49,8 +49,14 @@ class Padding(NamedTuple):
         return as_jax_arrays(jax.tree.map(lambda leaf: np.asarray(leaf)[rows], tree))
 
 
+def _next_length(length: int) -> int:
+    return length + -length % max(1, (1 << (length - 1).bit_length()) // (2 * _LENGTHS_PER_DOUBLING))
+
+
 def padded_rows(rows: int) -> int:
-    """The estimators' coarser lengths: 64, 256, 1024, and from there powers of 2."""
+    """The estimators' coarser lengths: 64, 256, 1024, and from there powers of 2, until the padding costs more."""
+    if rows > _MANY_ROWS:
+        return _next_length(rows)
     return max(64, 4 ** math.ceil(math.log(rows, 4) - 1e-9)) if rows <= 1024 else 2 ** math.ceil(math.log2(rows))
 
 

@@ -22,7 +22,7 @@ from drmle_jax.solver.quasi_newton import Descent, descend, first_guess, spread
 from drmle_jax.solver.result import Fit
 from drmle_jax.status import Status, first_fault
 
-FEWEST_CELLS, _FEWEST_PER_COLUMN = 8192, 64
+FEWEST_CELLS, _FEWEST_PER_COLUMN = 10_000, 64
 _MOST_STEPS, _STEPS_PER_METRIC = {True: 32, False: 48}, {True: 32, False: 8}
 """In a sample's metric, and in that of all cells."""
 _GOAL_PER_TARGET = 1e-3

@@ -9,12 +9,14 @@ from jax import Array
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.linalg import factorise, matmul
 from drmle_jax.numerics.loops import while_loop
-from drmle_jax.numerics.reductions import add_up, reduce_together
+from drmle_jax.numerics.reductions import add_up, reduce_together, sums
 from drmle_jax.solver.from_jaxopt import BFGS
 from drmle_jax.solver.joint_dual import JointDual
 from drmle_jax.solver.starts import information, least_squares, natural_and_loss_size
 
-_SAMPLE_GOAL, _SAMPLE_STEPS, _NEAR_COLLAPSE = 1e-3, 20, 1e-3
+_SAMPLE_GOAL, _SAMPLE_STEPS = 1e-3, 20
+_MOST_KINK_CURVATURE, _NEAR_COLLAPSE = 0.75, 1e-3
+"""half / spread over the loss's own curvature, and the spread over the nominal's. Beyond these the steps are slow."""
 _WIDE = 0.1
 """The width over which the metric spreads a kink, in root mean squares of u."""
 _SUFFICIENT_FALL, _ROUNDING_ULPS, _SHORTEST_STEP = 1e-4, 8, 1e-3
@@ -28,7 +30,7 @@ class Descent(NamedTuple):
     Attributes:
         z: (w, log beta).
         steps: the evaluations of F so far.
-        least_spread: the `spread` below which the fit seems bound for the baseline, where all cells are on kinks.
+        least_spread: the `spread` below which the fit is so near the baseline that its kinks are not fine.
         ended, hopeless: whether the steps have stopped; and whether for that reason, or because F is not finite.
     """
 
@@ -52,7 +54,10 @@ def first_guess(dual: JointDual, init: Array | None) -> Descent:
     family, cells = dual.family, dual.cells
     natural = natural_and_loss_size(family, cells.mean)[0]
     w = least_squares(family, cells, natural, jnp.zeros_like(natural) if cells.offset is None else cells.offset)
-    least_spread = jnp.where(jnp.any(dual.half > 0) | (dual.shift > 0), _NEAR_COLLAPSE * spread(dual, w), 0)
+    half, variance = sums(cells.p * dual.half, cells.p * family.covariance(natural))
+    least_spread = jnp.maximum(
+        half / variance / _MOST_KINK_CURVATURE, (dual.shift > 0) * _NEAR_COLLAPSE * spread(dual, w)
+    )
     start = Descent(_with_beta(dual, w if init is None else init), jnp.int32(0), least_spread, *[jnp.bool_(False)] * 2)
     if init is not None:
         return start

@@ -88,21 +88,24 @@ def solve(
     return fit._replace(**padding.cut({name: getattr(fit, name) for name in PER_CELL}))
 
 
-def one_fit(family: Family, nominal: Nominal, rho: Array, *rest: Any) -> Fit:
-    """By the joint dual if it suits the problem and its answer is certified, and otherwise by the four stages."""
+def one_fit(family: Family, nominal: Nominal, rho: Array, *rest: Any, near: Array | None = None) -> Fit:
+    """By the joint dual if it suits the problem and its answer is certified, and otherwise by the four stages.
+
+    `near` is the w of a similar problem. It helps only the quasi-Newton steps.
+    """
     if not suits_dual(family, nominal.x, rest[1]):
         return _stages(family, nominal, rho, *rest)
     inputs = (family, nominal._replace(x=as_jax_arrays(nominal.x)), rho, *rest)
-    return (_traced_dual_first if is_traced(inputs) else _dual_first)(inputs)
+    return _traced_dual_first(inputs) if is_traced(inputs) else _dual_first(inputs, near)
 
 
-def _dual_first(inputs: tuple[Any, ...]) -> Fit:
-    fit = fit_by_dual(*inputs)
+def _dual_first(inputs: tuple[Any, ...], near: Array | None = None) -> Fit:
+    fit = fit_by_dual(*inputs[:-1], inputs[-1] if near is None else near)
     return unless(fit.converged, fit, lambda: _stages(*inputs))
 
 
 # Derivatives need the interior-point method's last point, which knows the cells that are on kinks.
-_traced_dual_first = jax.custom_jvp(_dual_first)
+_traced_dual_first = jax.custom_jvp(lambda inputs: _dual_first(inputs))
 _traced_dual_first.defjvp(lambda *both: sparse_jvp(lambda inputs: _stages(*inputs[0]), *both), symbolic_zeros=True)
 
 
