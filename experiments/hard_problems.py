@@ -26,8 +26,12 @@ FAMILIES = {
     "categorical": dr.families.categorical(3),
     "gaussian_mean_variance": dr.families.gaussian_mean_variance(),
 }
-LAYOUTS = ("plain", "baseline", "penalised")
-"""Any problem may have offsets. A penalised one has a baseline too, and any of l1, l2 and bounds."""
+MANY_CELLS = "many cells"
+LAYOUTS = ("plain", "baseline", "penalised", MANY_CELLS)
+"""Any problem may have offsets, and all but plain ones have a baseline. A penalised one has any of l1, l2 and bounds.
+
+One for `MANY_CELLS` may have a ridge, and is meant to be `spread_out`.
+"""
 _RAW = {
     "years": (2000, 4, 60),
     "dates": (19_000, 30, 3000),
@@ -79,6 +83,15 @@ def draw(name: str, layout: str, dtype: Any, count: int, seed: int) -> Problems:
     return jax.tree.map(lambda leaf: leaf.astype(dtype).astype(float) if leaf.dtype == float else leaf, problems)
 
 
+def spread_out(nominal: dr.Nominal, rho: np.ndarray, cells: int, rng: np.random.Generator) -> tuple[dr.Nominal, Any]:
+    """The same problem, with each cell's weight shared among copies that stand in a row, in a way that fools a sample.
+
+    Some cells have thousands of copies and some have one, which makes for rare columns and a few huge weights.
+    """
+    copies = 1 + rng.multinomial(cells - CELLS, rng.dirichlet(np.full(CELLS, rng.choice([0.1, 1, 10]))))
+    return jax.tree.map(lambda leaf: np.repeat(leaf, copies, axis=0), (nominal._replace(p=nominal.p / copies), rho))
+
+
 def _draw_one(name: str, layout: str, eps: float, rng: np.random.Generator) -> Problems:
     cells = rng.integers(1, COLUMNS) if rng.random() < 0.15 else rng.integers(COLUMNS, CELLS + 1)
     kind = rng.choice(len(KINDS), p=[0.4] + [0.1] * 6)
@@ -92,6 +105,9 @@ def _draw_one(name: str, layout: str, eps: float, rng: np.random.Generator) -> P
     offset = rng.uniform(-1, 1, mean.shape) * (rng.random() < 0.4)
     nominal: Any = (x, counts / counts.sum(), mean, None, offset)
     penalty = _penalty(rng, x, size) if layout == "penalised" else {}
+    if layout == MANY_CELLS:
+        free = np.full(COLUMNS, np.inf)
+        penalty = {"l1": np.zeros(COLUMNS), "l2": _penalty(rng, x, size)["l2"], "lower": -free, "upper": free}
     penalty = {key: field[:, None] if name == "gaussian_mean_variance" else field for key, field in penalty.items()}
     return Problems(dr.Nominal(*nominal), np.array(_radius(rng)), rho, penalty, derived, np.array(size), np.array(kind))
 

@@ -20,12 +20,18 @@ from scipy.optimize import linprog
 from tqdm.auto import tqdm
 
 import drmle_jax as dr
+from drmle_jax.ambiguity.marginal import Radius
+from drmle_jax.numerics.arrays import cast
+from drmle_jax.solver.many_cells import FEWEST_CELLS, fit_by_dual
+from drmle_jax.solver.penalty import Penalty
+from drmle_jax.solver.result import PER_CELL
+from drmle_jax.solver.solve import MAX_STEPS, as_limits
 from experiments import exact
 from experiments.conic import Programme
-from experiments.hard_problems import FAMILIES, KINDS, LAYOUTS, Problems, draw
+from experiments.hard_problems import FAMILIES, KINDS, LAYOUTS, MANY_CELLS, Problems, draw, spread_out
 
 TOLERANCES = {"float64": 1e-7, "float32": 1e-4}
-NEIGHBOURS, CONIC_CASES = 6, 50
+NEIGHBOURS, CONIC_CASES, FEWER_WITH_MANY_CELLS = 6, 50, 6
 CONIC = ("poisson", "bernoulli", "exponential", "categorical")
 
 
@@ -90,8 +96,23 @@ def _conic(name: str, problems: Problems, plain: np.ndarray, cases: np.ndarray, 
     return w
 
 
-def check(name: str, dtype: str, problems: Problems, rng: np.random.Generator) -> pd.DataFrame:
-    """Solve one batch, and judge each fit."""
+def _by_dual(name: str, dtype: str, problems: Problems, rng: np.random.Generator) -> Any:
+    """The quasi-Newton route alone, with no interior-point loop to finish what its certificate refuses."""
+    fits = []
+    for i, l2 in enumerate(problems.penalty["l2"]):
+        nominal, rho = spread_out(
+            *jax.tree.map(lambda leaf, i=i: leaf[i], (problems.nominal, problems.rho)), FEWEST_CELLS, rng
+        )
+        # A ridge on a column of zeros changes nothing, and spares the route a certain refusal.
+        penalty = Penalty(None, l2 + ~nominal.x.any(axis=0), None, None)
+        inputs = cast((FAMILIES[name], nominal, rho, Radius(None, problems.shift[i]), penalty), np.dtype(dtype))
+        fit = fit_by_dual(*inputs, as_limits(inputs[1], None, MAX_STEPS), None)
+        fits.append(fit._replace(**dict.fromkeys(PER_CELL)))
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *fits)
+
+
+def check(name: str, dtype: str, problems: Problems, rng: np.random.Generator, spread: bool = False) -> pd.DataFrame:
+    """Solve one batch, after it is `spread` over many cells if that is set, and judge each fit."""
     nominal: Any = problems.nominal
     family, x, used = FAMILIES[name], nominal.x, nominal.p > 0
 
@@ -100,8 +121,9 @@ def check(name: str, dtype: str, problems: Problems, rng: np.random.Generator) -
         options = {"shift": problems.shift, "rho": problems.rho, "progress": False} | problems.penalty | options
         return jax.device_get(dr.sweep(family, given, **options))
 
-    fit, objective = solve(x, dtype), functools.partial(_objective, name, problems)
-    if problems.penalty and dtype == "float32":
+    fit = _by_dual(name, dtype, problems, rng) if spread else solve(x, dtype)
+    objective = functools.partial(_objective, name, problems)
+    if problems.penalty and dtype == "float32" and not spread:
         # Half are solved beside an unpenalised lane, whose coordinates they must share.
         paired = solve(
             x, dtype, **{key: np.stack([field, 0 * field]) for key, field in list(problems.penalty.items())[:2]}
@@ -141,7 +163,8 @@ def check(name: str, dtype: str, problems: Problems, rng: np.random.Generator) -
     )
     beaten[np.linalg.norm(wide[:, :, None] * change, axis=1).max(axis=1) * 2 * np.finfo(dtype).eps > 1] = 0
     # At a shift of 0 every cell keeps its weight, so the programme's direction lowers the risk for ever.
-    endless = ~finite & (problems.shift == 0) & (not problems.penalty)
+    held = sum((field != free[key]).reshape(len(x), -1).any(axis=1) for key, field in problems.penalty.items())
+    endless = ~finite & (problems.shift == 0) & (held == 0)
     return pd.DataFrame(
         {
             "family": name,
@@ -158,16 +181,17 @@ def check(name: str, dtype: str, problems: Problems, rng: np.random.Generator) -
     )
 
 
-def _check_family(name: str, count: int, seed: int) -> pd.DataFrame:
+def _check_family(name: str, layouts: list[str], count: int, seed: int) -> pd.DataFrame:
     jax.config.update("jax_enable_x64", True)
     rng = np.random.default_rng(seed)
-    cases = itertools.product(LAYOUTS, TOLERANCES)
-    fits = pd.concat(
-        [
-            check(name, dtype, draw(name, layout, dtype, count, seed), rng).assign(layout=layout)
-            for layout, dtype in cases
-        ]
-    )
+    parts = []
+    for layout, dtype in itertools.product(layouts, TOLERANCES):
+        if not (spread := layout == MANY_CELLS) or not FAMILIES[name].shape_of_statistic:
+            problems = draw(name, layout, dtype, count // FEWER_WITH_MANY_CELLS if spread else count, seed)
+            parts.append(check(name, dtype, problems, rng, spread).assign(layout=layout))
+    if not parts:
+        return pd.DataFrame()
+    fits = pd.concat(parts)
     jax.clear_caches()
     if np.any(fits["wrong"]):
         print(fits[fits["wrong"]].to_string(), flush=True)
@@ -178,16 +202,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.stress", description=__doc__)
     parser.add_argument("families", nargs="*", metavar="FAMILY", help=f"any of {list(FAMILIES)}")
     parser.add_argument("--count", type=int, default=1200, help="problems for each family, layout and dtype")
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     names = args.families or list(FAMILIES)
-    jobs = (joblib.delayed(_check_family)(name, args.count, args.seed) for name in names)
+    jobs = (joblib.delayed(_check_family)(name, args.layouts, args.count, args.seed) for name in names)
     parts: Any = joblib.Parallel(2, return_as="generator_unordered")(jobs)
     fits: Any = pd.concat(list(tqdm(parts, total=len(names), leave=False))).assign(problems=1)
     totals = dict.fromkeys(("problems", "with a minimiser", "unfinished", "wrong"), "sum") | {"steps": "median"}
+    small, spread = fits[fits["layout"] != MANY_CELLS], fits[fits["layout"] == MANY_CELLS]
     for keys in (["family", "dtype"], ["columns", "dtype"], ["layout", "dtype"], ["dtype"]):
-        print(fits.groupby(keys).agg(totals).to_string(), end="\n\n")
-    wide = fits[(fits["dtype"] == "float64") & fits["with a minimiser"]]
+        print(small.groupby(keys).agg(totals).to_string(), end="\n\n")
+    refused = spread.groupby(["layout", "dtype"]).agg(totals).rename(columns={"unfinished": "left to the loop"})
+    print(refused.to_string())
+    wide = small[(small["dtype"] == "float64") & small["with a minimiser"]]
     if fits["wrong"].any() or wide["unfinished"].mean() >= 0.01:
         sys.exit("Some converged fit was wrong, or 1% of those in float64 that have a minimiser were unfinished.")
 

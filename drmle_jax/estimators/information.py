@@ -3,11 +3,12 @@
 Coefficients are ordered class by class, so a matrix over them has shape (K D, K D).
 """
 
+import functools
 import itertools
 
 import numpy as np
 
-_NUMBERS_AT_ONCE = 2**20
+_NUMBERS_AT_ONCE, _ROWS_AT_ONCE = 2**20, 2**12
 
 
 def in_batches(models: int, numbers_each: int) -> list[slice]:
@@ -19,6 +20,9 @@ def in_batches(models: int, numbers_each: int) -> list[slice]:
 def information_matrix(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """sum_c weights_c (Kronecker) x_c x_c', for x (C, D) and weights (F, C, K, K): shape (F, K D, K D)."""
     models, dim, columns = len(weights), weights.shape[2], x.shape[1]
+    if len(x) > _ROWS_AT_ONCE:
+        blocks = (np.s_[at : at + _ROWS_AT_ONCE] for at in range(0, len(x), _ROWS_AT_ONCE))
+        return functools.reduce(np.add, (information_matrix(x[rows], weights[:, rows]) for rows in blocks))
     matrix, transposed = np.empty((models, dim, columns, dim, columns)), np.ascontiguousarray(x.T)
     for part in in_batches(models, x.size):
         for k, j in itertools.combinations_with_replacement(range(dim), 2):

@@ -60,8 +60,10 @@ def fit_by_dual(
         return end, _certify(dual._replace(width=width), balls, end, status, limits.tol, sampled)
 
     end, fit = attempt(start, True)
+    if is_rehearsal():
+        return fit
     # A sample may lack a rare column, or cells of great weight.
-    return fit if is_rehearsal() else unless(fit.converged | end.hopeless, fit, lambda: attempt(end, False)[1])
+    return unless(fit.converged, fit, lambda: unless(end.hopeless, fit, lambda: attempt(end, False)[1]))
 
 
 def _work(dual: JointDual, *_: object) -> int:

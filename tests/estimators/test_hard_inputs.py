@@ -8,6 +8,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import PredefinedSplit
 
 from drmle_jax.estimators import RobustGLM, RobustLogisticRegression
+from drmle_jax.estimators.subset import Subset
 from tests.cases import reference
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
@@ -118,3 +119,14 @@ X, Y = data("constant-columns")
 def test_bad_input_is_named(model, arguments, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         model.fit(*arguments)
+
+
+def test_a_subset_of_a_large_table_keeps_its_rare_level_and_its_sums():
+    rng, cells = np.random.default_rng(0), 100_000
+    x = np.column_stack([np.ones(cells), rng.normal(size=cells), np.arange(cells) < 5])
+    count, mean = np.where(np.arange(cells) % 20_000 == 9, 1e4, 1), np.exp(x @ [0, 0.5, 1])
+    kept, boost = Subset.of(x, count, mean)
+    assert len(kept) < cells / 10
+    assert_allclose((count[kept] * boost * mean[kept]) @ x[kept], (count * mean) @ x, rtol=0.02)
+    order = rng.permutation(cells)
+    assert set(order[Subset.of(x[order], count[order], mean[order]).cells]) == set(kept)
