@@ -83,11 +83,12 @@ def draw(name: str, layout: str, dtype: Any, count: int, seed: int) -> Problems:
     return jax.tree.map(lambda leaf: leaf.astype(dtype).astype(float) if leaf.dtype == float else leaf, problems)
 
 
-def spread_out(nominal: dr.Nominal, rho: np.ndarray, cells: int, rng: np.random.Generator) -> tuple[dr.Nominal, Any]:
-    """The same problem, with each cell's weight shared among copies that stand in a row, in a way that fools a sample.
+def spread_out(problems: Problems, index: int, cells: int, rng: np.random.Generator) -> tuple[dr.Nominal, Any]:
+    """One of the problems, with each cell's weight shared among copies that stand in a row, to fool a sample.
 
     Some cells have thousands of copies and some have one, which makes for rare columns and a few huge weights.
     """
+    nominal, rho = jax.tree.map(lambda leaf: leaf[index], (problems.nominal, problems.rho))
     copies = 1 + rng.multinomial(cells - CELLS, rng.dirichlet(np.full(CELLS, rng.choice([0.1, 1, 10]))))
     return jax.tree.map(lambda leaf: np.repeat(leaf, copies, axis=0), (nominal._replace(p=nominal.p / copies), rho))
 

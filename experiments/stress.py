@@ -100,13 +100,12 @@ def _by_dual(name: str, dtype: str, problems: Problems, rng: np.random.Generator
     """The quasi-Newton route alone, with no interior-point loop to finish what its certificate refuses."""
     fits = []
     for i, l2 in enumerate(problems.penalty["l2"]):
-        nominal, rho = spread_out(
-            *jax.tree.map(lambda leaf, i=i: leaf[i], (problems.nominal, problems.rho)), FEWEST_CELLS, rng
-        )
+        nominal, rho = spread_out(problems, i, FEWEST_CELLS, rng)
         # A ridge on a column of zeros changes nothing, and spares the route a certain refusal.
         penalty = Penalty(None, l2 + ~nominal.x.any(axis=0), None, None)
-        inputs = cast((FAMILIES[name], nominal, rho, Radius(None, problems.shift[i]), penalty), np.dtype(dtype))
-        fit = fit_by_dual(*inputs, as_limits(inputs[1], None, MAX_STEPS), None)
+        given = FAMILIES[name], nominal, rho, Radius(None, problems.shift[i]), penalty
+        family, nominal, rho, radius, penalty = cast(given, np.dtype(dtype))
+        fit = fit_by_dual(family, nominal, rho, radius, penalty, as_limits(nominal, None, MAX_STEPS), None)
         fits.append(fit._replace(**dict.fromkeys(PER_CELL)))
     return jax.tree.map(lambda *leaves: np.stack(leaves), *fits)
 

@@ -41,7 +41,8 @@ class IntervalBall(NamedTuple):
     def around(family: ScalarFamily, mean: Array, rho: Array) -> "IntervalBall":
         natural, interior = family.natural_inside(mean)
         end_fn = functools.partial(_interval_end, family, mean, natural, jnp.where(interior, rho, 0))
-        ends = jax.vmap(end_fn)(*jnp.asarray([(-1, 1), family.domain], mean.dtype), family.mean_bounds(mean.dtype))
+        signs, bounds = jnp.asarray([(-1, 1), family.domain], mean.dtype)
+        ends = jax.vmap(end_fn)(signs, bounds, family.mean_bounds(mean.dtype))
         return IntervalBall(mean, rho, *(End(ends.mean[side], ends.unit_gamma[side]) for side in (0, 1)))
 
     @staticmethod

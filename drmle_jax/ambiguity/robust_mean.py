@@ -41,10 +41,8 @@ def robust_mean(
     if radius.ndim or not losses.size:
         raise ValueError("robust_mean needs at least one loss, and one number for eps. Use vmap for several.")
     axes = normalize_axis_tuple(tuple(range(losses.ndim)) if axis is None else axis, losses.ndim, "axis")
-    weights = as_array(1 if weights is None else weights, dtype, "weights")
-    return _robust_mean(
-        losses, weights, as_array(1 if where is None else where, dtype, "where"), radius, axes, keepdims
-    )
+    p = as_array(1 if weights is None else weights, dtype, "weights")
+    return _robust_mean(losses, p, as_array(1 if where is None else where, dtype, "where"), radius, axes, keepdims)
 
 
 @program(static=("axes", "keepdims"), work=lambda losses, *_: losses.size)

@@ -92,11 +92,11 @@ def sweep(
     # Not with a mesh, whose machines must all build one program whatever their numbers of cores.
     lanes = lanes if chunk_size or mesh else balanced(math.prod(grid.shape), lanes)
     check_memory(family, nominal.x, bool(penalty), grid.sizes, lanes * thread_count())
-    inputs = (family, nominal, radius, rho, penalty)
+    inputs: Any = (family, nominal, radius, rho, penalty)
     if mesh is None and suits_dual(family, nominal.x, penalty) and not under_trace(inputs, options):
-        fit = _one_by_one(*inputs, options, grid, progress)
+        fit = _one_by_one(inputs, options, grid, progress)
     else:
-        stages = _stages_in_turn if mesh is None else _stages_in_one_program
+        stages: Any = _stages_in_turn if mesh is None else _stages_in_one_program
         fit = stages(*inputs, *options, grid, lanes, progress, mesh)
     if not is_traced(fit):
         return as_jax_arrays(fit._replace(**padding.cut({n: getattr(fit, n) for n in PER_CELL}, len(grid.shape))))
@@ -106,17 +106,9 @@ def sweep(
     )
 
 
-def _one_by_one(
-    family: Family,
-    nominal: Nominal,
-    radius: Radius,
-    rho: Array,
-    penalty: Penalty | None,
-    options: tuple[Limits, Array | None],
-    grid: Grid,
-    progress: bool,
-) -> Fit:
+def _one_by_one(inputs: tuple[Any, ...], options: tuple[Limits, Array | None], grid: Grid, progress: bool) -> Fit:
     """For data sets so large that each fit keeps the whole device busy."""
+    family, nominal, radius, rho, penalty = inputs
     cores, shape, fits = core_shapes(family, nominal.x), grid.shape, []
 
     def fit_at(index: tuple[int, ...], near: Array | None) -> Fit:
@@ -158,7 +150,8 @@ def _stages(
 
     def some_designs(inputs: Any, rows: Array, _: Array) -> tuple[Design, Any]:
         family, nominal, weakest, init = inputs
-        designs = _prepare(family, *_gather_nominals(grid, family, nominal, weakest, rows), init)
+        nominals, penalties = _gather_nominals(grid, family, nominal, weakest, rows)
+        designs = _prepare(family, nominals, penalties, init)
         if weakest is None and may_separate(family, designs):
             return designs, _separable(family, designs, None)
         return designs, np.zeros(designs.cells.p.shape, bool)

@@ -63,7 +63,7 @@ def train(
         raise ValueError(f"steps must be at least 1, but is {steps}.")
     family, nominal = as_single(family, nominal, linear=False)
     leaves, structure = jax.tree.flatten((params, model))
-    arrays = [leaf if isinstance(leaf, Array | np.ndarray | np.generic | float) else None for leaf in leaves]
+    arrays: Any = [leaf if isinstance(leaf, Array | np.ndarray | np.generic | float) else None for leaf in leaves]
     others = tuple(leaf if array is None else None for leaf, array in zip(leaves, arrays, strict=True))
     found = _train(
         family, nominal, *as_single_radii(nominal, eps, rho, shift), arrays, structure, others, optimizer, steps

@@ -1,5 +1,7 @@
 """The test behind the finite-sample sets: counts in a few cells against the model's probabilities."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,7 +16,7 @@ LEAST_MASS = 1e-15
 
 
 @program()
-def partition_statistic(counts: Array, p: Array, eps: Array, replaced: Array, drawn: Array | None = None) -> Array:
+def partition_statistic(counts: Any, p: Array, eps: Any, replaced: Any, drawn: Array | None = None) -> Array:
     """The smaller resolution under the two readings of corruption: of the law, or of `replaced` points.
 
     `drawn` takes the place of the counts in the first.

@@ -73,7 +73,7 @@ def empirical_nominal(
             raise ValueError(f"cells is {cells}, but the data have {needed} distinct rows. Raise cells.")
         cells = cells or needed
     row_padding, cell_padding = (Padding.of(size, 1, (family, rows)) for size in (len(leader), cells or len(leader)))
-    nominal = cell_padding.cut(_pool(family, *row_padding.pad((rows, leader)), cell_padding.padded))
+    nominal = cell_padding.cut(_pool(family, row_padding.pad(rows), row_padding.pad(leader), cell_padding.padded))
     if isinstance(family, GaussianMeanVariance) and not is_traced(nominal):
         _check_variances(family, nominal, np.asarray(as_input(y)), leader, np.asarray(used))
     return nominal

@@ -140,7 +140,7 @@ def select(condition: Array, if_true: Any, if_false: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(expand(condition, a), a, b), if_true, if_false)
 
 
-def expand(values: Array, like: Array) -> Array:
+def expand(values: Array, like: ArrayLike) -> Array:
     """`values` with trailing axes added, to broadcast against `like`."""
     return jnp.expand_dims(values, range(jnp.ndim(values), jnp.ndim(like)))
 

@@ -52,7 +52,9 @@ def fit_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
     blank = Fit(
         w, zero, zero, no, count, count, zero, zero, q, q, jnp.zeros_like(problem.conditions.eta(start.v)), no, w
     )
-    (point, state), fit, _ = while_any(lambda last: last[0].state.running, attempt, (OptStep(start, state), blank, 0))
+    (point, state), fit, _ = while_any(
+        lambda last: last[0].state.running, attempt, (OptStep(start, state), blank, jnp.int32(0))
+    )
 
     resolved, fault = problem.design.coordinates.resolved, first_fault(problem.status, fit.status)
     if problem.penalty:

@@ -186,7 +186,7 @@ class Conditions(NamedTuple):
             gradient = residuals.gradient + transpose_apply(x, residuals.pull + chain(d_pull))
             if penalty and penalty.blocks:
                 held = jnp.zeros_like(penalty.c(point.v))
-                gradient += penalty.pull_back(sum(respond(name, held)[1] for name in penalty.blocks))
+                gradient += penalty.pull_back(sum((respond(name, held)[1] for name in penalty.blocks), held))
 
             # Then v moves, and they respond to that.
             dv = -factor.solve(gradient)

@@ -1,5 +1,7 @@
 """A fit on many cells, whose kinks are too fine to matter: quasi-Newton steps, and a certificate that may refuse."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -7,7 +9,7 @@ from drmle_jax.ambiguity.conditional import IntervalBall
 from drmle_jax.ambiguity.marginal import Radius, centre_of, clean_rho
 from drmle_jax.ambiguity.worst_case import Balls, worst_law
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Cells, Nominal, clean
+from drmle_jax.nominal.cells import Nominal, clean
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.blocks import map_blocks
 from drmle_jax.numerics.compiling import is_rehearsal, program, staged
@@ -72,10 +74,10 @@ def _work(dual: JointDual, *_: object) -> int:
 
 @program(static=("columns",), work=lambda _, nominal, *__: nominal.mean.size)
 def _pose(
-    family: Family, nominal: Nominal, rho: Array, radius: Radius, penalty: Penalty | None, columns: int
+    family: Any, nominal: Nominal, rho: Array, radius: Radius, penalty: Penalty | None, columns: int
 ) -> tuple[JointDual, Balls, Array]:
     # An x that is not finite needs no search of its own, since it spoils the certificate.
-    cells: Cells = clean(family, nominal._replace(x=jnp.zeros((len(rho), 0), rho.dtype)))
+    cells = clean(family, nominal._replace(x=jnp.zeros((len(rho), 0), rho.dtype)))
     (rho, status), l2 = clean_rho(cells, rho), jnp.zeros(columns, rho.dtype)
     wide = jnp.any((rho > 0) & ~family.free_directions(cells.mean)[1])
     ball = cond(

@@ -111,8 +111,8 @@ def descend(
             moved, state = solver(search.length).update(search.z, search.state, a)
             allowed = rounding * size - _SUFFICIENT_FALL * search.length * promise(search.state)
             falls = state.value - search.state.value <= allowed
-            kept = jax.tree.map(lambda new, old: jnp.where(falls, new, old), (moved, state), search[:2])
-            return _Search(*kept, jnp.where(falls, 1, search.length / 4), search.steps + 1)
+            moved, state = jax.tree.map(lambda new, old: jnp.where(falls, new, old), (moved, state), search[:2])
+            return _Search(moved, state, jnp.where(falls, 1, search.length / 4), search.steps + 1)
 
         def going(search: _Search) -> Array:
             # Through a link F need not be convex, and an update can then spoil the metric.

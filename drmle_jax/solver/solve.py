@@ -100,7 +100,7 @@ def one_fit(family: Family, nominal: Nominal, rho: Array, *rest: Any, near: Arra
 
 
 def _dual_first(inputs: tuple[Any, ...], near: Array | None = None) -> Fit:
-    fit = fit_by_dual(*inputs[:-1], inputs[-1] if near is None else near)
+    fit = fit_by_dual(*(inputs if near is None else (*inputs[:-1], near)))
     return unless(fit.converged, fit, lambda: _stages(*inputs))
 
 
@@ -122,7 +122,7 @@ def _stages(
     x = nominal.x if nominal.x.size < _WORTH_SHARING else as_jax_arrays(nominal.x)
     design = _prepare(family, nominal._replace(x=x), init, penalty)
     balls = _find_balls(family, design.cells._replace(x=None), rho)
-    separable = _separable(family, design, penalty) if may_separate(family, design) else np.zeros(len(rho), bool)
+    separable: Any = _separable(family, design, penalty) if may_separate(family, design) else np.zeros(len(rho), bool)
     lane = Lane(family, design._replace(x=x), balls, radius, penalty, separable)
     if is_on_host() or not is_traced(lane, limits):
         return _fit(lane, limits)
