@@ -11,6 +11,8 @@ from drmle_jax.families import Family
 from drmle_jax.numerics.memory import memory_bytes
 from drmle_jax.solver.fit import FEWEST_LANES
 
+WORTH_A_THREAD = 2**10
+"""The cells in a tile."""
 _NUMBERS_IN_CACHE = 2**14
 _VECTOR, _LANES_TO_FILL_VECTORS = 8, 72
 # A lane keeps about a hundred float64 arrays alive, and two tiles should take a fifth of the memory.
@@ -31,12 +33,14 @@ def fastest_chunk_size(family: Family, x: Any) -> int:
     return min(lanes, max(_LANES_TO_FILL_VECTORS, lanes // 4)) if jax.default_backend() == "cpu" else lanes
 
 
-def balanced(size: int, lanes: int) -> int:
-    """At most `lanes`, such that tiles of `size` entries in all keep every thread busy to the end."""
+def balanced(size: int, lanes: int, cells: int) -> int:
+    """At most `lanes`, such that tiles of `size` fits in all keep every thread busy to the end."""
     threads = thread_count()
     rounds = math.ceil(size / (lanes * threads))
     share = math.ceil(size / (rounds * threads))
-    return lanes if rounds == 1 else min(lanes, even_share(size, share + _VECTOR))
+    if rounds > 1:
+        return min(lanes, even_share(size, share + _VECTOR))
+    return share if share * cells >= WORTH_A_THREAD and jax.default_backend() == "cpu" else lanes
 
 
 @functools.cache

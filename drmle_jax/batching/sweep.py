@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from drmle_jax.ambiguity.marginal import Radius, as_radius, as_rho
 from drmle_jax.ambiguity.worst_case import Balls, find_balls
-from drmle_jax.batching.chunks import balanced, fastest_chunk_size, thread_count
+from drmle_jax.batching.chunks import WORTH_A_THREAD, balanced, fastest_chunk_size, thread_count
 from drmle_jax.batching.grid import Grid
 from drmle_jax.batching.tiles import as_tables, fill, indexing, progress_bar, tile_shape
 from drmle_jax.families import Family
@@ -33,8 +33,6 @@ from drmle_jax.solver.prepare import Design, prepare
 from drmle_jax.solver.result import PER_CELL, Fit
 from drmle_jax.solver.solve import MAX_STEPS, as_init, as_limits, one_fit
 
-_WORTH_A_THREAD = 2**10
-"""The cells in a tile of one of the short stages."""
 
 
 def sweep(
@@ -90,7 +88,7 @@ def sweep(
 
     lanes = chunk_size or fastest_chunk_size(family, nominal.x)
     # Not with a mesh, whose machines must all build one program whatever their numbers of cores.
-    lanes = lanes if chunk_size or mesh else balanced(math.prod(grid.shape), lanes)
+    lanes = lanes if chunk_size or mesh else balanced(math.prod(grid.shape), lanes, padding.padded)
     check_memory(family, nominal.x, bool(penalty), grid.sizes, lanes * thread_count())
     inputs: Any = (family, nominal, radius, rho, penalty)
     if mesh is None and suits_dual(family, nominal.x, penalty) and not under_trace(inputs, options):
@@ -179,7 +177,7 @@ def _stages(
         (rows, 1),
         None,
         mesh,
-        rows * nominal.x.shape[-2] >= _WORTH_A_THREAD,
+        rows * nominal.x.shape[-2] >= WORTH_A_THREAD,
     )
     inputs, separates = (family, designs.cells._replace(x=None), rho), may_separate(family, designs)
     balls = fill(
@@ -189,7 +187,7 @@ def _stages(
         (rows, min(rhos, width)),
         None,
         mesh,
-        rows * min(rhos, width) * nominal.x.shape[-2] >= _WORTH_A_THREAD,
+        rows * min(rhos, width) * nominal.x.shape[-2] >= WORTH_A_THREAD,
     )
     inputs, label = (Lane(family, designs, balls, radius, penalty, separable), limits), "fits" if progress else None
     fits = fill(some_fits, inputs, (datasets, rhos * per_rho), (rows, width), label, mesh)

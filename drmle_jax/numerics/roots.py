@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import machine_eps, weigh
+from drmle_jax.numerics.arrays import in_new_buffers, machine_eps, weigh
 from drmle_jax.numerics.loops import fori_loop, scan, vary_alike, while_any
 
 _MAX_ROOT_STEPS = 200
@@ -55,7 +55,7 @@ def _log_root(divergence_fn: _Divergence, radius: Array, guess: Array, skip: Arr
 
     def advance(search: _Search) -> _Search:
         x = search.x
-        divergence, slope = divergence_fn(guess * jnp.exp(x))
+        divergence, slope = in_new_buffers(divergence_fn(guess * jnp.exp(x)))
         miss = jnp.log(jnp.maximum(divergence, 0) / radius)
         short = miss < 0
         low, high = jnp.where(short, x, search.low), jnp.where(short, search.high, x)
