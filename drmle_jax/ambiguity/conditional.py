@@ -140,7 +140,9 @@ def _interval_end(
         return family.kl(theta, natural, step=-step), family.covariance(theta) * step * speed * length
 
     guess = jnp.sqrt(2 * rho / family.covariance(natural)) / jnp.abs(move(jnp.zeros_like(rho))[2])
-    guess = jnp.where(regular, 4 * jnp.log1p(guess / 4), 1)
+    # Near an edge the divergence flattens, as to_edge (1 - (1 + length) exp(-length)), and Newton's method crawls.
+    far = -jnp.log(1 - rho / to_edge)
+    guess = jnp.where(regular, jnp.fmax(4 * jnp.log1p(guess / 4), far + jnp.log(1 + far + jnp.sqrt(2 * far))), 1)
     theta, step, _ = move(step_to_divergence(divergence, rho, guess, ~regular))
     end = jnp.where(regular, family.mean(theta), jnp.where(saturated, edge, mean))
     return End(jnp.where(sign * (end - mean) < 0, mean, end), jnp.where(regular, 1 / jnp.abs(step), 0))
