@@ -4,10 +4,10 @@ import functools
 import math
 from typing import Any
 
-import jax
 import joblib
 
 from drmle_jax.families import Family
+from drmle_jax.numerics.arrays import on_cpu
 from drmle_jax.numerics.memory import memory_bytes
 from drmle_jax.solver.fit import FEWEST_LANES
 
@@ -22,15 +22,14 @@ _DEVICE_BYTES_PER_NUMBER = 8192
 def default_chunk_size(family: Family, x: Any) -> int:
     """As many lanes as keep a tile's working arrays in a CPU's cache, or well inside an accelerator's memory."""
     (cells, columns), dim = x.shape[-2:], math.prod(family.shape_of_statistic)
-    on_cpu = jax.local_devices()[0].platform == "cpu"
-    numbers = _NUMBERS_IN_CACHE if on_cpu else memory_bytes() // _DEVICE_BYTES_PER_NUMBER
+    numbers = _NUMBERS_IN_CACHE if on_cpu() else memory_bytes() // _DEVICE_BYTES_PER_NUMBER
     return max(1, int(numbers // (cells * dim + (cells * (dim - 1) ** 2 + (columns * dim) ** 2) // 8)))
 
 
 def fastest_chunk_size(family: Family, x: Any) -> int:
     """On a CPU, a quarter of the default fits a core's own cache, which pays while there are still enough lanes."""
     lanes = default_chunk_size(family, x)
-    return min(lanes, max(_LANES_TO_FILL_VECTORS, lanes // 4)) if jax.default_backend() == "cpu" else lanes
+    return min(lanes, max(_LANES_TO_FILL_VECTORS, lanes // 4)) if on_cpu() else lanes
 
 
 def balanced(size: int, lanes: int, cells: int) -> int:
@@ -40,13 +39,13 @@ def balanced(size: int, lanes: int, cells: int) -> int:
     share = math.ceil(size / (rounds * threads))
     if rounds > 1:
         return min(lanes, even_share(size, share + _VECTOR))
-    return share if share * cells >= WORTH_A_THREAD and jax.default_backend() == "cpu" else lanes
+    return share if share * cells >= WORTH_A_THREAD and on_cpu() else lanes
 
 
 @functools.cache
 def thread_count() -> int:
     """One for each core that this process may use. An accelerator needs only a second tile in its queue."""
-    return joblib.cpu_count() if jax.default_backend() == "cpu" else 2
+    return joblib.cpu_count() if on_cpu() else 2
 
 
 def even_share(size: int, limit: int) -> int:

@@ -34,7 +34,6 @@ from drmle_jax.solver.result import PER_CELL, Fit
 from drmle_jax.solver.solve import MAX_STEPS, as_init, as_limits, one_fit
 
 
-
 def sweep(
     family: Family,
     nominal: Nominal,

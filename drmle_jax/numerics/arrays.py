@@ -114,6 +114,11 @@ def machine_eps(array: Array) -> float:
     return float(jnp.finfo(array.dtype).eps)
 
 
+def on_cpu() -> bool:
+    """Whether programs are built for a CPU. What only suits its caches and its code generator stays off elsewhere."""
+    return jax.default_backend() == "cpu"
+
+
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is abstract, as it is under `jit`, `vmap` or `grad`."""
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
@@ -165,7 +170,7 @@ def in_new_buffers(tree: Any) -> Any:
 
     The code generator that we use in jax 0.10 does not vectorise such a kernel, which then takes four times as long.
     """
-    return jax.tree.map(lambda leaf: jax.lax.optimization_barrier(leaf[None])[0], tree)
+    return jax.tree.map(lambda leaf: jax.lax.optimization_barrier(leaf[None])[0], tree) if on_cpu() else tree
 
 
 def divide_or_zero(numerator: Array, denominator: Array) -> Array:

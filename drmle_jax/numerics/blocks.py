@@ -7,16 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from drmle_jax.numerics.arrays import on_cpu
 from drmle_jax.numerics.devices import on_own_cells
 from drmle_jax.numerics.loops import fori_loop
 
-NUMBERS_PER_BLOCK = 2**18
-"""A block of this size stays in the cache, and is still worth sharing among a processor's cores."""
+
+def numbers_per_block() -> int:
+    """On a CPU a block stays in the cache, and is still worth sharing among the cores. Elsewhere it bounds memory."""
+    return 2**18 if on_cpu() else 2**26
 
 
 def is_tall(x: Array) -> bool:
     """Whether x is well beyond the cache."""
-    return x.size > 2 * NUMBERS_PER_BLOCK
+    return x.size > 2 * numbers_per_block()
 
 
 def over_blocks(fn: Callable[..., Array], tall: tuple[Array, ...], *shared: Array, join: Any = jnp.add) -> Array:
@@ -55,7 +58,7 @@ def map_blocks(fn: Callable[..., Array], tall: tuple[Array, ...], *shared: Array
 
 def _block_rows(x: Array) -> tuple[int, int]:
     """The rows in a block, and the number of blocks before the last."""
-    size = max(1, len(x) // (x.size // NUMBERS_PER_BLOCK + 1))
+    size = max(1, len(x) // (x.size // numbers_per_block() + 1))
     return size, (len(x) - 1) // size
 
 

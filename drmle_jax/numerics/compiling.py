@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from drmle_jax.numerics.arrays import is_movable, under_trace
+from drmle_jax.numerics.arrays import is_movable, on_cpu, under_trace
 from drmle_jax.numerics.loops import vary_alike
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -89,7 +89,7 @@ def staged(fn: _Function) -> _Function:
 
     @functools.wraps(fn)
     def call(*args: Any) -> Any:
-        if jax.default_backend() != "cpu" or not is_movable(args):
+        if not on_cpu() or not is_movable(args):
             return fn(*args)
         with _setting(_ON_HOST, True):
             if done := rehearsals(_signature(args)):
@@ -143,7 +143,7 @@ def _signature(tree: Any) -> Any:
 
 
 def _options(work: int) -> tuple[tuple[str, Any], ...]:
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return ()
     options = {
         "xla_backend_optimization_level": int(work >= LEAST_WORK_TO_OPTIMISE),

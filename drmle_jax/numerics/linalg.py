@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from drmle_jax.numerics.arrays import expand, in_new_buffers, machine_eps
+from drmle_jax.numerics.arrays import expand, in_new_buffers, machine_eps, on_cpu
 from drmle_jax.numerics.blocks import is_tall, over_blocks
 from drmle_jax.numerics.loops import fori_loop
 from drmle_jax.numerics.reductions import add_up
@@ -27,8 +27,8 @@ _MOST_PRODUCTS_FOR_ONE_USE = 2**15
 
 
 def plain_matmul(left: Array, right: Array) -> Array:
-    """`matmul`, with `left` written out first. XLA would fold a transpose into the product, at a third of the speed."""
-    return matmul(jax.lax.optimization_barrier(left), right)
+    """`matmul`, with `left` written out first. On a CPU, a transpose folded into the product can be slow."""
+    return matmul(jax.lax.optimization_barrier(left) if on_cpu() else left, right)
 
 
 class Factor(NamedTuple):
@@ -69,14 +69,18 @@ def factorise(matrix: Array, diagonal: Array | None = None) -> Factor:
         pivot = jnp.maximum(jnp.abs(jax.lax.dynamic_index_in_dim(row, j, allow_negative_indices=False)), noise)
         return jnp.where(index > j, row, 0) / pivot, jnp.where(index == j, pivot + 1, row)
 
-    def eliminate(j: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def eliminate(j: Array | int, state: tuple[Array, ...]) -> tuple[Array, ...]:
         # Taking the next column here, for the next round, keeps the update a plain loop that vectorises.
         work, multiplier, row = state
         work = in_new_buffers(work - multiplier[:, None] * row[None, :])
         return work, *column_at(j, work)
 
     scaled = matrix * scale[:, None] * scale[None, :] + jnp.where(rows == columns, noise, 0)
-    work = fori_loop(1, len(matrix), eliminate, (scaled, *column_at(0, scaled)))[0]
+    first = scaled, *column_at(0, scaled)
+    if on_cpu() or len(matrix) > _MOST_TERMS_WRITTEN_OUT:
+        work = fori_loop(1, len(matrix), eliminate, first)[0]
+    else:
+        work = functools.reduce(lambda state, j: eliminate(j, state), range(1, len(matrix)), first)[0]
     lower = jnp.where(rows > columns, work, jnp.where(rows == columns, 1, 0))
     return Factor(lower * jax.lax.rsqrt(jnp.maximum(jnp.abs(diagonal_of(work)), noise))[:, None] * scale[None, :])
 

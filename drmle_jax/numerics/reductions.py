@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from drmle_jax.numerics.arrays import on_cpu
+
 _MOST_FLOAT32_TERMS = 1024
 """A joint sum adds its terms in turn. Beyond this many, float32 needs the tree of `jnp.sum`."""
 
@@ -47,7 +49,7 @@ def reduce_together(
     parts = [[] for _ in joins]
     for shape, group in by_shape.items():
         # Fused into a reduction, a long formula is not vectorised along the lanes, and takes three times as long.
-        for index in [index for index in group if kept == len(shape) == 1 and len(terms[index]) > 1]:
+        for index in [index for index in group if on_cpu() and kept == len(shape) == 1 and len(terms[index]) > 1]:
             parts[index].append(_reduce_written_out(group.pop(index), index < len(sums)))
         if group:
             arrays, summed = jnp.broadcast_arrays(*group.values()), sum(index < len(sums) for index in group)
@@ -73,7 +75,7 @@ def _reduce_apart(rank: int, summed: int, arrays: list[Array]) -> list[Array]:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _reduce(rank: int, summed: int, arrays: list[Array]) -> list[Array]:
     first = arrays[0]
-    if first.dtype != jnp.float64 and math.prod(first.shape[:rank]) > _MOST_FLOAT32_TERMS:
+    if not on_cpu() or (first.dtype != jnp.float64 and math.prod(first.shape[:rank]) > _MOST_FLOAT32_TERMS):
         return _reduce_apart(rank, summed, arrays)
     # XLA treats a reduction as joint only if two of its results are used.
     operands = arrays if len(arrays) > 1 else [first, jnp.zeros_like(first)]

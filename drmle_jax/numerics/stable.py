@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from drmle_jax.numerics.arrays import on_cpu
 from drmle_jax.numerics.reductions import add_up, reduce_together
 
 _SERIES_RANGE = 0.25
@@ -33,7 +34,9 @@ def divergence_of_ratio(ratio: Array, log_ratio: Array) -> Array:
 
 @jax.custom_jvp
 def log1p(x: Array) -> Array:
-    """log(1 + x) for x > -1 and far from overflow. XLA's own calls libm for each number, at five times the cost."""
+    """log(1 + x) for x > -1 and far from overflow. On a CPU, XLA's own calls libm, at five times the cost."""
+    if not on_cpu():
+        return jnp.log1p(x)
     info = jnp.finfo(x.dtype)
     bias, whole = info.maxexp - 1, jnp.dtype(f"int{info.bits}")
     exponent = jax.lax.shift_right_logical(((1 + x) * math.sqrt(2)).view(whole), jnp.asarray(info.nmant, whole))

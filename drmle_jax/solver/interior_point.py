@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import in_new_buffers, machine_eps, weigh
+from drmle_jax.numerics.arrays import in_new_buffers, machine_eps, on_cpu, weigh
 from drmle_jax.numerics.loops import cond, in_any_lane, while_any
 from drmle_jax.numerics.roots import backtrack
 from drmle_jax.solver.blocks.base import Pair, step_along
@@ -102,7 +102,10 @@ class InteriorPoint(IterativeSolver):
             return in_new_buffers(conditions.advance(params, direction, length)), length, decrement
 
         zero = jnp.zeros_like(gap)
-        moved, length, decrement = cond(in_any_lane(jnp.any(going)), step, lambda: (params, zero, zero))
+        # An accelerator would wait for the host at every branch, only to save the last step.
+        moved, length, decrement = (
+            cond(in_any_lane(jnp.any(going)), step, lambda: (params, zero, zero)) if on_cpu() else step()
+        )
         stalled |= going & ~(length > 0)
         must_step = jnp.zeros_like(going)
         return OptStep(

@@ -21,7 +21,7 @@ from drmle_jax.numerics.arrays import (
     weigh,
     with_shape,
 )
-from drmle_jax.numerics.blocks import NUMBERS_PER_BLOCK
+from drmle_jax.numerics.blocks import numbers_per_block
 from drmle_jax.numerics.chi_squared import weighted_cdf
 from drmle_jax.numerics.compiling import numpy_promotion, program
 from drmle_jax.numerics.linalg import Factor, apply, factorise, gram, matmul, transpose_apply
@@ -99,7 +99,7 @@ def limit_law(
 
         # With V = R R', the leverage has the eigenvalues of p R' x' H^-1 x R.
         roots = jax.vmap(lambda v: matmul(v, factorise(v).root.T))(covariance.reshape(-1, dim, dim))
-        products = jax.lax.map(weights, (cells.x, roots), batch_size=max(1, NUMBERS_PER_BLOCK // root[:, 0].size))
+        products = jax.lax.map(weights, (cells.x, roots), batch_size=max(1, numbers_per_block() // root[:, 0].size))
         leverage = jnp.maximum(jnp.linalg.eigvalsh(weigh(cells.p, products)), 0)
     return LimitLaw(nan_unless(cells.status == Status.VALID, leverage))
 

@@ -26,6 +26,17 @@ def test_the_default_chunk_takes_a_small_part_of_an_accelerators_memory(monkeypa
     card = types.SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": limit})
     with monkeypatch.context() as patch:
         patch.setattr(jax, "local_devices", lambda: [card])
+        patch.setattr(jax, "default_backend", lambda: "gpu")
         lanes = default_chunk_size(POISSON, nominal.x)
     run = jax.jit(lambda shifts: dr.sweep(POISSON, nominal, shift=shifts, rho=0.01, chunk_size=lanes))
     assert limit / 50 < run.lower(np.zeros(lanes)).compile().memory_analysis().temp_size_in_bytes < limit / 5
+
+
+def test_the_code_for_an_accelerator_gives_the_cpus_answers(monkeypatch):
+    rng, family, shifts = np.random.default_rng(0), dr.families.bernoulli(), np.linspace(0, 0.1, 90)
+    nominal = dr.Nominal(rng.normal(size=(23, 7)), np.ones(23), rng.uniform(0.05, 0.95, 23))
+    expected = dr.sweep(family, nominal, shift=shifts, rho=0.003)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    found = dr.sweep(family, nominal, shift=shifts, rho=0.003, chunk_size=45)
+    assert found.converged.all()
+    np.testing.assert_allclose(found.value, expected.value, rtol=0, atol=1e-9)
