@@ -15,7 +15,7 @@ from drmle_jax.families import Family
 from drmle_jax.fitting.mle import fitted_means
 from drmle_jax.nominal.cells import Nominal, clean
 from drmle_jax.numerics.arrays import Numbers, as_float, expand, is_traced
-from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.compiling import program, some_work
 from drmle_jax.numerics.devices import LANES, Devices, mesh_of, replicate
 from drmle_jax.numerics.memory import require_memory
 from drmle_jax.solver.result import Fit
@@ -149,7 +149,7 @@ _clean = program(work=lambda *_: 1)(clean)
 _OUTSIDE = "all must be finite, and offset + x w0 must be inside the family's domain"
 
 
-@program()
+@program(work=some_work)
 def _draw(key: Array, family: Family, truth: Nominal, natural: Array, n: Array, indices: Array) -> Nominal:
     def one(index: Array) -> tuple[Array, Array]:
         count_key, mean_key = jax.random.split(jax.random.fold_in(key, index))
@@ -160,12 +160,12 @@ def _draw(key: Array, family: Family, truth: Nominal, natural: Array, n: Array, 
     return truth._replace(p=count / n, mean=mean, count=count)
 
 
-@program()
+@program(work=some_work)
 def _fitted(family: Family, sample: Nominal, fits: Fit) -> Nominal:
     return sample._replace(mean=jax.vmap(fitted_means, (None, None, 0))(family, sample, fits))
 
 
-@program()
+@program(work=some_work)
 def _summarise(family: Family, sample: Nominal, natural: Array, w: Array, status: Array) -> Simulation:
     centre, interior = family.natural_inside(sample.mean)
     kl = jnp.where(interior, family.kl(natural[None], centre), jnp.inf)

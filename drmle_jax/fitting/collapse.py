@@ -11,7 +11,7 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, as_single
 from drmle_jax.numerics.arrays import Numbers, as_float
-from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.compiling import program, some_work
 from drmle_jax.numerics.loops import scan
 from drmle_jax.solver.result import Fit
 from drmle_jax.solver.solve import solve
@@ -40,7 +40,7 @@ def collapse_shift(family: Family, nominal: Nominal, rho: Numbers = 0.0) -> Arra
     return _collapse_shift(family, nominal, as_float(rho, nominal.p.dtype, "rho"))
 
 
-@program()
+@program(work=some_work)
 def _collapse_radius(family: Family, nominal: Nominal, shift: Array) -> Array:
     count = jnp.ones_like(nominal.p) if nominal.count is None else nominal.count
     size = jnp.max(jnp.where(nominal.p > 0, count, 0))
@@ -48,7 +48,7 @@ def _collapse_radius(family: Family, nominal: Nominal, shift: Array) -> Array:
     return size * _least_collapsing(fit_fn, shift.dtype)
 
 
-@program()
+@program(work=some_work)
 def _collapse_shift(family: Family, nominal: Nominal, rho: Array) -> Array:
     return _least_collapsing(jax.vmap(lambda shift: solve(family, nominal, shift=shift, rho=rho)), rho.dtype)
 

@@ -8,7 +8,7 @@ from jax import Array
 
 from drmle_jax.kltv.resolution import as_masses
 from drmle_jax.numerics.arrays import Numbers, nan_unless
-from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.compiling import program, some_work
 from drmle_jax.numerics.roots import boundary
 from drmle_jax.numerics.slopes import vertical
 
@@ -41,7 +41,7 @@ def worst_case_distribution(loss: Numbers, p_hat: Numbers, r: Numbers, eps: Numb
     return _over_leading_axes(*as_masses(loss, p_hat, r, eps))[1]
 
 
-@program()
+@program(work=some_work)
 def _over_leading_axes(loss: Array, p_hat: Array, r: Array, eps: Array) -> tuple[Array, Array]:
     leading = jnp.broadcast_shapes(loss.shape[:-1], p_hat.shape[:-1], r.shape, eps.shape)
     vectors = [jnp.broadcast_to(v, (*leading, v.shape[-1])).reshape(-1, v.shape[-1]) for v in (loss, p_hat)]

@@ -13,7 +13,7 @@ from jax import Array
 from drmle_jax.kltv.laws import law_named
 from drmle_jax.kltv.precision import in_float64
 from drmle_jax.numerics.arrays import Numbers, as_input, is_traced, machine_eps, nan_unless
-from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.compiling import program, some_work
 from drmle_jax.numerics.roots import boundary, increasing_root
 
 _by_family = program(static=("family",))
@@ -101,7 +101,7 @@ def critical_rates(eps: Numbers) -> tuple[Array, Array]:
     return in_float64(critical, eps)
 
 
-@program()
+@program(work=some_work)
 def critical(eps: Array) -> tuple[Array, Array]:
     """`critical_rates` as a kernel."""
     eps = jnp.minimum(eps, 0.5)

@@ -18,12 +18,13 @@ from drmle_jax.kltv.result import Interval, sorted_samples, summarise
 from drmle_jax.kltv.rounded import COARSEST_STEP, Grid, rounding_grid
 from drmle_jax.kltv.sets import sublevel_set
 from drmle_jax.numerics.arrays import Numbers, as_input
-from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.compiling import program, some_work
 from drmle_jax.numerics.loops import scan
+from drmle_jax.numerics.padding import pad
 from drmle_jax.numerics.roots import boundary
 
 _COUNTS = Poisson, Binomial, NegativeBinomial
-_PIECES, _ZOOMS = 8, 3
+_PIECES, _ZOOMS, _SHORTEST = 8, 3, 4096
 _STEPS = np.sinh(np.linspace(-3.5, 3.5, 65))
 _WIDE = np.linspace(-40, 40, 161)
 _CENTRES = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
@@ -89,9 +90,13 @@ def _name(family: ScalarFamily) -> str:
 
 
 class _Test(NamedTuple):
-    """The test of one sample, whose `impossible` values are set to +inf. They take at least `spent` of eps."""
+    """The test of one sample, of which `kept` values stand before a padding of +inf.
+
+    The `impossible` others take at least `spent` of eps.
+    """
 
     sample: Any
+    kept: Any
     impossible: Any
     spent: Any
     eps: Any
@@ -117,13 +122,14 @@ def _one_set(family: ScalarFamily, sample: np.ndarray, edges: Any, cells: int, e
     if not whole:
         deviation = np.sqrt(family.covariance(family.natural_inside(jnp.asarray(kept[len(kept) // 2]))[0]))
         grid = rounding_grid(kept, min(eps * n / len(kept), 0.5), COARSEST_STEP * float(deviation))
-    sample = np.append(kept, np.full(impossible, np.inf))
-    return _pieces(family, _Test(sample, impossible, float(spent), eps, replaced_points(n, eps), rate, grid), edges)
+    sample = pad(kept, 0, max(_SHORTEST, 1 << n.bit_length()), np.inf)
+    test = _Test(sample, len(kept), impossible, float(spent), eps, replaced_points(n, eps), rate, grid)
+    return _pieces(family, test, edges)
 
 
-@program()
+@program(work=some_work)
 def _pieces(family: ScalarFamily, test: _Test, edges: Array | None) -> Array:
-    sample, kept = test.sample, len(test.sample) - test.impossible
+    sample, kept = test.sample, test.kept
 
     def excess(theta: Array) -> Array:
         cuts = _moving_edges(family, theta) if edges is None else edges

@@ -11,7 +11,7 @@ from drmle_jax.kltv.precision import in_float64
 from drmle_jax.kltv.resolution import resolution
 from drmle_jax.kltv.sets import PIECES, ConfidenceSet, sublevel_set
 from drmle_jax.numerics.arrays import Numbers, nan_unless
-from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.compiling import program, some_work
 from drmle_jax.numerics.loops import while_loop
 
 MAX_POINTS = 5000
@@ -54,14 +54,14 @@ def smoothed_set(
     return in_float64(_smoothed_set, data, grid, r, eps, delta, family=family, pieces=pieces)
 
 
-@program(static=("family", "pieces"))
+@program(static=("family", "pieces"), work=some_work)
 def _smoothed_set(
     data: Array, grid: Array, r: Array, eps: Array, delta: Array, family: str, pieces: int
 ) -> ConfidenceSet:
     return sublevel_set(lambda theta: _smoothed(data, theta, eps, delta, family) - r, grid, pieces, 2 * data.size + 1)
 
 
-@program(static=("family",))
+@program(static=("family",), work=some_work)
 def _smoothed(data: Array, theta: Array, eps: Array, delta: Array, family: str) -> Array:
     if data.ndim != 1 or not 0 < data.size <= MAX_POINTS:
         raise ValueError(

@@ -68,7 +68,7 @@ def empirical_nominal(
     used = jnp.not_equal(rows.weights, 0) if under_trace(rows.weights) else np.asarray(rows.weights) != 0
     leader = first_equal_row(keys, used)
     if not is_traced(leader):
-        needed = len(np.unique(leader[used]))
+        needed = int(np.sum((leader == np.arange(len(leader))) & used))
         if cells is not None and cells < needed:
             raise ValueError(f"cells is {cells}, but the data have {needed} distinct rows. Raise cells.")
         cells = cells or needed

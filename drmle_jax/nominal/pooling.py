@@ -11,6 +11,8 @@ from scipy import sparse
 from drmle_jax.numerics.arrays import as_float, is_traced
 from drmle_jax.numerics.compiling import program
 
+_ROWS_TO_GLANCE_AT = 256
+
 
 def distinct_rows(*keys: Any) -> tuple[np.ndarray, np.ndarray]:
     """The first of each set of rows that are equal in every key, shape (C,); and each row's set, shape (N,).
@@ -38,11 +40,18 @@ def _stored_entries(matrix: Any) -> np.ndarray:
 
 
 def first_equal_row(keys: list[Any], used: Any) -> Any:
-    """For each used row, the index of the first used row that equals it in every key, shape (N,)."""
+    """For each used row, the index of the first used row that equals it in every key, shape (N,). The first is x."""
     if is_traced(keys, used):
         return _first_equal_row([as_float(key) for key in keys], used)
-    first, cell = distinct_rows(*map(np.asarray, (*keys, used)))
-    return first[cell]
+    x, *others = map(np.asarray, (*keys, used))
+    # One continuous column tells nearly all rows apart, for a tenth of the cost of sorting whole rows.
+    head = np.sort(x[:_ROWS_TO_GLANCE_AT], axis=0)
+    _, value, times = np.unique(x[:, np.sum(head[1:] != head[:-1], axis=0).argmax()], False, True, True)
+    leader, tied = np.arange(len(x)), np.flatnonzero(times[value] > 1)
+    if len(tied):
+        first, cell = distinct_rows(*(key[tied] for key in (x, *others)))
+        leader[tied] = tied[first[cell]]
+    return leader
 
 
 @program()

@@ -79,6 +79,11 @@ def program(
     return decorate
 
 
+def some_work(*_: Any, **__: Any) -> int:
+    """The `work` of a program whose loops do much with small arguments."""
+    return LEAST_WORK_TO_OPTIMISE
+
+
 def staged(fn: _Function) -> _Function:
     """`fn`, which calls several programs in turn. On a CPU and outside a trace it runs `is_on_host`.
 

@@ -9,7 +9,7 @@ from drmle_jax.ambiguity.conditional import IntervalBall, conditional_ball
 from drmle_jax.families import Family
 from drmle_jax.families.vector import Categorical
 from drmle_jax.numerics.arrays import Numbers, as_float, machine_eps, nan_unless, with_shape
-from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.compiling import program, some_work
 from drmle_jax.numerics.linalg import matmul
 from drmle_jax.numerics.loops import scan
 from drmle_jax.numerics.roots import highest_point
@@ -35,7 +35,7 @@ def curvature(family: Family, mean: Numbers, rho: Numbers) -> tuple[Array, Array
     return _curvature(family.astype(mean.dtype), mean, with_shape("rho", rho, (), mean.dtype))
 
 
-@program()
+@program(work=some_work)
 def _curvature(family: Family, mean: Array, rho: Array) -> tuple[Array, Array]:
     ball = conditional_ball(family, mean[None], rho[None])
 

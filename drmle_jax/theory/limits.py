@@ -23,7 +23,7 @@ from drmle_jax.numerics.arrays import (
 )
 from drmle_jax.numerics.blocks import numbers_per_block
 from drmle_jax.numerics.chi_squared import weighted_cdf
-from drmle_jax.numerics.compiling import numpy_promotion, program
+from drmle_jax.numerics.compiling import numpy_promotion, program, some_work
 from drmle_jax.numerics.linalg import Factor, apply, factorise, gram, matmul, transpose_apply
 from drmle_jax.numerics.loops import scan
 from drmle_jax.numerics.precise import precise_product
@@ -47,12 +47,12 @@ class LimitLaw(NamedTuple):
         return _quantile(self, as_level(level, self.weights.dtype))
 
 
-@program()
+@program(work=some_work)
 def _cdf(weights: Array, z: Array) -> Array:
     return jax.vmap(weighted_cdf, (None, 0))(weights, z.ravel()).reshape(z.shape)
 
 
-@program()
+@program(work=some_work)
 def _quantile(law: LimitLaw, level: Array) -> Array:
     def narrow(low: Array, width: Array) -> tuple[Array, None]:
         return jnp.where(law.cdf(jnp.exp(low + width)) < level, low + width, low), None
@@ -203,7 +203,7 @@ def _population(family: Family, *args: Any) -> tuple[Family, Cells, Array, White
     return _whitened(*population(family, *args))
 
 
-@program()
+@program(work=some_work)
 def _whitened(family: Family, truth: Nominal, natural: Array) -> tuple[Family, Cells, Array, Whitening]:
     cells = clean(family, truth)
     natural, whitening = cells.pad(family, natural), whiten(jax.lax.stop_gradient(cells.x), cells.p > 0)

@@ -11,7 +11,7 @@ from drmle_jax.ambiguity.marginal import Radius, as_single_radii, clean_rho
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, as_single, clean
 from drmle_jax.numerics.arrays import Numbers, machine_eps, nan_unless, with_shape
-from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.compiling import program, some_work
 from drmle_jax.numerics.linalg import factorise
 from drmle_jax.numerics.loops import scan
 from drmle_jax.numerics.roots import backtrack
@@ -44,7 +44,7 @@ def surrogate(family: Family, nominal: Nominal, eps: Numbers, rho: Numbers, natu
     return _surrogate(family, nominal, *as_single_radii(nominal, eps, rho, None), natural)
 
 
-@program()
+@program(work=some_work)
 def _surrogate(family: Family, nominal: Nominal, radius: Radius, rho: Array, natural: Array) -> Array:
     cells = clean(family, nominal)
     return _bound(family, cells, radius, rho)(cells.pad(family, natural), None)
@@ -62,7 +62,7 @@ def minimise_surrogate(family: Family, nominal: Nominal, eps: Numbers, rho: Numb
     return SurrogateFit(nan_unless(exact.converged, w), nan_unless(exact.converged, value), exact)
 
 
-@program()
+@program(work=some_work)
 def _minimise(family: Family, nominal: Nominal, radius: Radius, rho: Array, start: Array) -> tuple[Array, Array]:
     cells = clean(family, nominal)
     bound = _bound(family, cells, radius, rho)
