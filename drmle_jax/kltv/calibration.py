@@ -13,7 +13,7 @@ from scipy import fft, optimize, special
 
 from drmle_jax.kltv.huber import huber_threshold, worst_case_radius
 
-_BINS = 256
+_BINS, _NEGLIGIBLE = 256, 1e-30
 _LARGEST_RADIUS = 10
 # Beyond these, rounding the score or the FFT's own rounding outweighs what the convolution gains.
 _LARGEST_CONVOLUTION, _SMALLEST_ERROR = 100_000, 1e-9
@@ -91,7 +91,9 @@ def _tail_of_sum(masses: np.ndarray, n: int, least: int) -> float:
     """
     size = 2 ** math.ceil(math.log2(9 * _BINS * math.sqrt(n)))
     start = round(n * float(masses @ np.arange(len(masses)))) - size // 2
-    window = np.roll(np.asarray(fft.irfft(np.asarray(fft.rfft(masses, size)) ** n, size)), -start)
+    spectrum = np.asarray(fft.rfft(masses, size))
+    spectrum = np.power(spectrum, n, out=np.zeros_like(spectrum), where=np.abs(spectrum) > _NEGLIGIBLE ** (1 / n))
+    window = np.roll(np.asarray(fft.irfft(spectrum, size)), -start)
     return float(window[max(least - start, 0) :].sum())
 
 

@@ -16,7 +16,7 @@ from drmle_jax.numerics.arrays import Numbers, as_input, is_traced, machine_eps,
 from drmle_jax.numerics.compiling import program, some_work
 from drmle_jax.numerics.roots import boundary, increasing_root
 
-_by_family = program(static=("family",))
+_by_family = program(static=("family",), work=some_work)
 
 
 def huber_threshold(radius: Numbers, eps: Numbers, family: str = "normal") -> tuple[Array, Array]:
