@@ -36,14 +36,15 @@ bench: $(READY) .venv/peers
 # dro's own list of dependencies holds PyTorch, which the model that we time does not use.
 .venv/peers: $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps dro==0.4.2 ecos==2.0.14
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt glum==3.4.1
 	touch $@
 
 stress: $(READY)
 	$(BIN)/python -m experiments.stress
 
-# Pin what is installed now. Run it under the oldest supported Python.
+# Pin what is installed now. Run it under the oldest supported Python, in a new .venv without the benchmarks' peers.
 constraints: $(READY)
-	$(BIN)/python -m pip freeze --exclude drmle-jax --exclude dro --exclude ecos > constraints.txt
+	$(BIN)/python -m pip freeze --exclude drmle-jax > constraints.txt
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

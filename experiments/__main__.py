@@ -25,6 +25,8 @@ STUDIES = (
 )
 ON_REQUEST = ("defaults", "intervals")
 KNOWN = STUDIES + ON_REQUEST
+_LONGEST = ("poisson_cv", "logistic", "corruption")
+"""These start first, so that no core waits at the end."""
 
 
 def main() -> None:
@@ -45,7 +47,7 @@ def main() -> None:
     # returns its memory, and takes only what it needs of a GPU's.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     context = multiprocessing.get_context("spawn")
-    waiting, running, failed = list(args.studies or STUDIES), {}, []
+    waiting, running, failed = sorted(args.studies or STUDIES, key=lambda name: name not in _LONGEST), {}, []
     while waiting or running:
         while waiting and len(running) < 2:
             name, study = waiting.pop(0), Study(args.results, args.full, args.data)

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from drmle_jax.ambiguity.marginal import as_single_radii
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, as_single
 from drmle_jax.numerics.arrays import Numbers, as_float
 from drmle_jax.numerics.compiling import program, some_work
 from drmle_jax.numerics.loops import scan
 from drmle_jax.solver.result import Fit
-from drmle_jax.solver.solve import solve
+from drmle_jax.solver.solve import MAX_STEPS, as_limits, fit_in_stages
 
 _POINTS, _ROUNDS = 16, 5
 _SMALLEST, _LARGEST = 1e-10, 1e3
@@ -44,13 +45,19 @@ def collapse_shift(family: Family, nominal: Nominal, rho: Numbers = 0.0) -> Arra
 def _collapse_radius(family: Family, nominal: Nominal, shift: Array) -> Array:
     count = jnp.ones_like(nominal.p) if nominal.count is None else nominal.count
     size = jnp.max(jnp.where(nominal.p > 0, count, 0))
-    fit_fn = jax.vmap(lambda radius: solve(family, nominal, shift=shift, rho=size * radius / count))
+    fit_fn = jax.vmap(lambda radius: _fit(family, nominal, shift, size * radius / count))
     return size * _least_collapsing(fit_fn, shift.dtype)
 
 
 @program(work=some_work)
 def _collapse_shift(family: Family, nominal: Nominal, rho: Array) -> Array:
-    return _least_collapsing(jax.vmap(lambda shift: solve(family, nominal, shift=shift, rho=rho)), rho.dtype)
+    return _least_collapsing(jax.vmap(lambda shift: _fit(family, nominal, shift, rho)), rho.dtype)
+
+
+def _fit(family: Family, nominal: Nominal, shift: Array, rho: Array) -> Fit:
+    """`solve`, without the quasi-Newton steps, which are in vain near a collapse."""
+    radius, rho = as_single_radii(nominal, None, rho, shift)
+    return fit_in_stages(family, nominal, rho, radius, None, as_limits(nominal, None, MAX_STEPS), None)
 
 
 def _least_collapsing(fit_fn: Callable[[Array], Fit], dtype: Any) -> Array:

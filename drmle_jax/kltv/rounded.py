@@ -1,5 +1,6 @@
 """The grid to which data were rounded when they were recorded."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,11 +37,23 @@ def rounding_grid(sample: np.ndarray, eps: float, largest: float) -> Grid:
     gaps = np.diff(values[counts > 1])
     typical = np.quantile(gaps, [0, 0.25, 0.5], method="lower") if len(gaps) else []
     steps = np.unique([*np.abs(commonest[:, None] - commonest[None, :]).ravel(), *typical])
-    least = max(counts.sum() - stats.binom.isf(1e-3, len(sample), eps), counts.sum() / 2)
-    for step in steps[(steps > 0) & (steps <= largest)][::-1]:
+    spare = min(_most_corrupted(len(sample), eps), counts.sum() / 2)
+
+    def missed(step: float, some: slice) -> np.ndarray:
         with np.errstate(over="ignore", invalid="ignore"):
-            places = (values[None, :] - commonest[:, None]) / step
-            held = (np.abs(places - np.round(places)) <= _TOLERANCE) @ counts
-        if held.max() >= least:
-            return Grid(commonest[held.argmax()], step)
+            places = (values[None, some] - commonest[:, None]) / step
+            return ~(np.abs(places - np.round(places)) <= _TOLERANCE) @ counts[some].astype(float)
+
+    for step in steps[(steps > 0) & (steps <= largest)][::-1]:
+        # Data that are not rounded show it in their first values.
+        if (
+            missed(step, np.s_[: int(1.2 * spare) + 10]).min() <= spare
+            and (each := missed(step, np.s_[:])).min() <= spare
+        ):
+            return Grid(commonest[each.argmin()], step)
     return Grid()
+
+
+@functools.lru_cache
+def _most_corrupted(n: int, eps: float) -> float:
+    return float(stats.binom.isf(1e-3, n, eps))

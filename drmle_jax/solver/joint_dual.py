@@ -45,7 +45,10 @@ class JointDual(NamedTuple):
 
     def sample(self) -> "JointDual":
         """The terms of evenly spread cells, which keep their weights."""
-        return jax.tree.map(lambda leaf: leaf[self.sample_rows] if leaf.shape[:1] == self.half.shape else leaf, self)
+        cells = self.cells._replace(status=None)
+        per_cell = {"cells": cells, "middle": self.middle, "half": self.half}
+        per_cell |= {"family": self.family} if self.family.cells else {}
+        return self._replace(**jax.tree.map(lambda leaf: leaf[self.sample_rows], per_cell))
 
     @property
     def sample_rows(self) -> np.ndarray:

@@ -94,23 +94,25 @@ def one_fit(family: Family, nominal: Nominal, rho: Array, *rest: Any, near: Arra
     `near` is the w of a similar problem. It helps only the quasi-Newton steps.
     """
     if not suits_dual(family, nominal.x, rest[1]):
-        return _stages(family, nominal, rho, *rest)
+        return fit_in_stages(family, nominal, rho, *rest)
     inputs = (family, nominal._replace(x=as_jax_arrays(nominal.x)), rho, *rest)
     return _traced_dual_first(inputs) if is_traced(inputs) else _dual_first(inputs, near)
 
 
 def _dual_first(inputs: tuple[Any, ...], near: Array | None = None) -> Fit:
     fit = fit_by_dual(*(inputs if near is None else (*inputs[:-1], near)))
-    return unless(fit.converged, fit, lambda: _stages(*inputs))
+    return unless(fit.converged, fit, lambda: fit_in_stages(*inputs))
 
 
 # Derivatives need the interior-point method's last point, which knows the cells that are on kinks.
 _traced_dual_first = jax.custom_jvp(lambda inputs: _dual_first(inputs))
-_traced_dual_first.defjvp(lambda *both: sparse_jvp(lambda inputs: _stages(*inputs[0]), *both), symbolic_zeros=True)
+_traced_dual_first.defjvp(
+    lambda *both: sparse_jvp(lambda inputs: fit_in_stages(*inputs[0]), *both), symbolic_zeros=True
+)
 
 
 @staged
-def _stages(
+def fit_in_stages(
     family: Family,
     nominal: Nominal,
     rho: Array,
@@ -119,6 +121,7 @@ def _stages(
     limits: Limits,
     init: Array | None,
 ) -> Fit:
+    """Prepare, find the balls, test for separation, and run the interior-point loop."""
     x = nominal.x if nominal.x.size < _WORTH_SHARING else as_jax_arrays(nominal.x)
     design = _prepare(family, nominal._replace(x=x), init, penalty)
     balls = _find_balls(family, design.cells._replace(x=None), rho)
@@ -162,7 +165,7 @@ def _solve_divided(mesh: Mesh, family: Family, nominal: Nominal, rho: Array, res
 
     family, (nominal, rho) = padded(family, "edge") if family.cells else family, padded((nominal, rho), "constant")
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        fit = _stages(family, nominal, rho, *rest)
+        fit = fit_in_stages(family, nominal, rho, *rest)
     fit = replicate(fit, mesh)
     return fit._replace(**{name: getattr(fit, name)[:cells] for name in PER_CELL})
 

@@ -13,7 +13,20 @@ import pandas as pd
 from experiments.bench.chart import draw_chart
 from experiments.labelled_data import exit_unless_usable
 
-BENCHMARKS = ("first_call", "shapes", "grid", "logistic", "large", "scaling", "study", "estimator", "gradient", "kltv")
+BENCHMARKS = (
+    "first_call",
+    "shapes",
+    "release",
+    "grid",
+    "logistic",
+    "large",
+    "scaling",
+    "policies",
+    "study",
+    "estimator",
+    "gradient",
+    "kltv",
+)
 
 
 def _as_text(table: list[dict[str, Any]]) -> str:

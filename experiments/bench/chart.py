@@ -5,7 +5,7 @@ from pathlib import Path
 
 from experiments.study import COLOURS, panels
 
-RACES = ("grid", "logistic", "large")
+RACES = ("grid", "logistic", "large", "policies")
 
 
 def draw_chart(folder: Path) -> None:

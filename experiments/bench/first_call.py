@@ -1,9 +1,5 @@
 """The first call in a new process, with no cache on disk: beside version 0.2.0, and beside CVXPY or scikit-learn."""
 
-import os
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +7,10 @@ import jax
 import numpy as np
 
 import drmle_jax as dr
+from experiments.bench.release import ROOT, printed_by, released_tree
 from experiments.bench.timing import figures
 
-RELEASE, TURNS = "bf2311a", 3
-ROOT = Path(__file__).parents[2]
+TURNS = 3
 
 _SETUP = """
 import time, jax, numpy as np
@@ -57,9 +53,7 @@ _WORK = {
 
 def run(_: Path | None) -> list[dict[str, Any]]:
     table = []
-    with tempfile.TemporaryDirectory() as release:
-        archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
-        subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)
+    with released_tree() as release:
         for work, (call, *peer) in _WORK.items():
             runs = [(call, ROOT), (call, release), *((peer_call, ROOT) for peer_call in peer[1:])]
             ours, old, *theirs = np.median([[_seconds(*each) for each in runs] for _ in range(TURNS)], axis=0)
@@ -69,11 +63,7 @@ def run(_: Path | None) -> list[dict[str, Any]]:
 
 
 def _seconds(call: str, folder: Path | str) -> float:
-    command = [sys.executable, "-c", f"{_SETUP}{call}\nprint(time.perf_counter() - start)"]
-    done = subprocess.run(
-        command, cwd=folder, env=os.environ | {"TQDM_DISABLE": "1"}, stdout=subprocess.PIPE, check=True
-    )
-    return float(done.stdout)
+    return float(printed_by(f"{_SETUP}{call}\nprint(time.perf_counter() - start)", folder))
 
 
 def _fusions() -> int:

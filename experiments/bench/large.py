@@ -1,5 +1,6 @@
 """One large logistic fit, beside `dro`'s KLDRO, SciPy's BFGS on the smooth dual and scikit-learn's plain Newton fit."""
 
+import functools
 import importlib
 import importlib.util
 import sys
@@ -19,16 +20,20 @@ from experiments.bench.timing import figures, in_turns, peak_megabytes, timed
 FAMILY, EPS, RHO = dr.families.bernoulli(), 0.01, 0.001
 
 _FIT_A_MILLION = """
-import jax
+import ast, resource, sys, jax
 jax.config.update("jax_enable_x64", True)
 from experiments.bench.large import *
-nominal = on_device(*sample(10**6, 50))
-assert dr.solve(FAMILY, nominal, EPS, RHO).converged
+x, y = sample(10**6, 50)
+l2 = ast.literal_eval(sys.argv[1])
+# A first fit wakes the compiler, whose own memory does not depend on the data.
+dr.solve(FAMILY, dr.Nominal(x[:20_000], np.ones(20_000), y[:20_000]), EPS, RHO, l2=l2)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+assert dr.solve(FAMILY, dr.Nominal(x, np.ones(len(y)), y), EPS, RHO, l2=l2).converged
 """
 
 
 def run(_: Path | None) -> list[dict[str, Any]]:
-    return [*_without_rho(0), *_without_rho(0.9), _beside_newton()]
+    return [*_without_rho(0), *_without_rho(0.9), *_beside_newton()]
 
 
 def sample(rows: int, columns: int, correlation: float = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -92,11 +97,21 @@ def _kl_dro(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         return np.full(x.shape[1], np.nan)
 
 
-def _beside_newton() -> dict[str, Any]:
-    peak = peak_megabytes(_FIT_A_MILLION)[0]
+def _beside_newton() -> list[dict[str, Any]]:
     x, y = sample(10**6, 50)
-    nominal, peer = on_device(x, y), LogisticRegression(C=np.inf, solver="newton-cholesky", fit_intercept=False)
-    row = _row("1,000,000 by 50", lambda: dr.solve(FAMILY, nominal, EPS, RHO), "Newton", lambda: peer.fit(x, y), 0)
-    memory: Any = jax.jit(dr.solve).lower(FAMILY, nominal, EPS, RHO).compile().memory_analysis()
-    arrays = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
-    return row | {"all arrays / x": figures(arrays / x.nbytes), "process peak / x": figures(peak * 2**20 / x.nbytes)}
+    peer, table = LogisticRegression(C=np.inf, solver="newton-cholesky", fit_intercept=False), []
+    # A ball around a label is a point. Around a fitted mean it has two ends to find.
+    for name, mean in {"labels": y, "fitted means": expit(x @ peer.fit(x, y).coef_[0])}.items():
+        ours = functools.partial(dr.solve, FAMILY, on_device(x, mean), EPS, RHO)
+        table.append(_row(f"1,000,000 by 50, {name}", ours, "Newton", lambda: peer.fit(x, y), 0))
+    risks = [
+        np.mean(np.logaddexp(0, x @ w) - y * (x @ w))
+        for w in (peer.coef_[0], dr.solve(FAMILY, on_device(x, y), 0, 0).w)
+    ]
+    table[0]["peer's excess risk"] = figures(risks[0] - risks[1], 2)
+    for penalty in ("None", "0.001"):
+        peak, (before,) = peak_megabytes(_FIT_A_MILLION, penalty)
+        table.append(
+            {"work": f"its memory, l2 = {penalty}", "rise / x": figures((peak - float(before)) * 2**20 / x.nbytes)}
+        )
+    return table

@@ -48,4 +48,6 @@ def run(_: Path | None) -> list[dict[str, Any]]:
         first = timed(lambda model=model: model.fit(x[seen], y[seen], offset=np.log(exposure[seen])), 0)
         deviance = mean_poisson_deviance(y[new], model.predict(x[new], offset=np.log(exposure[new])))
         table.append({"work": name, "first fit, s": figures(first.seconds), "test deviance": figures(deviance, 6)})
-    return table
+    ours, theirs = table
+    race = {"peer": "glum", "peer / ours": figures(theirs["first fit, s"] / ours["first fit, s"])}
+    return [ours | {"work": "tuned RobustGLM, 500,000 by 60"} | race, theirs]

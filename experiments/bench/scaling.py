@@ -26,7 +26,6 @@ def run(_: Path | None) -> list[dict[str, Any]]:
 
     table = []
     for name, make, count in (
-        ("cells", cells, 2000),
         ("cells", cells, 20_000),
         ("cells", cells, 100_000),
         ("fits", grid, 4000),

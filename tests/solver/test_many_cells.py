@@ -97,3 +97,18 @@ def test_sweep_jit_and_vmap_agree_with_solve():
     mapped = jax.jit(jax.vmap(lambda shift, rho: dr.solve(POISSON, nominal, shift=shift, rho=rho), (0, None)))
     for rho, expected in zip(rhos, values, strict=True):
         assert_allclose(mapped(shifts, rho[0]).value, expected, rtol=0, atol=1e-8)
+
+
+def test_trials_for_each_cell_in_float32_under_strict_promotion_and_shard_map():
+    rng, x = np.random.default_rng(0), counts().x.astype(np.float32)
+    trials = rng.integers(1, 9, ROWS).astype(np.float32)
+    y = rng.binomial(trials.astype(int), 1 / (1 + np.exp(-x[:, 1]))).astype(np.float32)
+    expected = sm.GLM(np.column_stack([y, trials - y]), x, sm.families.Binomial()).fit().params
+    family, nominal = dr.families.binomial(trials), dr.Nominal(x, np.ones(ROWS, np.float32), y)
+    assert_allclose(by_dual(family, nominal, 0, 0, dtype=np.float32).w, expected, atol=1e-3)
+    mesh, each = jax.sharding.Mesh(jax.devices()[:1], "lanes"), jax.P("lanes")
+    run = jax.shard_map(
+        lambda eps: dr.solve(family, nominal, eps[0], 0).w[None], mesh=mesh, in_specs=each, out_specs=each
+    )
+    with jax.numpy_dtype_promotion("strict"):
+        assert_allclose(jax.jit(run)(np.zeros(1, np.float32))[0], expected, atol=1e-3)
