@@ -52,7 +52,7 @@ def reduce_together(
         for index in [index for index in group if on_cpu() and kept == len(shape) == 1 and len(terms[index]) > 1]:
             parts[index].append(_reduce_written_out(group.pop(index), index < len(sums)))
         if group:
-            arrays, summed = jnp.broadcast_arrays(*group.values()), sum(index < len(sums) for index in group)
+            arrays, summed = list(jnp.broadcast_arrays(*group.values())), sum(index < len(sums) for index in group)
             for index, part in zip(
                 group, _reduce(len(shape), summed, arrays) if shape else group.values(), strict=True
             ):

@@ -1,6 +1,7 @@
 """The fit at a point: its exact value, a lower bound on the optimal one, and what rounding leaves unknown."""
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -57,7 +58,7 @@ def certify(problem: Problem, point: Point, state: State, tol: Array) -> Fit:
         value, risk = value + penalty.value(family, w), risk + regulariser.lagrangian(point.y, point.v)
 
     error = jnp.where(collapses, collapse.miss, design.coordinates.predictor_error(cells.x, point.v, cells.offset))
-    error, inside = loss_error(family, cells, balls.conditional.rho, lam, jnp.abs(family.chain(eta_for_bound, error)))
+    error, inside = loss_error(family, cells, balls.conditional, lam, eta_for_bound, error)
     gap = jnp.abs(value - risk) + possible_gain(conditions, point, eta_for_bound, q, mu)
     gap = jnp.where(inside, gap + value_error(cells, worst, error), jnp.inf)
     # With a link the gap is an estimate, which holds only near the optimum.
@@ -117,19 +118,27 @@ def step_charge(family: Family, eta: Array, mu: Array, curvature: Array, d_eta: 
     return dm, family.kl_from_mean(select(inside, m, mu), lam) + jnp.where(inside, 0, family.inner(d_lam, dm))
 
 
-def loss_error(family: Family, cells: Cells, rho: Array, lam: Array, lam_error: Array) -> tuple[Array, Array]:
+def loss_error(
+    family: Family, cells: Cells, ball: Any, lam: Array, eta: Array, eta_error: Array
+) -> tuple[Array, Array]:
     """About how far rounding moves each cell's worst loss, shape (C,); and whether lambda is surely in the domain.
 
     Where Psi is finite at the end of its domain, a fit may come so near it that rounding decides the side.
     """
-    eps, means, used = machine_eps(rho), jnp.abs(cells.mean), cells.p > 0
+    eps, means, used, u = machine_eps(lam), jnp.abs(cells.mean), cells.p > 0, cells.u(lam)
+    lam_error = eta_error
     if not family.is_canonical:
-        lam_error += 2 * eps * jnp.abs(lam)
+        lam_error = jnp.abs(family.chain(eta, eta_error + eps * jnp.abs(eta) / 2)) + 2 * eps * jnp.abs(lam)
     elif cells.baseline is not None:
         means = jnp.maximum(means, jnp.abs(family.mean(cells.baseline)))
     variance = jnp.abs(family.quadratic(family.covariance(lam), lam_error))
-    slope = family.inner(jnp.abs(family.mean(lam) - cells.mean), lam_error) + jnp.sqrt(2 * rho * variance)
-    error = slope + variance / 2 + eps * family.inner(means, jnp.abs(cells.u(lam))) / 2
+    if family.ball == "interval":
+        # Across a kink the worst mean jumps to the other end, which in a skewed family can be very far.
+        sides = (jnp.abs(family.mean(lam) - ball.worst(family, u + side)[0]) for side in (lam_error, -lam_error))
+        slope = jnp.maximum(*sides) * lam_error
+    else:
+        slope = family.inner(jnp.abs(family.mean(lam) - cells.mean), lam_error) + jnp.sqrt(2 * ball.rho * variance)
+    error = slope + variance / 2 + eps * family.inner(means, jnp.abs(u)) / 2
     (lower, upper), reach = (jnp.asarray(bound, lam.dtype) for bound in family.box), _ERRORS_FROM_THE_END * lam_error
     inside = family.total((lam - reach > lower) & (lam + reach < upper), jnp.all)
     return jnp.where(used, error, 0), jnp.all(inside | ~used, axis=0)

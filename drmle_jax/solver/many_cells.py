@@ -123,7 +123,7 @@ def _certify(dual: JointDual, balls: Balls, descent: Descent, status: Array, tol
 
     terms = map_blocks(lambda x, w: add_up((jnp.abs(x) * w[None, :]).T), (x,), jnp.abs(w))
     error = eps * (terms if cells.offset is None else terms + jnp.abs(cells.offset))
-    error, inside = loss_error(family, cells, balls.conditional.rho, lam, jnp.abs(family.chain(eta, error)))
+    error, inside = loss_error(family, cells, balls.conditional, lam, eta, error)
     risk, size, apart = sums(q * loss, q * jnp.abs(loss), q * family.covariance(lam) * cells.u(lam) ** 2)
     gap = jnp.abs(worst.value - risk) + gain + value_error(cells, worst, error)
     value = worst.value + ridge

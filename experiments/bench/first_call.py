@@ -10,7 +10,7 @@ import drmle_jax as dr
 from experiments.bench.release import ROOT, printed_by, released_tree
 from experiments.bench.timing import figures
 
-TURNS = 3
+TURNS = 2
 
 _SETUP = """
 import time, jax, numpy as np
