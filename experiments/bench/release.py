@@ -14,7 +14,7 @@ import numpy as np
 
 from experiments.bench.timing import figures
 
-RELEASE, TURNS = "bf2311a", 3
+RELEASE, TURNS = "bf2311a", 2
 ROOT = Path(__file__).parents[2]
 
 _WARM_CALLS = """
