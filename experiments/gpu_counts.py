@@ -56,7 +56,8 @@ def compile_sweep() -> Any:
         jax.ShapeDtypeStruct(s, np.float64, sharding=jax.sharding.SingleDeviceSharding(device)) for s in shapes
     ]
     with mock.patch("jax.default_backend", lambda: "gpu"):
-        return jax.jit(sweep).lower(*arguments).compile({"xla_gpu_autotune_level": 0})
+        lowered: Any = jax.jit(sweep).lower(*arguments)
+    return lowered.compile({"xla_gpu_autotune_level": 0})
 
 
 def kernels(computations: dict[str, str], name: str) -> Iterator[tuple[str, int]]:

@@ -100,7 +100,8 @@ def one_fit(family: Family, nominal: Nominal, rho: Array, *rest: Any, near: Arra
 
 
 def _dual_first(inputs: tuple[Any, ...], near: Array | None = None) -> Fit:
-    fit = fit_by_dual(*(inputs if near is None else (*inputs[:-1], near)))
+    started: Any = inputs if near is None else (*inputs[:-1], near)
+    fit = fit_by_dual(*started)
     return unless(fit.converged, fit, lambda: fit_in_stages(*inputs))
 
 
