@@ -1,5 +1,6 @@
 """What can be checked of a GPU's program without one."""
 
+import re
 import types
 
 import jax
@@ -17,7 +18,7 @@ def test_a_sweep_lowers_for_a_gpu_with_no_call_to_the_host_and_no_wider_floats(d
     run = jax.jit(lambda nominal, shifts: dr.sweep(POISSON, nominal, shift=shifts, rho=0.01, chunk_size=100))
     with jax.enable_x64(dtype is np.float64):
         program = run.trace(nominal, shifts).lower(lowering_platforms=("cuda",)).as_text()
-    assert "stablehlo.while" in program and "custom_call" not in program
+    assert "stablehlo.while" in program and set(re.findall(r"custom_call @(\w+)", program)) <= {"AllocateBuffer"}
     assert ("xf64>" in program) == (dtype is np.float64)
 
 

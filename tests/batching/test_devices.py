@@ -32,7 +32,8 @@ def results(devices):
     grid = dr.sweep(POISSON, nominal, shift=np.linspace(0, 1, 7), rho=rho, chunk_size=3, devices=devices)
     population = POPULATIONS["Poisson"]
     repeats = dr.consistency.simulate(jax.random.key(0), *population, 1000, 20, 0.001, chunk_size=7, devices=devices)
-    one = dr.solve(*large_problem(), devices=devices)
+    # Without devices, a fit this large would take the quasi-Newton route, and agree only to its tolerance.
+    one = dr.solve(*large_problem(), devices=devices or jax.devices()[:1])
     assert grid.converged.all() and repeats.converged.all() and one.converged
     parts = (grid.w, grid.value, repeats.w, repeats.counts, one.w, one.value, ROWS * one.q, one.mean)
     return np.concatenate([np.ravel(part) for part in parts])
@@ -41,7 +42,7 @@ def results(devices):
 def exchanges_in_loops(devices):
     """The size of every array that the devices exchange within a loop of one large fit."""
     program = jax.jit(lambda *problem: dr.solve(*problem, devices=devices)).lower(*large_problem()).compile()
-    found = re.findall(r"= (.*) (?:all-reduce|all-gather|all-to-all|collective-permute)\(.*while", program.as_text())
+    found = re.findall(r"= (.*) (?:all-reduce|all-gather|all-to-all|collective-permute)\(.*while/", program.as_text())
     return [
         math.prod(map(int, re.findall(r"\d+", shape))) for line in found for shape in re.findall(r"\[(.*?)\]", line)
     ]
@@ -83,6 +84,11 @@ def test_two_devices_agree_with_one_and_exchange_only_the_newton_system(tmp_path
     small = "assert max(exchanges_in_loops(jax.devices())) == COLUMNS**2"
     run_at_once(saving(tmp_path / "two.npy") + small, JAX_NUM_CPU_DEVICES="2")
     assert_allclose(np.load(tmp_path / "two.npy"), alone, atol=1e-8, equal_nan=False)
+
+
+def test_a_large_fit_has_one_value_with_or_without_devices():
+    plain, divided = (dr.solve(*large_problem(), devices=devices) for devices in (None, jax.devices()[:1]))
+    assert plain.converged and abs(plain.value - divided.value) <= max(plain.gap, divided.gap)
 
 
 def test_two_processes_on_loopback_agree_with_one(tmp_path, alone):
