@@ -1,6 +1,6 @@
 """Distributionally robust maximum likelihood for exponential families, in JAX."""
 
-from drmle_jax import consistency, families, kltv, theory
+from drmle_jax import consistency, families, kltv, outliers, theory
 from drmle_jax.ambiguity.marginal import min_eps
 from drmle_jax.ambiguity.robust_mean import robust_mean
 from drmle_jax.ambiguity.worst_case import WorstCase, dual_objective, worst_case
@@ -30,6 +30,7 @@ __all__ = [
     "kltv",
     "min_eps",
     "mle_nominal",
+    "outliers",
     "robust_mean",
     "score",
     "solve",

@@ -6,6 +6,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 from sklearn.utils.validation import check_is_fitted
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -75,6 +76,25 @@ def worst_case_law(model: Any, ax: Axes | None = None) -> Axes:
     ax.axline((nominal.min(), nominal.min()), slope=1, color="0.5", linewidth=1)
     ax.set(xlabel="nominal mean", ylabel="worst-case mean")
     ax.figure.colorbar(points, ax=ax, label="log2(worst-case weight / nominal weight)")
+    return ax
+
+
+def row_weights(model: Any, ax: Axes | None = None, named: int = 12) -> Axes:
+    """The trust in each training row of a model with `corruption`. Up to `named` distrusted rows are numbered."""
+    check_is_fitted(model)
+    if not model.corruption:
+        raise ValueError("Every row is trusted in full unless corruption is above 0. Fit with corruption=0.1, say.")
+    ax, weight, bad = _axes(ax), model.row_weight_, np.flatnonzero(model.distrusted_)
+    good, size = np.flatnonzero(~model.distrusted_), 18 if len(weight) < 2000 else 3
+    points = [
+        ax.scatter(rows, weight[rows], size, color=colour, marker=marker)
+        for rows, colour, marker in ((good, _COLOURS[0], "o"), (bad, _COLOURS[1], "x"))
+    ]
+    for row in bad if len(bad) <= named else ():
+        ax.annotate(str(row), (row, weight[row]), (0, 5), textcoords="offset points", ha="center", fontsize="small")
+    _legend(ax, points, ["trusted", f"distrusted, {len(bad):,}"])
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(xlabel="row, counted from 0", ylabel="weight", ylim=(-0.05, 1.05))
     return ax
 
 

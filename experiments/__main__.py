@@ -7,10 +7,10 @@ import shutil
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from experiments.labelled_data import exit_unless_usable
+from experiments.common.labelled_data import exit_unless_usable
+from experiments.common.study import Study
 from experiments.report import write_report
 from experiments.runner import run
-from experiments.study import Study
 
 STUDIES = (
     "poisson",
@@ -19,13 +19,17 @@ STUDIES = (
     "logistic",
     "consistency",
     "limit_law",
+    "large_population",
     "bounds",
     "confidence_sets",
+    "coverage_rate",
     "corruption",
+    "outliers",
+    "new_sites",
 )
 ON_REQUEST = ("defaults", "intervals")
 KNOWN = STUDIES + ON_REQUEST
-_LONGEST = ("poisson_cv", "logistic", "corruption")
+_LONGEST = ("poisson_cv", "logistic", "outliers")
 """These start first, so that no core waits at the end."""
 
 
@@ -61,7 +65,7 @@ def main() -> None:
     if failed:
         parser.exit(1, f"These studies did not finish: {', '.join(failed)}.\n")
     for name in args.studies or STUDIES:
-        shutil.rmtree(args.results / "unfinished" / f"experiments.{name}", ignore_errors=True)
+        shutil.rmtree(args.results / "unfinished" / f"experiments.studies.{name}", ignore_errors=True)
     print(f"\nThe report is {args.results / 'report.html'}")
 
 

@@ -30,6 +30,7 @@ def write_report(folder: Path, names: Iterable[str]) -> Path:
             "study": name,
             "size": "full" if s["full"] else "default",
             "fits": f"{s['fits']:,}",
+            "no minimiser": f"{s['no_minimiser']:,}" if "no_minimiser" in s else "counted as failed",
             "failed": f"{s['failed']:,}",
             "seconds": s["seconds"],
         }
@@ -44,8 +45,8 @@ def write_report(folder: Path, names: Iterable[str]) -> Path:
         "to Robust Statistics</i> (Chan, Van Parys and Bennouna). The first paper's experiments follow its "
         "authors' protocol; we have not compared with its printed tables.</p>",
         _table(summary),
-        "<p>A fit counts as failed whenever it does not converge, as when a small sample has no finite MLE. Each "
-        "section says what became of its own.</p>",
+        "<p>Many small samples have no finite MLE, and the solver says so: those are under “no minimiser”. A fit "
+        "has failed if it stopped short for any other reason. Each section says what became of its own.</p>",
         f"<p>Not run yet: {escape(', '.join(missing))}.</p>" if missing else "",
         "<ol>",
         *(f'<li><a href="#finding-{i}">{escape(finding["title"])}</a></li>' for i, finding in enumerate(findings)),

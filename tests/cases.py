@@ -53,6 +53,10 @@ def reference_problem(case):
     )
 
 
+def solve_reference_problem(case):
+    return jax.device_get(dr.solve(*reference_problem(case)))
+
+
 def random_naturals(family, rng, *shape):
     theta = rng.normal(size=(*shape, *family.shape_of_statistic)) * 0.8
     return np.where(np.isfinite(family.box[1]), -np.exp(theta), theta)
@@ -94,3 +98,13 @@ class CompileCounter:
 
     def _hear(self, event, *_, **__):
         self.count += event.endswith("jaxpr_to_mlir_module_duration")
+
+
+def central_difference(fn, inputs, direction, step=1e-5):
+    ahead, behind = (fn(*jax.tree.map(lambda v, d, s=s: v + s * d, inputs, direction)) for s in (step, -step))
+    return (ahead - behind) / (2 * step)
+
+
+def relative_direction(inputs, seed=0):
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda v: v * rng.normal(size=np.shape(v)), inputs)

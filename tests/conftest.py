@@ -22,4 +22,6 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 def release_programs():
     """The tests' own uses of jit keep hundreds of memory maps each, and Linux ends a process that has 65,530."""
     yield
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()

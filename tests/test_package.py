@@ -25,6 +25,7 @@ LAYERS = [
     "theory",
     "consistency",
     "kltv",
+    "outliers",
     "estimators",
     "plots",
 ]

@@ -13,6 +13,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from drmle_jax.estimators.columns import Coding, as_table
+from drmle_jax.estimators.corrupted import screened
 from drmle_jax.estimators.dispersion import null_response
 from drmle_jax.estimators.engine import Engine
 from drmle_jax.estimators.folds import Folds, dealt_folds, users_folds
@@ -22,14 +23,17 @@ from drmle_jax.estimators.response import Response
 from drmle_jax.estimators.robust_fit import Outcome, fit_robustly
 from drmle_jax.estimators.rows import Rows, as_offset, as_weights, one_per_row, warn_if_misaligned
 from drmle_jax.estimators.sample import Sample, read_sample
+from drmle_jax.estimators.shift import choose_shift
 from drmle_jax.estimators.table import Table, tabulate
+from drmle_jax.outliers.screening import DISTRUSTED_BELOW
 
 
 class RobustEstimator(BaseEstimator, abc.ABC):
     """A linear model fitted against the worst law near the data."""
 
     radius: Any
-    shift: float
+    shift: Any
+    corruption: float
     nominal: str
     cv: Any
     l1: float
@@ -65,12 +69,19 @@ class RobustEstimator(BaseEstimator, abc.ABC):
                 a rate they are its exposure. Any others count only by their ratios. A row of weight 0 is left out.
             offset: added to the predictor, such as log exposure; shape (N,), or (N, classes) for three or more.
             groups: labels of clusters, shape (N,). Folds hold out whole groups, and intervals allow for them.
+                shift="cv" needs them: they stand for the sites or periods whose like will come next.
         """
         check_parameters(self)
+        if self.shift == "cv" and groups is None:
+            raise ValueError(
+                'shift="cv" needs groups=, such as sites or periods. Rows held out at random come from the same '
+                "population as the rest, so they would always prefer no shift."
+            )
         # A fit that fails must not leave the last one's coefficients beside its own coding.
         vars(self).pop("coef_", None)
         rows = self._read(X, y, sample_weight, offset, groups, reset=True)
-        plan, sample = Plan.of(self, rows), self._sample(rows, groups)
+        plan = Plan.of(self, rows, 0 if self.shift == "cv" else self.shift)
+        rows, sample, trust = self._sample(rows, groups)
 
         def folds(by_event: bool) -> Folds:
             if self.cv is None or isinstance(self.cv, Integral):
@@ -88,7 +99,13 @@ class RobustEstimator(BaseEstimator, abc.ABC):
                 engine = dataclasses.replace(engine, response=null_response(engine))
             if self.l1:
                 engine = dataclasses.replace(engine, l1=self.l1 / engine.information**0.5)
-            self._record(rows, fit_robustly(engine, plan, folds))
+            outcome = fit_robustly(engine, plan, folds)
+            if self.shift == "cv":
+                shift, table = choose_shift(outcome.engine, outcome.plan._replace(radius=plan.radius or 0.0))
+                outcome = fit_robustly(engine, Plan.of(self, rows, shift), folds) if shift else outcome
+                outcome = outcome._replace(tables=[table, *outcome.tables])
+            self._record(rows, outcome)
+        self.row_weight_, self.distrusted_ = trust, trust < DISTRUSTED_BELOW
         return self
 
     def _require_offset(self, offset: Any) -> None:
@@ -121,10 +138,16 @@ class RobustEstimator(BaseEstimator, abc.ABC):
             )
         return Rows(x, y, statistic, weights, offset, response)
 
-    def _sample(self, rows: Rows, groups: Any) -> Sample:
+    def _sample(self, rows: Rows, groups: Any) -> tuple[Rows, Sample, np.ndarray]:
+        """The rows, with weight 0 in any that `corruption` leaves out; their sample; and the trust in each row."""
         group = None if groups is None else pd.factorize(one_per_row("groups", groups, len(rows.y)), sort=True)[0]
         baseline = self.shrink_to == "baseline"
-        return read_sample(rows, group, recentre=baseline and self.fit_intercept, rescale=baseline)
+        sample = read_sample(rows, group, rescale=baseline and not self.corruption)
+        used, trust = rows.weights > 0, np.where(rows.weights > 0, 1, np.nan)
+        if self.corruption:
+            sample, trust[used], used[used] = screened(sample, rows.response, self.corruption)
+        recentre = baseline and self.fit_intercept and rows.response.link == "identity"
+        return rows._replace(weights=rows.weights * used), sample.recentred() if recentre else sample, trust
 
     def _table(self, sample: Sample, rotate: bool = True) -> Table:
         count = np.bincount(sample.observations.cell, sample.observations.weight)
@@ -143,8 +166,9 @@ class RobustEstimator(BaseEstimator, abc.ABC):
         shown = self._present(self._weights)
         self.intercept_, self.coef_ = shown[0], shown[1:].T
         self.radius_, self.l2_, self.dispersion_ = outcome.plan.radius, outcome.plan.l2, engine.response.dispersion
-        self.converged_, self.n_iter_ = outcome.converged, int(fit.iterations)
-        self.cv_results_, self.collapse_radius_, self.coef_path_ = outcome.results, None, None
+        self.shift_, self.converged_, self.n_iter_ = outcome.plan.shift, outcome.converged, int(fit.iterations)
+        self.cv_results_ = pd.concat(map(pd.DataFrame, outcome.tables), ignore_index=True) if outcome.tables else None
+        self.collapse_radius_, self.coef_path_ = None, None
         if tuned := outcome.tuned_radius:
             path = [self._present(to_user(w)).ravel() for w in tuned.path]
             self.coef_path_ = pd.DataFrame(path, pd.Index(tuned.table["value"], name="radius"), self._labels())

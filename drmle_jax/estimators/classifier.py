@@ -21,6 +21,7 @@ class RobustLogisticRegression(ClassifierMixin, InspectableEstimator):
     arguments and attributes are those of `RobustGLM`, without the family's and `exposure`, and with these differences.
 
     Args:
+        corruption: for two classes only.
         link: "logit", or for two classes "probit".
 
     Attributes:
@@ -32,10 +33,11 @@ class RobustLogisticRegression(ClassifierMixin, InspectableEstimator):
     def __init__(
         self,
         radius: float | str = "cv",
-        shift: float = 0.0,
+        shift: float | str = 0.0,
         nominal: str = "auto",
         cv: Any = 5,
         *,
+        corruption: float = 0.0,
         link: str = "logit",
         l1: float = 0.0,
         l2: float | None = None,
@@ -44,6 +46,7 @@ class RobustLogisticRegression(ClassifierMixin, InspectableEstimator):
         shrink_to: str = "baseline",
     ) -> None:
         self.radius, self.shift, self.nominal, self.cv, self.coverage = radius, shift, nominal, cv, coverage
+        self.corruption = corruption
         self.link, self.l1, self.l2, self.fit_intercept, self.shrink_to = link, l1, l2, fit_intercept, shrink_to
 
     def _read_y(self, y: Any, weights: np.ndarray, reset: bool) -> tuple[np.ndarray, np.ndarray, Response]:

@@ -10,7 +10,7 @@ from drmle_jax.estimators.response import Response
 from drmle_jax.estimators.rows import Rows
 from drmle_jax.estimators.sample import Observations, Sample
 
-_SEED = 0
+_SEED, _MOST_GROUP_FOLDS = 0, 12
 
 
 class Part(NamedTuple):
@@ -79,6 +79,21 @@ def dealt_folds(folds: int, sample: Sample, x: np.ndarray, response: Response, b
             turn = np.argsort(np.argsort(places_of_labels(observations.statistic), kind="stable"))
         test = (_scattered(folds, copies - 1, rng) + (turn % folds == np.arange(folds)[:, None])) / copies
     return Folds(Part.of(observations, 1 - test), Part.of(observations, test))
+
+
+def group_folds(sample: Sample, x: np.ndarray) -> Folds:
+    """Leave out each group in turn, or several at a time if they are many. Every group counts alike in the tests.
+
+    The tests' weights sum to the size of an unweighted sample that is as precise.
+    """
+    order = np.random.default_rng(_SEED).permutation(canonical_order(sample, x, sample.observations))
+    observations = sample.observations.take(order)
+    group = places_of_labels(observations.group)
+    sizes = np.bincount(group, observations.weight)
+    if len(sizes) < 2:
+        raise ValueError('shift="cv" leaves out one group at a time, so it needs more than 1 group.')
+    test = 1.0 * (group % _MOST_GROUP_FOLDS == np.arange(min(len(sizes), _MOST_GROUP_FOLDS))[:, None])
+    return Folds(Part.of(observations, 1 - test), Part.of(observations, test / (sizes[group] * np.mean(1 / sizes))))
 
 
 def _thinned(folds: int, observations: Observations, rng: np.random.Generator) -> Folds:

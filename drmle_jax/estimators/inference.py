@@ -69,7 +69,7 @@ class InferringEstimator(RobustEstimator):
         """
         if repeats < 2:
             raise ValueError(f"repeats must be at least 2, but is {repeats}.")
-        sample = self._sample(self._read(X, y, sample_weight, offset, groups), groups)
+        _, sample, _ = self._sample(self._read(X, y, sample_weight, offset, groups), groups)
         if self._training.grouped and groups is None:
             raise ValueError("The model was fitted with groups, so its bootstrap needs them too. Pass groups=.")
         if repeats * max(sample.x.size, len(sample.observations.cell)) > _MAX_BOOTSTRAP_NUMBERS:

@@ -52,6 +52,8 @@ class InspectableEstimator(InferringEstimator):
                 + f": {_READINGS[sample.weights_are]}" * weighted,
                 f"radius {self.radius_:.4g}, shift {plan.shift:g}, l1 {self.l1:g}, l2 {self.l2_:.4g}, nominal: "
                 f"{nominal}",
+                *[f"corruption {self.corruption:g}: {self.distrusted_.sum():,} rows distrusted"]
+                * (self.corruption > 0),
                 f"converged in {self.n_iter_} steps" if self.converged_ else "DID NOT CONVERGE",
                 f"total of y: observed {observed}; predicted {predicted}",
                 "",

@@ -33,7 +33,8 @@ _SPLITS = (
 _ALLOWED: dict[str, list[_Rule]] = {
     "family": [_one_of(*LINKS), ("a scalar family", lambda value: isinstance(value, ScalarFamily))],
     "radius": [_one_of("cv", "coverage"), _NON_NEGATIVE],
-    "shift": [_NON_NEGATIVE],
+    "shift": [_one_of("cv"), _NON_NEGATIVE],
+    "corruption": [("a share from 0 to 0.5", lambda value: isinstance(value, Real) and 0 <= float(value) <= 0.5)],
     "nominal": [_one_of("auto", "empirical", "mle", "ridge")],
     "cv": [_whole(2), _SPLITS, _NONE],
     "exposure": [("a column's name or position", lambda value: isinstance(value, str | Integral)), _NONE],

@@ -26,21 +26,21 @@ class Plan(NamedTuple):
     estimate_spread: bool
 
     @staticmethod
-    def of(model: Any, rows: Rows) -> "Plan":
+    def of(model: Any, rows: Rows, shift: float) -> "Plan":
         tuned, nominal, radius, name = model.radius == "cv", model.nominal, model.radius, rows.response.name
         radius = stats.chi2.ppf(model.coverage, rows.statistic[0].size) / 2 if radius == "coverage" else radius
-        if nominal in ("mle", "ridge") and model.shift > 0:
+        if nominal in ("mle", "ridge") and model.shift != 0:
             raise ValueError(
                 f'A shift cannot protect a fit whose nominal is "{nominal}": that nominal fits the model '
                 'perfectly. Use nominal="auto".'
             )
         if nominal == "auto":
-            nominal = "empirical" if model.shift > 0 or model.radius in (0, "coverage") else "ridge" if tuned else "mle"
+            nominal = "empirical" if shift > 0 or model.radius in (0, "coverage") else "ridge" if tuned else "mle"
         cross_validated = nominal == "ridge" or (nominal == "empirical" and tuned and model.nominal == "auto")
         estimate = name in DISPERSED and model.dispersion is None
         return Plan(
             radius=None if tuned else float(radius),
-            shift=float(model.shift),
+            shift=float(shift),
             l2=model.l2 if model.l2 is not None or cross_validated else 0.0,
             fitted_nominal=nominal != "empirical",
             baseline=model.shrink_to == "baseline",

@@ -24,11 +24,14 @@ class RobustGLM(RegressorMixin, InspectableEstimator):
             "tweedie", "inverse_gaussian", or a scalar family from `drmle_jax.families`.
         radius: a in rho_c = a / N_c, which guards against a small sample. "cv" tunes it, and "coverage" takes
             Lemma 4.4's value, which is for cells with many rows. 0 with shift 0 is the plain MLE.
-        shift: eps - eps_min: how far, in KL, the population may move. Cross-validation cannot choose it.
+        shift: eps - eps_min: how far, in KL, the population may move. "cv" chooses it by leaving out the
+            `groups` given to `fit`, one at a time.
         nominal: "empirical", "mle" or "ridge" (a cross-validated ridge fit). "auto" is "empirical" if
             shift > 0, and otherwise "ridge" for a tuned radius and "mle" for a given one.
         cv: a number of folds, to which the observations are dealt at random whatever the order of the rows; or a
             splitter or a list of splits, which is used as it is.
+        corruption: the largest share of the rows that may be arbitrary, in y or in X. `outliers.screen` weighs them
+            down, and all else acts on the result. It is not for the Tweedie, inverse Gaussian or a custom family.
         exposure: the name or position of a column of X that multiplies the mean, and is not a feature. It needs
             the log link.
         link: "auto" is log for counts and amounts, logit for proportions, and otherwise canonical. Proportions
@@ -48,23 +51,27 @@ class RobustGLM(RegressorMixin, InspectableEstimator):
         coef_, intercept_: one slope for each coded column, and a number. Unless l1 > 0, the levels of a category
             sum to 0.
         coef_names_: the name of each slope. A level's is "column_level".
-        radius_, l2_, dispersion_: the values used.
+        radius_, shift_, l2_, dispersion_: the values used.
+        row_weight_, distrusted_: the trust in each row, from 0 to 1, and whether it is below 0.1. It is 1 without
+            `corruption`, and NaN in a row of `sample_weight` 0.
         converged_, n_iter_: of the final fit. A fit that did not converge also warns.
         cv_results_, coef_path_, collapse_radius_: the tuning table, the coefficients at each radius tried, and
             the largest radius that keeps a slope; None unless tuned.
         nominal_weight_, worst_weight_, nominal_mean_, worst_mean_: each row's probability and mean of y, under
             the nominal and under the least favourable law.
-        observed_total_, predicted_total_: the weighted sums of y and of its fitted mean.
+        observed_total_, predicted_total_: the weighted sums of y and of its fitted mean, less any
+            rows that `corruption` leaves out.
     """
 
     def __init__(
         self,
         family: Any = "poisson",
         radius: float | str = "cv",
-        shift: float = 0.0,
+        shift: float | str = 0.0,
         nominal: str = "auto",
         cv: Any = 5,
         *,
+        corruption: float = 0.0,
         exposure: str | int | None = None,
         link: str = "auto",
         dispersion: float | None = None,
@@ -77,7 +84,7 @@ class RobustGLM(RegressorMixin, InspectableEstimator):
         shrink_to: str = "baseline",
     ) -> None:
         self.family, self.link, self.dispersion, self.power, self.trials = family, link, dispersion, power, trials
-        self.exposure = exposure
+        self.corruption, self.exposure = corruption, exposure
         self.radius, self.shift, self.nominal, self.cv, self.coverage = radius, shift, nominal, cv, coverage
         self.l1, self.l2, self.fit_intercept, self.shrink_to = l1, l2, fit_intercept, shrink_to
 

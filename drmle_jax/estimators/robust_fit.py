@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from sklearn.exceptions import ConvergenceWarning
 
 from drmle_jax.estimators.dispersion import has_independent_events
@@ -34,7 +33,7 @@ class Outcome(NamedTuple):
     converged: bool
     nominal_mean: np.ndarray
     tuned_radius: Radius | None
-    results: pd.DataFrame | None
+    tables: list[dict[str, Any]]
 
 
 def fit_robustly(engine: Engine, plan: Plan, folds_fn: Callable[[bool], Folds]) -> Outcome:
@@ -70,9 +69,8 @@ def fit_robustly(engine: Engine, plan: Plan, folds_fn: Callable[[bool], Folds]) 
     elif (plan.radius or plan.shift) and fit.collapsed:
         _warn_of_collapse(whole)
     tables = (ridge.tables if ridge else []) + ([tuned.table] if tuned else [])
-    results = pd.DataFrame({key: np.concatenate([t[key] for t in tables]) for key in tables[0]}) if tables else None
     plan = plan._replace(radius=radius)
-    return Outcome(engine, plan, fit, status == Status.CONVERGED, whole.nominal.mean[0], tuned, results)
+    return Outcome(engine, plan, fit, status == Status.CONVERGED, whole.nominal.mean[0], tuned, tables)
 
 
 def _path_and_spread(engine: Engine, plan: Plan) -> tuple[Engine, RidgePath]:

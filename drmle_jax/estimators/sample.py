@@ -46,7 +46,8 @@ class Observations(NamedTuple):
         left = np.where(ones + zeros > 0, successes - ones, share)
         copies = np.concatenate([ones, zeros, size - ones - zeros])
         statistic = trials * np.concatenate([np.ones_like(size), np.zeros_like(size), left])
-        parts = Observations(np.tile(self.cell, 3), statistic, copies / trials, copies, np.tile(self.group, 3))
+        weight = copies / trials * np.tile(self.weight / self.copies, 3)
+        parts = Observations(np.tile(self.cell, 3), statistic, weight, copies, np.tile(self.group, 3))
         return parts.take(copies > 0).merged()
 
     def by_cell(self, values: np.ndarray) -> np.ndarray:
@@ -90,13 +91,20 @@ class Sample(NamedTuple):
         """The mean of T over all of them."""
         return np.average(self.observations.statistic, 0, self.observations.weight)
 
+    def recentred(self) -> "Sample":
+        """With the mean of y less the offset as the origin of y."""
+        cell, y, weight, _, _ = self.observations
+        origin = float(np.average(y - self.offset[cell], weights=weight))
+        observations, rows = (each._replace(statistic=each.statistic - origin) for each in self[2:4])
+        return self._replace(observations=observations, rows=rows, origin=origin)
 
-def read_sample(rows: Rows, group: np.ndarray | None, recentre: bool, rescale: bool) -> Sample:
-    """The sample that `rows` stand for. `recentre` and `rescale` allow y a new origin and a new unit."""
+
+def read_sample(rows: Rows, group: np.ndarray | None, rescale: bool) -> Sample:
+    """The sample that `rows` stand for. `rescale` allows y a new unit."""
     kept, response = rows.weights > 0, rows.response
     x, statistic, weights, offset = (v if kept.all() else v[kept] for v in (rows.x, *rows[2:5]))
     _refuse_if_too_large(x, statistic[0].size)
-    origin, scale, copies, least = 0.0, np.ones(len(weights)), np.ones(len(weights)), 1.0
+    scale, copies, least = np.ones(len(weights)), np.ones(len(weights)), 1.0
     weights_are = "frequencies" if _is_whole(weights, 1e-12) else "relative"
     if response.name in ("poisson", "negative_binomial") and _are_rates(statistic, weights):
         events = _snapped(weights * statistic, _ARITHMETIC)
@@ -112,12 +120,10 @@ def read_sample(rows: Rows, group: np.ndarray | None, recentre: bool, rescale: b
         weights = weights / weights.max()
         weights /= weights.mean()
         least = float(np.mean(weights**2))
-    if response.link == "identity" and recentre:
-        origin = float(np.average(statistic - offset, weights=weights))
 
     first, cell = distinct_rows(x, offset)
     group_of_row = np.zeros(len(cell), int) if group is None else group[kept]
-    each = Observations(cell, statistic - origin, weights, copies, group_of_row)
+    each = Observations(cell, statistic, weights, copies, group_of_row)
     observations = each.merged()
     if response.name == "bernoulli":
         observations = observations.as_trials(1) if least == 1 else observations
@@ -125,9 +131,7 @@ def read_sample(rows: Rows, group: np.ndarray | None, recentre: bool, rescale: b
         least *= np.average(fractional, weights=observations.weight) < 0.5
     if weights_are == "relative":
         _warn_if_shares_of_a_table(each, response.has_classes or _is_whole(statistic, 0))
-    return Sample(
-        dense(x[first]), offset[first], observations, each, origin, scale, weights_are, least, group is not None
-    )
+    return Sample(dense(x[first]), offset[first], observations, each, 0.0, scale, weights_are, least, group is not None)
 
 
 def _snapped(values: np.ndarray, tolerance: float) -> np.ndarray:

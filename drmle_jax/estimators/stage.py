@@ -61,7 +61,7 @@ class Stage(NamedTuple):
         fit gets the intercept that is best for its slopes.
         """
         engine, plan = self.engine, self.plan
-        fits = self._solve(plan.shift, radius)
+        fits = self.solve(plan.shift, radius)
         w = np.where((self.l2 >= HELD).reshape(self.l2.shape + (1,) * (fits.w.ndim - 3)), 0, fits.w)
         if plan.radius is None and not plan.shift and plan.baseline and engine.table.x[0, 0]:
             flat, lanes = w.reshape(-1, *w.shape[2:]), w.shape[1]
@@ -79,16 +79,17 @@ class Stage(NamedTuple):
         """The largest "radius" or "shift" found not to collapse the fit, with the other as planned."""
         size, ends = self.data.count.max() if which == "radius" else 1, np.array([0, np.inf])
 
-        def solve(grid: np.ndarray) -> Any:
-            return self._solve(self.plan.shift, size * grid) if which == "radius" else self._solve(grid, 0)
+        def fits_at(grid: np.ndarray) -> Any:
+            return self.solve(self.plan.shift, size * grid) if which == "radius" else self.solve(grid, 0)
 
         for _ in range(rounds):
-            ends = collapse.narrow(solve, ends)[0]
+            ends = collapse.narrow(fits_at, ends)[0]
             if ends[0] == 0 or ends[1] == np.inf:
                 return np.inf if ends[0] else 0.0
         return float(size * ends[0])
 
-    def _solve(self, shift: Any, radius: Any) -> Any:
+    def solve(self, shift: Any, radius: Any) -> Any:
+        """The fits (F, L) at L settings, as the solver leaves them."""
         # A fold can lack a direction that the whole sample has.
         l2 = self.l2 + _TIE_BREAK * (len(self.l2) > 1 and not self.plan.l2)
         return self.engine.solve(self.nominal, shift, radius, l2, penalised=not self.plan.fitted_nominal)

@@ -16,7 +16,9 @@ from drmle_jax.kltv.huber import (
     worst_case_rate,
 )
 from drmle_jax.kltv.location import location_interval
+from drmle_jax.kltv.m_estimation import m_estimate
 from drmle_jax.kltv.mean_set import mean_set
+from drmle_jax.kltv.regions import Region, confidence_region, location_scale_set, vector_location_set
 from drmle_jax.kltv.resolution import resolution, resolution_minimisers
 from drmle_jax.kltv.result import Interval
 from drmle_jax.kltv.sets import ConfidenceSet, confidence_set, parametric_worst_case_loss
@@ -26,8 +28,10 @@ __all__ = [
     "AlmostSure",
     "ConfidenceSet",
     "Interval",
+    "Region",
     "almost_sure_radius",
     "almost_sure_rate",
+    "confidence_region",
     "confidence_set",
     "critical_rates",
     "equality_rate",
@@ -36,6 +40,8 @@ __all__ = [
     "huber_threshold",
     "least_favourable",
     "location_interval",
+    "location_scale_set",
+    "m_estimate",
     "mean_set",
     "parametric_worst_case_loss",
     "partition_rate",
@@ -44,6 +50,7 @@ __all__ = [
     "sign_rank",
     "smoothed_resolution",
     "smoothed_set",
+    "vector_location_set",
     "worst_case_distribution",
     "worst_case_loss",
     "worst_case_radius",

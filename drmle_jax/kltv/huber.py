@@ -11,10 +11,11 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.kltv.laws import law_named
+from drmle_jax.kltv.m_estimation import middle_root
 from drmle_jax.kltv.precision import in_float64
 from drmle_jax.numerics.arrays import Numbers, as_input, is_traced, machine_eps, nan_unless
 from drmle_jax.numerics.compiling import program, some_work
-from drmle_jax.numerics.roots import boundary, increasing_root
+from drmle_jax.numerics.roots import increasing_root
 
 _by_family = program(static=("family",), work=some_work)
 
@@ -148,30 +149,14 @@ def huber_estimate(data: Numbers, h: Numbers, family: str = "normal", radius: Nu
 
 @_by_family
 def _estimate(data: Array, h: Array, radius: Array, family: str) -> Array:
-    if data.ndim < 1 or not data.size or h.ndim or radius.ndim:
-        raise ValueError(
-            f"data must have shape (..., n) with n >= 1, and h and radius be numbers, but data has shape {data.shape}."
-        )
-    score, valid = law_named(family).log_ratio, (h >= 0) & (radius >= 0) & (radius < jnp.inf)
+    if h.ndim or radius.ndim:
+        raise ValueError(f"h and radius must be numbers, but have shapes {h.shape} and {radius.shape}.")
+    law, valid = law_named(family), (h >= 0) & (radius >= 0) & (radius < jnp.inf)
     h = jnp.minimum(h, radius) if family == "laplace" else h
     # As the radius falls to 0 the ratio vanishes, but not its shape.
     radius = jnp.maximum(radius, machine_eps(radius) ** 0.5)
-    median = jnp.median(data, axis=-1, keepdims=True)
-    centred = data - median
-    # The logistic score is flat beyond its reach, to the last digit.
-    h = jnp.minimum(h, law_named(family).reach(radius)) if family == "logistic" else h
-    reach = jnp.minimum(2 * h, jnp.max(jnp.abs(centred), axis=-1, keepdims=True))
 
-    def pull(t: Array) -> Array:
-        # Clipped points are counted as integers, so that a flat stretch is exactly 0.
-        gaps = centred - t
-        clipped = jnp.abs(gaps) >= h
-        outer = jnp.sum(jnp.where(clipped, jnp.sign(gaps), 0), axis=-1, keepdims=True)
-        inner = jnp.sum(jnp.where(clipped, 0, score(gaps, radius)), axis=-1, keepdims=True)
-        return inner + jnp.where(outer == 0, 0, outer * score(h, radius))
+    def score(gaps: Array) -> Array:
+        return jnp.where(h > 0, law.log_ratio(jnp.clip(gaps, -h, h), radius), jnp.sign(gaps))
 
-    first, last = (
-        boundary(lambda t: pull(t) <= 0, -reach, reach),
-        boundary(lambda t: pull(t) >= 0, reach, -reach),
-    )
-    return nan_unless(valid, jnp.where(jnp.isinf(median), median, median + (first + last) / 2))[..., 0]
+    return nan_unless(valid, middle_root(data, score))

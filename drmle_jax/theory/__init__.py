@@ -1,7 +1,7 @@
 """The first paper's bounds and limit laws, as functions that work under `jit` and `vmap`."""
 
 from drmle_jax.theory.bounds import divergence_bound, gap_bounds, reweighting_bound
-from drmle_jax.theory.curvature import curvature
+from drmle_jax.theory.curvature import curvature, curvature_over_box
 from drmle_jax.theory.limits import (
     Asymptotics,
     LimitLaw,
@@ -19,6 +19,7 @@ __all__ = [
     "asymptotics",
     "coverage_radii",
     "curvature",
+    "curvature_over_box",
     "divergence_bound",
     "gap_bounds",
     "limit_law",

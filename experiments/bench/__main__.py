@@ -11,7 +11,7 @@ import jax
 import pandas as pd
 
 from experiments.bench.chart import draw_chart
-from experiments.labelled_data import exit_unless_usable
+from experiments.common.labelled_data import exit_unless_usable
 
 BENCHMARKS = (
     "first_call",
@@ -22,6 +22,7 @@ BENCHMARKS = (
     "large",
     "scaling",
     "policies",
+    "outliers",
     "study",
     "estimator",
     "gradient",

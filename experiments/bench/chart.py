@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from experiments.study import COLOURS, panels
+from experiments.common.study import COLOURS, panels
 
-RACES = ("grid", "logistic", "large", "policies")
+RACES = ("grid", "logistic", "large", "policies", "outliers")
 
 
 def draw_chart(folder: Path) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import drmle_jax as dr
 from drmle_jax.families import Family
 from experiments.bench.timing import Timing, figures, in_turns, timed
-from experiments.conic import Programme
+from experiments.common.conic import Programme
 
 _TURNS = 10
 

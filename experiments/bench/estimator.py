@@ -11,8 +11,8 @@ from sklearn.preprocessing import scale
 
 from drmle_jax.estimators import RobustGLM
 from experiments.bench.timing import figures, timed
-from experiments.doctor_visits import load
-from experiments.poisson_design import draw_truth
+from experiments.common.poisson_design import draw_truth
+from experiments.studies.doctor_visits import load
 
 
 def run(_: Path | None) -> list[dict[str, Any]]:

@@ -20,7 +20,7 @@ import drmle_jax as dr
 from drmle_jax.estimators import RobustGLM
 from sklearn.linear_model import PoissonRegressor
 from sklearn.model_selection import GridSearchCV
-from experiments.conic import Programme
+from experiments.common.conic import Programme
 rng, family, radii = np.random.default_rng(0), dr.families.poisson(), np.geomspace(1e-4, 1, 20)
 x = np.column_stack([np.ones(50), rng.normal(size=(50, 3))])
 mean = np.exp(x @ [0.5, 0.4, -0.3, 0.0])

@@ -9,7 +9,7 @@ import numpy as np
 
 import drmle_jax as dr
 from experiments.bench.timing import figures, timed
-from experiments.poisson_design import FAMILY, draw_truth, paper_grid
+from experiments.common.poisson_design import FAMILY, draw_truth, paper_grid
 
 ROUNDS = 15
 

@@ -12,7 +12,7 @@ from jax import Array
 
 import drmle_jax as dr
 from experiments.bench.conic_race import race
-from experiments.poisson_design import FAMILY, draw_truth, paper_grid
+from experiments.common.poisson_design import FAMILY, draw_truth, paper_grid
 
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
     import jaxopt

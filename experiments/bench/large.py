@@ -14,8 +14,8 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 import drmle_jax as dr
-from experiments.baselines import minimise_smooth_dual
 from experiments.bench.timing import figures, in_turns, peak_megabytes, timed
+from experiments.common.baselines import minimise_smooth_dual
 
 FAMILY, EPS, RHO = dr.families.bernoulli(), 0.01, 0.001
 

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 import drmle_jax as dr
-from experiments import labelled_data
 from experiments.bench.conic_race import race
-from experiments.logistic import FAMILY, RADII, fitted_nominal, training_nominal
+from experiments.common import labelled_data
+from experiments.studies.logistic import FAMILY, RADII, fitted_nominal, training_nominal
 
 
 def run(data: Path | None) -> list[dict[str, Any]]:

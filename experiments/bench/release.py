@@ -25,8 +25,8 @@ import drmle_jax as dr
 from drmle_jax.estimators import RobustGLM
 from experiments.bench import large
 from experiments.bench.timing import timed
-from experiments.logistic import RADII
-from experiments.poisson_design import FAMILY, draw_truth, paper_grid
+from experiments.studies.logistic import RADII
+from experiments.common.poisson_design import FAMILY, draw_truth, paper_grid
 rng = np.random.default_rng(0)
 truth, calls = draw_truth(rng), {{}}
 for n in (500, 50):

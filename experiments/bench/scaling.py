@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 import drmle_jax as dr
-from experiments import poisson_design
 from experiments.bench import large
 from experiments.bench.timing import figures, in_turns
+from experiments.common import poisson_design
 
 
 def run(_: Path | None) -> list[dict[str, Any]]:

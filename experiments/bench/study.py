@@ -8,8 +8,8 @@ import numpy as np
 
 import drmle_jax as dr
 from experiments.bench.timing import figures, timed
-from experiments.poisson import REPEATS, SIZES, draw_nominals
-from experiments.poisson_design import FAMILY, draw_truth, paper_grid
+from experiments.common.poisson_design import FAMILY, draw_truth, paper_grid
+from experiments.studies.poisson import REPEATS, SIZES, draw_nominals
 
 
 def run(_: Path | None) -> list[dict[str, Any]]:

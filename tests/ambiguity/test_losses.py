@@ -6,8 +6,15 @@ import pytest
 from numpy.testing import assert_allclose
 
 import drmle_jax as dr
-from tests.cases import CELLS, FAMILIES, POISSON, random_naturals, random_problem
-from tests.solver.test_derivatives import central_difference, relative_direction
+from tests.cases import (
+    CELLS,
+    FAMILIES,
+    POISSON,
+    central_difference,
+    random_naturals,
+    random_problem,
+    relative_direction,
+)
 
 
 @jax.jit

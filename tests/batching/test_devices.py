@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import drmle_jax as dr
-from experiments.populations import POPULATIONS
+from experiments.common.populations import POPULATIONS
 from tests.cases import POISSON, random_problem
 
 ROWS, COLUMNS = 60_001, 10

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from sklearn.metrics import mean_poisson_deviance
 
 import drmle_jax as dr
-from experiments import poisson_design
+from experiments.common import poisson_design
 from tests.cases import CELLS, POISSON, random_problem, random_rows, stack
 
 NOMINALS = [random_problem(POISSON, seed)[0] for seed in range(3)]
@@ -28,13 +28,14 @@ def test_a_chunked_sweep_over_three_axes_matches_single_solves(wrap):
     assert np.all(fit.status[-1] == dr.Status.NEGATIVE_RADIUS) and np.all(fit.converged[:-1])
 
 
-def test_memory_beyond_the_results_does_not_grow_with_the_grid():
+def test_scratch_memory_grows_by_under_two_numbers_for_each_lane():
     def scratch(size):
         run = jax.jit(lambda shift: dr.sweep(POISSON, NOMINALS[0], shift=shift, rho=0.01, chunk_size=4).value)
         memory = run.lower(np.zeros(size)).compile().memory_analysis()
         return memory.temp_size_in_bytes
 
-    assert scratch(400_000) < 2 * 8 * 400_000
+    small, large = scratch(40_000), scratch(400_000)
+    assert large - small < 2 * 8 * 360_000 and large < 2 * 8 * 400_000
 
 
 def test_scores_are_scikit_learns_deviance_and_nan_for_failed_fits():

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import drmle_jax as dr
-from experiments.populations import POPULATIONS
+from experiments.common.populations import POPULATIONS
 
 REPEATS, KEY, DESIGN = 4000, jax.random.key(0), POPULATIONS["Poisson"]
 

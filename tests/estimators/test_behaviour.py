@@ -17,7 +17,7 @@ from sklearn.preprocessing import StandardScaler
 import drmle_jax as dr
 from drmle_jax import plots
 from drmle_jax.estimators import CollapseWarning, RobustGLM, RobustLogisticRegression
-from experiments.defaults import hidden_minority
+from experiments.studies.defaults import hidden_minority
 from tests.cases import POISSON, CompileCounter
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")

@@ -9,7 +9,7 @@ from scipy import optimize, stats
 from scipy.special import expit, logit, logsumexp, softmax
 
 from drmle_jax.estimators import RobustGLM, RobustLogisticRegression
-from experiments.intervals import KINDS, covered
+from experiments.studies.intervals import KINDS, covered
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 RNG = np.random.default_rng(0)

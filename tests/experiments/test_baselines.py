@@ -2,7 +2,7 @@ import cvxpy as cp
 import numpy as np
 import pytest
 
-from experiments.baselines import one_norm_path, two_norm_path
+from experiments.common.baselines import one_norm_path, two_norm_path
 from tests.cases import POISSON, random_problem
 
 

@@ -3,8 +3,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import roc_auc_score
 
-from experiments.labelled_data import MAX_BYTES, UnusableData, read_file, read_folder
-from experiments.logistic import auc
+from experiments.common.labelled_data import MAX_BYTES, UnusableData, read_file, read_folder
+from experiments.studies.logistic import auc
 
 CLEAN = "label,a,b\n" + "".join(f"{i % 2},{i}.5,{-i}\n" for i in range(20))
 

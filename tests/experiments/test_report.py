@@ -1,11 +1,15 @@
+from drmle_jax import Status
+from experiments.common.study import Finding, Study, panels
 from experiments.report import write_report
 from experiments.runner import record
-from experiments.study import Finding, Study, panels
 
 
 def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path):
     study, name = Study(tmp_path), "<script>é.csv"
-    study.count([True, False])
+    assert study.count([0, Status.NO_MINIMISER, Status.NO_MINIMISER], [Status.STALLED]) == {
+        "no minimiser": 2,
+        "failed": 1,
+    }
     study.findings.append(
         Finding("A title", "A claim", f"It loses on {name}", [{"data": name}], study.save(panels()[0], "a"))
     )

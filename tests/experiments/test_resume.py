@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from experiments import corruption
-from experiments.study import Study
+from experiments.common.study import Study
+from experiments.studies import corruption
 
 
 def test_an_interrupted_study_resumes_with_the_results_of_an_unbroken_one(tmp_path, monkeypatch):

@@ -134,3 +134,23 @@ def test_a_new_parameter_does_not_recompile():
 def test_bad_parameters_are_named(build, cause):
     with pytest.raises(ValueError, match=cause):
         build()
+
+
+def test_a_custom_familys_sampler_and_cdf_serve_the_simulation_and_the_sets():
+    family = dr.families.from_log_partition(
+        jax.numpy.exp,
+        sample_mean=lambda key, theta, count: jax.random.poisson(key, count * jax.numpy.exp(theta)) / count,
+        cdf=lambda y, theta: jax.scipy.stats.poisson.cdf(y, jax.numpy.exp(theta)),
+    )
+    assert_allclose(family.cdf(np.arange(5.0), np.log(3)), stats.poisson.cdf(np.arange(5), 3), rtol=1e-9)
+    counts = np.asarray(family.sample(jax.random.key(0), np.full(500, np.log(3))))
+    assert_allclose([counts.mean(), counts.var()], 3, rtol=0.2)
+    own, built_in = (dr.kltv.mean_set(each, counts, 0.05) for each in (family, FAMILIES["poisson"]))
+    assert own.lower < 3 < own.upper
+    assert_allclose([own.lower, own.upper], [built_in.lower, built_in.upper], rtol=1e-4)
+    x, w0 = np.array([[1.0, -1], [1, 0], [1, 1]]), np.array([0.5, 1])
+    found = dr.consistency.simulate(jax.random.key(1), family, x, np.ones(3) / 3, w0, 10**4, 200)
+    information = x.T @ (np.exp(x @ w0)[:, None] * x) * 10**4 / 3
+    assert_allclose(np.std(found.w, axis=0), np.sqrt(np.diag(np.linalg.inv(information))), rtol=0.2)
+    with pytest.raises((ValueError, NotImplementedError), match="sample_mean"):
+        OWN["poisson"].sample(jax.random.key(0), 0.0)

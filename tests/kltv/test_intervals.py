@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
 from drmle_jax import kltv
-from experiments.corruption import ATTACKS, corrupt
+from experiments.studies.corruption import ATTACKS, corrupt
 from tests.cases import BERNOULLI, FAMILIES, POISSON
 
 CLEAN = np.random.default_rng(0).normal(size=200)

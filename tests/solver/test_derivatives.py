@@ -11,9 +11,11 @@ from tests.cases import (
     GAUSSIAN,
     POISSON,
     CompileCounter,
+    central_difference,
     random_problem,
     reference,
     reference_problem,
+    relative_direction,
     stack,
 )
 
@@ -30,16 +32,6 @@ def outputs(family, nominal, eps, rho, **options):
 @jax.jit
 def along(family, inputs, direction):
     return jax.jvp(lambda *inputs: outputs(family, *inputs), inputs, direction)[1]
-
-
-def central_difference(fn, inputs, direction, step=1e-5):
-    ahead, behind = (fn(*jax.tree.map(lambda v, d, s=s: v + s * d, inputs, direction)) for s in (step, -step))
-    return (ahead - behind) / (2 * step)
-
-
-def relative_direction(inputs, seed=0):
-    rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda v: v * rng.normal(size=np.shape(v)), inputs)
 
 
 @pytest.mark.parametrize("case", [c for c in SMOOTH if c["family"] in CHECKED], ids=lambda case: case["id"])

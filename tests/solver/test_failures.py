@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import drmle_jax as dr
-from experiments.hard_problems import draw
-from experiments.stress import check
+from experiments.stress.hard_problems import draw
+from experiments.stress.judge import check
 from tests.cases import BERNOULLI, CELLS, FAMILIES, POISSON, random_problem, stack
 
 Status = dr.Status

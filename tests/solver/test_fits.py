@@ -1,5 +1,9 @@
 """The solver against independent answers, and the properties that every fit must have."""
 
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
 import jax
 import numpy as np
 import pytest
@@ -8,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import rel_entr
 
 import drmle_jax as dr
-from experiments.conic import Programme
+from experiments.common.conic import Programme
 from tests.cases import (
     BERNOULLI,
     CELLS,
@@ -20,14 +24,26 @@ from tests.cases import (
     random_problem,
     reference,
     reference_problem,
+    solve_reference_problem,
 )
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
 
 
+@pytest.fixture(scope="module")
+def users_process():
+    """A process with no compiler flags, where the tests' own process has some to compile faster."""
+    with pytest.MonkeyPatch.context() as patch, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        patch.delenv("XLA_FLAGS")
+        patch.setenv("JAX_ENABLE_X64", "1")
+        assert process.submit(os.getenv, "XLA_FLAGS").result() is None
+        patch.undo()
+        yield process
+
+
 @pytest.mark.parametrize("case", reference("fits"), ids=lambda case: case["id"])
-def test_reference_fits(case):
-    fit = dr.solve(*reference_problem(case))
+def test_reference_fits(case, users_process):
+    fit = users_process.submit(solve_reference_problem, case).result()
     assert fit.converged
     assert fit.iterations <= 30
     assert fit.value == pytest.approx(case["expected"]["value"], rel=1e-7, abs=1e-7)
@@ -145,3 +161,21 @@ def test_new_data_and_radii_do_not_recompile():
     with CompileCounter() as compiled:
         fit = jax.block_until_ready(dr.solve(POISSON, *problem, tol=1e-9, max_steps=50))
     assert compiled.count == 0 and fit.converged
+
+
+def test_a_start_changes_the_path_and_not_the_answer():
+    for family, outside in ((POISSON, [30.0, 0, 0]), (FAMILIES["exponential"], [1.0, 0, 0])):
+        problem = (family, *random_problem(family, 0))
+        plain = dr.solve(*problem)
+        for init in (plain.w, plain.w / 2, np.array(outside)):
+            started = dr.solve(*problem, init=init)
+            assert started.converged and started.value == pytest.approx(plain.value, abs=1e-7)
+        near, far = (dr.solve(*problem, init=share * plain.w, max_steps=1).value for share in (1, 3))
+        assert near < far
+
+
+def test_a_tolerance_below_rounding_stalls_at_the_optimum():
+    nominal, eps, rho = random_problem(POISSON, 0)
+    fit = dr.solve(POISSON, jax.tree.map(np.float32, nominal), eps, rho, tol=1e-12)
+    assert fit.status == dr.Status.STALLED and not fit.converged and fit.gap > 1e-12
+    assert fit.value == pytest.approx(Programme("poisson", nominal).solve(eps, rho, tol=1e-11).value, abs=1e-4)

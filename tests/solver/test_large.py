@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy.special import expit
 
 import drmle_jax as dr
-from experiments.baselines import minimise_smooth_dual
+from experiments.common.baselines import minimise_smooth_dual
 from tests.cases import BERNOULLI
 
 ROWS, COLUMNS, EPS = 60_001, 10, 0.01

@@ -7,7 +7,7 @@ from scipy.optimize import minimize
 from scipy.special import softmax
 
 import drmle_jax as dr
-from experiments.conic import Programme
+from experiments.common.conic import Programme
 from tests.cases import BERNOULLI, CELLS, FAMILIES, POISSON, random_problem, random_rows
 
 LIMITS = {

@@ -7,7 +7,7 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 
 import drmle_jax as dr
-from experiments import exact
+from experiments.common import exact
 from tests.cases import BERNOULLI, FAMILIES, GAUSSIAN, POISSON
 
 Status, PEER = dr.Status, sm.families.Poisson()

@@ -5,12 +5,12 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy.optimize import minimize
-from scipy.special import expit, rel_entr
+from scipy.optimize import brentq, minimize
+from scipy.special import expit, rel_entr, softmax
 
 import drmle_jax as dr
-from tests.ambiguity.test_reference_kernels import NAMED, cases, check
 from tests.cases import BERNOULLI, CELLS, FAMILIES, GAUSSIAN, OWN, POISSON, random_naturals, random_problem
+from tests.reference_kernels import NAMED, cases, check
 
 
 @cases("lemma_c2")
@@ -121,3 +121,24 @@ def test_distinct_rows_and_no_rho_give_the_kl_ball_around_the_sample():
     distinct, shared = (dr.empirical_nominal(GAUSSIAN, [[0.0], [second]], y, cells=2) for second in (1.0, 0.0))
     assert_allclose(dr.worst_case(GAUSSIAN, distinct, 0.1, 0.0, np.ones(2)).value, expected, atol=1e-6)
     assert_allclose(dr.worst_case(GAUSSIAN, shared, 0.1, 0.0, np.ones(2)).value, -0.5)
+
+
+def test_the_constants_over_a_box_of_nominals():
+    def end(centre, *bracket):
+        return brentq(lambda mu: rel_entr(mu, centre) - mu + centre - 0.1, *bracket, xtol=1e-14)
+
+    expected = 1 / end(np.e, np.e, 9), 1 / end(1, 1e-3, 1)
+    assert_allclose(dr.theory.curvature_over_box(POISSON, 0.0, 1.0, 0.1), expected, rtol=1e-9)
+    assert_allclose(dr.theory.curvature_over_box(BERNOULLI, -3.0, 2.0, 0.1), (4, np.inf), rtol=1e-9)
+    assert np.isnan(dr.theory.curvature_over_box(POISSON, 1.0, 0.0, 0.1)).all()
+
+
+def test_the_constants_over_a_box_of_three_classes_are_those_of_a_fine_grid():
+    lower, upper, rho = np.array([-0.5, 0.2]), np.array([0.3, 0.9]), 0.02
+    mesh = np.stack(np.meshgrid(*[np.linspace(0.02, 0.8, 500)] * 2), axis=-1).reshape(-1, 2)
+    means = np.column_stack([mesh, 1 - mesh.sum(axis=1)])[mesh.sum(axis=1) < 0.99]
+    box = np.stack(np.meshgrid(*np.linspace(lower, upper, 9).T, [0]), axis=-1).reshape(-1, 3)
+    means = means[np.any([rel_entr(means, softmax(theta)).sum(axis=1) <= rho for theta in box], axis=0)]
+    eigenvalues = np.linalg.eigvalsh(np.eye(2) / means[:, :2, None] + 1 / means[:, 2, None, None])
+    least, greatest = dr.theory.curvature_over_box(FAMILIES["categorical"], lower, upper, rho)
+    assert least <= eigenvalues.min() <= 1.01 * least and 0.98 * greatest <= eigenvalues.max() <= greatest

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import integrate, stats
 
 import drmle_jax as dr
-from experiments.populations import POPULATIONS
+from experiments.common.populations import POPULATIONS
 from tests.cases import FAMILIES, POISSON, random_rows
 
 

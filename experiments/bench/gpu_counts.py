@@ -1,4 +1,4 @@
-"""Compile the Poisson study's sweep for an H100, and count what one step does: `python -m experiments.gpu_counts`.
+"""Count what a step of the Poisson study's sweep does on an H100: `python -m experiments.bench.gpu_counts`.
 
 It needs `jax[cuda13]` and no GPU. It counts kernels and bytes, and times nothing.
 """

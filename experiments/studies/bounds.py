@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import drmle_jax as dr
-from experiments.populations import POPULATIONS
-from experiments.study import COLOURS, Finding, Study, panels
+from experiments.common.populations import POPULATIONS
+from experiments.common.study import COLOURS, Finding, Study, panels
 
 RADII = np.logspace(-5, 0, 21)
 BALLS = {"Poisson": (1.0, -1.0), "Bernoulli": (0.4, 1.0), "categorical": ([0.25, 0.5], [1.0, -0.5])}
@@ -75,7 +75,7 @@ def _surrogate(study: Study, family: Any, nominal: dr.Nominal, w0: np.ndarray) -
         return exact, dr.theory.surrogate(family, nominal, 2 * rho, rho, natural), fit, regret
 
     exact, bound, fit, regret = jax.jit(jax.vmap(at))(RADII)
-    study.count(fit.exact.converged)
+    study.count(fit.exact.status)
     risk = nominal.p @ (family.psi(natural) - nominal.mean * natural)
     figure, (left, right) = panels(2)
     left.loglog(RADII, bound - risk, "--", RADII, exact - risk, "-")
@@ -108,7 +108,7 @@ def _surrogate(study: Study, family: Any, nominal: dr.Nominal, w0: np.ndarray) -
 def _worst_law(study: Study, family: Any, nominal: dr.Nominal) -> Finding:
     eps, rho, y = 0.1, 0.05, np.arange(11.0)
     fit = dr.solve(family, nominal, eps, rho)
-    study.count(fit.converged)
+    study.count(fit.status)
     figure, axes = panels(3, sharey=True)
     laws = (
         ("nominal", nominal.p, nominal.mean, -0.2, COLOURS[0]),

@@ -8,8 +8,8 @@ from scipy import stats
 from tqdm.auto import tqdm
 
 import drmle_jax as dr
-from experiments.populations import POPULATIONS
-from experiments.study import MARKERS, Finding, Study, panels
+from experiments.common.populations import POPULATIONS
+from experiments.common.study import MARKERS, Finding, Study, panels
 
 NOMINALS = ("empirical", "mle")
 SIZES = (100, 10**4, 10**6)
@@ -17,10 +17,10 @@ SMALL_SIZES = (2, 4, 8, 16, 32, 64, 128, 256, 1024)
 
 
 def measure(name: str, nominal: str, n: int, repeats: int) -> tuple[np.ndarray, np.ndarray]:
-    """N_c KL in each repeat and cell, and which fits converged."""
+    """N_c KL in each repeat and cell, and the fits' statuses."""
     key = jax.random.fold_in(jax.random.key(44), n)
     found = dr.consistency.simulate(key, *POPULATIONS[name], n, repeats, 0.0, 0.0, nominal=nominal, progress=False)
-    return np.asarray(found.counts * found.kl), np.asarray(found.converged)
+    return np.asarray(found.counts * found.kl), np.asarray(found.status)
 
 
 def run(study: Study) -> None:
@@ -44,7 +44,7 @@ def _shape(study: Study, results: dict[Any, Any], repeats: int) -> Finding:
             row[f"distance, N = {n:.0e}"] = f"{stats.kstest(uniform, 'uniform').statistic.max():.4f}"  # pyright: ignore
         z = results[name, nominal, SIZES[-1]][0]
         row["largest correlation"] = f"{np.abs(np.corrcoef(z.T) - np.eye(3)).max():.3f}"
-        table.append(row | {"failed": sum(study.count(results[name, nominal, n][1]) for n in SIZES)})
+        table.append(row | study.count(*(results[name, nominal, n][1] for n in SIZES)))
         expected, found = (
             2 * np.array([law.quantile(level) for level in levels]),
             2 * np.quantile(z, levels, axis=0),
@@ -79,11 +79,7 @@ def _coverage(study: Study, results: dict[Any, Any], repeats: int) -> Finding:
         coverage = [np.mean(z[~np.isnan(z)] <= threshold) for z in middle]
         ax.semilogx(np.array(SMALL_SIZES) / 2, coverage, marker=marker, label=name)
         shown = {f"{n // 2} rows": f"{value:.3f}" for n, value in zip(SMALL_SIZES[::2], coverage[::2], strict=True)}
-        table.append(
-            {"family": name}
-            | shown
-            | {"failed": sum(study.count(results[name, "empirical", n][1]) for n in SMALL_SIZES)}
-        )
+        table.append({"family": name} | shown | study.count(*(results[name, "empirical", n][1] for n in SMALL_SIZES)))
     ax.axhline(0.95, color="black", linestyle="--", linewidth=1)
     ax.set(xlabel="expected rows in the cell", ylabel="coverage of the 95% ball")
     ax.legend()
@@ -92,7 +88,7 @@ def _coverage(study: Study, results: dict[Any, Any], repeats: int) -> Finding:
         "The limit law suggests rho_c = (a chi-squared quantile) / (2 N_c).",
         "Those radii under-cover in small cells, chiefly because the ball around a mean on the boundary is a "
         "point. The figures are for the middle cell when it is not empty, with standard errors below "
-        f"{0.6 / repeats**0.5:.3f}. Many samples this small have no finite MLE; those fits count as failed, but "
+        f"{0.6 / repeats**0.5:.3f}. Many samples this small have no finite MLE, but "
         "their balls are still measured.",
         table,
         study.save(figure, "limit_law_coverage"),

@@ -11,6 +11,8 @@ import numpy as np
 from cycler import cycler
 from matplotlib.figure import Figure
 
+from drmle_jax import Status
+
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 """Okabe and Ito's palette, which people with any common colour blindness can tell apart."""
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
@@ -39,12 +41,20 @@ class Study:
     findings: list[Finding] = dataclasses.field(default_factory=list)
     fits: int = 0
     failed: int = 0
+    no_minimiser: int = 0
 
-    def count(self, converged: Any) -> int:
-        """Record a batch of fits, and return how many of them failed."""
-        failed = int(np.sum(~np.asarray(converged)))
-        self.fits, self.failed = self.fits + np.size(converged), self.failed + failed
-        return failed
+    def count(self, *statuses: Any) -> dict[str, int]:
+        """Record batches of fits. Returns how many had no finite minimiser to find, and how many others failed."""
+        status = np.concatenate([np.ravel(batch) for batch in statuses])
+        missing = int(np.sum(status == Status.NO_MINIMISER))
+        failed = int(np.sum(status != Status.CONVERGED)) - missing
+        self.fits += len(status)
+        self.failed, self.no_minimiser = self.failed + failed, self.no_minimiser + missing
+        return {"no minimiser": missing, "failed": failed}
+
+    def count_flags(self, converged: Any) -> None:
+        """`count`, for fits that say only whether they converged."""
+        self.count(np.where(converged, Status.CONVERGED, Status.STALLED))
 
     def resumable(self, fn: _Function) -> _Function:
         """`fn`, with its results kept on disk until the run ends, so that a killed run need not repeat them."""

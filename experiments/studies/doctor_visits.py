@@ -7,7 +7,7 @@ import statsmodels.datasets.randhie as randhie
 from matplotlib.colors import TwoSlopeNorm
 
 import drmle_jax as dr
-from experiments.study import Finding, Study, panels, with_error
+from experiments.common.study import Finding, Study, panels, with_error
 
 FAMILY = dr.families.poisson()
 SHIFTS = np.concatenate([[0], np.logspace(-4, 0, 9)])
@@ -45,7 +45,7 @@ def run(study: Study) -> None:
                 "test deviance, MLE": round(float(testing[0, 0]), 3),
                 "robust": round(float(testing[best]), 3),
                 "difference": with_error(2 * (chosen - mle)),
-                "failed": study.count(fit.converged),
+                **study.count(fit.status),
             }
         )
         ratio = testing / testing[0, 0]

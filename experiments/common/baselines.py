@@ -13,17 +13,21 @@ _SECANT_STEPS, _SECANT_TOLERANCE = 25, 1e-5
 
 
 class Path(NamedTuple):
-    """Coefficients with the penalty weights' axis first, and whether each fit reached its optimum."""
+    """Coefficients with the penalty weights' axis first, and each fit's status."""
 
     w: np.ndarray
-    converged: np.ndarray
+    status: np.ndarray
+
+    @property
+    def converged(self) -> np.ndarray:
+        return self.status == dr.Status.CONVERGED
 
 
 def _penalised(family: Family, nominal: dr.Nominal, l1: np.ndarray, l2: np.ndarray) -> Path:
     # Passing both penalties, though one is 0, lets all baselines share one compiled solver.
     slopes = np.arange(nominal.x.shape[-1]) > 0
     fit = dr.sweep(family, nominal, 0, 0, l1=l1[..., None] * slopes, l2=l2[..., None] * slopes, progress=False)
-    return Path(np.asarray(fit.w), np.asarray(fit.converged))
+    return Path(np.asarray(fit.w), np.asarray(fit.status))
 
 
 def _per_data_set(nominal: dr.Nominal, weights: np.ndarray) -> np.ndarray:
@@ -38,8 +42,8 @@ def one_norm_path(family: Family, nominal: dr.Nominal, weights: np.ndarray) -> P
 
 def mle_path(family: Family, nominal: dr.Nominal, like: np.ndarray) -> Path:
     """The MLE, as a path of length 1. It is solved in the shape of the paths for the weights `like`."""
-    w, converged = one_norm_path(family, nominal, 0 * like)
-    return Path(w[:1], converged[:1])
+    w, status = one_norm_path(family, nominal, 0 * like)
+    return Path(w[:1], status[:1])
 
 
 def two_norm_path(family: Family, nominal: dr.Nominal, weights: np.ndarray) -> Path:
@@ -66,7 +70,10 @@ def two_norm_path(family: Family, nominal: dr.Nominal, weights: np.ndarray) -> P
             step = np.clip(inverse - miss * (inverse - last) / (miss - last_miss), inverse / 1e3, inverse * 1e3)
             last, last_miss, inverse = inverse, miss, np.where(done, inverse, step)
     intercept_only = flat.w * (np.arange(flat.w.shape[-1]) == 0)
-    return Path(np.where(zero[..., None], intercept_only, path.w), done & path.converged)
+    return Path(
+        np.where(zero[..., None], intercept_only, path.w),
+        np.where(done | ~path.converged, path.status, dr.Status.MAX_STEPS),
+    )
 
 
 def minimise_smooth_dual(x: np.ndarray, y: np.ndarray, eps: float, tol: float = 1e-5) -> OptimizeResult:

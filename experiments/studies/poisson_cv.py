@@ -8,9 +8,9 @@ from matplotlib.ticker import LogLocator
 from tqdm.auto import tqdm
 
 import drmle_jax as dr
-from experiments.baselines import Path, mle_path, one_norm_path, two_norm_path
-from experiments.poisson_design import CELLS, FAMILY, RADII, draw_truth, paper_grid
-from experiments.study import MARKERS, Finding, Study, panels, ratio_draws, with_error
+from experiments.common.baselines import Path, mle_path, one_norm_path, two_norm_path
+from experiments.common.poisson_design import CELLS, FAMILY, RADII, draw_truth, paper_grid
+from experiments.common.study import MARKERS, Finding, Study, panels, ratio_draws, with_error
 
 INTERCEPTS, SIZES, FOLDS, BATCH = (-1, 0, 2), (50, 100, 500), 5, 10
 BASELINES = ("MLE", "1-norm", "2-norm")
@@ -34,7 +34,7 @@ def _held_out(w: Any, x: Any, y: Any, weights: Any) -> Any:
 
 
 def measure(intercept: float, n: int, batch: int) -> tuple[dict[Any, np.ndarray], np.ndarray]:
-    """The true scores of a batch of repeats for each method and tuning, and which fits converged."""
+    """The true scores of a batch of repeats for each method and tuning, and the fits' statuses."""
     truth, rng = draw_truth(np.random.default_rng(2020), intercept), np.random.default_rng([n, batch])
     samples = [truth.sample(rng, n) for _ in range(BATCH)]
     # Each sample comes FOLDS + 1 times: once without each fold, and once whole. Padding gives all N one shape.
@@ -46,14 +46,18 @@ def measure(intercept: float, n: int, batch: int) -> tuple[dict[Any, np.ndarray]
     train, test = 1.0 * (row < n) * (row % FOLDS != fold), 1.0 * (row < n) * (row % FOLDS == fold % FOLDS)
     empirical, fitted = _nominals(x, y, train)
     robust = jax.device_get(dr.sweep(FAMILY, fitted, *paper_grid(fitted), progress=False))
+    mle = mle_path(FAMILY, empirical, RADII)
+    # With no MLE there is no nominal to be robust around.
+    status = np.where(mle.converged, robust.status.reshape(-1, len(x)), mle.status)
     paths = {
-        "robust": Path(robust.w.reshape(-1, *robust.w.shape[2:]), robust.converged.reshape(-1, len(x))),
-        "MLE": mle_path(FAMILY, empirical, RADII),
+        "robust": Path(robust.w.reshape(-1, *robust.w.shape[2:]), status),
+        "MLE": mle,
         "1-norm": one_norm_path(FAMILY, empirical, RADII),
         "2-norm": two_norm_path(FAMILY, empirical, RADII),
     }
     scores = {}
-    for name, (w, converged) in paths.items():
+    for name, path in paths.items():
+        w, converged = path.w, path.converged
         true, held = (
             np.where(converged, v, np.nan).reshape(len(w), BATCH, -1)
             for v in (truth.divergence(w), _held_out(w, x, y, test))
@@ -62,7 +66,7 @@ def measure(intercept: float, n: int, batch: int) -> tuple[dict[Any, np.ndarray]
         loss = np.where(np.isnan(held).all(axis=0), 0, np.nan_to_num(held, nan=np.inf))[..., :FOLDS].sum(axis=-1)
         scores[name, "cross-validation"] = true[loss.argmin(axis=0), np.arange(BATCH), FOLDS]
         scores[name, "true score"] = np.fmin.reduce(true[..., FOLDS], axis=0)
-    return scores, np.concatenate([np.ravel(path.converged) for path in paths.values()])
+    return scores, np.concatenate([np.ravel(path.status) for path in paths.values()])
 
 
 def run(study: Study) -> None:
@@ -74,7 +78,7 @@ def run(study: Study) -> None:
         means = []
         for n in SIZES:
             batches = [results[intercept, n, batch] for batch in range(repeats // BATCH)]
-            failed = sum(study.count(converged) for _, converged in batches)
+            counts = study.count(*(status for _, status in batches))
             scores = {key: np.concatenate([part[key] for part, _ in batches]) for key in batches[0][0]}
             whole = np.isfinite(list(scores.values())).all(axis=0)
             means.append({key: values[whole].mean() for key, values in scores.items()})
@@ -90,7 +94,7 @@ def run(study: Study) -> None:
                     row[f"% better than {name}"] = with_error(gain, 0, 1.96)
                     if gain.mean() < 0 and tuning == "cross-validation":
                         losses.append(f"{name} (intercept {intercept}, N = {n})")
-                table.append(row | {"failed": failed if tuning == "true score" else ""})
+                table.append(row | (counts if tuning == "true score" else {}))
         for name, marker in zip(("robust", *BASELINES), MARKERS, strict=False):
             ax.loglog(SIZES, [mean[name, "cross-validation"] for mean in means], marker=marker, label=name)
         ax.set_xticks(SIZES, map(str, SIZES))
@@ -108,7 +112,7 @@ def run(study: Study) -> None:
             "intercept of 0.",
             "The fall in mean score against each baseline, with 95% intervals, under their tuning and under "
             f"{FOLDS}-fold cross-validation. The paper's fit shrinks lambda towards 0, which an intercept of 0 "
-            "flatters. A sample with no MLE has no robust fit either: its fits count as failed, and that fold or "
+            "flatters. A sample with no MLE has no robust fit either, and that fold or "
             "repeat is left out. Cross-validated, the robust fit "
             + (f"loses on average to: {'; '.join(losses)}." if losses else "loses to no baseline on average."),
             table,

@@ -5,9 +5,9 @@ import numpy as np
 from tqdm.auto import tqdm
 
 import drmle_jax as dr
-from experiments.baselines import mle_path, one_norm_path, two_norm_path
-from experiments.poisson_design import CELLS, FAMILY, RADII, Truth, draw_truth, paper_grid
-from experiments.study import Finding, Study, panels, with_error
+from experiments.common.baselines import mle_path, one_norm_path, two_norm_path
+from experiments.common.poisson_design import CELLS, FAMILY, RADII, Truth, draw_truth, paper_grid
+from experiments.common.study import Finding, Study, panels, with_error
 
 SIZES, REPEATS = (50, 100, 500), 100
 BASELINES = ("MLE", "1-norm", "2-norm")
@@ -39,7 +39,7 @@ def run(study: Study) -> None:
             "1-norm": one_norm_path(FAMILY, nominal, RADII),
             "2-norm": two_norm_path(FAMILY, nominal, RADII),
         }
-        failed = sum(study.count(fit.converged) for fit in fits.values())
+        counts = study.count(*(fit.status for fit in fits.values()))
         scores = {name: np.where(fit.converged, truth.divergence(fit.w), np.nan) for name, fit in fits.items()}
         best = {name: np.nanmin(score.reshape(-1, REPEATS), axis=0) for name, score in scores.items()}
         gains = {
@@ -48,7 +48,7 @@ def run(study: Study) -> None:
         tails = {
             f"CVaR {name}": round(float(np.sort(score)[-REPEATS // 20 :].mean()), 4) for name, score in best.items()
         }
-        table.append({"N": n, **gains, **tails, "failed": failed})
+        table.append({"N": n, **gains, **tails, **counts})
 
         low, median, high = np.nanpercentile(scores["robust"][:, -1], [10, 50, 90], axis=-1)
         ax.fill_between(RADII, low, high, alpha=0.25, label="robust, 10-90%")

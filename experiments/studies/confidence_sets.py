@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from drmle_jax import kltv
-from experiments.study import COLOURS, Finding, Study, panels
+from experiments.common.study import COLOURS, Finding, Study, panels
 
 X = np.linspace(-14, 16, 6001)
 EPS, RATES = 0.1, (0.05, 0.4, 0.9)

@@ -14,9 +14,9 @@ from tqdm.auto import tqdm
 
 import drmle_jax as dr
 from drmle_jax.estimators import RobustGLM, RobustLogisticRegression
-from experiments import labelled_data
-from experiments.poisson_design import FAMILY, draw_truth
-from experiments.study import Finding, Study, panels, ratio_draws
+from experiments.common import labelled_data
+from experiments.common.poisson_design import FAMILY, draw_truth
+from experiments.common.study import Finding, Study, panels, ratio_draws
 
 DESIGNS = {
     "the authors'": {},
@@ -109,7 +109,7 @@ def rare_counts(repeats: int) -> np.ndarray:
 def _ratio(study: Study, rows: np.ndarray, column: int = 0) -> tuple[float, float]:
     """The ratio of two columns' means, and its standard error."""
     draws = ratio_draws(rows[:, column], rows[:, column + 1])
-    study.count(rows[: 0 if column else None, -1] == 1)
+    study.count_flags(rows[: 0 if column else None, -1] == 1)
     return draws.mean(), draws.std(ddof=1) / np.sqrt(len(draws))
 
 

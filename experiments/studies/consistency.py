@@ -8,8 +8,8 @@ import numpy as np
 from tqdm.auto import tqdm
 
 import drmle_jax as dr
-from experiments.populations import POPULATIONS, Population
-from experiments.study import MARKERS, Finding, Study, panels, with_error
+from experiments.common.populations import POPULATIONS, Population
+from experiments.common.study import MARKERS, Finding, Study, panels, with_error
 
 SIZES = 10 ** np.arange(2, 9)
 STANDARD, FIXED = "rho = 1/N_c, eps = 6/N", "rho = 0.01, eps = 0.02"
@@ -27,7 +27,10 @@ def measure(name: str, schedule: str, n: int, repeats: int) -> dict[str, Any]:
     key = jax.random.fold_in(jax.random.key(43), int(np.log10(n)))
     found = dr.consistency.simulate(key, *population, n, repeats, *SCHEDULES[schedule](n), progress=False)
     good = np.asarray(found.converged)
-    result = {"converged": good, "errors": (np.asarray(found.w) - population.w0).reshape(repeats, -1)[good]}
+    result = {
+        "status": np.asarray(found.status),
+        "errors": (np.asarray(found.w) - population.w0).reshape(repeats, -1)[good],
+    }
     if schedule == STANDARD:
         result |= {
             kind: np.asarray(_covers(population, found, a))[good] for kind, a in (("usual", 0.0), ("corrected", 1.0))
@@ -71,7 +74,7 @@ def _rates(study: Study, results: dict[Any, Any], repeats: int) -> Finding:
                     "radii": schedule,
                     "error at N = 1e8": f"{error[-1]:.3g} ± {noise:.1g}",
                     "fitted rate": round(np.polyfit(np.log(SIZES[2:]), np.log(error[2:]), 1)[0], 3),
-                    "failed": sum(study.count(run["converged"]) for run in runs),
+                    **study.count(*(run["status"] for run in runs)),
                 }
             )
         ax.set(title=name, xlabel="N")
@@ -81,8 +84,8 @@ def _rates(study: Study, results: dict[Any, Any], repeats: int) -> Finding:
         "Theorem 4.3: consistency",
         "If rho and eps tend to 0 with eps >= p'rho, the robust estimate tends to the truth. No rate is given.",
         f"{repeats:,} repeats at each N from 1e2 to 1e8, with the empirical nominal. The rate is the slope of log "
-        f"error against log N from N = 1e4 on. The schedule {FIXED} breaks the theorem's conditions. Failed fits "
-        "are left out of the errors; a small sample can have no finite minimiser.",
+        f"error against log N from N = 1e4 on. The schedule {FIXED} breaks the theorem's conditions. A sample with no "
+        "finite minimiser is left out of the errors.",
         table,
         study.save(figure, "consistency_rates"),
     )

@@ -8,7 +8,7 @@ from scipy.special import expit
 from tqdm.auto import tqdm
 
 from drmle_jax.estimators import RobustGLM
-from experiments.study import Finding, Study, panels, with_error
+from experiments.common.study import Finding, Study, panels, with_error
 
 KINDS = {
     "Poisson": "poisson",
@@ -79,7 +79,7 @@ def run(study: Study) -> None:
     repeats, methods = 2000 if study.full else 400, ("conf_int", "bootstrap", "Wald")
     cases = [(kind, n) for kind in KINDS for n in SIZES]
     found = [study.resumable(_repeated)(kind, n, repeats) for kind, n in tqdm(cases, "intervals", leave=False)]
-    study.count(np.isfinite(found).all(axis=2))
+    study.count_flags(np.isfinite(found).all(axis=2))
     figure, (ax,) = panels(height=4.6)
     for column, (method, marker) in enumerate(zip(methods, "os^", strict=True)):
         ax.plot([rows[:, column].mean() for rows in found], range(len(cases)), marker, label=method)

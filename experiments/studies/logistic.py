@@ -9,9 +9,9 @@ from sklearn.model_selection import train_test_split
 from tqdm.auto import tqdm
 
 import drmle_jax as dr
-from experiments import labelled_data
-from experiments.baselines import Path, mle_path, one_norm_path, two_norm_path
-from experiments.study import COLOURS, MARKERS, Finding, Study, panels, with_error
+from experiments.common import labelled_data
+from experiments.common.baselines import Path, mle_path, one_norm_path, two_norm_path
+from experiments.common.study import COLOURS, MARKERS, Finding, Study, panels, with_error
 
 FAMILY = dr.families.bernoulli()
 RADII = np.logspace(-4, 1, 10)
@@ -44,7 +44,7 @@ def fitted_nominal(data: dr.Nominal) -> dr.Nominal:
 
 
 def measure(features: np.ndarray, y: np.ndarray) -> tuple[dict[Any, np.ndarray], dict[str, np.ndarray]]:
-    """Each method's test scores in every split, and which of its fits converged."""
+    """Each method's test scores in every split, and its fits' statuses."""
     x, splits = np.column_stack([np.ones(len(y)), features]), []
     for seed in range(SPLITS):
         train, rest = train_test_split(np.arange(len(y)), test_size=0.5, stratify=y, random_state=seed)
@@ -53,17 +53,18 @@ def measure(features: np.ndarray, y: np.ndarray) -> tuple[dict[Any, np.ndarray],
     data = training_nominal(x[train], y[train])
     robust = dr.sweep(FAMILY, fitted_nominal(data), 2 * RADII[:, None], RADII[:, None, None], progress=False)
     paths = {
-        "robust": Path(np.asarray(robust.w), np.asarray(robust.converged)),
+        "robust": Path(np.asarray(robust.w), np.asarray(robust.status)),
         "MLE": mle_path(FAMILY, data, RADII),
         "1-norm": one_norm_path(FAMILY, data, RADII),
         "2-norm": two_norm_path(FAMILY, data, RADII),
     }
     scores = {}
-    for name, (w, converged) in paths.items():
+    for name, path in paths.items():
+        w, converged = path.w, path.converged
         for metric in (auc, accuracy):
             tuning, testing = (metric(np.einsum("snd,gsd->gsn", x[rows], w), y[rows]) for rows in (tune, test))
             scores[name, metric.__name__] = testing[np.where(converged, tuning, -1).argmax(axis=0), np.arange(SPLITS)]
-    return scores, {name: np.asarray(path.converged) for name, path in paths.items()}
+    return scores, {name: path.status for name, path in paths.items()}
 
 
 def run(study: Study) -> None:
@@ -71,11 +72,11 @@ def run(study: Study) -> None:
     results = {name: study.resumable(measure)(*rows) for name, rows in tqdm(data.items(), "data sets", leave=False)}
     table, losses = [], {"AUC": [], "% correct": []}
     figure, axes = panels(2, height=1.6 + 0.45 * len(data), sharey=True)
-    for place, (name, (scores, converged)) in enumerate(results.items()):
-        failed = ", ".join(f"{method} {count}" for method in METHODS if (count := study.count(converged[method])))
+    for place, (name, (scores, statuses)) in enumerate(results.items()):
+        counts = study.count(*statuses.values())
         for metric, label, ax in zip(("auc", "accuracy"), ("AUC", "% correct"), axes, strict=True):
             row = {method: with_error(100 * scores[method, metric], 2) for method in METHODS}
-            table.append({"data": name, "score": label, **row, "failed": (failed or 0) if metric == "auc" else ""})
+            table.append({"data": name, "score": label, **row} | (counts if metric == "auc" else {}))
             gains = {method: 100 * (scores["robust", metric] - scores[method, metric]) for method in METHODS[1:]}
             for k, (method, gain) in enumerate(gains.items()):
                 style = {"marker": MARKERS[k], "color": COLOURS[k], "label": None if place else method}
@@ -93,8 +94,8 @@ def run(study: Study) -> None:
             "Logistic regression",
             "The robust fit classifies as well as or better than the MLE and its penalised forms.",
             f"The authors' protocol, on {SPLITS} stratified splits: half to train, a quarter to tune, a quarter to "
-            "test. Scores are percentages, with one standard error over splits that share their rows. A failed MLE "
-            "means separated classes, and its last iterate is scored."
+            "test. Scores are percentages, with one standard error over splits that share their rows. Where the "
+            "classes separate there is no MLE, and its last iterate is scored."
             + "".join(
                 f" By {label} the robust fit loses to {'; '.join(lost) or 'no baseline'}."
                 for label, lost in losses.items()

@@ -10,7 +10,7 @@ from statsmodels.robust import mad, norms
 from tqdm.auto import tqdm
 
 from drmle_jax import kltv
-from experiments.study import COLOURS, MARKERS, Finding, Study, panels
+from experiments.common.study import COLOURS, MARKERS, Finding, Study, panels
 
 ATTACKS = ("clean", "far", "tail", "replace", "inlier")
 SETTINGS = ((200, 0.1), (1000, 0.1), (200, 0.2), (1000, 0.2))

@@ -1,0 +1,1 @@
+"""What the studies, the benchmarks and the stress test share: designs, data, peers and figures."""

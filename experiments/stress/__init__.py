@@ -1,0 +1,1 @@
+"""The solver on random hard problems, beside an independent judge."""

@@ -1,0 +1,30 @@
+"""The options that change what the model is, against statsmodels and CVXPY."""
+
+import numpy as np
+import pytest
+import statsmodels.api as sm
+from numpy.testing import assert_allclose
+
+import drmle_jax as dr
+from drmle_jax.estimators import RobustGLM
+from experiments.common.conic import Programme
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(1, 1, size=(50, 3))
+# Clarabel loses digits at counts of 0.
+Y = 1 + RNG.poisson(np.exp(0.5 + X @ [0.4, -0.3, 0.2]))
+
+
+def test_without_an_intercept_the_plain_fit_is_that_of_statsmodels():
+    model = RobustGLM(radius=0, fit_intercept=False).fit(X, Y)
+    assert model.intercept_ == 0 and RobustGLM(fit_intercept=False).fit(X, Y).intercept_ == 0
+    assert_allclose(model.coef_, sm.GLM(Y, X, sm.families.Poisson()).fit().params, atol=1e-6)
+
+
+def test_shrinking_to_zero_is_the_papers_own_fit():
+    model = RobustGLM(radius=0.05, shift=0.02, shrink_to="zero").fit(X, Y)
+    nominal = dr.Nominal(sm.add_constant(X), np.full(50, 1 / 50), 1.0 * Y)
+    expected = Programme("poisson", nominal).solve(0.07, np.full(50, 0.05), tol=1e-10).value
+    risk = dr.worst_case(dr.families.poisson(), nominal, 0.07, 0.05, np.log(model.predict(X))).value
+    assert risk == pytest.approx(expected, abs=1e-6)
+    assert model.coef_ != pytest.approx(RobustGLM(radius=0.05, shift=0.02).fit(X, Y).coef_, abs=1e-3)

@@ -1,0 +1,34 @@
+"""`shift="cv"`, beside leaving out each group by hand."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.metrics import mean_poisson_deviance
+
+from drmle_jax.estimators import RobustGLM
+from experiments.studies.new_sites import SIZES, draw_sites, simulated
+
+
+def test_each_group_counts_alike_in_the_held_out_deviance():
+    x, y, site = draw_sites(np.random.default_rng(0), SIZES, True)
+    model = RobustGLM(radius=0, shift="cv").fit(x, y, groups=site)
+    assert model.shift_ > 0
+    for shift, found in model.cv_results_[["value", "deviance"]].to_numpy()[[0, 4]]:
+        fits = [RobustGLM(radius=0, shift=shift).fit(x[site != k], y[site != k]) for k in range(5)]
+        by_hand = [mean_poisson_deviance(y[site == k], fit.predict(x[site == k])) for k, fit in enumerate(fits)]
+        assert found == pytest.approx(np.mean(by_hand), rel=1e-5)
+    order = np.random.default_rng(1).permutation(len(y))
+    given = RobustGLM(radius=0, shift=model.shift_).fit(x[order], y[order], groups=site[order])
+    assert_allclose(model.coef_, given.coef_, rtol=1e-8)
+
+
+@pytest.mark.parametrize(("differ", "limit"), [(True, 0.92), (False, 1.01)])
+def test_a_new_site_gains_only_if_sites_differ(differ, limit):
+    ours, plain, _, _ = np.mean([simulated(differ, repeat) for repeat in range(3)], axis=0)
+    assert ours <= limit * plain
+
+
+@pytest.mark.parametrize(("groups", "cause"), [(None, "same population"), (np.zeros(30), "more than 1 group")])
+def test_it_needs_groups(groups, cause):
+    with pytest.raises(ValueError, match=cause):
+        RobustGLM(shift="cv").fit(np.arange(30.0)[:, None], np.arange(30) % 4, groups=groups)
