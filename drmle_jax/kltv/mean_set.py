@@ -12,6 +12,7 @@ from scipy import stats
 
 from drmle_jax.families import Family, ScalarFamily
 from drmle_jax.families.counts import Binomial, NegativeBinomial, Poisson
+from drmle_jax.families.custom import CustomScalar
 from drmle_jax.kltv.calibration import partition_rate, replaced_points
 from drmle_jax.kltv.partition import EDGES, LEAST_MASS, partition_statistic
 from drmle_jax.kltv.result import Interval, sorted_samples, summarise
@@ -25,6 +26,7 @@ from drmle_jax.numerics.roots import boundary
 
 _COUNTS = Poisson, Binomial, NegativeBinomial
 _PIECES, _ZOOMS, _SHORTEST = 8, 3, 4096
+_HUGE = 100
 _STEPS = np.sinh(np.linspace(-3.5, 3.5, 65))
 _WIDE = np.linspace(-40, 40, 161)
 _CENTRES = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
@@ -135,7 +137,14 @@ def _pieces(family: ScalarFamily, test: _Test, edges: Array | None) -> Array:
         cuts = _moving_edges(family, theta) if edges is None else edges
         cuts = jnp.where(test.grid.step > 0, test.grid.halfway(cuts), cuts)
         counts = jnp.diff(jnp.searchsorted(sample, cuts, "right"), prepend=0, append=kept).astype(cuts.dtype)
-        p = jnp.diff(family.cdf(cuts, jnp.broadcast_to(theta, cuts.shape)), prepend=0, append=1)
+        # A user's cdf may take for ever at a huge mean, as JAX's Poisson one does. With all the data below the first
+        # cut, only the mass below that counts, and Chernoff's bound on it will do.
+        far = (
+            isinstance(family, CustomScalar) & (counts[0] == kept) & (cuts[0] > _HUGE * (1 + jnp.abs(sample[kept - 1])))
+        )
+        far &= edges is None
+        below = family.cdf(jnp.where(far, 0, cuts), jnp.where(far, family.centre(cuts.dtype), theta + 0 * counts[1:]))
+        p = jnp.diff(jnp.where(far, jnp.exp(-family.kl_from_mean(cuts[0], theta)), below), prepend=0, append=1)
         drawn = jnp.append(counts / kept * (1 - test.spent), test.spent)
         p, counts = jnp.append(jnp.maximum(p, LEAST_MASS), 0), jnp.append(counts, test.impossible)
         return partition_statistic(counts, p, test.eps, test.replaced, drawn) - test.rate

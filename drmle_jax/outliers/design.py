@@ -44,7 +44,9 @@ class Design(NamedTuple):
         x = jnp.vstack([jnp.ones_like(z), standard[:-1]]).T
         length = jnp.sum(x**2, axis=1)
         vote = jnp.minimum(1, quantile(length, count, 0.5) / length)
-        return Design(x, y, offset, count, middle[-1] + scale[-1] * standard[-1], standard[-1], length + standard[-1] ** 2, vote)
+        return Design(
+            x, y, offset, count, middle[-1] + scale[-1] * standard[-1], standard[-1], length + standard[-1] ** 2, vote
+        )
 
     def eta(self, w: Array) -> Array:
         """The predictors of coefficients (1 + d,)."""

@@ -169,7 +169,7 @@ def test_a_start_changes_the_path_and_not_the_answer():
         plain = dr.solve(*problem)
         for init in (plain.w, plain.w / 2, np.array(outside)):
             started = dr.solve(*problem, init=init)
-            assert started.converged and started.value == pytest.approx(plain.value, abs=1e-7)
+            assert started.converged and started.value == pytest.approx(float(plain.value), abs=1e-7)
         near, far = (dr.solve(*problem, init=share * plain.w, max_steps=1).value for share in (1, 3))
         assert near < far
 
