@@ -6,7 +6,7 @@ NEWER_PYTHON ?= $(shell for name in python3.14 python3.13 python3.12; do $$name 
 CONDA ?= micromamba
 OPTIONS := $(if $(DATA),--data "$(DATA)")
 
-.PHONY: experiments experiments-full test test-newest lint bench stress constraints
+.PHONY: experiments experiments-full test test-full test-newest lint docs pictures bench stress constraints
 
 experiments: $(READY)
 	$(BIN)/python -m experiments $(OPTIONS) $(STUDY)
@@ -15,6 +15,9 @@ experiments-full: $(READY)
 	$(BIN)/python -m experiments --full $(OPTIONS) $(STUDY)
 
 test: $(READY)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -q -m "not slow"
+
+test-full: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile -q
 
 # The newest JAX needs a newer Python than we do. If there is none, conda-forge has one.
@@ -29,6 +32,12 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
+
+docs: $(READY)
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
+
+pictures: $(READY)
+	sed -n '/^```python/,/^```/{//!p;}' docs/examples.md | (cd docs/pictures && MPLBACKEND=agg ../../$(BIN)/python)
 
 bench: $(READY) .venv/peers
 	$(BIN)/python -m experiments.bench $(OPTIONS) $(BENCH)

@@ -9,6 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from sklearn.utils.validation import check_is_fitted
 
+__all__ = ["coefficient_path", "row_weights", "stress_curves", "validation_surface", "worst_case_law"]
+
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _STYLES = ("-", "--", ":")
 
@@ -93,7 +95,7 @@ def row_weights(model: Any, ax: Axes | None = None, named: int = 12) -> Axes:
     for row in bad if len(bad) <= named else ():
         ax.annotate(str(row), (row, weight[row]), (0, 5), textcoords="offset points", ha="center", fontsize="small")
     _legend(ax, points, ["trusted", f"distrusted, {len(bad):,}"])
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     ax.set(xlabel="row, counted from 0", ylabel="weight", ylim=(-0.05, 1.05))
     return ax
 

@@ -92,8 +92,8 @@ class RobustEstimator(BaseEstimator, abc.ABC):
             engine = Engine(sample, self._table(sample, rotate=not self.l1), rows.response, None)
             if not np.isfinite(rows.response.predictor(sample.pooled[None])).all():
                 raise ValueError(
-                    f"Every y is {rows.y[rows.weights > 0][0]}, at the edge of the family's range, so no finite model "
-                    "fits best."
+                    f"Every {'trusted ' * bool(self.corruption)}y is {rows.y[rows.weights > 0][0]}, at the edge of the "
+                    "family's range, so no finite model fits best."
                 )
             if plan.estimate_scale or plan.estimate_spread:
                 engine = dataclasses.replace(engine, response=null_response(engine))

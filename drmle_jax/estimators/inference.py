@@ -61,8 +61,8 @@ class InferringEstimator(RobustEstimator):
     ) -> pd.DataFrame:
         """Intervals for the true coefficients that can be skewed, from refits of `conf_int`'s estimate to these data.
 
-        Each refit gives the observations, or the groups, random weights. Percentile intervals alone are too short
-        in small samples, so each end is at least as far out as that of `conf_int`.
+        Each refit gives the observations, or the groups, random weights, which `random_state` seeds. Percentile
+        intervals alone are too short in small samples, so each end is at least as far out as that of `conf_int`.
 
         Returns:
             One row for each coefficient, with estimate, lower, upper and the number of refits that failed.

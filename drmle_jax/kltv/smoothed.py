@@ -43,22 +43,20 @@ def smoothed_set(
     eps: Numbers,
     delta: Numbers,
     family: str = "normal",
-    *,
-    pieces: int = PIECES,
 ) -> ConfidenceSet:
     """The set S^delta of Theorem 2.8, {theta: smoothed_resolution <= r}, searched on `grid` (G,).
 
     The theorem is asymptotic, and gives no r for a finite sample: for that, use `location_interval`.
     Called eagerly, it computes in float64 and returns NumPy.
     """
-    return in_float64(_smoothed_set, data, grid, r, eps, delta, family=family, pieces=pieces)
+    return in_float64(_smoothed_set, data, grid, r, eps, delta, family=family)
 
 
-@program(static=("family", "pieces"), work=some_work)
+@program(static=("family",), work=some_work)
 def _smoothed_set(
-    data: Array, grid: Array, r: Array, eps: Array, delta: Array, family: str, pieces: int
+    data: Array, grid: Array, r: Array, eps: Array, delta: Array, family: str
 ) -> ConfidenceSet:
-    return sublevel_set(lambda theta: _smoothed(data, theta, eps, delta, family) - r, grid, pieces, 2 * data.size + 1)
+    return sublevel_set(lambda theta: _smoothed(data, theta, eps, delta, family) - r, grid, PIECES, 2 * data.size + 1)
 
 
 @program(static=("family",), work=some_work)

@@ -77,7 +77,8 @@ class Design(NamedTuple):
         if self.name == "bernoulli":
             return 1.0 * (special.expit(eta) > special.ndtr(-score))
         if self.name == "gamma":
-            return np.exp(eta) * stats.gamma.isf(special.ndtr(-score), 1 / self.dispersion) * self.dispersion
+            law, tail = stats.gamma(1 / self.dispersion, scale=self.dispersion), special.ndtr(-np.abs(score))
+            return np.exp(eta) * np.where(score > 0, law.isf(tail), law.ppf(tail))
         # Far out, where the quantile has no digits left, the root of a count goes on as a normal of deviation 1/2.
         near = score.clip(-7, 7)
         root = np.sqrt(stats.poisson.ppf(special.ndtr(near), np.exp(eta))) + (score - near) / 2

@@ -24,10 +24,10 @@ def _resolutions(data: np.ndarray) -> jax.Array:
     return jax.lax.map(lambda sample: kltv.smoothed_resolution(sample, 0.0, EPS, DELTA), data)
 
 
-def exact_log_miss(n: int, rate: float = RATE) -> float:
+def exact_log_miss(n: int) -> float:
     """The log of that chance for a fair coin whose chance of heads is raised by eps, where delta may be 0."""
     heads = np.arange(n + 1)
-    missed = np.asarray(kltv.resolution(np.column_stack([heads, n - heads]), [0.5, 0.5], EPS)) > rate
+    missed = np.asarray(kltv.resolution(np.column_stack([heads, n - heads]), [0.5, 0.5], EPS)) > RATE
     return float(np.asarray(special.logsumexp(stats.binom.logpmf(heads[missed], n, 0.5 + EPS))))
 
 
