@@ -1,8 +1,8 @@
 """The manual's examples print what it says, and what it names exists."""
 
+import inspect
 import operator
 import os
-import inspect
 import re
 import subprocess
 import sys
@@ -19,7 +19,9 @@ PAGES = [
 ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.parent != ROOT)) for page in PAGES]
+)
 def test_examples(page, tmp_path):
     script = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     env = os.environ | ({"XLA_FLAGS": ""} if page.name == "README.md" else {})
@@ -38,7 +40,9 @@ def test_the_reference_lists_every_public_name():
 
 
 def test_the_table_of_statements_names_real_functions_tests_and_studies():
-    rows = [line.split("|")[2:5] for line in (ROOT / "docs/papers.md").read_text().splitlines() if line.startswith("| **")]
+    rows = [
+        line.split("|")[2:5] for line in (ROOT / "docs/papers.md").read_text().splitlines() if line.startswith("| **")
+    ]
     assert len(rows) > 30
     for functions, test, studies in ([re.findall("`(.*?)`", cell) for cell in row] for row in rows):
         assert operator.attrgetter(*functions)(dr)

@@ -26,11 +26,13 @@ def run(*arguments, **environment):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_meshes():
     run("-m", "pytest", "-q", "tests/on_two_devices.py", JAX_NUM_CPU_DEVICES="2")
 
 
 @pytest.mark.parametrize("name", ["poisson", "categorical", "gaussian_mean_variance"])
+@pytest.mark.slow
 def test_strict_promotion_changes_no_fit_or_gradient(name):
     family = FAMILIES[name]
     nominal, eps, rho = random_problem(family, 0)
@@ -44,6 +46,7 @@ def test_strict_promotion_changes_no_fit_or_gradient(name):
         assert_allclose(results(), expected, rtol=1e-12, equal_nan=False)
 
 
+@pytest.mark.slow
 def test_strict_promotion_in_the_other_entry_points():
     (x, y), key = random_rows(0), jax.random.key(0)
 
@@ -68,6 +71,7 @@ def test_strict_promotion_in_the_other_entry_points():
         jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-9, equal_nan=False), results(), expected)
 
 
+@pytest.mark.slow
 def test_a_psi_with_a_logsumexp_is_the_family_that_it_spells_out():
     own = dr.families.from_log_partition(lambda t: jax.nn.logsumexp(t * jnp.arange(4.0) + np.log([1, 3, 3, 1])))
     x, y = random_rows(0)
@@ -79,6 +83,7 @@ def test_a_psi_with_a_logsumexp_is_the_family_that_it_spells_out():
     assert_allclose(ours.value, built_in.value, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_the_gradient_in_a_value_that_psi_closes_over():
     nominal, eps, rho = random_problem(FAMILIES["gaussian"], 0)
 
@@ -92,6 +97,7 @@ def test_the_gradient_in_a_value_that_psi_closes_over():
     assert_allclose(ours, built_in, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_equinox_module_trained_with_a_line_search_reaches_the_exact_fit():
     nominal, _, _ = random_problem(POISSON, 0)
     line = eqx.nn.MLP(COLUMNS, "scalar", 1, depth=0, use_final_bias=False, key=jax.random.key(0))
@@ -104,6 +110,7 @@ def test_an_equinox_module_trained_with_a_line_search_reaches_the_exact_fit():
     assert_allclose(found.params.layers[0].weight[0], exact.w, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_exported_fit_is_serialised_and_gives_the_same():
     family = dr.families.gamma(2.5, "log")
     arguments = jax.tree.map(jnp.asarray, (family, *random_problem(family, 0)))

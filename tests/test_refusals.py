@@ -87,6 +87,7 @@ def test_jobs_beyond_any_memory_are_refused():
         dr.consistency.simulate(jax.random.key(0), POISSON, X, NOMINAL.p, W, 100, 10**12)
 
 
+@pytest.mark.slow
 def test_memory_grows_as_the_square_of_the_classes():
     def scratch(classes):
         x, p, mean = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((100, 5), (100,), (100, classes - 1)))

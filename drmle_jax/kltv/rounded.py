@@ -8,7 +8,7 @@ from scipy import stats
 
 COARSEST_STEP = 12
 """In standard deviations. On a coarser grid all the clean data have one value, which shows no step."""
-_COMMONEST, _TOLERANCE = 8, 0.02
+_COMMONEST, _TOLERANCE, _VALUES_AT_ONCE = 8, 0.02, 500
 
 
 class Grid(NamedTuple):
@@ -39,18 +39,18 @@ def rounding_grid(sample: np.ndarray, eps: float, largest: float) -> Grid:
     steps = np.unique([*np.abs(commonest[:, None] - commonest[None, :]).ravel(), *typical])
     spare = min(_most_corrupted(len(sample), eps), counts.sum() / 2)
 
-    def missed(step: float, some: slice) -> np.ndarray:
+    def missed(steps: np.ndarray, some: slice) -> np.ndarray:
         with np.errstate(over="ignore", invalid="ignore"):
-            places = (values[None, some] - commonest[:, None]) / step
-            return ~(np.abs(places - np.round(places)) <= _TOLERANCE) @ counts[some].astype(float)
+            places = (values[None, some] - commonest[:, None]) / steps[..., None, None]
+            return ~(np.abs(places - np.rint(places)) <= _TOLERANCE) @ counts[some].astype(float)
 
-    for step in steps[(steps > 0) & (steps <= largest)][::-1]:
-        # Data that are not rounded show it in their first values.
-        if (
-            missed(step, np.s_[: int(1.2 * spare) + 10]).min() <= spare
-            and (each := missed(step, np.s_[:])).min() <= spare
-        ):
-            return Grid(commonest[each.argmin()], step)
+    steps = steps[(steps > 0) & (steps <= largest)][::-1]
+    # Data that are not rounded show it in their first values. For a small sample, all steps are tried at once.
+    first = np.s_[: int(1.2 * spare) + 10]
+    for some in np.array_split(steps, 1 + min(len(steps), int(spare) // _VALUES_AT_ONCE)):
+        for step in some[missed(some, first).min(axis=1) <= spare]:
+            if (each := missed(step, np.s_[:])).min() <= spare:
+                return Grid(commonest[each.argmin()], step)
     return Grid()
 
 

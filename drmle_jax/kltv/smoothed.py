@@ -53,9 +53,7 @@ def smoothed_set(
 
 
 @program(static=("family",), work=some_work)
-def _smoothed_set(
-    data: Array, grid: Array, r: Array, eps: Array, delta: Array, family: str
-) -> ConfidenceSet:
+def _smoothed_set(data: Array, grid: Array, r: Array, eps: Array, delta: Array, family: str) -> ConfidenceSet:
     return sublevel_set(lambda theta: _smoothed(data, theta, eps, delta, family) - r, grid, PIECES, 2 * data.size + 1)
 
 

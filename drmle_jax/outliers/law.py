@@ -13,7 +13,7 @@ from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.reductions import add_up
 
 FAMILIES = (Gaussian, Gamma, Poisson, NegativeBinomial, Binomial)
-_CUT, _CUT_FOR_LABELS = 4.5, 5.0
+_CUT, _CUT_FOR_LABELS, _LENIENT_CUT = 4.3, 5.0, 5.5
 """In standard deviations. A y this far from its mean has weight 0."""
 _NODES = 24
 _RARE = 0.7
@@ -104,7 +104,7 @@ class Law(NamedTuple):
 
     @property
     def _cut(self) -> Array:
-        return jnp.where(self.bounds[1] == 1, _CUT_FOR_LABELS, _CUT) + self.leniency
+        return jnp.where(self.bounds[1] == 1, _CUT_FOR_LABELS, _CUT + (_LENIENT_CUT - _CUT) * self.leniency)
 
     def rarity(self, mean: Array) -> Array:
         """Near 1 for a count that is mostly 0, and near 0 for any other y, labels too."""

@@ -20,7 +20,7 @@ from drmle_jax.outliers.law import FAMILIES, Law
 from drmle_jax.outliers.tournament import first_fit
 
 DISTRUSTED_BELOW = 0.1
-"""A normal y has a lower weight from 3.7 standard deviations on, which is 1 clean row in 5,000."""
+"""A normal y has a lower weight from 3.6 standard deviations on, which is 1 clean row in 2,700."""
 _FALSE_ALARMS = 0.005
 
 

@@ -22,6 +22,7 @@ def test_a_sweep_lowers_for_a_gpu_with_no_call_to_the_host_and_no_wider_floats(d
     assert ("xf64>" in program) == (dtype is np.float64)
 
 
+@pytest.mark.slow
 def test_the_default_chunk_takes_a_small_part_of_an_accelerators_memory(monkeypatch):
     limit, nominal = 2**30, random_problem(POISSON, 0)[0]
     card = types.SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": limit})
@@ -33,6 +34,7 @@ def test_the_default_chunk_takes_a_small_part_of_an_accelerators_memory(monkeypa
     assert limit / 50 < run.lower(np.zeros(lanes)).compile().memory_analysis().temp_size_in_bytes < limit / 5
 
 
+@pytest.mark.slow
 def test_the_code_for_an_accelerator_gives_the_cpus_answers(monkeypatch):
     rng, family, shifts = np.random.default_rng(0), dr.families.bernoulli(), np.linspace(0, 0.1, 90)
     nominal = dr.Nominal(rng.normal(size=(23, 7)), np.ones(23), rng.uniform(0.05, 0.95, 23))

@@ -17,6 +17,7 @@ import drmle_jax as dr
 from experiments.common.populations import POPULATIONS
 from tests.cases import POISSON, random_problem
 
+pytestmark = pytest.mark.slow
 ROWS, COLUMNS = 60_001, 10
 
 

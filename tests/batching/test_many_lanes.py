@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import drmle_jax as dr
 from tests.cases import FAMILIES, OWN, POISSON, random_problem, stack
 
+pytestmark = pytest.mark.slow
 SHIFTS = np.concatenate([[0, -1, np.nan], np.geomspace(1e-6, 5, 45)])
 CASES = {
     "categorical": (FAMILIES["categorical"], {}),

@@ -28,6 +28,7 @@ def test_a_chunked_sweep_over_three_axes_matches_single_solves(wrap):
     assert np.all(fit.status[-1] == dr.Status.NEGATIVE_RADIUS) and np.all(fit.converged[:-1])
 
 
+@pytest.mark.slow
 def test_scratch_memory_grows_by_under_two_numbers_for_each_lane():
     def scratch(size):
         run = jax.jit(lambda shift: dr.sweep(POISSON, NOMINALS[0], shift=shift, rho=0.01, chunk_size=4).value)
@@ -47,6 +48,7 @@ def test_scores_are_scikit_learns_deviance_and_nan_for_failed_fits():
     assert_allclose(scores, [*expected, np.nan])
 
 
+@pytest.mark.slow
 def test_the_papers_grid_converges_in_float32():
     rng = np.random.default_rng(0)
     x, y = poisson_design.draw_truth(rng).sample(rng, 50)

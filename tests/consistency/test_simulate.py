@@ -16,6 +16,7 @@ def simulate(n, repeats=REPEATS, **options):
 
 
 @pytest.mark.parametrize("nominal", ["empirical", "mle"])
+@pytest.mark.slow
 def test_the_largest_samples_follow_both_limit_laws(nominal):
     found = simulate(1e8, nominal=nominal)
     assert found.failed == 0

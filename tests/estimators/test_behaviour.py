@@ -39,6 +39,7 @@ LABELS, LOG = np.digitize(np.log(AMOUNTS), [0, 1]), sm.families.links.Log()
         ({"family": "tweedie"}, sm.families.Tweedie(LOG, 1.5), COUNTS * AMOUNTS),
         ({"family": "negative_binomial", "dispersion": 0.3}, sm.families.NegativeBinomial(alpha=0.3), COUNTS),
     ],
+    ids=["poisson", "a family object", "gaussian", "gamma", "bernoulli", "tweedie", "negative_binomial"],
 )
 def test_zero_radii_agree_with_statsmodels(options, peer, y):
     with jax.enable_x64(False):
@@ -52,6 +53,7 @@ def test_zero_radii_agree_with_statsmodels(options, peer, y):
     assert_allclose(model.dispersion_, options.get("dispersion", expected.scale), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_negative_binomials_dispersion_and_the_multinomial_are_statsmodels():
     model, expected = RobustGLM("negative_binomial", 0).fit(X, COUNTS), sm.NegativeBinomial(COUNTS, sm.add_constant(X))
     assert_allclose(
@@ -104,11 +106,13 @@ def test_a_collapse_warns_with_the_largest_value_that_avoids_it(name):
         RobustGLM(**({"radius": 0} | {name: 1.02 * limit})).fit(X, COUNTS)
 
 
+@pytest.mark.slow
 def test_a_shift_protects_against_a_hidden_minority():
     ((shifted, mle, *_),) = hidden_minority("poisson", 1)
     assert shifted < 0.95 * mle
 
 
+@pytest.mark.slow
 def test_a_one_norm_selects_columns_and_the_coverage_radius_is_chi_squared():
     assert list(RobustGLM(l1=0.2, l2=0).fit(X, COUNTS, offset=OFFSET).coef_ == 0) == [False, False, True]
     assert_allclose(RobustGLM(radius="coverage").fit(X, COUNTS, 100 * WEIGHTS).radius_, 1.920729, rtol=1e-6)
@@ -192,6 +196,7 @@ def test_the_default_finds_a_bend_in_raw_years():
     assert_allclose(RobustGLM().fit(x, np.random.default_rng(0).poisson(mean)).predict(x), mean, rtol=0.3)
 
 
+@pytest.mark.slow
 def test_the_default_fits_iris_without_a_warning():
     x, y = load_iris(return_X_y=True)
     assert RobustLogisticRegression().fit(x, y).score(x, y) > 0.95

@@ -1,8 +1,11 @@
 """scikit-learn's own checks."""
 
+import pytest
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from drmle_jax.estimators import RobustGLM, RobustLogisticRegression
+
+pytestmark = pytest.mark.slow
 
 
 @parametrize_with_checks(

@@ -35,7 +35,10 @@ def test_it_finds_the_known_outliers_of_stack_loss():
         RobustGLM("gaussian", corruption=0.05).fit(data.exog, data.endog)
 
 
-@pytest.mark.parametrize("options", [{}, {"radius": 0}, {"shift": 0.01}, {"l1": 0.02}, {"fit_intercept": False}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"radius": 0}, {"shift": 0.01}, pytest.param({"l1": 0.02}, marks=pytest.mark.slow), {"fit_intercept": False}],
+)
 def test_counts_coded_999_leave_the_fit_to_the_clean_rows(options):
     offset = np.log(EXPOSURE)
     model = RobustGLM(corruption=0.1, **options).fit(TABLE, COUNTS, offset=offset)
@@ -59,6 +62,7 @@ def test_the_form_of_the_table_does_not_matter():
 
 
 @pytest.mark.parametrize("family", ["gaussian", "gamma", "negative_binomial", "binomial"])
+@pytest.mark.slow
 def test_each_family_recovers_its_slope_and_dispersion(family):
     rng, mean = np.random.default_rng(2), np.exp(2 + ETA)
     y, wrong = {
@@ -76,6 +80,7 @@ def test_each_family_recovers_its_slope_and_dispersion(family):
     assert model.dispersion_ == pytest.approx(clean.dispersion_, rel=0.2)
 
 
+@pytest.mark.slow
 def test_a_table_of_proportions_loses_its_bad_rows_in_either_form():
     rng, table = np.random.default_rng(3), TABLE[:60]
     trials = rng.integers(20, 60, 60)
@@ -105,6 +110,7 @@ def test_a_rare_level_follows_its_majority():
 
 
 @pytest.mark.parametrize("name", ["Gaussian", "Poisson near 2"])
+@pytest.mark.slow
 def test_intervals_cover_under_a_far_attack(name):
     assert coverage(name, 100, 3, "gross", 100) >= 0.92
 

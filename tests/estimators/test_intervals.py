@@ -83,6 +83,7 @@ def test_averages_with_their_counts_are_not_taken_for_copies():
 
 
 @pytest.mark.parametrize("link", ["logit", "probit"])
+@pytest.mark.slow
 def test_large_samples_have_walds_intervals(link):
     wins = np.random.default_rng(0).binomial(200, (expit if link == "logit" else stats.norm.cdf)(LINEAR))
     family = sm.families.Binomial(getattr(sm.families.links, link.title())())
@@ -111,6 +112,7 @@ def test_what_is_not_identified_is_said():
         model.conf_int(95)
 
 
+@pytest.mark.slow
 def test_without_an_intercept_and_with_a_one_norm():
     found = RobustGLM("gaussian", fit_intercept=False, l1=0.1).fit(X, NOISY).conf_int()
     assert_allclose(found["estimate"], [0, *sm.OLS(NOISY, X).fit().params])
@@ -135,6 +137,7 @@ def test_the_bootstrap_is_near_the_sandwich_interval():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_intervals_cover(kind):
     # 360 intervals, so that the limits are about four standard errors from 0.95.
     coverage = np.mean([covered(kind, 50, repeat, resamples=50)[:2] for repeat in range(60)], axis=0)

@@ -21,6 +21,7 @@ def test_without_an_intercept_the_plain_fit_is_that_of_statsmodels():
     assert_allclose(model.coef_, sm.GLM(Y, X, sm.families.Poisson()).fit().params, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_shrinking_to_zero_is_the_papers_own_fit():
     model = RobustGLM(radius=0.05, shift=0.02, shrink_to="zero").fit(X, Y)
     nominal = dr.Nominal(sm.add_constant(X), np.full(50, 1 / 50), 1.0 * Y)

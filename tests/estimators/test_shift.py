@@ -9,6 +9,7 @@ from drmle_jax.estimators import RobustGLM
 from experiments.studies.new_sites import SIZES, draw_sites, simulated
 
 
+@pytest.mark.slow
 def test_each_group_counts_alike_in_the_held_out_deviance():
     x, y, site = draw_sites(np.random.default_rng(0), SIZES, True)
     model = RobustGLM(radius=0, shift="cv").fit(x, y, groups=site)
@@ -23,6 +24,7 @@ def test_each_group_counts_alike_in_the_held_out_deviance():
 
 
 @pytest.mark.parametrize(("differ", "limit"), [(True, 0.92), (False, 1.01)])
+@pytest.mark.slow
 def test_a_new_site_gains_only_if_sites_differ(differ, limit):
     ours, plain, _, _ = np.mean([simulated(differ, repeat) for repeat in range(3)], axis=0)
     assert ours <= limit * plain

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 STORED_BY_0_2_0 = {
     "full": True,
@@ -21,6 +23,7 @@ def run(*args):
     )
 
 
+@pytest.mark.slow
 def test_one_study_joins_the_stored_results_of_an_earlier_release_in_the_report(tmp_path):
     (tmp_path / "poisson.json").write_text(json.dumps(STORED_BY_0_2_0))
     done = run("--results", tmp_path, "doctor_visits")

@@ -69,6 +69,7 @@ def test_cdf_and_sampler_follow_scipy(name):
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "tweedie"])
+@pytest.mark.slow
 def test_sample_means_have_the_right_moments_up_to_the_largest_count(name):
     family, draws = FAMILIES.get(name, TWEEDIE), 40_000
     theta = random_naturals(family, np.random.default_rng(3))
@@ -136,6 +137,7 @@ def test_bad_parameters_are_named(build, cause):
         build()
 
 
+@pytest.mark.slow
 def test_a_custom_familys_sampler_and_cdf_serve_the_simulation_and_the_sets():
     family = dr.families.from_log_partition(
         jax.numpy.exp,

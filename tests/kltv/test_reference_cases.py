@@ -38,6 +38,7 @@ def discrete_set(family, counts, eps, beta):
     return found.pieces[~np.isnan(found.pieces[:, 0])] / unit
 
 
+SEARCHED = ("almost_sure_radius", "least_favourable_set", "mixture_set", "discrete_set")
 KINDS = {
     "smoothed_resolution": lambda x, **rest: kltv.smoothed_resolution(x, **rest),
     "mixture_resolution": lambda weights, means, theta, eps: kltv.resolution(
@@ -52,7 +53,9 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("case", reference("kltv"), ids=lambda case: case["id"])
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, id=c["id"], marks=[pytest.mark.slow] * (c["kind"] in SEARCHED)) for c in reference("kltv")]
+)
 def test_reference_case(case):
     compute = KINDS.get(case["kind"]) or getattr(kltv, case["kind"])
     assert_allclose(compute(**case["inputs"]), np.array(case["expected"], float), rtol=0, atol=case["abs_tol"])

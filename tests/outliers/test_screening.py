@@ -106,6 +106,7 @@ def test_corruption_beyond_the_stated_share_is_reported_and_wild_values_do_no_ha
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.slow
 def test_under_jit_and_vmap_a_faulty_lane_fails_alone(dtype):
     design = DESIGNS["Poisson near 60"]
     x, y, _ = (np.array(part) for part in zip(*(design.sample(100, 3, "gross", s) for s in range(3)), strict=True))

@@ -34,7 +34,14 @@ def along(family, inputs, direction):
     return jax.jvp(lambda *inputs: outputs(family, *inputs), inputs, direction)[1]
 
 
-@pytest.mark.parametrize("case", [c for c in SMOOTH if c["family"] in CHECKED], ids=lambda case: case["id"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(c, id=c["id"], marks=[pytest.mark.slow] * (not c["id"].startswith("poisson/s")))
+        for c in SMOOTH
+        if c["family"] in CHECKED
+    ],
+)
 def test_reference_problems_match_central_differences_in_every_input(case):
     family, nominal, eps, rho = reference_problem(case)
     inputs = (nominal, np.float64(eps), rho)
@@ -99,6 +106,7 @@ def test_reverse_mode_under_vmap_with_zero_radii_and_failed_lanes():
     assert compiled.count == 0
 
 
+@pytest.mark.slow
 def test_a_sweep_can_be_differentiated_with_its_failed_lanes_masked():
     nominal, _, _ = random_problem(POISSON, 0)
 
@@ -112,6 +120,7 @@ def test_a_sweep_can_be_differentiated_with_its_failed_lanes_masked():
     assert_allclose(jax.jit(jax.grad(total))(0.01), central_difference(one_by_one, (0.01,), (0.01,)) / 0.01, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_second_derivative_of_the_value_in_float64_and_the_first_in_float32():
     nominal, eps, rho = random_problem(POISSON, 0)
     slope = jax.grad(lambda eps, nominal: dr.solve(POISSON, nominal, eps, rho).value)
@@ -122,6 +131,7 @@ def test_the_second_derivative_of_the_value_in_float64_and_the_first_in_float32(
     assert_allclose(single, both(eps)[0], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_penalties_bounds_and_a_links_parameter():
     nominal, eps, rho = random_problem(FAMILIES["gamma"], 0)
 

@@ -81,6 +81,7 @@ def test_wrong_arguments_are_named(call, cause):
 
 
 @pytest.mark.parametrize(("layout", "dtype"), [("plain", "float64"), ("penalised", "float32")])
+@pytest.mark.slow
 def test_a_sample_of_the_stress_problems(layout, dtype):
     fits = check("poisson", dtype, draw("poisson", layout, dtype, 60, seed=0), np.random.default_rng(0))
     assert fits["with a minimiser"].sum() > 50 and (fits["status"] == Status.CONVERGED).sum() > 45

@@ -51,6 +51,7 @@ def test_reference_fits(case, users_process):
 
 
 @pytest.mark.parametrize("name", OWN)
+@pytest.mark.slow
 def test_a_family_from_psi_alone_solves_the_reference_fits(name):
     for case in reference("fits"):
         if case["family"] == name and "offset" not in case["id"]:

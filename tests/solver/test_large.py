@@ -10,6 +10,7 @@ import drmle_jax as dr
 from experiments.common.baselines import minimise_smooth_dual
 from tests.cases import BERNOULLI
 
+pytestmark = pytest.mark.slow
 ROWS, COLUMNS, EPS = 60_001, 10, 0.01
 
 

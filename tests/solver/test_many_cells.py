@@ -14,6 +14,7 @@ from drmle_jax.solver.penalty import Penalty
 from drmle_jax.solver.solve import as_limits
 from tests.cases import POISSON
 
+pytestmark = pytest.mark.slow
 ROWS, COLUMNS = 12_288, 5
 DESIGNS = ["plain", "sorted", "periodic", "rare columns", "huge weights", "years", "wild units"]
 

@@ -87,6 +87,7 @@ LINKED = {
 
 
 @pytest.mark.parametrize("name", LINKED)
+@pytest.mark.slow
 def test_links_give_statsmodels_mle_and_a_robust_fit_that_search_cannot_beat(name):
     family, peer, response = LINKED[name]
     x, y = random_rows(0)
@@ -108,6 +109,7 @@ def test_links_give_statsmodels_mle_and_a_robust_fit_that_search_cannot_beat(nam
     assert rival.fun - 1e-4 < fit.value <= rival.fun + 1e-8
 
 
+@pytest.mark.slow
 def test_cells_with_their_own_trials():
     rng, x = np.random.default_rng(0), random_problem(POISSON, 0)[0].x
     trials = rng.integers(1, 30, CELLS)

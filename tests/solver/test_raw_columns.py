@@ -100,6 +100,7 @@ def test_rows_that_round_to_one_keep_their_cells():
 
 @pytest.mark.parametrize("family", [POISSON, BERNOULLI])
 @pytest.mark.parametrize("rows", [3000, 30_000])
+@pytest.mark.slow
 def test_one_row_that_has_a_level_to_itself_and_no_event_leaves_no_minimiser(rows, family):
     rng = np.random.default_rng(0)
     x = np.column_stack([np.ones(30_000), rng.normal(size=(30_000, 2)), np.arange(30_000) > 0])
@@ -109,6 +110,7 @@ def test_one_row_that_has_a_level_to_itself_and_no_event_leaves_no_minimiser(row
     assert dr.solve(family, dr.Nominal(x, used, y), 0, 0).converged
 
 
+@pytest.mark.slow
 def test_a_variance_that_is_lost_beside_its_mean():
     family, x = FAMILIES["gaussian_mean_variance"], np.column_stack([np.ones(500), np.arange(500) % 2])
     noise = np.random.default_rng(0).normal(size=500)
@@ -120,6 +122,7 @@ def test_a_variance_that_is_lost_beside_its_mean():
 
 
 @pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.slow
 def test_tiny_values_are_solved_as_exactly_as_others(wide):
     x = powers(STEPS / 12 - 1)
     with jax.enable_x64(wide):
@@ -146,6 +149,7 @@ def test_tiny_differences_from_a_baseline_are_fitted():
     assert_allclose(np.asarray(fits[1].value) * 1e14, fits[0].value, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_bound_on_one_side_of_a_full_set_of_dummies_and_bounds_that_meet():
     x = np.column_stack([ONES, STEPS < 12, STEPS >= 12]).astype(float)
     fit = plain_fit(x, lower=[-np.inf, 0, 0])

@@ -37,6 +37,7 @@ def test_similar_lengths_compile_nothing_and_keep_their_shapes():
         assert_allclose([grid.value[1], worst.value], fit.value, atol=1e-8, equal_nan=False)
 
 
+@pytest.mark.slow
 def test_padding_changes_no_fit_with_trials_for_each_cell():
     rng = np.random.default_rng(0)
     x, trials = rng.normal(size=(21, 3)), rng.integers(1, 9, 21)
@@ -57,6 +58,7 @@ def test_the_test_for_separation_is_compiled_only_for_means_on_the_boundary():
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux")
+@pytest.mark.slow
 def test_memory_maps_stop_growing():
     def maps_after(first):
         for cells in range(first, first + PROGRAMS_KEPT):

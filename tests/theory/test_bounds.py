@@ -84,6 +84,7 @@ def test_the_surrogate_bounds_the_risk():
     assert_allclose([exact, bound], [0.4, 0.8])
 
 
+@pytest.mark.slow
 def test_the_surrogates_minimiser_is_not_beaten_by_nelder_mead():
     nominal, _, _ = random_problem(POISSON, 0)
     fit = dr.theory.minimise_surrogate(POISSON, nominal, 2e-3, 1e-3)
@@ -133,6 +134,7 @@ def test_the_constants_over_a_box_of_nominals():
     assert np.isnan(dr.theory.curvature_over_box(POISSON, 1.0, 0.0, 0.1)).all()
 
 
+@pytest.mark.slow
 def test_the_constants_over_a_box_of_three_classes_are_those_of_a_fine_grid():
     lower, upper, rho = np.array([-0.5, 0.2]), np.array([0.3, 0.9]), 0.02
     mesh = np.stack(np.meshgrid(*[np.linspace(0.02, 0.8, 500)] * 2), axis=-1).reshape(-1, 2)

@@ -62,6 +62,7 @@ def test_the_law_of_many_terms_is_chi_squared(terms, dtype, error):
     assert_allclose(law.quantile(0.95), z[3], rtol=100 * error)
 
 
+@pytest.mark.slow
 def test_the_mle_nominal_of_200_classes_in_float32():
     arguments = np.ones((1, 1), np.float32), np.ones(1, np.float32), np.zeros((1, 199), np.float32)
     law = dr.theory.limit_law(dr.families.categorical(200), *arguments, nominal="mle")
