@@ -22,11 +22,11 @@ class CorruptionWarning(UserWarning):
 
 
 class _Units(NamedTuple):
-    """What is judged as one: a cell, a value of y and a count. `trials` is set if they are whole cells of labels."""
+    """What is judged as one: a cell, a value of y and its weight. `trials` is set if they are whole cells of labels."""
 
     cell: np.ndarray
     y: np.ndarray
-    count: np.ndarray
+    weight: np.ndarray
     trials: np.ndarray | None = None
 
 
@@ -39,7 +39,7 @@ def screened(sample: Sample, response: Response, corruption: float) -> tuple[Sam
     x = pad(sample.x, 1, sample.x.shape[1] + -sample.x.shape[1] % _COLUMNS_PER_SHAPE)[units.cell]
     with jax.enable_x64(True):
         offset = response.factor * sample.offset[units.cell]
-        found = jax.device_get(outliers.screen(family, x, units.y, corruption, weights=units.count, offset=offset))
+        found = jax.device_get(outliers.screen(family, x, units.y, corruption, weights=units.weight, offset=offset))
     if found.too_many:
         warnings.warn(
             f"{found.distrusted_share:.0%} of the data look bad, which is more than corruption={corruption:g} allows, "
@@ -95,7 +95,7 @@ def _carry(entries: Observations, units: _Units, found: outliers.Screened) -> tu
     """The entries as their units were changed, and the trust in each."""
     unit = distinct_rows(entries.cell, entries.statistic)[1]
     y, weights, trust = (np.asarray(field)[unit] for field in found[:3])
-    return entries._replace(statistic=y, weight=entries.weight * weights / units.count[unit]), trust
+    return entries._replace(statistic=y, weight=entries.weight * weights / units.weight[unit]), trust
 
 
 def _carry_to_labels(entries: Observations, units: _Units, found: outliers.Screened) -> tuple[Observations, np.ndarray]:
@@ -104,7 +104,7 @@ def _carry_to_labels(entries: Observations, units: _Units, found: outliers.Scree
     factor, trust = np.zeros((2, 2, units.cell.max() + 1))
     for label, (before, after) in enumerate([(trials - units.y, trials - found.y), (units.y, found.y)]):
         has = before > 0
-        factor[label, units.cell[has]] = (found.weights * after)[has] / (units.count * before)[has]
+        factor[label, units.cell[has]] = (found.weights * after)[has] / (units.weight * before)[has]
         trust[label, units.cell[has]] = found.row_weight[has]
     shares = np.stack([1 - entries.statistic, entries.statistic])
     zeros, ones = shares * factor[:, entries.cell]

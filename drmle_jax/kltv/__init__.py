@@ -16,9 +16,10 @@ from drmle_jax.kltv.huber import (
     worst_case_rate,
 )
 from drmle_jax.kltv.location import location_interval
+from drmle_jax.kltv.location_scale import location_scale_set, vector_location_set
 from drmle_jax.kltv.m_estimation import m_estimate
 from drmle_jax.kltv.mean_set import mean_set
-from drmle_jax.kltv.regions import Region, confidence_region, location_scale_set, vector_location_set
+from drmle_jax.kltv.regions import Region, confidence_region
 from drmle_jax.kltv.resolution import resolution, resolution_minimisers
 from drmle_jax.kltv.result import Interval
 from drmle_jax.kltv.sets import ConfidenceSet, confidence_set, parametric_worst_case_loss

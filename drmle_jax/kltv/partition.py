@@ -16,7 +16,7 @@ LEAST_MASS = 1e-15
 
 
 @program(work=some_work)
-def partition_statistic(counts: Any, p: Array, eps: Any, replaced: Any, drawn: Array | None = None) -> Array:
+def partition_statistic(counts: Any, p: Any, eps: Any, replaced: Any, drawn: Array | None = None) -> Array:
     """The smaller resolution under the two readings of corruption: of the law, or of `replaced` points.
 
     `drawn` takes the place of the counts in the first.

@@ -26,7 +26,7 @@ class Design(NamedTuple):
     x: Array
     y: Array
     offset: Array
-    count: Array
+    count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
     z: Array
     standard_z: Array
     size: Array

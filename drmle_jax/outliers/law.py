@@ -153,7 +153,7 @@ class Law(NamedTuple):
         if not self.floor:
             return low + span * ((index + 0.5) / _NODES) ** 2, index + 0.5
         y = jnp.floor(low) + index + jnp.round(jnp.maximum(span - _NODES + 2, 0) * (index / (_NODES - 1)) ** 2.5)
-        y, width = jnp.minimum(y, high), jnp.where(y <= high, jnp.gradient(y, axis=0), 0)
+        y, width = jnp.minimum(y, high), jnp.where(y <= high, jnp.asarray(jnp.gradient(y, axis=0)), 0)
         return jnp.where(mirrored, high - y, y), width
 
 

@@ -90,7 +90,7 @@ def screen(
             f"To tell bad rows from good ones takes two observations for each coefficient, but there are {size:g} for "
             f"{rank:g}. Select or merge columns."
         )
-    return Screened(*padding.cut(found[:4]), *found[4:])
+    return Screened._make((*padding.cut(found[:4]), *found[4:]))
 
 
 def screened_nominal(

@@ -32,7 +32,7 @@ def first_fit(law: Law, design: Design, corruption: Array, rank: Array) -> Array
     drawn = jnp.searchsorted(jnp.cumsum(count), draws * total(count), method="compare_all")
     middle = median(design.z, count)
     fits = jax.vmap(lambda drawn, kept: _trimmed_fit(law, design, middle, drawn, rank, kept))(drawn, kept)
-    return fits[_winner(law, design, fits, half * corruption)]
+    return fits[_winner(law, design, fits, corruption * half)]
 
 
 def _trimmed_fit(law: Law, design: Design, middle: Array, drawn: Array, rank: Array, kept: Array) -> Array:

@@ -13,7 +13,7 @@ from experiments.common.outlier_designs import DESIGNS
 
 def run(_: Path | None) -> list[dict[str, Any]]:
     design, table, peer = DESIGNS["Gaussian"], [], None
-    x, y, _ = design.sample(10_000, 20, "lever", 0, 0.09)
+    x, y = design.sample(10_000, 20, "lever", 0, 0.09)[:2]
     if robustbase.is_installed():
         w, seconds = robustbase.fit_each(design.name, *(np.repeat(part[None], 6, axis=0) for part in (x, y)))
         peer = np.median(seconds[1:])
