@@ -29,7 +29,7 @@ STUDIES = (
 )
 ON_REQUEST = ("defaults", "intervals")
 KNOWN = STUDIES + ON_REQUEST
-_LONGEST = ("poisson_cv", "logistic", "outliers")
+_LONGEST = ("poisson_cv", "logistic", "outliers", "corruption")
 """These start first, so that no core waits at the end."""
 
 
@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument(
         "studies", nargs="*", metavar="STUDY", help=f"any of {', '.join(KNOWN)}; by default all but the last two"
     )
-    parser.add_argument("--full", action="store_true", help="more repeats: 100,000 for each N of the simulations")
+    parser.add_argument("--full", action="store_true", help="many more repeats")
     parser.add_argument("--data", type=Path, help="a folder of CSV files for the logistic and defaults studies")
     parser.add_argument("--results", type=Path, default=Path("results"), help="where to write")
     args = parser.parse_args()

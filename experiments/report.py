@@ -65,7 +65,7 @@ def _section(folder: Path, index: int, finding: dict[str, Any]) -> str:
         encoded = base64.b64encode((folder / finding["figure"]).read_bytes()).decode()
         picture = f'<img alt="{title}" src="data:image/png;base64,{encoded}">'
     return (
-        f'<h2 id="finding-{index}">{title}</h2><p><b>The paper.</b> {escape(finding["claim"])}</p>'
+        f'<h2 id="finding-{index}">{title}</h2><p><b>Claim.</b> {escape(finding["claim"])}</p>'
         f"<p><b>Measured.</b> {escape(finding['measured'])}</p>{picture}{_table(finding['table'])}"
     )
 

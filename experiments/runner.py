@@ -26,7 +26,7 @@ def run(name: str, study: Study) -> None:
 def record(name: str, study: Study, seconds: float) -> None:
     """Print a finished study, and store it in one step, so that a kill never leaves half a file."""
     for finding in study.findings:
-        print(f"\n{finding.title}\n{pd.DataFrame(finding.table).to_string(index=False)}")
+        print(f"\n{finding.title}\n{pd.DataFrame(finding.table, dtype=object).fillna('').to_string(index=False)}")
     print(
         f"{name}: {study.fits:,} fits, {study.no_minimiser:,} no minimiser, {study.failed:,} failed, {seconds:.0f} s",
         flush=True,

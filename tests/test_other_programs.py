@@ -120,6 +120,7 @@ def test_an_exported_fit_is_serialised_and_gives_the_same():
     assert_allclose(fit.w, dr.solve(*arguments).w, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_sweep_on_a_device_that_reports_no_memory(monkeypatch):
     nominal, _, rho = random_problem(POISSON, 0)
     card = types.SimpleNamespace(platform="gpu", memory_stats=lambda: None)
@@ -128,6 +129,7 @@ def test_a_sweep_on_a_device_that_reports_no_memory(monkeypatch):
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+@pytest.mark.slow
 def test_only_the_cores_that_the_process_may_use_are_counted():
     pin = "import os; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))}); "
     run("-c", pin + "from drmle_jax.batching.chunks import thread_count; assert thread_count() == 1")
@@ -142,6 +144,7 @@ def test_worker_threads_keep_debug_nans():
 
 
 @pytest.mark.parametrize("axis", [0, -1, (0, 2), None])
+@pytest.mark.slow
 def test_robust_mean_along_axes(axis):
     losses = np.random.default_rng(0).exponential(size=(3, 4, 5))
     options = {"axis": axis, "where": losses < 3}
@@ -149,6 +152,7 @@ def test_robust_mean_along_axes(axis):
     assert_array_equal(dr.robust_mean(losses, 10, **options), losses.max(initial=0, **options))
 
 
+@pytest.mark.slow
 def test_robust_mean_along_an_axis_treats_each_row_alone():
     losses = np.random.default_rng(0).exponential(size=(3, 5))
     assert_allclose(dr.robust_mean(losses, 0.2, axis=1), [dr.robust_mean(row, 0.2) for row in losses], rtol=1e-12)

@@ -72,11 +72,6 @@ class RobustEstimator(BaseEstimator, abc.ABC):
                 shift="cv" needs them: they stand for the sites or periods whose like will come next.
         """
         check_parameters(self)
-        if self.shift == "cv" and groups is None:
-            raise ValueError(
-                'shift="cv" needs groups=, such as sites or periods. Rows held out at random come from the same '
-                "population as the rest, so they would always prefer no shift."
-            )
         # A fit that fails must not leave the last one's coefficients beside its own coding.
         vars(self).pop("coef_", None)
         rows = self._read(X, y, sample_weight, offset, groups, reset=True)
@@ -88,6 +83,11 @@ class RobustEstimator(BaseEstimator, abc.ABC):
                 return dealt_folds(int(self.cv or 5), sample, engine.table.x, rows.response, by_event)
             return users_folds(self.cv, rows, sample, groups)
 
+        if self.shift == "cv" and np.ptp(sample.observations.group) == 0:
+            raise ValueError(
+                'shift="cv" needs groups=, with more than 1 group, such as sites or periods. Rows held out at random '
+                "come from the same population as the rest, so they would always prefer no shift."
+            )
         with jax.enable_x64(True):
             engine = Engine(sample, self._table(sample, rotate=not self.l1), rows.response, None)
             if not np.isfinite(rows.response.predictor(sample.pooled[None])).all():

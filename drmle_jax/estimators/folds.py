@@ -90,8 +90,6 @@ def group_folds(sample: Sample, x: np.ndarray) -> Folds:
     observations = sample.observations.take(order)
     group = places_of_labels(observations.group)
     sizes = np.bincount(group, observations.weight)
-    if len(sizes) < 2:
-        raise ValueError('shift="cv" leaves out one group at a time, so it needs more than 1 group.')
     test = 1.0 * (group % _MOST_GROUP_FOLDS == np.arange(min(len(sizes), _MOST_GROUP_FOLDS))[:, None])
     return Folds(Part.of(observations, 1 - test), Part.of(observations, test / (sizes[group] * np.mean(1 / sizes))))
 

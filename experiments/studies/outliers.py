@@ -108,7 +108,9 @@ def run(study: Study) -> None:
             "Regression with corrupted rows",
             "Not in the papers: a regression should resist bad y and bad x, and cost little on clean data.",
             "Mean test KL over that of the MLE on the clean rows, with a tenth of the rows corrupted; "
-            f"{repeats} repeats, and {3 * repeats} on clean data. Far: the worse of gross errors in y and of distant "
+            f"{repeats} repeats, and {3 * repeats} on clean data"
+            + (". " if study.full else ", so ratios are uncertain by 0.1 or more. ")
+            + "Far: the worse of gross errors in y and of distant "
             "rows with the opposite slope; for labels, only the second. Worst: of four fixed attacks and each method's "
             f"worst {WORST_KEPT} among 30 to 54 clusters, so a lower bound. robustbase is R's lmrob or glmrob"
             + ("." if robustbase.is_installed() else ", which is not installed here."),

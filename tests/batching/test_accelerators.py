@@ -13,6 +13,7 @@ from tests.cases import POISSON, random_problem
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.slow
 def test_a_sweep_lowers_for_a_gpu_with_no_call_to_the_host_and_no_wider_floats(dtype):
     nominal, shifts = jax.tree.map(dtype, (random_problem(POISSON, 0)[0], np.linspace(0, 1, 200)))
     run = jax.jit(lambda nominal, shifts: dr.sweep(POISSON, nominal, shift=shifts, rho=0.01, chunk_size=100))

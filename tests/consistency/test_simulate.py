@@ -35,6 +35,7 @@ def test_empty_cells_and_failed_fits_are_kept_and_marked():
     assert_array_equal(np.isnan(found.w).any(axis=1), ~found.converged)
 
 
+@pytest.mark.slow
 def test_the_chunk_size_changes_nothing():
     whole, pieces = simulate(1000, 500), simulate(1000, 20, chunk_size=7)
     assert_array_equal(pieces.counts, whole.counts[:20])

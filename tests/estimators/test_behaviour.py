@@ -91,6 +91,7 @@ def test_units_and_origins_do_not_matter(family, y, unit, options):
 
 
 @pytest.mark.parametrize("labels", [LABELS, LABELS > 0])
+@pytest.mark.slow
 def test_the_order_of_the_classes_does_not_matter(labels):
     first, second = (RobustLogisticRegression().fit(X, y).predict_proba(X) for y in (labels * 1, -1 * labels))
     assert_allclose(first, second[:, ::-1], atol=1e-6)

@@ -92,6 +92,7 @@ def test_a_table_of_proportions_loses_its_bad_rows_in_either_form():
     assert_allclose(expanded.predict_proba(table)[:, 0], model.predict(table), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_classifier_resists_distant_rows():
     labels = np.random.default_rng(4).random(250) < expit(3 * ETA)
     table = TABLE.assign(dose=np.where(BAD, 99, TABLE["dose"]))
@@ -101,6 +102,7 @@ def test_the_classifier_resists_distant_rows():
     assert np.mean(np.abs(model.predict_proba(TABLE) - clean.predict_proba(TABLE))) < 0.02
 
 
+@pytest.mark.slow
 def test_a_rare_level_follows_its_majority():
     rng = np.random.default_rng(5)
     level = np.where(np.arange(250) < 25, np.arange(250) // 5 + 1, 0)

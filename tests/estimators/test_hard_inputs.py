@@ -27,6 +27,7 @@ def build(case, **options):
 
 @pytest.mark.parametrize("radius", [0, "cv"])
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if len(case["expect"]) > 1])
+@pytest.mark.slow
 def test_plain_fits_are_the_known_ones_and_tuned_fits_are_finite(name, radius):
     case, (x, y) = CASES[name], data(name)
     offset = np.array(case["offset"], float) if "offset" in case else None

@@ -1,11 +1,13 @@
 import cvxpy as cp
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 import drmle_jax as dr
 from tests.cases import CELLS, GAUSSIAN, POISSON, random_problem
 
 
+@pytest.mark.slow
 def test_the_collapse_shift_is_the_nearest_reweighting_whose_mle_is_the_baseline():
     nominal, _, _ = random_problem(POISSON, 0)
     level, q = nominal.p @ nominal.mean, cp.Variable(CELLS)

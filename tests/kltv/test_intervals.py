@@ -71,6 +71,7 @@ def test_bad_input_is_named(change, cause):
 
 
 @pytest.mark.parametrize("name", ["gaussian", "poisson", "binomial", "gamma", "negative_binomial", "inverse_gaussian"])
+@pytest.mark.slow
 def test_a_familys_set_covers_its_mean_despite_outliers(name):
     family, theta = FAMILIES[name], -0.3
     data = np.array(family.sample(jax.random.key(0), np.full((5, 400), theta)))
@@ -90,6 +91,7 @@ def test_sets_at_the_boundary_and_at_large_counts():
 
 
 @pytest.mark.parametrize(("step", "eps"), [(1, 0), (1, 0.05), (0.1, 0), (2, 0.1)])
+@pytest.mark.slow
 def test_rounded_data_are_covered_at_the_cost_of_at_most_a_step(step, eps):
     rng = np.random.default_rng(0)
     truth = rng.uniform(10, 12, size=(100, 1))

@@ -89,6 +89,7 @@ def test_a_region_in_an_exponential_family():
     assert found.inside.any() and not found.inside.all()
 
 
+@pytest.mark.slow
 def test_the_chance_of_a_miss_falls_at_the_rate():
     edge = optimize.brentq(lambda s: stats.entropy([s, 1 - s], [0.5 + EPS, 0.5 - EPS]) - RATE, 0.5 + EPS, 1)
     assert exact_log_miss(1000) == pytest.approx(stats.binom.logsf(int(1000 * edge), 1000, 0.5 + EPS), abs=1e-3)

@@ -36,6 +36,7 @@ def test_mle_nominal_has_statsmodels_fitted_means():
     assert_allclose(nominal.mean, fitted, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_batch_is_built_and_fitted_under_vmap_and_a_bad_data_set_stays_in_its_lane():
     x, y = stack([random_rows(seed, distinct=5 + seed) for seed in range(3)] + [random_rows(3, distinct=40)])
     y[2, 7] = -1

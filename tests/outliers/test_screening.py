@@ -64,6 +64,7 @@ def test_a_weighted_median_is_that_of_the_repeats():
 
 @pytest.mark.parametrize("name", DESIGNS)
 @pytest.mark.parametrize(("attack", "limit"), [(None, 1.2), ("lever", 1.2), (Cluster(3, 4, 0.1), 16)])
+@pytest.mark.slow
 def test_it_is_near_the_mle_of_the_clean_rows(name, attack, limit):
     design, losses = DESIGNS[name], []
     for seed in range(25):

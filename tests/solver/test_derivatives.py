@@ -64,6 +64,7 @@ def test_columns_with_condition_number_1e8():
 
 
 @pytest.mark.parametrize(("mean", "slope"), [(0.3, 0), (10.3, 1)])
+@pytest.mark.slow
 def test_soft_thresholding_on_and_off_its_kink(mean, slope):
     nominal = dr.Nominal(np.eye(1, 3).repeat(CELLS, 0), np.eye(CELLS)[0], np.full(CELLS, mean))
     inputs = (nominal, np.float64(1), np.full(CELLS, 1 / 8))
@@ -78,6 +79,7 @@ def gradients(nominal, eps, rho):
     return jax.jacrev(lambda *inputs: outputs(POISSON, *inputs), (0, 1, 2))(nominal, eps, rho)
 
 
+@pytest.mark.slow
 def test_reverse_mode_under_vmap_with_zero_radii_and_failed_lanes():
     nominal, eps, rho = random_problem(POISSON, 0)
     lanes = [

@@ -33,6 +33,7 @@ def test_penalised_and_bounded_fits_agree_with_clarabel(name):
         assert_allclose(fit.value, Programme(name, nominal, extra).solve(eps, rho, tol=1e-11).value, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_reference_class_does_not_matter():
     family = FAMILIES["categorical"]
     nominal, eps, rho = random_problem(family, 0)
@@ -64,6 +65,7 @@ def test_penalties_are_swept_give_exact_zeros_and_report_faults():
     assert fixed.converged and fixed.w[1] == 0.3
 
 
+@pytest.mark.slow
 def test_only_a_limit_in_the_right_direction_cures_separation():
     nominal, _, _ = random_problem(BERNOULLI, 0)
     nominal = nominal._replace(x=nominal.x * [0, 1, 0], mean=1.0 * (nominal.x[:, 1] > 0))

@@ -53,6 +53,7 @@ def test_a_small_penalty_does_not_hide_the_square():
     assert_allclose(fit.value, np.mean(MLE - BUMP * np.log(MLE)) + l2 @ slopes**2, rtol=3e-5)
 
 
+@pytest.mark.slow
 def test_timestamps_and_their_squares():
     x = powers(1.7e9 + 256 * STEPS)
     for call in (lambda: dr.empirical_nominal(POISSON, x, BUMP), lambda: plain_fit(x)):
@@ -138,6 +139,7 @@ def test_tiny_values_are_solved_as_exactly_as_others(wide):
             )
 
 
+@pytest.mark.slow
 def test_tiny_differences_from_a_baseline_are_fitted():
     x = powers(STEPS / 12 - 1)
     with jax.enable_x64(True):

@@ -54,6 +54,7 @@ def test_the_uncorrected_interval_is_statsmodels():
 
 @pytest.mark.parametrize(("dtype", "error"), [(np.float32, 2e-5), (np.float64, 1e-11)])
 @pytest.mark.parametrize("terms", [1, 2, 7, 199, 5000])
+@pytest.mark.slow
 def test_the_law_of_many_terms_is_chi_squared(terms, dtype, error):
     levels = np.array([1e-6, 0.05, 0.5, 0.95, 1 - 1e-6])
     z = (stats.chi2.ppf(levels, terms) / 2).astype(dtype)
@@ -69,6 +70,7 @@ def test_the_mle_nominal_of_200_classes_in_float32():
     assert_allclose(law.quantile(0.95), stats.chi2.ppf(0.95, 199) / 2, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_raw_year_in_float32_has_statsmodels_interval_and_a_copy_has_none():
     rng = np.random.default_rng(0)
     x, y = (
