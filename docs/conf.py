@@ -13,7 +13,7 @@ html_theme, html_title, html_show_copyright = "furo", f"{project} {release}", Fa
 myst_enable_extensions, myst_heading_anchors = ["dollarmath"], 3
 default_role, autodoc_typehints, autodoc_member_order = "literal", "none", "bysource"
 napoleon_custom_sections, napoleon_use_param = [("Attributes", "params_style")], False
-html_static_path, html_css_files, smartquotes = ["style.css"], ["style.css"], False
+html_static_path, html_css_files, smartquotes_action = ["style.css"], ["style.css"], "D"
 html_math_renderer = "mathml"
 
 
