@@ -29,7 +29,7 @@ RARER_FAMILIES = r"gamma|exponential|binomial|tweedie|inverse_gaussian|categoric
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if re.match(rf"{BUILT_ON_KERNELS}.*\[.*({RARER_FAMILIES})", item.nodeid):
+        if re.match(rf"{BUILT_ON_KERNELS}.*\[.*({RARER_FAMILIES})|.*\[own (exponential|gaussian)", item.nodeid):
             item.add_marker(pytest.mark.slow)
 
 

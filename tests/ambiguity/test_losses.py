@@ -24,6 +24,7 @@ def risk_and_gradient(family, *inputs):
 
 @pytest.mark.parametrize("name", ["poisson", "gamma", "categorical", "gaussian_mean_variance"])
 @pytest.mark.parametrize("factor", [1e-6, 1, 300])
+@pytest.mark.slow
 def test_the_gradient_in_every_input_also_with_padding_and_saturated_balls(name, factor):
     family = FAMILIES[name]
     nominal, eps, rho = random_problem(family, 1)

@@ -175,6 +175,7 @@ def test_groups_keep_the_tuning_from_learning_their_noise():
     ("model", "y"),
     [(RobustGLM(), COUNTS), (RobustGLM("bernoulli"), COUNTS > 1), (RobustLogisticRegression(), LABELS)],
 )
+@pytest.mark.slow
 def test_the_default_keeps_the_total(model, y):
     model.fit(X, y, WEIGHTS)
     fitted = getattr(model, "predict_proba", model.predict)(X)

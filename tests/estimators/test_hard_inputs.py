@@ -61,6 +61,7 @@ def test_separated_classes_get_finite_useful_probabilities(shift):
     assert 0 < low < 0.1 and 0.9 < high < 1
 
 
+@pytest.mark.slow
 def test_a_class_missing_from_a_training_fold():
     x, y = data("rare-class-missing-from-fold")
     model = RobustLogisticRegression(cv=PredefinedSplit(CASES["rare-class-missing-from-fold"]["fold"])).fit(x, y)

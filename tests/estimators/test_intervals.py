@@ -39,6 +39,7 @@ def test_a_saturated_table_has_half_an_event_added_to_each_cell():
 
 
 @pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.slow
 def test_the_estimate_is_the_mode_under_jeffreys_prior_even_if_the_classes_separate(classes):
     labels = np.digitize(X[:, 0], [0, 1][: classes - 1])
 

@@ -81,6 +81,7 @@ def test_a_familys_set_covers_its_mean_despite_outliers(name):
     assert np.all(found.upper - found.lower < 1.5 * np.sqrt(family.covariance(theta)))
 
 
+@pytest.mark.slow
 def test_sets_at_the_boundary_and_at_large_counts():
     none = kltv.mean_set(BERNOULLI, np.zeros(400), 0.05)
     assert none.lower == 0

@@ -77,6 +77,7 @@ def test_it_is_near_the_mle_of_the_clean_rows(name, attack, limit):
 
 @pytest.mark.parametrize("mean", [0.15, 2, 60])
 @pytest.mark.parametrize("size", [0.5, 2, 20])
+@pytest.mark.slow
 def test_clean_overdispersed_counts_keep_their_mean(mean, size):
     rng, totals = np.random.default_rng(0), []
     for _ in range(60):

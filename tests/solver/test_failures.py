@@ -13,6 +13,7 @@ from tests.cases import BERNOULLI, CELLS, FAMILIES, POISSON, random_problem, sta
 Status = dr.Status
 
 
+@pytest.mark.slow
 def test_faults_stay_in_their_lanes_under_vmap():
     nominal, eps, rho = random_problem(POISSON, 0)
     first = np.arange(CELLS) == 0
