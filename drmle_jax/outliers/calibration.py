@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import divide_or_zero, machine_eps, total
-from drmle_jax.numerics.linalg import apply
+from drmle_jax.numerics.linalg import apply, transpose_apply
 from drmle_jax.numerics.loops import fori_loop
 from drmle_jax.numerics.quantiles import median, quantile
 from drmle_jax.outliers.design import Design
@@ -34,8 +34,9 @@ def calibrate(law: Law, design: Design, w: Array, rank: Array) -> tuple[Law, Jud
     A level is a column with one value in half of the rows. The first fit can lose a rare one whole.
     """
     count = design.count
-    lowest = jnp.min(jnp.where(count[:, None] > 0, design.x, jnp.inf), axis=0)
-    is_level = jnp.any(jnp.stack([count @ (design.x == at) for at in (0, lowest)]) >= 0.499 * total(count), axis=0)
+    ends = [sign * jnp.min(jnp.where(count[:, None] > 0, sign * design.x, jnp.inf), axis=0) for sign in (1, -1)]
+    shares = jnp.stack([transpose_apply(jnp.equal(design.x, at).astype(w.dtype), count) for at in (0, *ends)])
+    is_level = jnp.any(shares >= 0.499 * total(count), axis=0)
     levels = design._replace(x=design.x * is_level)
     w = w + _median_shift(levels, design.z + design.offset - design.eta(w), count * design.vote * (law.bounds[1] > 1))
 
