@@ -19,7 +19,9 @@ from drmle_jax.families.vector import Categorical
 from drmle_jax.numerics.arrays import machine_eps, select, weigh
 from drmle_jax.numerics.reductions import add_up, largest
 from drmle_jax.numerics.roots import step_to_divergence
-from drmle_jax.numerics.stable import log_mean_exp, log_or_minus_inf
+from drmle_jax.numerics.stable import log1p, log_mean_exp, log_or_minus_inf
+
+_LEAST_BEND, _MOST_BEND = -0.9, 1e30
 
 
 class End(NamedTuple):
@@ -135,15 +137,25 @@ def _interval_end(
         left = (wall - natural) * jnp.exp(-length)
         return select(jnp.isinf(bound), straight, (wall - left, (natural - wall) * jnp.expm1(-length), left))
 
+    # Near an edge the divergence flattens, and Newton's method would crawl. It runs on D / (1 - D / to_edge) instead.
+    flatness = jnp.where(regular & (rho < to_edge), (1 - machine_eps(rho) ** (1 / 3)) / to_edge, 0)
+
     def divergence(length: Array) -> tuple[Array, Array]:
         theta, step, speed = move(length)
-        return family.kl(theta, natural, step=-step), family.covariance(theta) * step * speed * length
+        value = family.kl(theta, natural, step=-step)
+        stretch = 1 / jnp.maximum(1 - value * flatness, machine_eps(rho))
+        return value * stretch, family.covariance(theta) * step * speed * length * stretch**2
 
-    guess = jnp.sqrt(2 * rho / family.covariance(natural)) / jnp.abs(move(jnp.zeros_like(rho))[2])
-    # Near an edge the divergence flattens, as to_edge (1 - (1 + length) exp(-length)), and Newton's method crawls.
-    far = -jnp.log(1 - rho / to_edge)
-    guess = jnp.where(regular, jnp.fmax(4 * jnp.log1p(guess / 4), far + jnp.log(1 + far + jnp.sqrt(2 * far))), 1)
-    theta, step, _ = move(step_to_divergence(divergence, rho, guess, ~regular))
+    speed = move(jnp.zeros_like(rho))[2]
+    variance, growth = jax.jvp(family.covariance, (jnp.broadcast_to(natural, rho.shape),), (speed,))
+    plain = jnp.sqrt(2 * rho / variance) / jnp.abs(speed)
+    # Where the variance grows as exp(k length), the root is within a tenth of 1.5 log(1 + k plain / 1.5) / k.
+    bend = jnp.clip(plain * (growth / variance / 1.5 - jnp.isfinite(bound).astype(rho.dtype)), _LEAST_BEND, _MOST_BEND)
+    guess = plain * jnp.where(jnp.abs(bend) > 0, log1p(bend) / bend, 1)
+    # Close to an edge, D is about to_edge (1 - (1 + length) exp(-length)).
+    far = -log1p(-rho * flatness)
+    guess = jnp.where(regular, jnp.maximum(guess, far + log1p(far + jnp.sqrt(2 * far))), 1)
+    theta, step, _ = move(step_to_divergence(divergence, rho / (1 - rho * flatness), guess, ~regular))
     end = jnp.where(regular, family.mean(theta), jnp.where(saturated, edge, mean))
     return End(jnp.where(sign * (end - mean) < 0, mean, end), jnp.where(regular, 1 / jnp.abs(step), 0))
 

@@ -79,6 +79,11 @@ class Family(StatisticAlgebra):
         return getattr(self, "link", "canonical") == "canonical"
 
     @property
+    def quadratic_range(self) -> float:
+        """A change in the predictor below which Psi rises over its tangent by at most 1.5 times its quadratic model."""
+        return 0.0
+
+    @property
     def box(self) -> tuple[np.ndarray, np.ndarray]:
         """Open lower and upper bounds on each coordinate of theta."""
         return np.full(self.shape_of_statistic, -np.inf), np.full(self.shape_of_statistic, np.inf)

@@ -1,5 +1,7 @@
 """Scalar families on the line and the half-line, with T(y) = y."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -17,6 +19,10 @@ class Gaussian(ScalarFamily):
 
     has_boundary = False
     variance: float | Array
+
+    @property
+    def quadratic_range(self) -> float:
+        return math.inf
 
     def mean_bounds(self, dtype: jnp.dtype) -> Array:
         return jnp.array([-jnp.inf, jnp.inf], dtype)

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.nn import sigmoid
 from jax.scipy.special import betainc, gammainc, gammaincc, log_ndtr, ndtr, ndtri
 from jax.scipy.stats import norm
 
@@ -16,6 +15,8 @@ from drmle_jax.numerics.stable import (
     log_one_minus_exp,
     mass_divergence,
     ratio_divergence,
+    sigmoid,
+    sigmoid_slope,
     softplus,
     x_log_x,
 )
@@ -24,6 +25,10 @@ from drmle_jax.numerics.stable import (
 @family_class
 class Poisson(ScalarFamily):
     """Built by `poisson`."""
+
+    @property
+    def quadratic_range(self) -> float:
+        return 1.0
 
     def mean_bounds(self, dtype: jnp.dtype) -> Array:
         return jnp.array([0, jnp.inf], dtype)
@@ -72,6 +77,10 @@ class Binomial(ScalarFamily):
     def cells(self) -> int | None:
         return jnp.shape(self.trials)[0] if jnp.ndim(self.trials) else None
 
+    @property
+    def quadratic_range(self) -> float:
+        return 1.0 if self.is_canonical else 0.0
+
     def pooled(self, p: Array, mean: Array) -> Array:
         return jnp.minimum(super().pooled(p, mean) / jnp.sum(p * self.trials), 1) * self.trials
 
@@ -104,7 +113,7 @@ class Binomial(ScalarFamily):
         return jnp.log(mean / (self.trials - mean))
 
     def _covariance(self, theta: Array) -> Array:
-        return self.trials * sigmoid(theta) * sigmoid(-theta)
+        return self.trials * sigmoid_slope(theta)
 
     def _kl(self, theta1: Array, theta2: Array, step: Array) -> Array:
         # Turned so that s, the chance of a success, is at most a half. Then KL = log(1 + s expm1(step)) - s step.

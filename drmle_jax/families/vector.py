@@ -25,6 +25,10 @@ class Categorical(Family):
     def shape_of_statistic(self) -> tuple[int, ...]:
         return (self.classes - 1,)
 
+    @property
+    def quadratic_range(self) -> float:
+        return 0.5
+
     def masses(self, mean: Array) -> Array:
         """The probabilities of all classes, shape (..., classes). The last is what `mean` leaves over."""
         rest = 1 - jnp.sum(mean, axis=-1, keepdims=True)

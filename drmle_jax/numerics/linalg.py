@@ -15,12 +15,12 @@ from jax import Array
 from drmle_jax.numerics.arrays import expand, in_new_buffers, machine_eps, on_cpu
 from drmle_jax.numerics.blocks import is_tall, over_blocks
 from drmle_jax.numerics.loops import fori_loop
-from drmle_jax.numerics.reductions import add_up
+from drmle_jax.numerics.reductions import add_up, together
 
 matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 """A matrix product that a GPU may not round to TF32."""
 
-_MOST_TERMS_WRITTEN_OUT = 16
+_MOST_TERMS_WRITTEN_OUT, _MOST_TERMS_UNROLLED = 16, 32
 MOST_SHARED_PRODUCTS = 2**20
 """The largest C d^2 for which the products x_c x_c' are stored."""
 _MOST_PRODUCTS_FOR_ONE_USE = 2**15
@@ -62,27 +62,22 @@ def factorise(matrix: Array, diagonal: Array | None = None) -> Factor:
     rows, columns = index[:, None], index[None, :]
     noise = 8 * machine_eps(matrix)
 
-    def column_at(j: Array | int, work: Array) -> tuple[Array, Array]:
+    def eliminate(j: Array | int, work: Array) -> Array:
         # Left of the diagonal, `work` holds the inverse of the unit triangular factor so far. The 1 added to
         # the pivot leaves that inverse's next column in the place of the one that is eliminated.
         row = jax.lax.dynamic_index_in_dim(work, j, keepdims=False, allow_negative_indices=False)
         pivot = jnp.maximum(jnp.abs(jax.lax.dynamic_index_in_dim(row, j, allow_negative_indices=False)), noise)
-        return jnp.where(index > j, row, 0) / pivot, jnp.where(index == j, pivot + 1, row)
+        multiplier, row = together((jnp.where(index > j, row, 0) * (1 / pivot), jnp.where(index == j, pivot + 1, row)))
+        return in_new_buffers(work - multiplier[:, None] * row[None, :])
 
-    def eliminate(j: Array | int, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        # Taking the next column here, for the next round, keeps the update a plain loop that vectorises.
-        work, multiplier, row = state
-        work = in_new_buffers(work - multiplier[:, None] * row[None, :])
-        return work, *column_at(j, work)
-
-    scaled = matrix * scale[:, None] * scale[None, :] + jnp.where(rows == columns, noise, 0)
-    first = scaled, *column_at(0, scaled)
+    work = matrix * scale[:, None] * scale[None, :] + jnp.where(rows == columns, noise, 0)
     if on_cpu() or len(matrix) > _MOST_TERMS_WRITTEN_OUT:
-        work = fori_loop(1, len(matrix), eliminate, first)[0]
+        work = fori_loop(0, len(matrix) - 1, eliminate, work)
     else:
-        work = functools.reduce(lambda state, j: eliminate(j, state), range(1, len(matrix)), first)[0]
+        work = functools.reduce(lambda work, j: eliminate(j, work), range(len(matrix) - 1), work)
     lower = jnp.where(rows > columns, work, jnp.where(rows == columns, 1, 0))
-    return Factor(lower * jax.lax.rsqrt(jnp.maximum(jnp.abs(diagonal_of(work)), noise))[:, None] * scale[None, :])
+    pivots = jnp.maximum(jnp.abs(diagonal_of(work)), noise)
+    return Factor(together(lower * jax.lax.rsqrt(pivots)[:, None] * scale[None, :]))
 
 
 def diagonal_of(matrix: Array) -> Array:
@@ -171,11 +166,8 @@ def product(matrix: Array, right: Array) -> Array:
     return _contract(matrix, right, 1)
 
 
-@functools.partial(jax.jit, static_argnums=2)
 def _contract(matrix: Array, vector: Array, axis: int) -> Array:
     """The sum along one of a matrix's first two axes, weighted by `vector`."""
-    if matrix.ndim == 2 or len(vector) > _MOST_TERMS_WRITTEN_OUT:
-        return add_up(matrix.swapaxes(0, axis) * vector[:, None])
-    # Written out, the sum runs along the lanes, three times as fast.
-    terms = (jax.lax.index_in_dim(matrix, j, axis, False) * vector[j : j + 1] for j in range(len(vector)))
-    return functools.reduce(jnp.add, terms)
+    terms = matrix * jnp.expand_dims(vector, 1 - axis)
+    # A short plain sum is unrolled, and then runs along the lanes.
+    return jnp.sum(terms, axis) if len(vector) <= _MOST_TERMS_UNROLLED else add_up(terms.swapaxes(0, axis))

@@ -7,6 +7,7 @@ kernel for all of them: for six sums over 40 by 72 numbers, under half the compi
 import functools
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +15,37 @@ from jax import Array
 
 from drmle_jax.numerics.arrays import on_cpu
 
+_Tree = TypeVar("_Tree")
+
+_MOST_FOR_ONE_CORE = 2**16
+"""XLA shares a larger kernel among the cores, but only if it has one result."""
 _MOST_FLOAT32_TERMS = 1024
 """A joint sum adds its terms in turn. Beyond this many, float32 needs the tree of `jnp.sum`."""
+
+
+@jax.custom_jvp
+def together(tree: _Tree) -> _Tree:
+    """The tree, with the arrays of each shape computed in one pass.
+
+    On a CPU only a reduction has several results, so this takes the last of two copies. Separate kernels would each
+    read their inputs again, and run unvectorised where they write over one.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    for shape in dict.fromkeys(map(jnp.shape, leaves)):
+        places = [place for place, leaf in enumerate(leaves) if jnp.shape(leaf) == shape]
+        if on_cpu() and len(places) >= min(2, len(leaves)) and math.prod(shape) <= _MOST_FOR_ONE_CORE:
+            copies = [jax.lax.broadcast(leaves[place], (2,)) for place in places]
+            joint = jax.lax.reduce(copies, [copy.dtype.type(0) for copy in copies], _last, (0,))
+            for place, leaf in zip(places, joint, strict=True):
+                leaves[place] = leaf
+    return structure.unflatten(leaves)
+
+
+together.defjvp(lambda primals, tangents: (together(*primals), *tangents))
+
+
+def _last(_: list[Array], right: list[Array]) -> list[Array]:
+    return right
 
 
 def add_up(values: Array) -> Array:
@@ -48,23 +78,13 @@ def reduce_together(
             group[index] = joins[index](group[index], array) if index in group else array
     parts = [[] for _ in joins]
     for shape, group in by_shape.items():
-        # Fused into a reduction, a long formula is not vectorised along the lanes, and takes three times as long.
-        for index in [index for index in group if on_cpu() and kept == len(shape) == 1 and len(terms[index]) > 1]:
-            parts[index].append(_reduce_written_out(group.pop(index), index < len(sums)))
-        if group:
-            arrays, summed = list(jnp.broadcast_arrays(*group.values())), sum(index < len(sums) for index in group)
-            for index, part in zip(
-                group, _reduce(len(shape), summed, arrays) if shape else group.values(), strict=True
-            ):
-                parts[index].append(part)
+        arrays, summed = list(jnp.broadcast_arrays(*group.values())), sum(index < len(sums) for index in group)
+        if kept == len(shape) == 1 and max(map(len, terms)) > 1:
+            # Fused into a reduction, a long formula is not vectorised along the lanes, and takes three times as long.
+            arrays = together(arrays)
+        for index, part in zip(group, _reduce(len(shape), summed, arrays) if shape else group.values(), strict=True):
+            parts[index].append(part)
     return [functools.reduce(join, own) for join, own in zip(joins, parts, strict=True)]
-
-
-def _reduce_written_out(values: Array, summed: bool) -> Array:
-    """The sum or maximum along the first of two axes, in a form for which XLA first writes the values out."""
-    if summed:
-        return jnp.matmul(jnp.ones(len(values), values.dtype), values, precision="highest")
-    return jnp.max(jnp.where(jax.lax.broadcasted_iota(jnp.int32, values.shape, 1) != -1, values, 0), axis=0)
 
 
 def _reduce_apart(rank: int, summed: int, arrays: list[Array]) -> list[Array]:

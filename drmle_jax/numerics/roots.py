@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import in_new_buffers, machine_eps, weigh
+from drmle_jax.numerics.arrays import machine_eps, weigh
 from drmle_jax.numerics.loops import fori_loop, scan, vary_alike, while_any
+from drmle_jax.numerics.reductions import together
+from drmle_jax.numerics.stable import log1p
 
 _MAX_ROOT_STEPS = 200
 _Divergence = Callable[[Array], tuple[Array, Array]]
@@ -55,8 +57,8 @@ def _log_root(divergence_fn: _Divergence, radius: Array, guess: Array, skip: Arr
 
     def advance(search: _Search) -> _Search:
         x = search.x
-        divergence, slope = in_new_buffers(divergence_fn(guess * jnp.exp(x)))
-        miss = jnp.log(jnp.maximum(divergence, 0) / radius)
+        divergence, slope = together(divergence_fn(guess * jnp.exp(x)))
+        miss = log1p(jnp.maximum(divergence, 0) / radius - 1)
         short = miss < 0
         low, high = jnp.where(short, x, search.low), jnp.where(short, search.high, x)
         newton = -miss * divergence / slope
@@ -69,7 +71,7 @@ def _log_root(divergence_fn: _Divergence, radius: Array, guess: Array, skip: Arr
         last_step = jnp.maximum(jnp.abs(miss), jnp.abs(newton)) <= eps**0.5 / 2
         pinned = high - low <= 2 * eps * jnp.maximum(1, jnp.abs(x))
         new = jnp.where(last_step, x + newton, jnp.where(pinned, low, x + move))
-        return _Search(
+        advanced = _Search(
             x=jnp.where(search.done | exact, x, new),
             low=low,
             high=high,
@@ -78,6 +80,7 @@ def _log_root(divergence_fn: _Divergence, radius: Array, guess: Array, skip: Arr
             done=search.done | exact | last_step | pinned,
             steps=search.steps + 1,
         )
+        return together(advanced)
 
     zero = jnp.zeros(guess.shape, guess.dtype)
     far = zero + jnp.inf
@@ -122,8 +125,11 @@ def highest_point(
     return best[-1], heights[-1]
 
 
-def backtrack(accepts_fn: Callable[[Array], Array], length: Array) -> Array:
-    """The first of length, length/2, length/4, ... that `accepts_fn` passes, elementwise; 0 if none does."""
+def backtrack(accepts_fn: Callable[[Array], Array], length: Array, passes: Array | bool = False) -> Array:
+    """The first of length, length/2, length/4, ... that `accepts_fn` passes, elementwise; 0 if none does.
+
+    Where `length` is known to pass, it is not tried.
+    """
     shortest = float(jnp.finfo(length.dtype).tiny) ** 0.5
 
     def searching(state: tuple[Array, Array]) -> Array:
@@ -133,5 +139,5 @@ def backtrack(accepts_fn: Callable[[Array], Array], length: Array) -> Array:
         trial = jnp.where(searching(state), state[0] / 2, state[0])
         return trial, state[1] | accepts_fn(trial)
 
-    length, accepted = while_any(searching, halve, (2 * length, jnp.zeros_like(length, bool)))
+    length, accepted = while_any(searching, halve, (jnp.where(passes, length, 2 * length), jnp.zeros_like(length, bool) | passes))
     return jnp.where(accepted, length, 0)

@@ -55,12 +55,30 @@ log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))
 
 
 @jax.custom_jvp
+def sigmoid(x: Array) -> Array:
+    """1 / (1 + exp(-x)). One exponential serves it, its slope and `softplus`."""
+    odds = jnp.exp(-jnp.abs(x))
+    return jnp.where(x > 0, 1, odds) * (1 / (1 + odds))
+
+
+@jax.custom_jvp
+def sigmoid_slope(x: Array) -> Array:
+    """sigmoid(x) sigmoid(-x)."""
+    odds = jnp.exp(-jnp.abs(x))
+    return odds * (1 / (1 + odds)) ** 2
+
+
+sigmoid.defjvps(lambda tangent, _, x: tangent * sigmoid_slope(x))
+sigmoid_slope.defjvps(lambda tangent, slope, x: -tangent * slope * jnp.tanh(x / 2))
+
+
+@jax.custom_jvp
 def softplus(x: Array) -> Array:
     """log(1 + exp(x))."""
-    return jnp.maximum(x, 0) + log1p(jnp.exp(jnp.minimum(x, -x)))
+    return jnp.maximum(x, 0) + log1p(jnp.exp(-jnp.abs(x)))
 
 
-softplus.defjvps(lambda tangent, _, x: tangent * jax.nn.sigmoid(x))
+softplus.defjvps(lambda tangent, _, x: tangent * sigmoid(x))
 
 
 def mass_divergence(mass1: Array, mass2: Array, log_ratio: Array) -> Array:

@@ -39,14 +39,18 @@ def fit_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
     def attempt(last: tuple[OptStep, Fit, Array]) -> tuple[OptStep, Fit, Array]:
         (point, state), tries = solver.run(last[0]), last[2]
         fit = certify(problem, point, state, limits.tol)
-        # Where the worst law is not unique, it may still drift after w has settled, and a centring step settles it
-        # too. The last retry of each cycle moves along the path instead, in case the gap itself is the obstacle.
+        # Where the worst law is not unique, it may still drift after w has settled. A cycle of retries first cancels
+        # the gradient that this leaves, then centres the law, and last moves along the path, in case the gap is wide.
         retry = state.settled & ~fit.converged & (tries < _MOST_RETRIES) & (state.iter_num < most_steps)
         centre = retry & ((tries + 1) % _RETRIES_PER_CYCLE > 0) & jnp.isfinite(fit.gap)
         state = state._replace(running=retry, must_step=retry, refused_gap=jnp.where(centre, fit.gap, 0))
-        return OptStep(point, state), fit, tries + 1
+        restoring = centre & (tries % _RETRIES_PER_CYCLE == 0) & ~state.restoring
+        return OptStep(point, state._replace(may_collapse=no, restoring=restoring)), fit, tries + 1
 
     state = solver.init_state(start)
+    may_collapse = problem.design.collapse.exists & ~limits.for_derivatives & ~jnp.any(lane.separable, axis=0)
+    if not (problem.conditions.penalty and problem.conditions.penalty.blocks):
+        state = state._replace(may_collapse=state.running & may_collapse)
     zero, no, count, q = state.gap, state.settled, state.iter_num, start.y["weights"].ratio
     w = jnp.zeros_like(product(problem.design.coordinates.basis, start.v))
     blank = Fit(
@@ -126,26 +130,45 @@ def _start(problem: Problem) -> tuple[Point, Array]:
     if penalty:
         best, level = ((each, *within_bounds(each)) for each in (v, design.starts.level))
         v, *held = jax.tree.map(functools.partial(jnp.where, level[-1] < best[-1]), level, best)
+    else:
+        v = _shrunk(problem)
     eta = conditions.eta(v, design.e)
     lam = family.natural_at(eta)
     u, loss, misfit = cells.u(lam), cells.loss(family, lam, cells.mean), family.kl_from_mean(cells.mean, lam)
     misfit = jnp.where(jnp.isfinite(misfit), misfit, unit) + conditions.ball.rise(u)
     risk, scale = sums(p * loss, p * (misfit + _SCALE_ULPS * machine_eps(p) * jnp.abs(loss)))
-    scale += jnp.sqrt(add_up(p * (loss - risk) ** 2)) + _LEAST_SCALE * unit
+    scale, deviation = scale + _LEAST_SCALE * unit, jnp.sqrt(add_up(p * (loss - risk) ** 2))
     if held:
         # Bounds may hold w far from the start, where the loss is of another size.
         rise = add_up(p * family.kl(lam, held[0]))
-        scale += jnp.where(jnp.isfinite(rise), rise, unit) + jnp.minimum(held[1], unit + scale)
+        scale += jnp.where(jnp.isfinite(rise), rise, unit) + jnp.minimum(held[1], unit + scale + deviation)
 
-    y = {"ball": conditions.ball.start(u, scale)} | {
-        name: b.start(lam, scale) for name, b in conditions.on_theta.items()
-    }
+    # The first gap is about what the start is above the optimum, which at small radii is far less than the loss.
+    weights = conditions.weights
+    tau, scale = scale + jnp.where(weights.live, weights.reach, 0) * deviation, scale + deviation
+    y = {"ball": conditions.ball.start(u, tau)} | {name: b.start(lam, tau) for name, b in conditions.on_theta.items()}
     t = conditions.t(y["ball"], cells.loss(family, lam, conditions.ball.maximiser(y["ball"])))
-    y["weights"] = conditions.weights.tilted(conditions.weights.start(t, scale), t)
+    y["weights"] = weights.tilted(t, scale, tau)
     if conditions.penalty:
-        y |= conditions.penalty.start(v, scale, conditions.size_of(eta))
+        y |= conditions.penalty.start(v, tau, conditions.size_of(eta))
     point = jax.tree.map(lambda leaf: jnp.broadcast_arrays(leaf, scale)[0], Point(v, y, design.e))
     return point, scale
+
+
+def _shrunk(problem: Problem) -> Array:
+    """The design's start, moved a share s of the way to the baseline.
+
+    That costs about s^2 of what the start gains on the baseline, and saves s of what the radii add to its risk.
+    """
+    conditions, (best, level, baseline) = problem.conditions, problem.design.starts
+    family, cells, p = conditions.family, conditions.cells, conditions.weights.p
+    lam = cells.natural(family, best)
+    loss, rise = cells.loss(family, lam, cells.mean), conditions.ball.rise(cells.u(lam))
+    risk, added, at_baseline = sums(p * loss, p * rise, p * cells.loss(family, cells.b(family), cells.mean))
+    added += conditions.weights.rise(loss + rise)
+    # The two starts are one if the user gave it.
+    moves = problem.design.collapse.exists & (at_baseline > risk) & jnp.any(best != level, family.axes)
+    return jnp.where(moves, best + jnp.fmin(added / (at_baseline - risk) / 2, 1) * (baseline - best), best)
 
 
 def _unweighted(problem: Problem, point: Point, scale: Array) -> Array:

@@ -46,7 +46,8 @@ def _solve(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
 @numpy_promotion()
 def _solve_jvp(primals: tuple[Lane, Limits], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
     lane, limits = primals
-    fit, found = _solve(lane, limits._replace(target=jnp.minimum(limits.target, _TARGETS[limits.tol.dtype])))
+    target = jnp.minimum(limits.target, _TARGETS[limits.tol.dtype])
+    fit, found = _solve(lane, limits._replace(target=target, for_derivatives=jnp.ones_like(target, bool)))
     conditions = Problem.of(lane).conditions
     point = Point(found.v, conditions.penalty.lean(found.y, found.v) if conditions.penalty else found.y, None)
 
@@ -62,7 +63,7 @@ def _solve_jvp(primals: tuple[Lane, Limits], tangents: tuple[Any, Any]) -> tuple
 
     def newton(residuals: Residuals) -> Point:
         # A linear map is its own derivative, and as that JAX can transpose its joint reductions.
-        return jax.jvp(lambda residuals: direction_fn(residuals, still)[0], (zeros,), (residuals,))[1]
+        return jax.jvp(lambda residuals: direction_fn(residuals, still).change, (zeros,), (residuals,))[1]
 
     direction = newton(d_at.residuals)
     # On a kink the matrix is as ill-conditioned as the gap is small. One refinement wins the digits back.

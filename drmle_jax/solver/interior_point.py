@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import in_new_buffers, machine_eps, on_cpu, weigh
+from drmle_jax.numerics.arrays import machine_eps, on_cpu, weigh
 from drmle_jax.numerics.loops import cond, in_any_lane, while_any
+from drmle_jax.numerics.reductions import together
 from drmle_jax.numerics.roots import backtrack
-from drmle_jax.solver.blocks.base import Pair, step_along
+from drmle_jax.solver.blocks.base import Pair
 from drmle_jax.solver.from_jaxopt import IterativeSolver, OptStep
-from drmle_jax.solver.kkt import Conditions, Evaluation, Point
+from drmle_jax.solver.kkt import Conditions, Direction, Evaluation, Point
 
-_LEAST_CENTRING, _CENTRING_PER_INFEASIBILITY = 1e-3, 0.1
+_LEAST_CENTRING, _CENTRING_PER_INFEASIBILITY = 1e-3, 0.02
 _MOST_MARGIN = 0.03
 """A step stops short of the nearest bound by the centring's share of the way, but at most by this."""
 _ROUNDING_ULPS = 4
@@ -31,6 +32,8 @@ class State(NamedTuple):
         running: whether the point has moved since it was last measured.
         settled, stalled: whether the stopping rule is met; and whether no step can be taken.
         must_step: set at the start, and after the certificate has refused the point.
+        may_collapse: whether the loop may stop as soon as the model is the baseline, whatever the gap.
+        restoring: whether the last step, or after a refusal the next, only cancels the gradient in v.
         refused_gap: the certificate's gap, if the next step is to centre the point as if that were infeasibility.
         gap, infeasibility: of the point last measured.
         decrement: sum q d lambda' V d lambda for the last direction.
@@ -41,6 +44,8 @@ class State(NamedTuple):
     settled: Array
     stalled: Array
     must_step: Array
+    may_collapse: Array
+    restoring: Array
     refused_gap: Array
     gap: Array
     infeasibility: Array
@@ -63,7 +68,7 @@ class InteriorPoint(IterativeSolver):
     def init_state(self, init_params: Point) -> State:
         zero = jnp.zeros_like(init_params.y["weights"].beta)
         yes, no = jnp.ones_like(zero, bool), jnp.zeros_like(zero, bool)
-        return State(jnp.zeros_like(zero, jnp.int32), yes, no, no, yes, zero, zero, zero, zero)
+        return State(jnp.zeros_like(zero, jnp.int32), yes, no, no, yes, no, no, zero, zero, zero, zero)
 
     def run(self, init_params: Any, *args: Any, **kwargs: Any) -> OptStep:
         """Iterate from an `OptStep`. jaxopt's own driver cannot resume, and compiles the first step twice."""
@@ -73,7 +78,7 @@ class InteriorPoint(IterativeSolver):
         """Measure the point, and unless it is the last, take one step. A finished lane stays as it is."""
         conditions, at, q = self.conditions, self.conditions.evaluate(params), self.conditions.q(params)
         pairs = _flat(conditions.pairs(params))
-        gap, shares, infeasibility, value, loss_size, g_size, lam_size = conditions.reduce(
+        gap, shares, infeasibility, value, loss_size, g_size, apart, lam_size = conditions.reduce(
             sums=[
                 [pair.gap for pair in pairs],
                 [jnp.broadcast_to(pair.weight * pair.share, pair.gap.shape) for pair in pairs],
@@ -81,6 +86,7 @@ class InteriorPoint(IterativeSolver):
                 [q * at.loss],
                 [q * jnp.abs(at.loss)],
                 [weigh(q, jnp.abs(at.g))],
+                [q * conditions.family.quadratic(at.V, conditions.cells.u(at.lam))],
             ],
             maxima=[[weigh(q > 0, jnp.abs(at.lam))]],
         )
@@ -90,16 +96,21 @@ class InteriorPoint(IterativeSolver):
         goal = self.target * jnp.maximum(self.unit, jnp.abs(value))
         # The step is judged absolutely, so that large counts in some cells do not hide error in others.
         short = self.unit * jnp.clip(state.gap / self.unit, self.target, _LONGEST_LAST_STEP * self.target)
-        meets = (gap + infeasibility <= jnp.maximum(goal, ulps * loss_size)) & ~state.must_step & ~state.stalled
+        meets = gap + infeasibility <= jnp.maximum(goal, ulps * loss_size)
         meets &= state.decrement <= jnp.maximum(short, ulps * loss_size)
+        # At the baseline all laws have one risk, so any that leaves no gradient certifies it.
+        collapses = state.may_collapse & (apart <= goal) & ~state.must_step
+        meets = jnp.where(collapses, state.restoring, meets) & ~state.must_step & ~state.stalled
+        restoring = jnp.where(state.must_step, state.restoring, collapses)
         settled, stalled = jnp.where(state.running, meets, state.settled), state.stalled | ~jnp.isfinite(infeasibility)
         going = state.running & ~settled & ~stalled & (state.iter_num < self.maxiter)
 
         def step() -> tuple[Point, Array, Array]:
             doubt = jnp.where(state.refused_gap > 0, state.refused_gap, infeasibility)
-            direction, d_eta, margin = self._direction(params, at, gap, jnp.where(shares > 0, shares, 1), doubt, goal)
-            length, decrement = self._length(params, at, direction, d_eta, gap, jnp.where(going, 1 - margin, 0))
-            return in_new_buffers(conditions.advance(params, direction, length)), length, decrement
+            total = jnp.where(shares > 0, shares, 1)
+            direction, falls, margin = self._direction(params, at, gap, total, doubt, goal, restoring)
+            length, decrement = self._length(params, at, direction.d_eta, falls, gap, jnp.where(going, 1 - margin, 0))
+            return together(conditions.advance(params, direction.change, length)), length, decrement
 
         zero = jnp.zeros_like(gap)
         # An accelerator would wait for the host at every branch, only to save the last step.
@@ -107,72 +118,71 @@ class InteriorPoint(IterativeSolver):
             cond(in_any_lane(jnp.any(going)), step, lambda: (params, zero, zero)) if on_cpu() else step()
         )
         stalled |= going & ~(length > 0)
-        must_step = jnp.zeros_like(going)
-        return OptStep(
-            moved,
-            State(state.iter_num + going, going, settled, stalled, must_step, zero, gap, infeasibility, decrement),
-        )
+        flags = going, settled, stalled, jnp.zeros_like(going), state.may_collapse, restoring
+        return OptStep(moved, together(State(state.iter_num + going, *flags, zero, gap, infeasibility, decrement)))
 
     def _direction(
-        self, point: Point, at: Evaluation, gap: Array, shares: Array, infeasibility: Array, goal: Array
-    ) -> tuple[Point, Array, Array]:
-        """The corrected direction, its change in eta, and how far short of the nearest bound to stop."""
+        self, point: Point, at: Evaluation, gap: Array, shares: Array, infeasibility: Array, goal: Array, restoring: Array
+    ) -> tuple[Direction, list[Array], Array]:
+        """The corrected direction, each pair's `_fall`, and how far short of the nearest bound to stop."""
         conditions, pairs = self.conditions, self.conditions.pairs(point)
         newton = conditions.linearise(point, at, gap=gap)
-        affine, _ = newton(at.residuals, _each(lambda pair: pair.primal * pair.dual, pairs))
-        changes = conditions.pairs(affine)
-        reach = 1 / jnp.maximum(1, *conditions.reduce(maxima=[_falls(pairs, changes)]))
-        reached = conditions.pairs(step_along(point._replace(e=None), affine, reach))
-        (affine_gap,) = conditions.reduce([[pair.gap for pair in _flat(reached)]])
-
-        positive_gap = jnp.maximum(gap, jnp.finfo(gap.dtype).tiny)
-        centring = jnp.maximum(
-            (affine_gap / positive_gap) ** 2, _CENTRING_PER_INFEASIBILITY * infeasibility / positive_gap
+        rates = newton(at.residuals, _each(lambda _: 1, pairs)).rates
+        bend, fall = conditions.reduce(
+            sums=[_flat(_each(lambda pair, rate: pair.gap * rate * (1 + rate), pairs, rates))],
+            maxima=[_flat(_each(lambda rate: _fall(1, rate), rates))],
         )
-        centring = jnp.clip(centring, _LEAST_CENTRING, 1)
+        reach, positive_gap = 1 / jnp.maximum(1, fall), jnp.maximum(gap, jnp.finfo(gap.dtype).tiny)
+        left = 1 - reach - reach**2 * bend / positive_gap
+        centring = jnp.clip(
+            jnp.maximum(left**2, _CENTRING_PER_INFEASIBILITY * infeasibility / positive_gap), _LEAST_CENTRING, 1
+        )
         # Closing the gap far below its goal would only cost digits.
         tau = jnp.maximum(centring * gap, jnp.minimum(gap / 2, goal / 10)) / shares
 
-        def corrected(pair: Pair, change: Pair) -> Array:
-            return pair.primal * pair.dual + jnp.sqrt(reach) * change.primal * change.dual - tau * pair.share
+        def corrected(pair: Pair, rate: Array) -> Array:
+            product = 1 - jnp.sqrt(reach) * (rate + rate**2) - tau * pair.share / (pair.primal * pair.dual)
+            return jnp.where((pair.weight > 0) & ~restoring, product, 0)
 
-        return *newton(at.residuals, _each(corrected, pairs, changes)), jnp.minimum(centring, _MOST_MARGIN)
+        products = together(_each(corrected, pairs, rates))
+        blocks = jax.tree.map(lambda residual: jnp.where(restoring, 0, residual), at.residuals.blocks)
+        direction = newton(at.residuals._replace(blocks=blocks), products)
+        return direction, _flat(_each(_fall, products, direction.rates)), jnp.minimum(centring, _MOST_MARGIN)
 
     def _length(
-        self, point: Point, at: Evaluation, direction: Point, d_eta: Array, gap: Array, fraction: Array
+        self, point: Point, at: Evaluation, d_eta: Array, falls: list[Array], gap: Array, fraction: Array
     ) -> tuple[Array, Array]:
         """`fraction` of the way to the nearest bound, halved until the loss is near its model; and the decrement."""
         conditions, family, q = self.conditions, self.conditions.family, self.conditions.q(point)
         d_lam = family.chain(at.eta, d_eta)
-        decrement, fall = conditions.reduce(
-            sums=[[q * family.quadratic(family.loss_curvature(at.eta, at.g), d_lam)]],
-            maxima=[_falls(conditions.pairs(point), conditions.pairs(direction))],
+        decrement, fall, move = conditions.reduce(
+            sums=[[q * family.quadratic(at.V, d_lam)]], maxima=[falls, [jnp.abs(d_lam)]]
         )
-        psi, fitted = family.psi(at.lam), family.mean(at.lam)
 
         def trusted(length: Array) -> Array:
-            lam = family.natural_at(at.eta + length * d_eta)
-            step, reached = lam - at.lam, family.psi(lam)
-            rise = reached - psi - family.inner(fitted, step)
+            # Tied to the length, so that nothing is computed before a step is in doubt.
+            eta, length = jax.lax.optimization_barrier((at.eta, length))
+            start, lam = family.natural_at(eta), family.natural_at(eta + length * d_eta)
+            step, psi, reached = lam - start, family.psi(start), family.psi(lam)
+            rise = reached - psi - family.inner(family.mean(start), step)
             rise -= _ROUNDING_ULPS * machine_eps(q) * (jnp.abs(psi) + jnp.abs(reached) + self.unit)
             if not family.is_canonical:
                 rise += at.g * (step - length * d_lam)
             allowed = _RISE_PER_DECREMENT * length * decrement + _RISE_PER_GAP * gap + self.target * self.unit / 10
             return conditions.reduce([[q * rise]])[0] <= allowed
 
-        return backtrack(trusted, jnp.where(fraction > 0, fraction / jnp.maximum(fraction, fall), 0)), decrement
+        length = jnp.where(fraction > 0, fraction / jnp.maximum(fraction, fall), 0)
+        return backtrack(trusted, length, length * move < family.quadratic_range), decrement
 
 
-def _each(fn: Any, *pairs: dict[str, tuple[Pair, ...]]) -> Any:
-    return jax.tree.map(fn, *pairs, is_leaf=lambda node: isinstance(node, Pair))
+def _each(fn: Any, *trees: dict[str, tuple[Any, ...]]) -> Any:
+    return jax.tree.map(fn, *trees, is_leaf=lambda node: isinstance(node, Pair))
 
 
 def _flat(pairs: dict[str, tuple[Any, ...]]) -> list[Any]:
     return [pair for own in pairs.values() for pair in own]
 
 
-def _falls(pairs: dict[str, tuple[Pair, ...]], changes: dict[str, tuple[Pair, ...]]) -> list[Array]:
-    """The relative fall of every unknown. A step of the largest one's inverse reaches the nearest bound."""
-    return _flat(
-        _each(lambda pair, change: -jnp.minimum(change.primal / pair.primal, change.dual / pair.dual), pairs, changes)
-    )
+def _fall(product: Any, rate: Array) -> Array:
+    """The larger relative fall of a pair's two unknowns. A step of its inverse takes that one to 0."""
+    return jnp.maximum(-rate, product + rate)

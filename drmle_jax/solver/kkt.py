@@ -24,8 +24,8 @@ from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import expand, weigh
 from drmle_jax.numerics.linalg import Squares, apply, diagonal_of, factorise, transpose_apply, transpose_apply_each
-from drmle_jax.numerics.reductions import add_up, reduce_together
-from drmle_jax.solver.blocks.base import Block, Pair, Products, step_along
+from drmle_jax.numerics.reductions import add_up, reduce_together, together
+from drmle_jax.solver.blocks.base import Block, Pair, Products, Response, step_along
 from drmle_jax.solver.blocks.bound import Bound
 from drmle_jax.solver.blocks.simplex import Simplex
 from drmle_jax.solver.regulariser import Regulariser
@@ -52,17 +52,22 @@ class Residuals(NamedTuple):
 
 
 class Evaluation(NamedTuple):
-    """The model at a point: g = grad Psi(lambda) - mu, and each cell's loss at mu."""
+    """The model at a point: g = grad Psi(lambda) - mu, the `loss_curvature` V, and each cell's loss at mu."""
 
     eta: Array
     lam: Array
     g: Array
+    V: Array
     loss: Array
     residuals: Residuals
 
 
-Direction = Callable[[Residuals, dict[str, Products]], tuple[Point, Array]]
-"""From the residuals and those of the pairs, to the Newton direction and its change in eta."""
+class Direction(NamedTuple):
+    """A Newton direction, its change in eta, and the `Response.rates` of each block."""
+
+    change: Point
+    d_eta: Array
+    rates: dict[str, tuple[Array, ...]]
 
 
 def theta_bounds(family: Family, p: Array) -> dict[str, Bound]:
@@ -141,11 +146,12 @@ class Conditions(NamedTuple):
             u |= dict.fromkeys(self.penalty.blocks, self.penalty.c(point.v))
             gradient = self.penalty.gradient(y, point.v)
         residuals = {name: block.residuals(y[name], u[name]) for name, block in self.blocks.items()}
-        return Evaluation(eta, lam, g, loss, Residuals(gradient, family.chain(eta, pull), residuals))
+        residuals = Residuals(gradient, family.chain(eta, pull), residuals)
+        return Evaluation(eta, lam, g, family.loss_curvature(eta, g), loss, residuals)
 
     def linearise(
         self, point: Point, at: Evaluation, *, enveloped: bool = False, gap: Array | None = None
-    ) -> Direction:
+    ) -> Callable[[Residuals, dict[str, Products]], Direction]:
         """Factor the Newton system once, for any number of right-hand sides. Its matrix is
 
             sum_c x_c x_c' (q_c (V_c + W_ball) + W_theta) + G' W_weights G + the penalty's,    G_c = x_c g_c
@@ -156,37 +162,44 @@ class Conditions(NamedTuple):
         family, x, penalty, q, g = self.family, self.cells.x, self.penalty, self.q(point), at.g
         chain, u = functools.partial(family.chain, at.eta), self.cells.u(at.lam)
         linear = {name: block.linearise(point.y[name]) for name, block in self.blocks.items()}
-        hessian = weigh(q, family.loss_curvature(at.eta, g) + linear["ball"].W)
+        hessian = weigh(q, at.V + linear["ball"].W)
         hessian += sum(family.diagonal(linear[name].W) for name in self.on_theta)
 
-        matrix = self.squares.gram(chain(chain(hessian + weigh(linear["weights"].W.k, family.outer(g, g)))))
+        weights, removed = together(
+            (
+                chain(chain(hessian + weigh(linear["weights"].W.k, family.outer(g, g)))),
+                [chain(weigh(part, g)) for part in linear["weights"].W.removed],
+            )
+        )
+        matrix = self.squares.gram(weights)
         if penalty:
             matrix += penalty.matrix(point.y) + (0 if gap is None else penalty.damping(gap, self.size_of(at.eta)))
         diagonal = diagonal_of(matrix)
-        for column in transpose_apply_each(x, [chain(weigh(part, g)) for part in linear["weights"].W.removed]):
+        for column in transpose_apply_each(x, removed):
             column = column.reshape(diagonal.shape)
             matrix -= column[:, None] * column[None, :]
         factor = factorise(matrix, diagonal)
 
-        def direction(residuals: Residuals, products: dict[str, Products]) -> tuple[Point, Array]:
-            def respond(name: str, du: Array) -> tuple[Any, Array]:
+        def direction(residuals: Residuals, products: dict[str, Products]) -> Direction:
+            def respond(name: str, du: Array) -> Response:
                 return linear[name].respond(residuals.blocks[name], products[name], du)
 
             # First the blocks respond with v held still. t then moves by <g, d lambda> + drift, which leaves out
             # u'W d lambda. That vanishes with the gap, and would make the matrix unsymmetric.
-            d_mu = respond("ball", jnp.zeros_like(g))[1]
+            d_mu = respond("ball", jnp.zeros_like(g)).dm
             closed = [
-                pair.weight * r for pair, r in zip(self.ball.pairs(point.y["ball"]), products["ball"], strict=True)
+                pair.gap * r for pair, r in zip(self.ball.pairs(point.y["ball"]), products["ball"], strict=True)
             ]
             drift = (0 if enveloped else family.inner(u, d_mu)) - reduce_together(q.ndim, [closed])[0]
-            d_pull, dt = sum(respond(name, jnp.zeros_like(g))[1] for name in self.on_theta) - weigh(q, d_mu), drift
+            d_pull, dt = sum(respond(name, jnp.zeros_like(g)).dm for name in self.on_theta) - weigh(q, d_mu), drift
             if point.e is not None:
                 d_pull, dt = d_pull - family.times(hessian, point.e), dt - family.inner(g, point.e)
-            d_pull += weigh(respond("weights", dt)[1], g)
-            gradient = residuals.gradient + transpose_apply(x, residuals.pull + chain(d_pull))
+            d_pull, dt = together((residuals.pull + chain(d_pull), dt))
+            drift = dt if point.e is None else drift
+            gradient = residuals.gradient + transpose_apply(x, d_pull + chain(weigh(respond("weights", dt).dm, g)))
             if penalty and penalty.blocks:
                 held = jnp.zeros_like(penalty.c(point.v))
-                gradient += penalty.pull_back(sum((respond(name, held)[1] for name in penalty.blocks), held))
+                gradient += penalty.pull_back(sum((respond(name, held).dm for name in penalty.blocks), held))
 
             # Then v moves, and they respond to that.
             dv = -factor.solve(gradient)
@@ -194,6 +207,8 @@ class Conditions(NamedTuple):
             d_lam = chain(d_eta)
             du = {"weights": drift + family.inner(g, d_lam), "ball": -d_lam} | dict.fromkeys(self.on_theta, d_lam)
             du |= dict.fromkeys(penalty.blocks, penalty.c(dv)) if penalty else {}
-            return Point(dv, {name: respond(name, du[name])[0] for name in du}, None), d_eta
+            responses = {name: respond(name, du[name]) for name in du}
+            change = Point(dv, {name: response.dy for name, response in responses.items()}, None)
+            return Direction(change, d_eta, {name: response.rates for name, response in responses.items()})
 
         return direction

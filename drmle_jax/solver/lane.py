@@ -21,11 +21,15 @@ from drmle_jax.status import first_fault
 
 
 class Limits(NamedTuple):
-    """When to stop. The loop aims at `target`, so that the certificate can meet `tol`."""
+    """When to stop. The loop aims at `target`, so that the certificate can meet `tol`.
+
+    A fit that collapses is certified far short of that, which is enough unless it is `for_derivatives`.
+    """
 
     tol: Array
     target: Array
     max_steps: Array
+    for_derivatives: Array
 
 
 class Lane(NamedTuple):

@@ -106,7 +106,7 @@ class Regulariser(NamedTuple):
         """The multipliers after they have responded to a change in v, as far as they validly can."""
         dc, followed = self.c(dv), {}
         for name, block in self.blocks.items():
-            dy, _ = block.linearise(y[name]).respond(0, (0, 0), dc)
+            dy = block.linearise(y[name]).respond(0, (0, 0), dc).dy
             moved = step_along(y[name], dy, jnp.ones((), dv.dtype))
             valid = {"nu": jnp.maximum(moved.nu, 0)} if name in _SIDES else {"pi_hi": jnp.clip(moved.pi_hi, 0, 1)}
             followed[name] = moved._replace(**valid)

@@ -23,18 +23,34 @@ class Pair(NamedTuple):
         return self.weight * self.primal * self.dual
 
 
-Products = tuple[Array, ...]
-"""For each of a block's pairs, the residual of primal dual = tau share."""
+Products = tuple[Any, ...]
+"""For each of a block's pairs, the share of primal dual that a step is to remove."""
+
+
+class Response(NamedTuple):
+    """The change in a block's unknowns and in m, and each pair's `rate`: the change in its primal over that primal.
+
+    The dual then changes at the rate -product - rate, so the step's length is found without a division.
+    """
+
+    dy: Any
+    dm: Array
+    rates: tuple[Array, ...]
+
+
+def dual_change(dual: Array, product: Any, rate: Array) -> Array:
+    """The change in a pair's dual."""
+    return -dual * product - dual * rate
 
 
 class Linear(NamedTuple):
     """A block's Newton equations: dm = W du + (terms in the residuals), with W positive semidefinite.
 
-    `respond` maps the residuals, the `Products` and du to the change in the unknowns, and dm.
+    `respond` maps the residuals, the `Products` and du to the `Response`.
     """
 
     W: Any
-    respond: Callable[[Any, Products, Array], tuple[Any, Array]]
+    respond: Callable[[Any, Products, Array], Response]
 
 
 class Block(Protocol):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.solver.blocks.base import Linear, Pair, Products, step_along
+from drmle_jax.solver.blocks.base import Linear, Pair, Products, Response, dual_change, step_along
 
 
 class BoundUnknowns(NamedTuple):
@@ -48,10 +48,10 @@ class Bound(NamedTuple):
     def linearise(self, y: BoundUnknowns) -> Linear:
         """W = weight nu / s."""
 
-        def respond(residuals: Array, products: Products, du: Array) -> tuple[BoundUnknowns, Array]:
+        def respond(residuals: Array, products: Products, du: Array) -> Response:
             ds = jnp.where(self.weight > 0, self.sign * du - residuals, 0)
-            dy = BoundUnknowns(ds, jnp.where(self.weight > 0, -(products[0] + y.nu * ds) / y.s, 0))
-            return dy, self.maximiser(dy)
+            dy = BoundUnknowns(ds, dual_change(y.nu, products[0], ds / y.s))
+            return Response(dy, self.maximiser(dy), (ds / y.s,))
 
         return Linear(self.weight * y.nu / y.s, respond)
 

@@ -8,8 +8,7 @@ from jax import Array
 from drmle_jax.ambiguity.conditional import SimplexBall
 from drmle_jax.families.vector import Categorical
 from drmle_jax.numerics.linalg import matmul
-from drmle_jax.numerics.reductions import add_up
-from drmle_jax.solver.blocks.base import Linear, Pair, Products
+from drmle_jax.solver.blocks.base import Linear, Pair, Products, Response
 from drmle_jax.solver.blocks.simplex import Simplex, SimplexResiduals, SimplexUnknowns
 
 _FEW_CLASSES = 4
@@ -30,8 +29,7 @@ class Classes(NamedTuple):
         return self.simplex.start(self._t(u), scale)
 
     def rise(self, u: Array) -> Array:
-        (p, radius, live), t = self.simplex, self._t(u)
-        return jnp.where(live, jnp.sqrt(2 * radius * add_up(p * (t - add_up(p * t)) ** 2)), 0)
+        return self.simplex.rise(self._t(u))
 
     def maximiser(self, y: SimplexUnknowns) -> Array:
         return self.simplex.maximiser(y)[:-1].T
@@ -62,9 +60,9 @@ class Classes(NamedTuple):
         else:
             squares = matmul(weighted.mT, rest)
 
-        def respond(residuals: SimplexResiduals, products: Products, du: Array) -> tuple[SimplexUnknowns, Array]:
-            dy, _ = simplex_responds(residuals, products, self._t(du))
-            return dy, self.maximiser(dy)
+        def respond(residuals: SimplexResiduals, products: Products, du: Array) -> Response:
+            response = simplex_responds(residuals, products, self._t(du))
+            return response._replace(dm=self.maximiser(response.dy))
 
         return Linear(squares + (y.sigma / y.beta)[:, None, None] * d_beta.mT * d_beta, respond)
 

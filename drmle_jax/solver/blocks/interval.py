@@ -7,7 +7,7 @@ from jax import Array
 
 from drmle_jax.ambiguity.conditional import IntervalBall
 from drmle_jax.families import Family
-from drmle_jax.solver.blocks.base import Linear, Pair, Products, step_along
+from drmle_jax.solver.blocks.base import Linear, Pair, Products, Response, dual_change, step_along
 
 
 class IntervalUnknowns(NamedTuple):
@@ -31,8 +31,11 @@ class Interval(NamedTuple):
         return Interval(ball.lower.mean, ball.upper.mean - ball.lower.mean, jnp.ones((), ball.rho.dtype))
 
     def start(self, u: Array, scale: Array) -> IntervalUnknowns:
-        half, z = jnp.full_like(u, 0.5), scale * self.share
-        return IntervalUnknowns(half, half, jnp.maximum(self.h * u, 0) + z, jnp.maximum(-self.h * u, 0) + z)
+        """The point of the central path at tau = `scale`."""
+        tau, lead = scale * self.share, self.h * u
+        least = tau / 2 * (1 + tau / (jnp.hypot(tau, lead) + jnp.abs(lead)))
+        z_lo, z_hi = jnp.maximum(lead, 0) + least, jnp.maximum(-lead, 0) + least
+        return IntervalUnknowns(z_hi / (z_lo + z_hi), z_lo / (z_lo + z_hi), z_lo, z_hi)
 
     def rise(self, u: Array) -> Array:
         """About how far the maximum is above the nominal's m u."""
@@ -61,16 +64,15 @@ class Interval(NamedTuple):
 
     def linearise(self, y: IntervalUnknowns) -> Linear:
         """W = h^2 / S, with S = z_lo / pi_lo + z_hi / pi_hi."""
-        over_lo, over_hi = (jnp.where(self.h > 0, 1 / pi, 0) for pi in (y.pi_lo, y.pi_hi))
-        over_s = jnp.where(self.h > 0, 1 / (y.z_lo * over_lo + y.z_hi * over_hi), 0)
+        inverse = jnp.where(self.h > 0, 1 / (y.z_lo * y.pi_hi + y.z_hi * y.pi_lo), 0)
 
-        def respond(residuals: Array, products: Products, du: Array) -> tuple[IntervalUnknowns, Array]:
-            r_lo, r_hi = products
-            d_pi = (r_lo * over_lo - r_hi * over_hi + residuals + self.h * du) * over_s
-            dz_lo, dz_hi = (y.z_lo * d_pi - r_lo) * over_lo, -(y.z_hi * d_pi + r_hi) * over_hi
-            return IntervalUnknowns(-d_pi, d_pi, dz_lo, dz_hi), self.h * d_pi
+        def respond(residuals: Array, products: Products, du: Array) -> Response:
+            d_logit = (products[0] * y.z_lo - products[1] * y.z_hi + residuals + self.h * du) * inverse
+            rates, d_pi = (-y.pi_hi * d_logit, y.pi_lo * d_logit), y.pi_lo * y.pi_hi * d_logit
+            dz = map(dual_change, (y.z_lo, y.z_hi), products, rates)
+            return Response(IntervalUnknowns(-d_pi, d_pi, *dz), self.h * d_pi, rates)
 
-        return Linear(self.h**2 * over_s, respond)
+        return Linear(self.h * y.pi_lo * (self.h * y.pi_hi * inverse), respond)
 
     def advance(self, y: IntervalUnknowns, dy: IntervalUnknowns, length: Array) -> IntervalUnknowns:
         return step_along(y, dy, length)

@@ -15,7 +15,7 @@ from jax import Array
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.reductions import add_up, reduce_together, sums
 from drmle_jax.numerics.stable import divergence_of_ratio, log1p
-from drmle_jax.solver.blocks.base import Linear, Pair, Products, step_along
+from drmle_jax.solver.blocks.base import Linear, Pair, Products, Response, dual_change, step_along
 
 POINT_ULPS = 16
 """A ball whose means differ by no more roundings than this is a point."""
@@ -71,15 +71,27 @@ class Simplex(NamedTuple):
         live = (radius > (POINT_ULPS * machine_eps(p)) ** 2) & (count > 1)
         return Simplex(p, jnp.where(live, jnp.minimum(radius, 1 - jnp.log(-minus_least)), 1), live)
 
+    @property
+    def reach(self) -> Array:
+        """About how many standard deviations of t the ball can add to its mean."""
+        return jnp.minimum(1, jnp.sqrt(2 * self.radius))
+
     def start(self, t: Array, scale: Array) -> SimplexUnknowns:
-        one, beta = jnp.ones_like(self.p), scale / jnp.minimum(1, jnp.sqrt(2 * self.radius))
+        one, beta = jnp.ones_like(self.p), scale / self.reach
         return SimplexUnknowns(one, one - 1, scale * one, add_up(self.p * t) + 2 * scale, beta, self.radius)
 
-    def tilted(self, y: SimplexUnknowns, t: Array) -> SimplexUnknowns:
-        """The start y, with q moved towards the larger t. At q = p the divergence has no slope to steer beta."""
-        lean = jnp.where(self.live & (self.p > 0), jnp.clip((t - add_up(self.p * t)) / y.beta, -1, 1), 0)
+    def tilted(self, t: Array, spread: Array, tau: Array) -> SimplexUnknowns:
+        """A start whose q leans towards the larger t, which vary by `spread`. At q = p nothing would steer beta."""
+        beta = spread / self.reach
+        lean = jnp.where(self.live & (self.p > 0), jnp.clip((t - add_up(self.p * t)) / beta, -1, 1), 0)
         log_ratio = lean - jnp.log1p(add_up(self.p * jnp.expm1(lean)))
-        return y._replace(ratio=jnp.exp(log_ratio), L=log_ratio, z=y.z / jnp.exp(log_ratio))
+        ratio = jnp.exp(log_ratio)
+        a = add_up(self.p * ratio * (t - beta * log_ratio)) + tau
+        return SimplexUnknowns(ratio, log_ratio, tau / ratio, a, beta, self.radius * tau / spread)
+
+    def rise(self, t: Array) -> Array:
+        """About how far the maximum is above p't."""
+        return jnp.where(self.live, self.reach * jnp.sqrt(add_up(self.p * (t - add_up(self.p * t)) ** 2)), 0)
 
     def maximiser(self, y: SimplexUnknowns) -> Array:
         return self.p * y.ratio
@@ -91,10 +103,9 @@ class Simplex(NamedTuple):
         return q / add_up(q)
 
     def pairs(self, y: SimplexUnknowns) -> tuple[Pair, ...]:
-        share = self.radius / jnp.minimum(1, jnp.sqrt(2 * self.radius))
         return (
             Pair(y.ratio, y.z, jnp.where(self.live, self.p, 0), 1.0),
-            Pair(y.beta, y.sigma, self.live.astype(self.p.dtype), share),
+            Pair(y.beta, y.sigma, self.live.astype(self.p.dtype), self.radius / self.reach),
         )
 
     def residuals(self, y: SimplexUnknowns, t: Array) -> SimplexResiduals:
@@ -118,17 +129,17 @@ class Simplex(NamedTuple):
         centred = y.L - mean_log
         spread, moving = add_up(k * centred**2) + y.sigma / y.beta, self.live & (self.p > 0)
 
-        def respond(residuals: SimplexResiduals, products: Products, dt: Array) -> tuple[SimplexUnknowns, Array]:
-            r_z, r_sigma = products[0] / y.ratio, products[1] / y.beta
-            push = dt + residuals.t - r_z
+        def respond(residuals: SimplexResiduals, products: Products, dt: Array) -> Response:
+            push, r_sigma = dt + residuals.t - products[0] * y.z, products[1] * y.sigma
             plain, tilted = sums(k * push, k * centred * push)
             common = (plain + residuals.mass) / mass
             d_beta = (tilted - mean_log * residuals.mass + residuals.divergence - r_sigma) / spread
             d_log = jnp.where(moving, (push - common - centred * d_beta) * k_over_q, 0)
-            scalars = common - mean_log * d_beta, d_beta, -r_sigma - y.sigma * d_beta / y.beta
-            dz = jnp.where(moving, -r_z - y.z * d_log, 0)
-            dy = SimplexUnknowns(y.ratio * d_log, d_log, dz, *(jnp.where(self.live, each, 0) for each in scalars))
-            return dy, self.maximiser(dy)
+            d_a, d_beta = (jnp.where(self.live, each, 0) for each in (common - mean_log * d_beta, d_beta))
+            rates = d_log, d_beta / y.beta
+            dz, d_sigma = map(dual_change, (y.z, y.sigma), products, rates)
+            dy = SimplexUnknowns(y.ratio * d_log, d_log, dz, d_a, d_beta, d_sigma)
+            return Response(dy, self.maximiser(dy), rates)
 
         return Linear(SimplexW(jnp.where(self.live, k, 0), mass, centred, spread), respond)
 

@@ -9,7 +9,7 @@ from drmle_jax.ambiguity.conditional import SmoothBall
 from drmle_jax.families import Family
 from drmle_jax.numerics.arrays import machine_eps, select, weigh
 from drmle_jax.numerics.loops import while_any
-from drmle_jax.solver.blocks.base import Linear, Pair, Products, step_along
+from drmle_jax.solver.blocks.base import Linear, Pair, Products, Response, step_along
 from drmle_jax.solver.blocks.simplex import POINT_ULPS
 
 _MOST_OVERSHOOT, _PULL_BACK = 4, 0.7
@@ -77,12 +77,12 @@ class Smooth(NamedTuple):
         n = family.times(covariance, y.delta)
         spread = family.inner(y.delta, n) + y.sigma
 
-        def respond(residuals: tuple[Array, Array], products: Products, du: Array) -> tuple[SmoothUnknowns, Array]:
-            push, r_sigma = residuals[0] - weigh(self.live, du), self.live * products[0]
+        def respond(residuals: tuple[Array, Array], products: Products, du: Array) -> Response:
+            push, r_sigma = residuals[0] - weigh(self.live, du), self.live * products[0] * y.gamma * y.sigma
             d_gamma = (y.gamma * residuals[1] - r_sigma - family.inner(n, push)) / spread
             d_delta = weigh(-1 / y.gamma, push + weigh(d_gamma, y.delta))
             dy = SmoothUnknowns(d_delta, d_gamma, -(r_sigma + y.sigma * d_gamma) / y.gamma)
-            return dy, family.times(covariance, d_delta)
+            return Response(dy, family.times(covariance, d_delta), (d_gamma / y.gamma,))
 
         return Linear(weigh(1 / y.gamma, covariance - weigh(1 / spread, family.outer(n, n))), respond)
 
