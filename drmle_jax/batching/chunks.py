@@ -14,7 +14,7 @@ from drmle_jax.solver.fit import FEWEST_LANES
 WORTH_A_THREAD = 2**10
 """The cells in a tile."""
 _NUMBERS_IN_CACHE = 2**14
-_VECTOR, _LANES_TO_FILL_VECTORS = 8, 72
+_VECTOR = 8
 # A lane keeps about a hundred float64 arrays alive, and two tiles should take a fifth of the memory.
 _DEVICE_BYTES_PER_NUMBER = 8192
 
@@ -24,12 +24,6 @@ def default_chunk_size(family: Family, x: Any) -> int:
     (cells, columns), dim = x.shape[-2:], math.prod(family.shape_of_statistic)
     numbers = _NUMBERS_IN_CACHE if on_cpu() else memory_bytes() // _DEVICE_BYTES_PER_NUMBER
     return max(1, int(numbers // (cells * dim + (cells * (dim - 1) ** 2 + (columns * dim) ** 2) // 8)))
-
-
-def fastest_chunk_size(family: Family, x: Any) -> int:
-    """On a CPU, a quarter of the default fits a core's own cache, which pays while there are still enough lanes."""
-    lanes = default_chunk_size(family, x)
-    return min(lanes, max(_LANES_TO_FILL_VECTORS, lanes // 4)) if on_cpu() else lanes
 
 
 def balanced(size: int, lanes: int, cells: int) -> int:

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from drmle_jax.ambiguity.marginal import Radius, as_radius, as_rho
 from drmle_jax.ambiguity.worst_case import Balls, find_balls
-from drmle_jax.batching.chunks import WORTH_A_THREAD, balanced, fastest_chunk_size, thread_count
+from drmle_jax.batching.chunks import WORTH_A_THREAD, balanced, default_chunk_size, thread_count
 from drmle_jax.batching.grid import Grid
 from drmle_jax.batching.tiles import as_tables, fill, indexing, progress_bar, tile_shape
 from drmle_jax.families import Family
@@ -85,7 +85,7 @@ def sweep(
     nominal = Nominal._make(padding.pad(field, -cores[name]) for name, field in nominal._asdict().items())
     family, rho = padded_family(family, padding), padding.pad(rho, -1) if rho.shape[-1] > 1 else rho
 
-    lanes = chunk_size or fastest_chunk_size(family, nominal.x)
+    lanes = chunk_size or default_chunk_size(family, nominal.x)
     # Not with a mesh, whose machines must all build one program whatever their numbers of cores.
     lanes = lanes if chunk_size or mesh else balanced(math.prod(grid.shape), lanes, padding.padded)
     check_memory(family, nominal.x, bool(penalty), grid.sizes, lanes * thread_count())

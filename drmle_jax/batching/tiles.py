@@ -1,8 +1,10 @@
 """Filling a large table of results one tile at a time."""
 
 import collections
+import functools
 import itertools
 import math
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -20,7 +22,9 @@ from drmle_jax.numerics.compiling import is_on_host, is_rehearsal, program, with
 from drmle_jax.numerics.devices import on_each_share, replicate
 from drmle_jax.numerics.loops import scan
 
-_SECONDS_BEFORE_BAR = 2.0
+_SECONDS_BEFORE_BAR, _WORKER = 2.0, "drmle_jax tiles"
+_ONE_AT_A_TIME = threading.Lock()
+"""Threads that index small arrays at once spend most of their time handing each other Python's own lock."""
 
 
 def indexing(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -28,7 +32,14 @@ def indexing(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]
 
     def decorate(fn: Callable[..., Any]) -> Callable[..., Any]:
         compiled = program(static=static)(fn)
-        return lambda *args: (fn if is_on_host() else compiled)(*args)
+
+        def call(*args: Any) -> Any:
+            if not is_on_host():
+                return compiled(*args)
+            with _ONE_AT_A_TIME:
+                return fn(*args)
+
+        return call
 
     return decorate
 
@@ -84,6 +95,8 @@ def fill(
         table = _empty(jax.eval_shape(compute_at, corners[0]), shape)
         return scan(lambda table, at: (_put(table, compute_at(at), at), None), table, corners)[0]
 
+    # A worker that waited for other workers could wait for ever.
+    threads = threads and not threading.current_thread().name.startswith(_WORKER)
     table, put = None, _put_on_host if on_host else _put_on_device
     with progress_bar(math.prod(shape), label) as bar:
         for corner, part in zip(corners, (_in_threads if threads else map)(compute_at, corners), strict=True):
@@ -99,15 +112,19 @@ def progress_bar(total: int, label: str | None) -> tqdm:
 
 def _in_threads(fn: Callable[[Any], Any], items: np.ndarray) -> Iterator[Any]:
     """fn(item) for each item in order, computed a few items ahead."""
-    workers = min(thread_count(), len(items))
     run = with_callers_settings(lambda item: jax.block_until_ready(fn(item)))
     pending = collections.deque()
-    with ThreadPoolExecutor(workers) as pool:
-        for item in items:
-            pending.append(pool.submit(run, item))
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+    for item in items:
+        pending.append(_workers().submit(run, item))
+        if len(pending) > 2 * thread_count():
+            yield pending.popleft().result()
+    yield from (future.result() for future in pending)
+
+
+@functools.cache
+def _workers() -> ThreadPoolExecutor:
+    """Starting a thread takes as long as a small tile, so these are kept."""
+    return ThreadPoolExecutor(thread_count(), _WORKER)
 
 
 def _empty(part: Any, shape: tuple[int, int], on_host: bool = False) -> Any:
@@ -117,8 +134,10 @@ def _empty(part: Any, shape: tuple[int, int], on_host: bool = False) -> Any:
 def _put_on_host(table: Any, part: Any, corner: Any) -> Any:
     (row, column), pieces = corner.tolist(), jax.tree.leaves(part)
     place = np.s_[row : row + pieces[0].shape[0], column : column + pieces[0].shape[1]]
-    for whole, piece in zip(jax.tree.leaves(table), pieces, strict=True):
-        whole[place] = np.asarray(piece)
+    pieces = list(map(np.asarray, pieces))
+    with _ONE_AT_A_TIME:
+        for whole, piece in zip(jax.tree.leaves(table), pieces, strict=True):
+            whole[place] = piece
     return table
 
 

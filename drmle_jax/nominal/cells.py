@@ -56,7 +56,10 @@ class Cells(NamedTuple):
 
     def predictor(self, family: Family, w: Array) -> Array:
         """offset + x w, shape (C, K)."""
-        linear = apply(self.x, w)
+        return self.with_offset(family, apply(self.x, w))
+
+    def with_offset(self, family: Family, linear: Array) -> Array:
+        """The `predictor`, given x w."""
         return self.pad(family, linear if self.offset is None else linear + self.offset)
 
     def natural(self, family: Family, w: Array) -> Array:

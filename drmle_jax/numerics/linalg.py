@@ -96,34 +96,44 @@ def back_substitute(upper: Array, rhs: Array) -> Array:
 
 
 class Squares(NamedTuple):
-    """A design x (C, d) with, where that pays, its products x_c x_c'. Lanes that share x share these too."""
+    """A design x (C, d) for many uses. Lanes that share x share the rest too.
+
+    Attributes:
+        products: where that pays, the upper triangle of each x_c x_c'.
+        transposed: then x' as well, by which a CPU multiplies three times as fast.
+    """
 
     x: Array
     products: Array | None
+    transposed: Array | None
 
     @staticmethod
     def of(x: Array, dim: int = 1) -> "Squares":
         """For weights of shape (C, dim, dim)."""
         cells, columns = x.shape[:2]
+        if x.ndim == 2 and cells * columns**2 > MOST_SHARED_PRODUCTS and columns > dim:
+            return Squares(x, None, None)
+        left, right = (x[:, side] for side in np.triu_indices(columns))
         if x.ndim == 3:
-            left, right = np.triu_indices(columns)
-            return Squares(x, (x[:, left] * x[:, right]).swapaxes(0, 1))
-        if cells * columns**2 <= MOST_SHARED_PRODUCTS or columns <= dim:
-            return Squares(x, (x[:, :, None] * x[:, None, :]).reshape(cells, -1))
-        return Squares(x, None)
+            return Squares(x, (left * right).swapaxes(0, 1), None)
+        return Squares(x, left * right, together(x.T) if on_cpu() else None)
+
+    def apply(self, w: Array) -> Array:
+        """`apply`."""
+        return apply(self.x, w) if self.transposed is None else matmul(w.T, self.transposed).T
 
     def gram(self, weights: Array) -> Array:
         """sum_c x_c x_c' (Kronecker) weights_c, for weights (C,) or (C, K, K): shape (dK, dK)."""
-        (x, products), (cells, columns) = self, self.x.shape[:2]
+        (x, products, _), (cells, columns) = self, self.x.shape[:2]
         blocks, dim = weights.reshape(cells, -1), 1 if weights.ndim == 1 else weights.shape[1]
+        (left, right), index = np.triu_indices(columns), np.empty((columns, columns), np.int32)
+        index[left, right] = index[right, left] = np.arange(len(left))
         if products is None:
             summed = jax.lax.map(lambda entry: over_blocks(_weighted_square, (x, entry)), blocks.T)
         elif x.ndim == 3:
-            (left, right), index = np.triu_indices(columns), np.empty((columns, columns), np.int32)
-            index[left, right] = index[right, left] = np.arange(len(left))
             return product(products, weights)[index]
         else:
-            summed = matmul(blocks.T, products)
+            summed = matmul(blocks.T, products)[:, index]
         return summed.reshape(dim, dim, columns, columns).transpose(2, 0, 3, 1).reshape(columns * dim, -1)
 
 

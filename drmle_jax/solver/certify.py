@@ -96,7 +96,7 @@ def possible_gain(conditions: Conditions, point: Point, eta: Array, q: Array, mu
     else:
         gain, dv = 0, -factorise(matrix).solve(gradient)
 
-    d_eta = apply(x, dv)
+    d_eta = conditions.squares.apply(dv)
     dm, charge = step_charge(family, eta, mu, curvature, d_eta)
     terms = largest(jnp.abs(x).swapaxes(0, 1)) * family.total(jnp.abs(chain(g)))
     charged, rounding = sums(jnp.where(q > 0, q * charge, 0), _GRADIENT_ULPS * machine_eps(q) * q * terms)

@@ -162,7 +162,7 @@ def _shrunk(problem: Problem) -> Array:
     """
     conditions, (best, level, baseline) = problem.conditions, problem.design.starts
     family, cells, p = conditions.family, conditions.cells, conditions.weights.p
-    lam = cells.natural(family, best)
+    lam = family.natural_at(conditions.eta(best))
     loss, rise = cells.loss(family, lam, cells.mean), conditions.ball.rise(cells.u(lam))
     risk, added, at_baseline = sums(p * loss, p * rise, p * cells.loss(family, cells.b(family), cells.mean))
     added += conditions.weights.rise(loss + rise)

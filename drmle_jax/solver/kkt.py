@@ -23,7 +23,7 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import expand, weigh
-from drmle_jax.numerics.linalg import Squares, apply, diagonal_of, factorise, transpose_apply, transpose_apply_each
+from drmle_jax.numerics.linalg import Squares, diagonal_of, factorise, transpose_apply, transpose_apply_each
 from drmle_jax.numerics.reductions import add_up, reduce_together, together
 from drmle_jax.solver.blocks.base import Block, Pair, Products, Response, step_along
 from drmle_jax.solver.blocks.bound import Bound
@@ -104,7 +104,7 @@ class Conditions(NamedTuple):
         return self.weights.maximiser(point.y["weights"])
 
     def eta(self, v: Array, e: Array | None = None) -> Array:
-        eta = self.cells.predictor(self.family, v)
+        eta = self.cells.with_offset(self.family, self.squares.apply(v))
         return eta if e is None else eta + e
 
     def size_of(self, eta: Array) -> Array:
@@ -203,7 +203,7 @@ class Conditions(NamedTuple):
 
             # Then v moves, and they respond to that.
             dv = -factor.solve(gradient)
-            d_eta = apply(x, dv) if point.e is None else apply(x, dv) - point.e
+            d_eta = self.squares.apply(dv) - (0 if point.e is None else point.e)
             d_lam = chain(d_eta)
             du = {"weights": drift + family.inner(g, d_lam), "ball": -d_lam} | dict.fromkeys(self.on_theta, d_lam)
             du |= dict.fromkeys(penalty.blocks, penalty.c(dv)) if penalty else {}
