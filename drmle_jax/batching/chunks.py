@@ -9,12 +9,10 @@ import joblib
 from drmle_jax.families import Family
 from drmle_jax.numerics.arrays import on_cpu
 from drmle_jax.numerics.memory import memory_bytes
-from drmle_jax.solver.fit import FEWEST_LANES
 
 WORTH_A_THREAD = 2**10
 """The cells in a tile."""
 _NUMBERS_IN_CACHE = 2**14
-_VECTOR = 8
 # A lane keeps about a hundred float64 arrays alive, and two tiles should take a fifth of the memory.
 _DEVICE_BYTES_PER_NUMBER = 8192
 
@@ -31,9 +29,7 @@ def balanced(size: int, lanes: int, cells: int) -> int:
     threads = thread_count()
     rounds = math.ceil(size / (lanes * threads))
     share = math.ceil(size / (rounds * threads))
-    if rounds > 1:
-        return min(lanes, even_share(size, share + _VECTOR))
-    return share if share * cells >= WORTH_A_THREAD and on_cpu() else lanes
+    return share if rounds > 1 or (share * cells >= WORTH_A_THREAD and on_cpu()) else lanes
 
 
 @functools.cache
@@ -43,6 +39,5 @@ def thread_count() -> int:
 
 
 def even_share(size: int, limit: int) -> int:
-    """About the least share that covers `size` in as few pieces as `limit` does. Whole vectors run faster."""
-    share = math.ceil(size / math.ceil(size / limit))
-    return share if share < FEWEST_LANES else min(limit, size, share + -share % _VECTOR)
+    """The least share that covers `size` in as few pieces as `limit` does."""
+    return math.ceil(size / math.ceil(size / limit))

@@ -23,7 +23,7 @@ from drmle_jax.numerics.compiling import is_on_host, program, staged
 from drmle_jax.numerics.devices import LANES, Devices, mesh_of, replicate
 from drmle_jax.numerics.padding import Padding
 from drmle_jax.solver.existence import may_separate, separable_cells
-from drmle_jax.solver.fit import fit_lane, fit_lanes
+from drmle_jax.solver.fit import fit_lane
 from drmle_jax.solver.footprint import check_memory
 from drmle_jax.solver.implicit import differentiable_fit, spoil_failures
 from drmle_jax.solver.lane import Lane, Limits
@@ -253,22 +253,14 @@ def _gather_lanes(grid: Grid, core: int, table: Lane, rows: Array, columns: Arra
 
 @program(static=("differentiable",), work=lambda tile, *_: tile.separable.size)
 def _fit(tile: Lane, limits: Limits, differentiable: bool) -> Fit:
-    def along_first_axis(lanes: Lane, own_designs: bool) -> Fit:
-        lanes, flags = lanes._replace(family=tile.family), Lane(False, own_designs, True, True, True, True)  # pyright: ignore
-        if differentiable:
-            axes = jax.tree.map(lambda flag: 0 if flag else None, flags)
-            return jax.vmap(differentiable_fit, (axes, None))(lanes, limits)
-        return fit_lanes(lanes, limits, jax.tree.broadcast((flags, False), (lanes, limits)))[0]
+    def one(design: Design, rest: Lane) -> Fit:
+        lane = rest._replace(family=tile.family, design=design)
+        return differentiable_fit(lane, limits) if differentiable else fit_lane(lane, limits)[0]
 
-    (rows, width), arrays = tile.separable.shape[:2], tile._replace(family=None)
-    if width > 1:
-        return _map(lambda lanes: along_first_axis(lanes._replace(design=_first(lanes.design)), False), arrays)
-    arrays = jax.tree.map(lambda leaf: leaf[:, 0], arrays)
-    if rows > 1:
-        return jax.tree.map(lambda leaf: leaf[:, None], along_first_axis(arrays, True))
-    lane = _first(arrays)._replace(family=tile.family)
-    fit = differentiable_fit(lane, limits) if differentiable else fit_lane(lane, limits)[0]
-    return jax.tree.map(lambda leaf: leaf[None, None], fit)
+    def along_lanes(design: Design, rest: Lane) -> Fit:
+        return _map(functools.partial(one, _first(design)), rest)
+
+    return _map(along_lanes, tile.design, tile._replace(family=None, design=None))
 
 
 def _first(tree: Any) -> Any:

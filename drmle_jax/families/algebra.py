@@ -15,11 +15,6 @@ class StatisticAlgebra(abc.ABC):
     def shape_of_statistic(self) -> tuple[int, ...]:
         """The shape of T(y)."""
 
-    @property
-    def axes(self) -> tuple[int, ...]:
-        """Those of an array (C, K) or (d, K) that belong to one fit. Any that follows holds lanes."""
-        return (0, 1) if self.shape_of_statistic else (0,)
-
     def total(self, values: Array, reduce: Callable[..., Array] = jnp.sum) -> Array:
         """The sum of each vector, or another reduction."""
         return reduce(values, axis=-1) if self.shape_of_statistic else values

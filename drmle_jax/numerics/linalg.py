@@ -1,8 +1,4 @@
-"""Small symmetric systems, and the products of a design matrix that build them.
-
-A matrix with three axes holds one for each of L lanes, along its last. If that has length 1, the lanes share the
-matrix, and one matrix product serves them all. Its vectors then have shape (n, L).
-"""
+"""Small symmetric systems, and the products of a design matrix that build them."""
 
 import functools
 from typing import NamedTuple
@@ -12,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from drmle_jax.numerics.arrays import expand, in_new_buffers, machine_eps, on_cpu
+from drmle_jax.numerics.arrays import in_new_buffers, machine_eps, on_cpu
 from drmle_jax.numerics.blocks import is_tall, over_blocks
 from drmle_jax.numerics.loops import fori_loop
 from drmle_jax.numerics.reductions import add_up, together
@@ -20,8 +16,8 @@ from drmle_jax.numerics.reductions import add_up, together
 matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 """A matrix product that a GPU may not round to TF32."""
 
-_MOST_TERMS_WRITTEN_OUT, _MOST_TERMS_UNROLLED = 16, 32
-MOST_SHARED_PRODUCTS = 2**20
+_MOST_ROUNDS_WRITTEN_OUT = 16
+_MOST_PRODUCTS = 2**20
 """The largest C d^2 for which the products x_c x_c' are stored."""
 _MOST_PRODUCTS_FOR_ONE_USE = 2**15
 
@@ -38,8 +34,8 @@ class Factor(NamedTuple):
 
     def solve(self, rhs: Array) -> Array:
         """The solution for a right-hand side of n entries, in the shape in which they come."""
-        half = _contract(self.root, rhs.reshape(-1, *self.root.shape[2:]), 1)
-        return _contract(self.root, half, 0).reshape(rhs.shape)
+        half = add_up((self.root * rhs.reshape(1, -1)).T)
+        return add_up(self.root * half[:, None]).reshape(rhs.shape)
 
     def solve_each(self, rhs: Array) -> Array:
         """The solution for a right-hand side of shape (n,), or for each column of one of shape (n, K)."""
@@ -58,7 +54,7 @@ def factorise(matrix: Array, diagonal: Array | None = None) -> Factor:
     """
     diagonal = diagonal_of(matrix) if diagonal is None else diagonal
     scale = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
-    index = expand(jnp.arange(len(matrix)), diagonal)
+    index = jnp.arange(len(matrix))
     rows, columns = index[:, None], index[None, :]
     noise = 8 * machine_eps(matrix)
 
@@ -71,7 +67,7 @@ def factorise(matrix: Array, diagonal: Array | None = None) -> Factor:
         return in_new_buffers(work - multiplier[:, None] * row[None, :])
 
     work = matrix * scale[:, None] * scale[None, :] + jnp.where(rows == columns, noise, 0)
-    if on_cpu() or len(matrix) > _MOST_TERMS_WRITTEN_OUT:
+    if on_cpu() or len(matrix) > _MOST_ROUNDS_WRITTEN_OUT:
         work = fori_loop(0, len(matrix) - 1, eliminate, work)
     else:
         work = functools.reduce(lambda work, j: eliminate(j, work), range(len(matrix) - 1), work)
@@ -82,7 +78,7 @@ def factorise(matrix: Array, diagonal: Array | None = None) -> Factor:
 
 def diagonal_of(matrix: Array) -> Array:
     """The diagonal of an (n, n) matrix, shape (n,)."""
-    return matrix.reshape(-1, *matrix.shape[2:])[:: len(matrix) + 1]
+    return matrix.ravel()[:: len(matrix) + 1]
 
 
 def back_substitute(upper: Array, rhs: Array) -> Array:
@@ -110,12 +106,10 @@ class Squares(NamedTuple):
     @staticmethod
     def of(x: Array, dim: int = 1) -> "Squares":
         """For weights of shape (C, dim, dim)."""
-        cells, columns = x.shape[:2]
-        if x.ndim == 2 and cells * columns**2 > MOST_SHARED_PRODUCTS and columns > dim:
+        cells, columns = x.shape
+        if cells * columns**2 > _MOST_PRODUCTS and columns > dim:
             return Squares(x, None, None)
         left, right = (x[:, side] for side in np.triu_indices(columns))
-        if x.ndim == 3:
-            return Squares(x, (left * right).swapaxes(0, 1), None)
         return Squares(x, left * right, together(x.T) if on_cpu() else None)
 
     def apply(self, w: Array) -> Array:
@@ -124,14 +118,12 @@ class Squares(NamedTuple):
 
     def gram(self, weights: Array) -> Array:
         """sum_c x_c x_c' (Kronecker) weights_c, for weights (C,) or (C, K, K): shape (dK, dK)."""
-        (x, products, _), (cells, columns) = self, self.x.shape[:2]
+        (x, products, _), (cells, columns) = self, self.x.shape
         blocks, dim = weights.reshape(cells, -1), 1 if weights.ndim == 1 else weights.shape[1]
         (left, right), index = np.triu_indices(columns), np.empty((columns, columns), np.int32)
         index[left, right] = index[right, left] = np.arange(len(left))
         if products is None:
             summed = jax.lax.map(lambda entry: over_blocks(_weighted_square, (x, entry)), blocks.T)
-        elif x.ndim == 3:
-            return product(products, weights)[index]
         else:
             summed = matmul(blocks.T, products)[:, index]
         return summed.reshape(dim, dim, columns, columns).transpose(2, 0, 3, 1).reshape(columns * dim, -1)
@@ -139,7 +131,7 @@ class Squares(NamedTuple):
 
 def gram(x: Array, weights: Array) -> Array:
     """`Squares.gram`, for a design that is used once."""
-    if x.ndim == 2 and weights.ndim == 1 and x.size * x.shape[1] > _MOST_PRODUCTS_FOR_ONE_USE:
+    if weights.ndim == 1 and x.size * x.shape[1] > _MOST_PRODUCTS_FOR_ONE_USE:
         return over_blocks(_weighted_square, (x, weights))
     return Squares.of(x, weights.shape[1] if weights.ndim == 3 else 1).gram(weights)
 
@@ -155,8 +147,6 @@ def transpose_apply(x: Array, values: Array) -> Array:
 
 def transpose_apply_each(x: Array, values: list[Array]) -> list[Array]:
     """`transpose_apply` for several arrays of one shape. An x that is beyond the cache is read only once."""
-    if x.ndim == 3:
-        return [product(x.swapaxes(0, 1), each) for each in values]
     if not is_tall(x):
         return [matmul(each.T, x).T for each in values]
     return list(over_blocks(lambda x, *own: jnp.stack([matmul(each.T, x).T for each in own]), (x, *values)))
@@ -164,20 +154,4 @@ def transpose_apply_each(x: Array, values: list[Array]) -> list[Array]:
 
 def apply(x: Array, w: Array) -> Array:
     """x w, for w (d,) or (d, K): shape (C,) or (C, K). Under `vmap` the lanes stay in front."""
-    return product(x, w) if x.ndim == 3 else jax.lax.dot_general(w, x, (((0,), (1,)), ((), ())), "highest").T
-
-
-def product(matrix: Array, right: Array) -> Array:
-    """`matmul`, for a matrix that may have lanes."""
-    if matrix.ndim == 2:
-        return matmul(matrix, right)
-    if matrix.shape[2] == 1:
-        return plain_matmul(matrix[:, :, 0], in_new_buffers(right))
-    return _contract(matrix, right, 1)
-
-
-def _contract(matrix: Array, vector: Array, axis: int) -> Array:
-    """The sum along one of a matrix's first two axes, weighted by `vector`."""
-    terms = matrix * jnp.expand_dims(vector, 1 - axis)
-    # A short plain sum is unrolled, and then runs along the lanes.
-    return jnp.sum(terms, axis) if len(vector) <= _MOST_TERMS_UNROLLED else add_up(terms.swapaxes(0, axis))
+    return jax.lax.dot_general(w, x, (((0,), (1,)), ((), ())), "highest").T

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import expand, machine_eps
-from drmle_jax.numerics.linalg import product
+from drmle_jax.numerics.linalg import matmul
 
 
 def power_of_two(size: Array) -> Array:
@@ -37,10 +37,10 @@ def precise_parts(x: Array, w: Array, peaks: Array, splits: int = 1) -> tuple[Ar
     step = power_of_two(jnp.max(jnp.abs(w), axis=0, keepdims=True)) / grid
     (x_high, x_rest), (w_high, w_rest) = _split(x, 1 / grid), _split(w, step)
     if splits == 1:
-        return product(x_high, w_high), product(x_high, w_rest) + product(x_rest, w)
+        return matmul(x_high, w_high), matmul(x_high, w_rest) + matmul(x_rest, w)
     (x_middle, x_low), (w_middle, w_low) = _split(x_rest, 1 / grid**2 / 2), _split(w_rest, step / grid / 2)
-    exact = product(x_high, w_high) + (product(x_high, w_middle) + product(x_middle, w_high))
-    return exact, product(x_high, w_low) + product(x_middle, w_rest) + product(x_low, w)
+    exact = matmul(x_high, w_high) + (matmul(x_high, w_middle) + matmul(x_middle, w_high))
+    return exact, matmul(x_high, w_low) + matmul(x_middle, w_rest) + matmul(x_low, w)
 
 
 def _split(values: Array, step: Array | float) -> tuple[Array, Array]:

@@ -79,9 +79,6 @@ def reduce_together(
     parts = [[] for _ in joins]
     for shape, group in by_shape.items():
         arrays, summed = list(jnp.broadcast_arrays(*group.values())), sum(index < len(sums) for index in group)
-        if kept == len(shape) == 1 and max(map(len, terms)) > 1:
-            # Fused into a reduction, a long formula is not vectorised along the lanes, and takes three times as long.
-            arrays = together(arrays)
         for index, part in zip(group, _reduce(len(shape), summed, arrays) if shape else group.values(), strict=True):
             parts[index].append(part)
     return [functools.reduce(join, own) for join, own in zip(joins, parts, strict=True)]

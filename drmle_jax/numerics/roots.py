@@ -139,5 +139,7 @@ def backtrack(accepts_fn: Callable[[Array], Array], length: Array, passes: Array
         trial = jnp.where(searching(state), state[0] / 2, state[0])
         return trial, state[1] | accepts_fn(trial)
 
-    length, accepted = while_any(searching, halve, (jnp.where(passes, length, 2 * length), jnp.zeros_like(length, bool) | passes))
+    length, accepted = while_any(
+        searching, halve, (jnp.where(passes, length, 2 * length), jnp.zeros_like(length, bool) | passes)
+    )
     return jnp.where(accepted, length, 0)

@@ -91,7 +91,7 @@ def possible_gain(conditions: Conditions, point: Point, eta: Array, q: Array, mu
         followed = penalty.follow(y, dv)
         pull = penalty.gradient(followed, v, dv)
         # The Lagrangian lies above its tangent at v + dv.
-        tangent = penalty.lagrangian(followed, v, dv) - jnp.sum(pull * dv, family.axes)
+        tangent = penalty.lagrangian(followed, v, dv) - jnp.sum(pull * dv)
         gain, gradient = jnp.abs(penalty.lagrangian(y, v) - tangent), gradient + pull
     else:
         gain, dv = 0, -factorise(matrix).solve(gradient)
@@ -104,7 +104,7 @@ def possible_gain(conditions: Conditions, point: Point, eta: Array, q: Array, mu
     left, reach = jnp.abs(gradient + transpose_apply(x, chain(weigh(q, dm)))), jnp.abs(v)
     if penalty:
         rounding, reach = expand(~penalty.null, left) * rounding, penalty.reach(v, conditions.size_of(eta))
-    return gain + jnp.abs(charged) + jnp.sum(jnp.maximum(left - rounding, 0) * reach, family.axes)
+    return gain + jnp.abs(charged) + jnp.sum(jnp.maximum(left - rounding, 0) * reach)
 
 
 def step_charge(family: Family, eta: Array, mu: Array, curvature: Array, d_eta: Array) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ from jax import Array
 
 from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
 from drmle_jax.numerics.blocks import map_blocks
-from drmle_jax.numerics.linalg import apply, matmul, product
+from drmle_jax.numerics.linalg import apply, matmul
 from drmle_jax.numerics.precise import power_of_two, precise_parts, product_error
 from drmle_jax.numerics.whitening import Whitening
 
@@ -89,7 +89,7 @@ class Coordinates(NamedTuple):
 
     def coefficients(self, v: Array) -> Coefficients:
         """The w at v."""
-        units, v = power_of_two(self.peaks), v if self.change is None else product(self.change, v)
+        units, v = power_of_two(self.peaks), v if self.change is None else matmul(self.change, v)
         scaled = self.basis * units[:, None]
         high, low = precise_parts(scaled, v, jnp.max(jnp.abs(scaled), axis=0))
         return Coefficients(weigh(1 / units, high), weigh(1 / units, low))

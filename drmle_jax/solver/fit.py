@@ -1,16 +1,13 @@
 """The last stage of a fit: start, iterate, certify."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_batching import custom_vmap
 
 from drmle_jax.numerics.arrays import machine_eps, nan_unless
-from drmle_jax.numerics.compiling import numpy_promotion
-from drmle_jax.numerics.linalg import MOST_SHARED_PRODUCTS, apply, product
+from drmle_jax.numerics.linalg import apply
 from drmle_jax.numerics.loops import while_any
 from drmle_jax.numerics.reductions import add_up, sums
 from drmle_jax.solver.certify import certify
@@ -21,10 +18,6 @@ from drmle_jax.solver.lane import Lane, Limits, Problem
 from drmle_jax.solver.result import Fit
 from drmle_jax.status import Status, first_fault
 
-FEWEST_LANES = 40
-"""For the lanes to go last. LLVM unrolls a shorter loop, and then does not vectorise it."""
-_MOST_OWN_PRODUCTS = 2**9
-"""The largest C d^2 for lanes that each have a design. Their matrix products soon outweigh all else."""
 _MOST_RETRIES, _RETRIES_PER_CYCLE = 25, 5
 _LEAST_SCALE, _SCALE_ULPS = 1e-6, 100
 
@@ -48,11 +41,11 @@ def fit_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
         return OptStep(point, state._replace(may_collapse=no, restoring=restoring)), fit, tries + 1
 
     state = solver.init_state(start)
-    may_collapse = problem.design.collapse.exists & ~limits.for_derivatives & ~jnp.any(lane.separable, axis=0)
+    may_collapse = problem.design.collapse.exists & ~limits.for_derivatives & ~jnp.any(lane.separable)
     if not (problem.conditions.penalty and problem.conditions.penalty.blocks):
         state = state._replace(may_collapse=state.running & may_collapse)
     zero, no, count, q = state.gap, state.settled, state.iter_num, start.y["weights"].ratio
-    w = jnp.zeros_like(product(problem.design.coordinates.basis, start.v))
+    w = jnp.zeros_like(start.v)
     blank = Fit(
         w, zero, zero, no, count, count, zero, zero, q, q, jnp.zeros_like(problem.conditions.eta(start.v)), no, w
     )
@@ -66,51 +59,11 @@ def fit_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
         resolved &= problem.design.coordinates.suit(ridge)
     status = first_fault(
         fault,
-        (jnp.any(lane.separable & ~_unweighted(problem, point, scale), axis=0), Status.NO_MINIMISER),
+        (jnp.any(lane.separable & ~_unweighted(problem, point, scale)), Status.NO_MINIMISER),
         (~fit.converged & (state.iter_num >= limits.max_steps), Status.MAX_STEPS),
         (~fit.converged | ~resolved, Status.STALLED),
     )
     return nan_unless(fault == Status.VALID, fit._replace(converged=status == Status.CONVERGED, status=status)), point
-
-
-def fit_lanes(lanes: Lane, limits: Limits, varies: tuple[Lane, Limits]) -> tuple[Fit, Point]:
-    """`fit_lane` along the first axis of the leaves for which `varies` holds.
-
-    `vmap` keeps the lanes first, so vector units run along one problem's few cells, and each sum is a short serial
-    loop. Many small scalar problems run about twice as fast with the lanes last, as plain array code.
-    """
-    family, own_x = lanes.family, varies[0].design.cells.x
-    pairs = zip(jax.tree.leaves((lanes, limits)), jax.tree.leaves(varies), strict=True)
-    count, (cells, columns) = next(len(leaf) for leaf, flag in pairs if flag), lanes.design.cells.x.shape[-2:]
-    if (
-        count < max(FEWEST_LANES, cells // 2)
-        or cells * columns**2 > (_MOST_OWN_PRODUCTS if own_x else MOST_SHARED_PRODUCTS)
-        or any(jax.tree.leaves(varies[0].family))
-        or family.shape_of_statistic
-        or family.cells
-    ):
-        return jax.vmap(fit_lane, jax.tree.map(lambda flag: 0 if flag else None, varies))(lanes, limits)
-
-    def last(leaf: Array, flag: bool) -> Array:
-        return jnp.moveaxis(leaf, 0, -1) if flag else leaf[..., None]
-
-    def spread(tree: Any) -> Any:
-        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (*leaf.shape[:-1], count)), tree)
-
-    lanes, limits = jax.tree.map(last, (lanes, limits), varies)
-    lanes = lanes._replace(family=family, balls=spread(lanes.balls), penalty=spread(lanes.penalty))
-    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), spread(fit_lane(lanes, limits)))
-
-
-mappable_fit = custom_vmap(fit_lane)
-"""`fit_lane`, which `vmap` turns into `fit_lanes`."""
-
-
-@mappable_fit.def_vmap
-@numpy_promotion()
-def _(_: int, varies: list[Any], lanes: Lane, limits: Limits) -> tuple[Any, Any]:
-    results = fit_lanes(lanes, limits, (varies[0], varies[1]))
-    return results, jax.tree.map(lambda _: True, results)
 
 
 def _start(problem: Problem) -> tuple[Point, Array]:
@@ -151,8 +104,7 @@ def _start(problem: Problem) -> tuple[Point, Array]:
     y["weights"] = weights.tilted(t, scale, tau)
     if conditions.penalty:
         y |= conditions.penalty.start(v, tau, conditions.size_of(eta))
-    point = jax.tree.map(lambda leaf: jnp.broadcast_arrays(leaf, scale)[0], Point(v, y, design.e))
-    return point, scale
+    return Point(v, y, design.e), scale
 
 
 def _shrunk(problem: Problem) -> Array:
@@ -167,7 +119,7 @@ def _shrunk(problem: Problem) -> Array:
     risk, added, at_baseline = sums(p * loss, p * rise, p * cells.loss(family, cells.b(family), cells.mean))
     added += conditions.weights.rise(loss + rise)
     # The two starts are one if the user gave it.
-    moves = problem.design.collapse.exists & (at_baseline > risk) & jnp.any(best != level, family.axes)
+    moves = problem.design.collapse.exists & (at_baseline > risk) & jnp.any(best != level)
     return jnp.where(moves, best + jnp.fmin(added / (at_baseline - risk) / 2, 1) * (baseline - best), best)
 
 

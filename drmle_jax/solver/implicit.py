@@ -17,7 +17,7 @@ from drmle_jax.numerics.arrays import expand
 from drmle_jax.numerics.compiling import numpy_promotion
 from drmle_jax.numerics.linalg import matmul, transpose_apply
 from drmle_jax.numerics.slopes import sparse_jvp, undefined_slope
-from drmle_jax.solver.fit import mappable_fit
+from drmle_jax.solver.fit import fit_lane
 from drmle_jax.solver.kkt import Conditions, Evaluation, Point, Residuals
 from drmle_jax.solver.lane import Lane, Limits, Problem
 from drmle_jax.solver.result import Fit
@@ -40,7 +40,7 @@ def spoil_failures(fit: Fit, inputs: Any, cores: Any) -> Fit:
 
 @jax.custom_jvp
 def _solve(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
-    return mappable_fit(lane, limits)
+    return fit_lane(lane, limits)
 
 
 @numpy_promotion()

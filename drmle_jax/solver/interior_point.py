@@ -9,7 +9,7 @@ from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps, on_cpu, weigh
 from drmle_jax.numerics.loops import cond, in_any_lane, while_any
-from drmle_jax.numerics.reductions import together
+from drmle_jax.numerics.reductions import add_up, reduce_together, together
 from drmle_jax.numerics.roots import backtrack
 from drmle_jax.solver.blocks.base import Pair
 from drmle_jax.solver.from_jaxopt import IterativeSolver, OptStep
@@ -78,7 +78,8 @@ class InteriorPoint(IterativeSolver):
         """Measure the point, and unless it is the last, take one step. A finished lane stays as it is."""
         conditions, at, q = self.conditions, self.conditions.evaluate(params), self.conditions.q(params)
         pairs = _flat(conditions.pairs(params))
-        gap, shares, infeasibility, value, loss_size, g_size, apart, lam_size = conditions.reduce(
+        gap, shares, infeasibility, value, loss_size, g_size, apart, lam_size = reduce_together(
+            0,
             sums=[
                 [pair.gap for pair in pairs],
                 [jnp.broadcast_to(pair.weight * pair.share, pair.gap.shape) for pair in pairs],
@@ -122,13 +123,21 @@ class InteriorPoint(IterativeSolver):
         return OptStep(moved, together(State(state.iter_num + going, *flags, zero, gap, infeasibility, decrement)))
 
     def _direction(
-        self, point: Point, at: Evaluation, gap: Array, shares: Array, infeasibility: Array, goal: Array, restoring: Array
+        self,
+        point: Point,
+        at: Evaluation,
+        gap: Array,
+        shares: Array,
+        infeasibility: Array,
+        goal: Array,
+        restoring: Array,
     ) -> tuple[Direction, list[Array], Array]:
         """The corrected direction, each pair's `_fall`, and how far short of the nearest bound to stop."""
         conditions, pairs = self.conditions, self.conditions.pairs(point)
         newton = conditions.linearise(point, at, gap=gap)
         rates = newton(at.residuals, _each(lambda _: 1, pairs)).rates
-        bend, fall = conditions.reduce(
+        bend, fall = reduce_together(
+            0,
             sums=[_flat(_each(lambda pair, rate: pair.gap * rate * (1 + rate), pairs, rates))],
             maxima=[_flat(_each(lambda rate: _fall(1, rate), rates))],
         )
@@ -155,8 +164,8 @@ class InteriorPoint(IterativeSolver):
         """`fraction` of the way to the nearest bound, halved until the loss is near its model; and the decrement."""
         conditions, family, q = self.conditions, self.conditions.family, self.conditions.q(point)
         d_lam = family.chain(at.eta, d_eta)
-        decrement, fall, move = conditions.reduce(
-            sums=[[q * family.quadratic(at.V, d_lam)]], maxima=[falls, [jnp.abs(d_lam)]]
+        decrement, fall, move = reduce_together(
+            0, sums=[[q * family.quadratic(at.V, d_lam)]], maxima=[falls, [jnp.abs(d_lam)]]
         )
 
         def trusted(length: Array) -> Array:
@@ -169,7 +178,7 @@ class InteriorPoint(IterativeSolver):
             if not family.is_canonical:
                 rise += at.g * (step - length * d_lam)
             allowed = _RISE_PER_DECREMENT * length * decrement + _RISE_PER_GAP * gap + self.target * self.unit / 10
-            return conditions.reduce([[q * rise]])[0] <= allowed
+            return add_up(q * rise) <= allowed
 
         length = jnp.where(fraction > 0, fraction / jnp.maximum(fraction, fall), 0)
         return backtrack(trusted, length, length * move < family.quadratic_range), decrement

@@ -9,7 +9,6 @@ Each block maximises <m, u> for its own u, and the gradient in v ties them toget
     l1, lower, upper            c             the 1-norm's slope, and the bounds' multipliers
 
 Every block's unknowns are eliminated, which leaves one positive semidefinite system of the order of v.
-For a scalar family, all arrays may end in an axis of lanes.
 """
 
 import functools
@@ -109,12 +108,8 @@ class Conditions(NamedTuple):
 
     def size_of(self, eta: Array) -> Array:
         """The order of magnitude of eta."""
-        (size,) = self.reduce(maxima=[[weigh(self.cells.p > 0, jnp.abs(eta))]])
+        (size,) = reduce_together(0, maxima=[[weigh(self.cells.p > 0, jnp.abs(eta))]])
         return jnp.where(size > 0, size, 1)
-
-    def reduce(self, sums: Any = (), maxima: Any = ()) -> list[Array]:
-        """`reduce_together`, to one number for each lane."""
-        return reduce_together(self.weights.radius.ndim, sums, maxima)
 
     def pairs(self, point: Point) -> dict[str, tuple[Pair, ...]]:
         """Each block's. Those of a cell's ball count as much as that cell's q."""
@@ -187,9 +182,7 @@ class Conditions(NamedTuple):
             # First the blocks respond with v held still. t then moves by <g, d lambda> + drift, which leaves out
             # u'W d lambda. That vanishes with the gap, and would make the matrix unsymmetric.
             d_mu = respond("ball", jnp.zeros_like(g)).dm
-            closed = [
-                pair.gap * r for pair, r in zip(self.ball.pairs(point.y["ball"]), products["ball"], strict=True)
-            ]
+            closed = [pair.gap * r for pair, r in zip(self.ball.pairs(point.y["ball"]), products["ball"], strict=True)]
             drift = (0 if enveloped else family.inner(u, d_mu)) - reduce_together(q.ndim, [closed])[0]
             d_pull, dt = sum(respond(name, jnp.zeros_like(g)).dm for name in self.on_theta) - weigh(q, d_mu), drift
             if point.e is not None:

@@ -60,7 +60,7 @@ class Penalty(NamedTuple):
         c = self.coefficients(w)
         full = jax.tree.map(lambda field: jnp.broadcast_arrays(expand(field, c), c)[0], self)
         l1, l2, _, _ = full.filled()
-        valid = jnp.all((l1 >= 0) & (l1 < jnp.inf) & (l2 >= 0) & (l2 < jnp.inf) & full.bounds_can_hold(), family.axes)
+        valid = jnp.all((l1 >= 0) & (l1 < jnp.inf) & (l2 >= 0) & (l2 < jnp.inf) & full.bounds_can_hold())
         fields = (None if f is None else jnp.where(valid, f, none) for f, none in zip(full, _NEUTRAL, strict=True))
         return self._make(fields), first_fault((~valid, Status.INVALID_PENALTY))
 
@@ -86,7 +86,7 @@ class Penalty(NamedTuple):
     def value(self, family: Family, w: Array) -> Array:
         """The penalty at w, which is infinite out of bounds."""
         c, (l1, l2, lower, upper) = self.coefficients(w), self.filled()
-        return jnp.sum(jnp.where((c < lower) | (c > upper), jnp.inf, l1 * jnp.abs(c) + l2 * c**2), family.axes)
+        return jnp.sum(jnp.where((c < lower) | (c > upper), jnp.inf, l1 * jnp.abs(c) + l2 * c**2))
 
     def free_directions(self, family: Family) -> tuple[Array, Array]:
         """The directions in which each row of w may run off, in the form of `Family.free_directions`."""

@@ -42,7 +42,7 @@ class Regulariser(NamedTuple):
     @staticmethod
     def of(family: Family, penalty: Penalty, design: Design) -> "Regulariser":
         coordinates, (l1, _, lower, upper) = design.coordinates, penalty.filled()
-        scales, share = 1 / coordinates.sizes, 1 / math.prod(l1.shape[: len(family.axes)])
+        scales, share = 1 / coordinates.sizes, 1 / l1.size
         blocks: dict[str, Any] = (
             {} if penalty.l1 is None else {"l1": Interval(-l1, 2 * l1, jnp.asarray(share, l1.dtype))}
         )
@@ -80,7 +80,7 @@ class Regulariser(NamedTuple):
         terms = self.penalty.filled()[1] * c**2 + (0 if self.pin is None else self.pin * from_pin**2)
         for name, block in self.blocks.items():
             terms += block.maximiser(y[name]) * (c - block.bound if name in _SIDES else c)
-        return jnp.sum(terms, self.family.axes)
+        return jnp.sum(terms)
 
     def gradient(self, y: dict[str, Any], v: Array, dv: Array | None = None) -> Array:
         """That of `lagrangian`."""
@@ -98,9 +98,8 @@ class Regulariser(NamedTuple):
         """A matrix that holds the loose coordinates, which a bound on one side would push away for ever."""
         if not self._bounds:
             return 0
-        loose = jnp.repeat(self.loose, math.prod(self.family.shape_of_statistic), axis=0)
-        diagonal = jnp.where(loose, gap / (_DRIFT * eta_size) ** 2, 0)[:, None]
-        return expand(jnp.eye(len(loose), dtype=gap.dtype), diagonal) * diagonal
+        loose = jnp.repeat(self.loose, math.prod(self.family.shape_of_statistic))
+        return jnp.diag(jnp.where(loose, gap / (_DRIFT * eta_size) ** 2, 0))
 
     def follow(self, y: dict[str, Any], dv: Array) -> dict[str, Any]:
         """The multipliers after they have responded to a change in v, as far as they validly can."""
@@ -118,7 +117,7 @@ class Regulariser(NamedTuple):
         Along a null coordinate only the penalty limits it, through the coefficient on which that is weakest.
         """
         c, (l1, l2, _, _) = self.c(v), self.penalty.filled()
-        spent = 2 * jnp.sum(l1 * jnp.abs(c) + l2 * c**2, self.family.axes)
+        spent = 2 * jnp.sum(l1 * jnp.abs(c) + l2 * c**2)
         far = self.family.total(divide_or_zero(spent, l1 + jnp.sqrt(l2 * spent)), jnp.max)
         shares = jnp.abs(self.basis) / self.scales[:, None]
         involved = (shares > jnp.max(shares, axis=0, keepdims=True) / 100) & self.null[None, :]

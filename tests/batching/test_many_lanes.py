@@ -1,4 +1,4 @@
-"""A tile of many lanes has its own memory layout, and must give what a tile of few lanes gives."""
+"""A tile of many lanes must give what a tile of few lanes gives."""
 
 import jax
 import numpy as np
