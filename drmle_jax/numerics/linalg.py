@@ -53,7 +53,7 @@ def factorise(matrix: Array, diagonal: Array | None = None) -> Factor:
     batched LAPACK solves in one program can deadlock jax 0.10 on a CPU.
     """
     diagonal = diagonal_of(matrix) if diagonal is None else diagonal
-    scale = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
+    scale = _over_root(jnp.where(diagonal > 0, diagonal, 1))
     index = jnp.arange(len(matrix))
     rows, columns = index[:, None], index[None, :]
     noise = 8 * machine_eps(matrix)
@@ -73,7 +73,12 @@ def factorise(matrix: Array, diagonal: Array | None = None) -> Factor:
         work = functools.reduce(lambda work, j: eliminate(j, work), range(len(matrix) - 1), work)
     lower = jnp.where(rows > columns, work, jnp.where(rows == columns, 1, 0))
     pivots = jnp.maximum(jnp.abs(diagonal_of(work)), noise)
-    return Factor(together(lower * jax.lax.rsqrt(pivots)[:, None] * scale[None, :]))
+    return Factor(together(lower * _over_root(pivots)[:, None] * scale[None, :]))
+
+
+def _over_root(values: Array) -> Array:
+    """`rsqrt`, which a CPU does not vectorise."""
+    return jnp.sqrt(values) / values
 
 
 def diagonal_of(matrix: Array) -> Array:
