@@ -20,7 +20,7 @@ _State = TypeVar("_State")
 def while_loop(going_fn: Callable[[_State], Array], body_fn: Callable[[_State], _State], start: _State) -> _State:
     """`jax.lax.while_loop`."""
     vary = varying_as(lambda: (start, going_fn(start), body_fn(start)))
-    return jax.lax.while_loop(going_fn, lambda state: vary(body_fn(state)), vary(start))
+    return jax.lax.while_loop(going_fn, jax.jit(lambda state: vary(body_fn(state))), vary(start))
 
 
 def while_any(going_fn: Callable[[_State], Array], body_fn: Callable[[_State], _State], start: _State) -> _State:
@@ -28,7 +28,7 @@ def while_any(going_fn: Callable[[_State], Array], body_fn: Callable[[_State], _
 
     That saves the select which `vmap` would apply to all of the state in every round.
     """
-    return while_loop(lambda state: in_any_lane(jnp.any(going_fn(state))), body_fn, start)
+    return while_loop(lambda state: in_any_lane(jnp.any(going_fn(state))), body_fn, _mapped_alike(start))
 
 
 def fori_loop(first: int, end: int, body_fn: Callable[[Array, _State], _State], start: _State) -> _State:
@@ -53,7 +53,7 @@ def scan(
 def cond(holds: Array, true_fn: Callable[[], _State], false_fn: Callable[[], _State]) -> _State:
     """`jax.lax.cond`."""
     vary = varying_as(lambda: (holds, true_fn(), false_fn()))
-    return jax.lax.cond(holds, lambda: vary(true_fn()), lambda: vary(false_fn()))
+    return jax.lax.cond(holds, jax.jit(lambda: vary(true_fn())), lambda: vary(false_fn()))
 
 
 def unless(done: Array, result: _State, else_fn: Callable[[], _State]) -> _State:
@@ -70,6 +70,22 @@ def in_any_lane(flag: Array) -> Array:
 
 
 in_any_lane.def_vmap(lambda _, __, flags: (in_any_lane(jnp.any(flags)), False))
+
+
+@custom_vmap
+def _mapped_alike(tree: _State) -> _State:
+    """The tree, and under `vmap` with lanes in every leaf.
+
+    `vmap` passes over a loop's body until it knows which leaves have lanes, and so over an inner one many times.
+    With this, and the body under `jit`, it finds the first pass again in its cache.
+    """
+    return tree
+
+
+@_mapped_alike.def_vmap
+def _(lanes: int, mapped: list[Any], tree: Any) -> tuple[Any, Any]:
+    tree = jax.tree.map(lambda leaf, has: leaf if has else jax.lax.broadcast(leaf, (lanes,)), tree, mapped[0])
+    return _mapped_alike(tree), jax.tree.map(lambda _: True, tree)
 
 
 def vary_alike(tree: _State) -> _State:
