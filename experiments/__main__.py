@@ -7,6 +7,8 @@ import shutil
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import jax
+
 from experiments.common.labelled_data import exit_unless_usable
 from experiments.common.study import Study
 from experiments.report import write_report
@@ -29,7 +31,7 @@ STUDIES = (
 )
 ON_REQUEST = ("defaults", "intervals")
 KNOWN = STUDIES + ON_REQUEST
-_LONGEST = ("poisson_cv", "logistic", "outliers", "corruption")
+_LONGEST = ("poisson_cv", "logistic", "outliers", "corruption", "consistency")
 """These start first, so that no core waits at the end."""
 
 
@@ -50,6 +52,9 @@ def main() -> None:
     # Much of a study is compiling, which uses one core, so two run at once. Each has a new process, which
     # returns its memory, and takes only what it needs of a GPU's.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    # Our own calls of jit compile as the package's programs do, in a third of the time.
+    if jax.__version_info__ < (0, 11):
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
     context = multiprocessing.get_context("spawn")
     waiting, running, failed = sorted(args.studies or STUDIES, key=lambda name: name not in _LONGEST), {}, []
     while waiting or running:

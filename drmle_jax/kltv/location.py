@@ -118,21 +118,23 @@ def _cut(sample: np.ndarray, low: float, high: float, eps: float, rate: float, g
         knots = np.sort(np.concatenate([[low, high], *(sample[start:stop] - edge for start, stop, edge in spans)]))
     # Crossings that differ only by rounding are one crossing.
     gaps = np.flatnonzero(np.diff(knots) > _SLIVER)
-    chunk = 256 if len(sample) < 10_000 else 16_384
-
-    def first_accepted(gaps: np.ndarray) -> int | None:
-        for start in range(0, len(gaps), chunk):
-            tried = np.resize(gaps[start : start + chunk], chunk)
-            thetas = np.nan_to_num(knots[tried]) / 2 + np.nan_to_num(knots[tried + 1]) / 2
-            cuts, masses = thetas[:, None] + EDGES, _MASSES
-            if grid.step:
-                cuts = grid.halfway(cuts)
-                masses = np.diff(ndtr(cuts - thetas[:, None]), prepend=0, append=1).clip(LEAST_MASS)
-            counts = np.diff(np.searchsorted(sample, cuts), prepend=0, append=len(sample))
-            statistic = partition_statistic(counts.astype(float), masses, eps, replaced_points(len(sample), eps))
-            if (accepted := np.asarray(statistic) <= rate).any():
-                return tried[accepted.argmax()]
-        return None
-
-    first = first_accepted(gaps)
-    return (np.nan, np.nan) if first is None else (knots[first], knots[(first_accepted(gaps[::-1]) or 0) + 1])
+    halves, chunk = np.nan_to_num(knots) / 2, 128 if len(sample) < 10_000 else 8192
+    # The search works inwards from both ends at once. An end that is found leaves its share of the tests to the other.
+    ends: list[int | None] = [None, None]
+    untried = [gaps, gaps[::-1]]
+    while sides := [side for side in (0, 1) if ends[side] is None and len(untried[side])]:
+        size = 2 * chunk // len(sides)
+        tried = np.stack([np.resize(untried[side][:size], size) for side in sides])
+        thetas = (halves[tried] + halves[tried + 1]).reshape(-1, 1)
+        cuts, masses = thetas + EDGES, _MASSES
+        if grid.step:
+            cuts = grid.halfway(cuts)
+            masses = np.diff(ndtr(cuts - thetas), prepend=0, append=1).clip(LEAST_MASS)
+        counts = np.diff(np.searchsorted(sample, cuts), prepend=0, append=len(sample))
+        statistic = partition_statistic(counts.astype(float), masses, eps, replaced_points(len(sample), eps))
+        for side, own, accepted in zip(
+            sides, tried, np.reshape(np.asarray(statistic) <= rate, tried.shape), strict=True
+        ):
+            ends[side], untried[side] = own[accepted.argmax()] if accepted.any() else None, untried[side][size:]
+    first, last = ends
+    return (np.nan, np.nan) if first is None or last is None else (knots[first], knots[last + 1])

@@ -1,6 +1,6 @@
 """The penalised fits that the paper compares with. The first column is the intercept, which is free."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import OptimizeResult, minimize
@@ -23,15 +23,22 @@ class Path(NamedTuple):
         return self.status == dr.Status.CONVERGED
 
 
-def _penalised(family: Family, nominal: dr.Nominal, l1: np.ndarray, l2: np.ndarray) -> Path:
+def _penalised(family: Family, nominal: dr.Nominal, l1: np.ndarray, l2: np.ndarray, eps: Any = 0, rho: Any = 0) -> Path:
     # Passing both penalties, though one is 0, lets all baselines share one compiled solver.
     slopes = np.arange(nominal.x.shape[-1]) > 0
-    fit = dr.sweep(family, nominal, 0, 0, l1=l1[..., None] * slopes, l2=l2[..., None] * slopes, progress=False)
+    penalties: dict[str, Any] = {"l1": l1[..., None] * slopes, "l2": l2[..., None] * slopes}
+    fit = dr.sweep(family, nominal, eps, rho, **penalties, progress=False)
     return Path(np.asarray(fit.w), np.asarray(fit.status))
 
 
 def _per_data_set(nominal: dr.Nominal, weights: np.ndarray) -> np.ndarray:
     return np.multiply.outer(weights, np.ones(nominal.p.shape[:-1]))
+
+
+def robust_path(family: Family, nominal: dr.Nominal, eps: np.ndarray, rho: np.ndarray) -> Path:
+    """The robust fit at each pair of radii, by the solver that is compiled for the other paths of that length."""
+    eps, rho = _per_data_set(nominal, eps), _per_data_set(nominal, rho)
+    return _penalised(family, nominal, 0 * eps, 0 * eps, eps, rho[..., None])
 
 
 def one_norm_path(family: Family, nominal: dr.Nominal, weights: np.ndarray) -> Path:

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 import drmle_jax as dr
 from experiments.common import labelled_data
-from experiments.common.baselines import Path, mle_path, one_norm_path, two_norm_path
+from experiments.common.baselines import mle_path, one_norm_path, robust_path, two_norm_path
 from experiments.common.study import COLOURS, MARKERS, Finding, Study, panels, with_error
 
 FAMILY = dr.families.bernoulli()
@@ -51,9 +51,8 @@ def measure(features: np.ndarray, y: np.ndarray) -> tuple[dict[Any, np.ndarray],
         splits.append([train, *train_test_split(rest, test_size=0.5, stratify=y[rest], random_state=seed)])
     train, tune, test = (np.array(rows) for rows in zip(*splits, strict=True))
     data = training_nominal(x[train], y[train])
-    robust = dr.sweep(FAMILY, fitted_nominal(data), 2 * RADII[:, None], RADII[:, None, None], progress=False)
     paths = {
-        "robust": Path(np.asarray(robust.w), np.asarray(robust.status)),
+        "robust": robust_path(FAMILY, fitted_nominal(data), 2 * RADII, RADII),
         "MLE": mle_path(FAMILY, data, RADII),
         "1-norm": one_norm_path(FAMILY, data, RADII),
         "2-norm": two_norm_path(FAMILY, data, RADII),
