@@ -1,7 +1,7 @@
 """Passes over a tall matrix that never hold a second array of its size."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +11,17 @@ from drmle_jax.numerics.arrays import on_cpu
 from drmle_jax.numerics.devices import on_own_cells
 from drmle_jax.numerics.loops import fori_loop
 
+_Rows = TypeVar("_Rows")
+
 
 def numbers_per_block() -> int:
     """On a CPU a block stays in the cache, and is still worth sharing among the cores. Elsewhere it bounds memory."""
     return 2**18 if on_cpu() else 2**26
 
 
-def is_tall(x: Array) -> bool:
+def is_tall(x: Array, copies: int = 1) -> bool:
     """Whether x is well beyond the cache."""
-    return x.size > 2 * numbers_per_block()
+    return copies * x.size > 2 * numbers_per_block()
 
 
 def over_blocks(fn: Callable[..., Array], tall: tuple[Array, ...], *shared: Array, join: Any = jnp.add) -> Array:
@@ -38,27 +40,30 @@ def over_blocks(fn: Callable[..., Array], tall: tuple[Array, ...], *shared: Arra
     return join.reduce(on_own_cells(own_sum, tall, *shared))
 
 
-def map_blocks(fn: Callable[..., Array], tall: tuple[Array, ...], *shared: Array) -> Array:
-    """`fn(*tall, *shared)`, for a function that treats each row of `tall` by itself."""
-    if not is_tall(tall[0]):
+def map_blocks(fn: Callable[..., _Rows], tall: tuple[Array, ...], *shared: Array, copies: int = 1) -> _Rows:
+    """`fn(*tall, *shared)`, for a function that treats each row of `tall` by itself, in so many `copies`."""
+    if not is_tall(tall[0], copies):
         return fn(*tall, *shared)
 
-    def own_rows(tall: tuple[Array, ...], *shared: Array) -> Array:
-        (size, count), like = _block_rows(tall[0]), jax.eval_shape(fn, *tall, *shared)
+    def own_rows(tall: tuple[Array, ...], *shared: Array) -> _Rows:
+        (size, count), like = _block_rows(tall[0], copies), jax.eval_shape(fn, *tall, *shared)
 
-        def put_block(index: Array, result: Array) -> Array:
+        def put_block(index: Array, result: _Rows) -> _Rows:
             # The last block overlaps the one before.
-            start = jnp.minimum(index * size, len(result) - size)
-            return jax.lax.dynamic_update_slice_in_dim(result, fn(*_block(tall, start, size), *shared), start, 0)
+            start = jnp.minimum(index * size, len(tall[0]) - size)
+            block = fn(*_block(tall, start, size), *shared)
+            return jax.tree.map(
+                lambda whole, part: jax.lax.dynamic_update_slice_in_dim(whole, part, start, 0), result, block
+            )
 
-        return fori_loop(0, count + 1, put_block, jnp.zeros(like.shape, like.dtype))
+        return fori_loop(0, count + 1, put_block, jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like))
 
     return on_own_cells(own_rows, tall, *shared)
 
 
-def _block_rows(x: Array) -> tuple[int, int]:
+def _block_rows(x: Array, copies: int = 1) -> tuple[int, int]:
     """The rows in a block, and the number of blocks before the last."""
-    size = max(1, len(x) // (x.size // numbers_per_block() + 1))
+    size = max(1, len(x) // (copies * x.size // numbers_per_block() + 1))
     return size, (len(x) - 1) // size
 
 

@@ -13,10 +13,16 @@ _SERIES_RANGE = 0.25
 _SERIES_TERMS = 12
 
 
-def exp_remainder(x: Array, expm1: Array | None = None) -> Array:
+def exp_remainder(x: Array, excess: Array | None = None) -> Array:
     """exp(x) - 1 - x. Pass exp(x) - 1 if it is known."""
     near = jnp.abs(x) < _SERIES_RANGE
-    return jnp.where(near, _remainder_series(jnp.where(near, x, 0)), (jnp.exp(x) - 1 if expm1 is None else expm1) - x)
+    return jnp.where(near, _remainder_series(jnp.where(near, x, 0)), (jnp.exp(x) - 1 if excess is None else excess) - x)
+
+
+def expm1(x: Array) -> Array:
+    """exp(x) - 1. On a CPU, XLA's own takes twice as long."""
+    near = jnp.abs(x) < _SERIES_RANGE
+    return jnp.where(near, x + _remainder_series(jnp.where(near, x, 0)), jnp.exp(x) - 1)
 
 
 def _remainder_series(x: Array) -> Array:
@@ -96,7 +102,7 @@ def ratio_divergence(ratio: Array, excess: Array) -> Array:
 
 def log_mean_exp(log_p: Array, x: Array) -> Array:
     """log sum p exp(x) along the first axis, for x <= 0 and weights that sum to 1."""
-    excess, top = reduce_together(x.ndim - 1, [[jnp.exp(log_p) * jnp.expm1(x)]], [[log_p + x]])
+    excess, top = reduce_together(x.ndim - 1, [[jnp.exp(log_p) * expm1(x)]], [[log_p + x]])
     near = excess > -0.5
     return jnp.where(near, jnp.log1p(jnp.where(near, excess, 0)), top + jnp.log(add_up(jnp.exp(log_p + x - top))))
 

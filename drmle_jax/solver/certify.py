@@ -12,6 +12,7 @@ from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
 from drmle_jax.numerics.linalg import apply, factorise, transpose_apply
 from drmle_jax.numerics.reductions import largest, reduce_together, sums
+from drmle_jax.numerics.stable import expm1
 from drmle_jax.solver.interior_point import State
 from drmle_jax.solver.kkt import Conditions, Point
 from drmle_jax.solver.lane import Problem
@@ -152,7 +153,7 @@ def value_error(cells: Cells, worst: WorstCase, error: Array) -> Array:
     q, beta, reached = worst.q, worst.beta, jnp.where(cells.p > 0, worst.loss - worst.value + error, 0)
     mean, growth, largest, highest, from_underflow = reduce_together(
         beta.ndim,
-        sums=[[q * error], [jnp.where(q > 0, q * jnp.expm1(error / beta), 0)]],
+        sums=[[q * error], [jnp.where(q > 0, q * expm1(error / beta), 0)]],
         maxima=[[error], [reached], [jnp.where(q > 0, 0, reached)]],
     )
     dual = jnp.where(beta == jnp.inf, mean, jnp.maximum(beta * jnp.log1p(growth), from_underflow))

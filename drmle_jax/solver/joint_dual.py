@@ -31,22 +31,30 @@ class JointDual(NamedTuple):
         F = beta shift + beta log sum_c p_c exp(t_c / beta) + sum l2 w^2
         t_c = the loss at middle_c, + half_c |u_c|,    u = b - lambda
 
-    Each ball is the interval middle +- half, and `cells.p` is the centre of Q. Within `width` of 0, |u| gives way to
+    Each ball is the interval [lower, upper] = middle +- half, and `cells.p` is the centre of Q. Within `width` of 0, |u| gives way to
     the parabola that touches it. At a shift of 0, F is the limit sum p t, whatever z says of beta.
     """
 
     family: Family
     cells: Cells
-    middle: Array
-    half: Array
+    lower: Array
+    upper: Array
     shift: Array
     l2: Array
     width: Array
 
+    @property
+    def half(self) -> Array:
+        return (self.upper - self.lower) / 2
+
+    @property
+    def middle(self) -> Array:
+        return self.lower + self.half
+
     def sample(self) -> "JointDual":
         """The terms of evenly spread cells, which keep their weights."""
         cells = self.cells._replace(status=None)
-        per_cell = {"cells": cells, "middle": self.middle, "half": self.half}
+        per_cell = {"cells": cells, "lower": self.lower, "upper": self.upper}
         per_cell |= {"family": self.family} if self.family.cells else {}
         return self._replace(**jax.tree.map(lambda leaf: leaf[self.sample_rows], per_cell))
 
@@ -86,7 +94,7 @@ class JointDual(NamedTuple):
         mean, excess = sums(p * (t - a), p * exp_remainder(y))
         log_mass = jnp.log1p(k * mean + excess)
         value = a + jnp.where(k > 0, (self.shift + log_mass) / k, mean) + jnp.sum(self.l2 * z[:-1] ** 2)
-        return value, p * jnp.exp(y - log_mass), y - log_mass
+        return value, p * jnp.exp(y) * jnp.exp(-log_mass), y - log_mass
 
     def value_and_gradient(self, z: Array, a: Array) -> tuple[Array, Array]:
         """The slope in log beta is beta (shift - KL(q||p))."""

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.ambiguity.conditional import IntervalBall
+from drmle_jax.ambiguity.conditional import End, IntervalBall
 from drmle_jax.ambiguity.marginal import Radius, centre_of, clean_rho
 from drmle_jax.ambiguity.worst_case import Balls, worst_law
 from drmle_jax.families import Family
@@ -15,7 +16,7 @@ from drmle_jax.numerics.blocks import map_blocks
 from drmle_jax.numerics.compiling import is_rehearsal, program, staged
 from drmle_jax.numerics.linalg import apply, diagonal_of, factorise, gram, transpose_apply
 from drmle_jax.numerics.loops import cond, unless
-from drmle_jax.numerics.reductions import add_up, sums
+from drmle_jax.numerics.reductions import add_up, sums, together
 from drmle_jax.solver.certify import loss_error, step_charge, value_error
 from drmle_jax.solver.joint_dual import JointDual
 from drmle_jax.solver.lane import Limits
@@ -31,6 +32,7 @@ _GOAL_PER_TARGET = 1e-3
 """An error in w shows only as its square in the value, so the steps go on beyond what the certificate needs."""
 _DIGITS_FOR_CONDITION = 0.6
 """The share of the dtype's digits that the condition of the certificate's matrix may take."""
+_ARRAYS_IN_A_SEARCH = 32
 _CLEAR_OF_COLLAPSE = 30
 """In tolerances: how far from the baseline the model must be, for it surely to be the better."""
 
@@ -69,7 +71,7 @@ def fit_by_dual(
 
 
 def _work(dual: JointDual, *_: object) -> int:
-    return dual.middle.size
+    return dual.lower.size
 
 
 @program(static=("columns",), work=lambda _, nominal, *__: nominal.mean.size)
@@ -80,17 +82,34 @@ def _pose(
     cells = clean(family, nominal._replace(x=jnp.zeros((len(rho), 0), rho.dtype)))
     (rho, status), l2 = clean_rho(cells, rho), jnp.zeros(columns, rho.dtype)
     wide = jnp.any((rho > 0) & ~family.free_directions(cells.mean)[1])
-    ball = cond(
-        wide, lambda: IntervalBall.around(family, cells.mean, rho), lambda: IntervalBall.points(cells.mean, rho)
-    )
+    ball = cond(wide, lambda: _balls_by_blocks(family, cells.mean, rho), lambda: IntervalBall.points(cells.mean, rho))
     balls = Balls(ball, centre_of(cells.p, rho), status)
     shift, status = balls.shift(radius)
     if penalty:
         penalty, fault = penalty.clean(family, l2)
         l2, status = penalty.filled()[1], first_fault(status, fault)
-    lower, upper = ball.lower.mean, ball.upper.mean
-    cells, half = cells._replace(p=jnp.exp(balls.centre.log_p)), (upper - lower) / 2
-    return JointDual(family, cells, lower + half, half, shift, l2, jnp.ones_like(shift)), balls, status
+    cells = cells._replace(p=jnp.exp(balls.centre.log_p))
+    dual = JointDual(family, cells, ball.lower.mean, ball.upper.mean, shift, l2, jnp.ones_like(shift))
+    # An array that is returned twice is stored twice.
+    return dual, _with_means(balls, None, None, None), status
+
+
+def _with_means(balls: Balls, mean: Any, lower: Any, upper: Any) -> Balls:
+    ball = balls.conditional
+    ends = {"lower": ball.lower._replace(mean=lower), "upper": ball.upper._replace(mean=upper)}
+    return balls._replace(conditional=ball._replace(mean=mean, **ends))
+
+
+def _balls_by_blocks(family: Any, mean: Array, rho: Array) -> IntervalBall:
+    """`IntervalBall.around`, whose search then stays in the cache."""
+    own, structure = jax.tree.flatten(family)
+
+    def ends(mean: Array, rho: Array, *parameters: Array) -> tuple[End, End]:
+        ball = IntervalBall.around(structure.unflatten(parameters) if family.cells else family, mean, rho)
+        return together((ball.lower, ball.upper))
+
+    found = map_blocks(ends, (mean, rho, *(own if family.cells else ())), copies=_ARRAYS_IN_A_SEARCH)
+    return IntervalBall(mean, rho, *found)
 
 
 _start = program(work=_work)(first_guess)
@@ -100,7 +119,10 @@ _start = program(work=_work)(first_guess)
 def _descend(dual: JointDual, start: Descent, limits: Limits, sampled: bool) -> tuple[Descent, Array]:
     guide, w = dual.sample().normalised() if sampled else dual, start.z[:-1]
     # Rounding the kinks costs about half times the width, in the share width / spread of the cells.
-    size, half = sums(guide.cells.p * jnp.abs(guide._replace(half=0).terms(w).t), guide.cells.p * guide.half)
+    size, half = sums(
+        guide.cells.p * jnp.abs(guide._replace(lower=guide.middle, upper=guide.middle).terms(w).t),
+        guide.cells.p * guide.half,
+    )
     width = spread(guide, w)
     dual = dual._replace(width=jnp.fmin(jnp.sqrt(limits.target * jnp.minimum(size, 1) * width / half), width / 100))
     most_steps = jnp.minimum(limits.max_steps, start.steps + _MOST_STEPS[sampled])
@@ -113,7 +135,7 @@ def _certify(dual: JointDual, balls: Balls, descent: Descent, status: Array, tol
     """The gap of `certify`, for the worst weights and the rounded kinks' means."""
     family, cells, z, eps = dual.family, dual.cells, descent.z, machine_eps(tol)
     x, w, (eta, mu, g, _) = cells.x, z[:-1], dual.terms(z[:-1])
-    lam = family.natural_at(eta)
+    lam, balls = family.natural_at(eta), _with_means(balls, cells.mean, dual.lower, dual.upper)
     worst = worst_law(family, cells, balls, dual.shift, lam, 1 / dual.over_beta(z))
     q, ridge, loss = worst.q, jnp.sum(dual.l2 * w**2), cells.loss(family, lam, mu)
 

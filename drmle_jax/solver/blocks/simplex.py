@@ -14,7 +14,7 @@ from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.reductions import add_up, reduce_together, sums
-from drmle_jax.numerics.stable import divergence_of_ratio, log1p
+from drmle_jax.numerics.stable import divergence_of_ratio, expm1, log1p
 from drmle_jax.solver.blocks.base import Linear, Pair, Products, Response, dual_change, step_along
 
 POINT_ULPS = 16
@@ -84,7 +84,7 @@ class Simplex(NamedTuple):
         """A start whose q leans towards the larger t, which vary by `spread`. At q = p nothing would steer beta."""
         beta = spread / self.reach
         lean = jnp.where(self.live & (self.p > 0), jnp.clip((t - add_up(self.p * t)) / beta, -1, 1), 0)
-        log_ratio = lean - jnp.log1p(add_up(self.p * jnp.expm1(lean)))
+        log_ratio = lean - jnp.log1p(add_up(self.p * expm1(lean)))
         ratio = jnp.exp(log_ratio)
         a = add_up(self.p * ratio * (t - beta * log_ratio)) + tau
         return SimplexUnknowns(ratio, log_ratio, tau / ratio, a, beta, self.radius * tau / spread)
