@@ -20,7 +20,7 @@ _Tree = TypeVar("_Tree")
 _MOST_FOR_ONE_CORE = 2**16
 """XLA shares a larger kernel among the cores, but only if it has one result."""
 _MOST_FLOAT32_TERMS = 1024
-"""A joint sum adds its terms in turn. Beyond this many, float32 needs the tree of `jnp.sum`."""
+"""On a CPU a joint sum adds its terms in turn. Beyond this many, float32 needs the tree of `jnp.sum`."""
 
 
 @jax.custom_jvp
@@ -92,7 +92,8 @@ def _reduce_apart(rank: int, summed: int, arrays: list[Array]) -> list[Array]:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _reduce(rank: int, summed: int, arrays: list[Array]) -> list[Array]:
     first = arrays[0]
-    if not on_cpu() or (first.dtype != jnp.float64 and math.prod(first.shape[:rank]) > _MOST_FLOAT32_TERMS):
+    long = first.dtype != jnp.float64 and math.prod(first.shape[:rank]) > _MOST_FLOAT32_TERMS
+    if long if on_cpu() else len(arrays) == 1:
         return _reduce_apart(rank, summed, arrays)
     # XLA treats a reduction as joint only if two of its results are used.
     operands = arrays if len(arrays) > 1 else [first, jnp.zeros_like(first)]
