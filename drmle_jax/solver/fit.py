@@ -18,8 +18,10 @@ from drmle_jax.solver.lane import Lane, Limits, Problem
 from drmle_jax.solver.result import Fit
 from drmle_jax.status import Status, first_fault
 
-_MOST_RETRIES, _RETRIES_PER_CYCLE = 25, 5
+_MOST_RETRIES, _RETRIES_PER_CYCLE = 30, 6
 _LEAST_SCALE, _SCALE_ULPS = 1e-6, 100
+_MOST_RISE = 1e3
+"""Clipping a start to the bounds can raise its loss without limit, and a gap of that size would let w run away."""
 
 
 def fit_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
@@ -94,7 +96,9 @@ def _start(problem: Problem) -> tuple[Point, Array]:
     if held:
         # Bounds may hold w far from the start, where the loss is of another size.
         rise = add_up(p * family.kl(lam, held[0]))
-        scale += jnp.where(jnp.isfinite(rise), rise, unit) + jnp.minimum(held[1], unit + scale + deviation)
+        scale += jnp.fmin(rise, _MOST_RISE * (unit + scale + deviation)) + jnp.minimum(
+            held[1], unit + scale + deviation
+        )
 
     # The first gap is about what the start is above the optimum, which at small radii is far less than the loss.
     weights = conditions.weights
