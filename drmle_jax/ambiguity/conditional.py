@@ -149,12 +149,12 @@ def _interval_end(
     speed = move(jnp.zeros_like(rho))[2]
     variance, growth = jax.jvp(family.covariance, (jnp.broadcast_to(natural, rho.shape),), (speed,))
     plain = jnp.sqrt(2 * rho / variance) / jnp.abs(speed)
-    # Where the variance grows as exp(k length), the root is within a tenth of 1.5 log(1 + k plain / 1.5) / k.
+    # Where the variance grows as exp(k length), the root is near 1.5 log(1 + k plain / 1.5) / k.
     bend = jnp.clip(plain * (growth / variance / 1.5 - jnp.isfinite(bound).astype(rho.dtype)), _LEAST_BEND, _MOST_BEND)
     guess = plain * jnp.where(jnp.abs(bend) > 0, log1p(bend) / bend, 1)
     # Close to an edge, D is about to_edge (1 - (1 + length) exp(-length)).
     far = -log1p(-rho * flatness)
-    guess = jnp.where(regular, jnp.maximum(guess, far + log1p(far + jnp.sqrt(2 * far))), 1)
+    guess = jnp.where(regular, jnp.fmax(guess, far + log1p(far + jnp.sqrt(2 * far))), 1)
     theta, step, _ = move(step_to_divergence(divergence, rho / (1 - rho * flatness), guess, ~regular))
     end = jnp.where(regular, family.mean(theta), jnp.where(saturated, edge, mean))
     return End(jnp.where(sign * (end - mean) < 0, mean, end), jnp.where(regular, 1 / jnp.abs(step), 0))

@@ -1,4 +1,4 @@
-"""Several sums and maxima in one pass.
+"""Several sums, maxima or arrays in one pass.
 
 On a CPU, XLA gives each plain reduction three kernels and writes its terms out first. A joint reduction is one
 kernel for all of them: for six sums over 40 by 72 numbers, under half the compile time and no more run time.
@@ -27,15 +27,15 @@ _MOST_FLOAT32_TERMS = 1024
 def together(tree: _Tree) -> _Tree:
     """The tree, with the arrays of each shape computed in one pass.
 
-    On a CPU only a reduction has several results, so this takes the last of two copies. Separate kernels would each
-    read their inputs again, and run unvectorised where they write over one.
+    On a CPU only a reduction has several results, so this reduces two copies of each array to one. Separate kernels
+    would each read their inputs again. A lone array is written out, and not computed anew by each kernel that uses it.
     """
     leaves, structure = jax.tree.flatten(tree)
     for shape in dict.fromkeys(map(jnp.shape, leaves)):
         places = [place for place, leaf in enumerate(leaves) if jnp.shape(leaf) == shape]
         if on_cpu() and len(places) >= min(2, len(leaves)) and math.prod(shape) <= _MOST_FOR_ONE_CORE:
             copies = [jax.lax.broadcast(leaves[place], (2,)) for place in places]
-            joint = jax.lax.reduce(copies, [copy.dtype.type(0) for copy in copies], _last, (0,))
+            joint = jax.lax.reduce(copies, [copy.dtype.type(0) for copy in copies], _either, (0,))
             for place, leaf in zip(places, joint, strict=True):
                 leaves[place] = leaf
     return structure.unflatten(leaves)
@@ -44,8 +44,8 @@ def together(tree: _Tree) -> _Tree:
 together.defjvp(lambda primals, tangents: (together(*primals), *tangents))
 
 
-def _last(_: list[Array], right: list[Array]) -> list[Array]:
-    return right
+def _either(left: list[Array], right: list[Array]) -> list[Array]:
+    return [jax.lax.select(new == new.dtype.type(0), old, new) for old, new in zip(left, right, strict=True)]
 
 
 def add_up(values: Array) -> Array:

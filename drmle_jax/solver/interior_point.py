@@ -162,7 +162,7 @@ class InteriorPoint(IterativeSolver):
         self, point: Point, at: Evaluation, d_eta: Array, falls: list[Array], gap: Array, fraction: Array
     ) -> tuple[Array, Array]:
         """`fraction` of the way to the nearest bound, halved until the loss is near its model; and the decrement."""
-        conditions, family, q = self.conditions, self.conditions.family, self.conditions.q(point)
+        family, q = self.conditions.family, self.conditions.q(point)
         d_lam = family.chain(at.eta, d_eta)
         decrement, fall, move = reduce_together(
             0, sums=[[q * family.quadratic(at.V, d_lam)]], maxima=[falls, [jnp.abs(d_lam)]]

@@ -31,8 +31,8 @@ class JointDual(NamedTuple):
         F = beta shift + beta log sum_c p_c exp(t_c / beta) + sum l2 w^2
         t_c = the loss at middle_c, + half_c |u_c|,    u = b - lambda
 
-    Each ball is the interval [lower, upper] = middle +- half, and `cells.p` is the centre of Q. Within `width` of 0, |u| gives way to
-    the parabola that touches it. At a shift of 0, F is the limit sum p t, whatever z says of beta.
+    Each ball is [lower, upper], or middle +- half, and `cells.p` is the centre of Q. Within `width` of 0, |u| gives
+    way to the parabola that touches it. At a shift of 0, F is the limit sum p t, whatever z says of beta.
     """
 
     family: Family

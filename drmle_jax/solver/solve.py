@@ -68,7 +68,7 @@ def solve(
             shape (d,), and act on the coefficients of all classes less their average.
         tol: the largest gap, relative to max(1, |value|). By default 1e-8 in float64 and 3e-5 in float32. If all
             the losses are far below 1, their own size takes the place of the 1.
-        max_steps: the limit on steps; most fits take 5 to 15.
+        max_steps: the limit on steps; most fits take 4 to 12.
         init: a w to start from, shape (d, K). It is ignored if its lambda is outside the domain.
         devices: such as `jax.devices()`, to divide the cells of one large fit among them.
     """

@@ -5,6 +5,7 @@ from numpy.testing import assert_allclose
 from sklearn.metrics import mean_poisson_deviance
 
 import drmle_jax as dr
+from drmle_jax.batching.tiles import fill
 from experiments.common import poisson_design
 from tests.cases import CELLS, POISSON, random_problem, random_rows, stack
 
@@ -64,3 +65,10 @@ def test_the_papers_grid_converges_in_float32():
 def test_axes_that_do_not_broadcast_are_named():
     with pytest.raises(ValueError, match=r"do not broadcast.*rho"):
         dr.sweep(POISSON, NOMINALS[0], np.ones(3), np.ones((4, 1)))
+
+
+def test_tiles_may_fill_tables_of_their_own():
+    def row(_, rows, columns):
+        return fill(lambda _, __, own: (10 * rows + own)[None], None, (1, len(columns)), (1, 1))
+
+    np.testing.assert_array_equal(fill(row, None, (40, 3), (1, 3)), 10 * np.arange(40)[:, None] + np.arange(3))

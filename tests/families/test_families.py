@@ -156,3 +156,11 @@ def test_a_custom_familys_sampler_and_cdf_serve_the_simulation_and_the_sets():
     assert_allclose(np.std(found.w, axis=0), np.sqrt(np.diag(np.linalg.inv(information))), rtol=0.2)
     with pytest.raises((ValueError, NotImplementedError), match="sample_mean"):
         OWN["poisson"].sample(jax.random.key(0), 0.0)
+
+
+@pytest.mark.parametrize("name", ["gaussian", "poisson", "binomial", "categorical"])
+def test_psi_is_near_its_quadratic_model_within_the_stated_range(name):
+    family, rng = FAMILIES[name], np.random.default_rng(0)
+    theta = 4 * rng.normal(size=(2000, *family.shape_of_statistic))
+    step = min(family.quadratic_range, 100) * rng.choice([-1, 1], theta.shape)
+    assert np.all(family.kl(theta, theta + step) <= 1.5 * family.quadratic(family.covariance(theta), step) / 2)

@@ -1,4 +1,5 @@
 import cvxpy as cp
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -25,3 +26,19 @@ def test_one_gaussian_cell_collapses_when_its_ball_reaches_zero():
     assert_allclose(radius(0.3), 40 * 0.3**2 / 2, rtol=1e-3)
     assert (radius(0.0), radius(1e3)) == (0, np.inf)
     assert np.isnan(radius(np.nan))
+
+
+@pytest.mark.slow
+def test_a_collapse_is_certified_in_fewer_steps_than_its_derivatives_need():
+    nominal, _, _ = random_problem(POISSON, 0)
+    nominal = nominal._replace(baseline=np.log(nominal.p @ nominal.mean))
+    fit = dr.solve(POISSON, nominal, shift=1.0, rho=0.5)
+    assert fit.converged and fit.collapsed and fit.value == 0
+    # The law must be in the set, and have the baseline for its MLE.
+    assert np.all(POISSON.kl_from_mean(fit.mean, np.log(nominal.mean))[nominal.mean > 0] <= 0.5 + 1e-12)
+    assert fit.q @ np.log(fit.q / nominal.p) <= 1
+    assert_allclose(nominal.x.T @ (fit.q * (fit.mean - np.exp(nominal.baseline))), 0, atol=1e-4)
+
+    whole, slopes = jax.jvp(lambda rho: dr.solve(POISSON, nominal, shift=1.0, rho=rho), (0.5,), (1.0,))
+    assert whole.collapsed and whole.iterations > fit.iterations
+    assert_allclose(np.append(slopes.w, slopes.value), 0, atol=1e-8)

@@ -5,6 +5,8 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
 from drmle_jax import kltv
+from drmle_jax.kltv.calibration import partition_rate, replaced_points
+from drmle_jax.kltv.partition import EDGES, partition_statistic
 from experiments.studies.corruption import ATTACKS, corrupt
 from tests.cases import BERNOULLI, FAMILIES, POISSON
 
@@ -132,3 +134,19 @@ def test_hubers_estimate_is_the_root_of_the_clipped_log_likelihood_ratio(name, l
     for data in (np.array([0.0, 0, 0, 0, 100]), np.append(CLEAN[:20], [9, 30, 40])):
         expected = optimize.brentq(score, -50, 150, (data,), xtol=1e-13)
         assert_allclose(kltv.huber_estimate(data, h, name, radius=1), expected, atol=1e-10)
+
+
+@pytest.mark.parametrize("n", [60, 3000])
+def test_the_ends_are_the_outermost_locations_that_the_partition_test_accepts(n):
+    data = np.random.default_rng(0).normal(size=n)
+    data[: n // 10] = 50
+    found, outer = (
+        kltv.location_interval(data, 0.1, 0.95, 1.0),
+        kltv.location_interval(data, 0.1, 0.975, 1.0, method="huber"),
+    )
+    thetas = np.linspace(outer.lower, outer.upper, 20_001)
+    counts = np.diff(np.searchsorted(np.sort(data), thetas[:, None] + EDGES[None]), prepend=0, append=n)
+    masses = np.diff(stats.norm.cdf(EDGES), prepend=0, append=1)
+    statistic = partition_statistic(1.0 * counts, masses, 0.1, replaced_points(n, 0.1))
+    accepted = thetas[np.asarray(statistic) <= partition_rate(n, len(masses), 0.025)]
+    np.testing.assert_allclose([found.lower, found.upper], accepted[[0, -1]], atol=2 * (thetas[1] - thetas[0]))

@@ -113,3 +113,15 @@ def test_trials_for_each_cell_in_float32_under_strict_promotion_and_shard_map():
     )
     with jax.numpy_dtype_promotion("strict"):
         assert_allclose(jax.jit(run)(np.zeros(1, np.float32))[0], expected, atol=1e-3)
+
+
+def test_balls_found_in_blocks_keep_each_cells_own_trials():
+    rng, rows = np.random.default_rng(0), 20_480
+    x, trials = np.column_stack([np.ones(rows), rng.normal(size=rows)]), rng.integers(1, 40, rows)
+    family, nominal = (
+        dr.families.binomial(trials),
+        dr.Nominal(x, np.ones(rows), 1.0 * rng.binomial(trials, 0.2 + 0.5 * (x[:, 1] > 0))),
+    )
+    fit, exact = (dr.solve(family, nominal, shift=0.01, rho=0.01, l1=l1) for l1 in (None, 0))
+    assert fit.gap != exact.gap
+    assert_agrees(fit, exact, nominal)
