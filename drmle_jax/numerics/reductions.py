@@ -23,7 +23,6 @@ _MOST_FLOAT32_TERMS = 1024
 """On a CPU a joint sum adds its terms in turn. Beyond this many, float32 needs the tree of `jnp.sum`."""
 
 
-@jax.custom_jvp
 def together(tree: _Tree) -> _Tree:
     """The tree, with the arrays of each shape computed in one pass.
 
@@ -31,6 +30,12 @@ def together(tree: _Tree) -> _Tree:
     would each read their inputs again. A lone array is written out, and not computed anew by each kernel that uses it.
     """
     leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten(_together(leaves))
+
+
+@jax.custom_jvp
+def _together(given: list[Array]) -> list[Array]:
+    leaves = list(given)
     for shape in dict.fromkeys(map(jnp.shape, leaves)):
         places = [place for place, leaf in enumerate(leaves) if jnp.shape(leaf) == shape]
         if on_cpu() and len(places) >= min(2, len(leaves)) and math.prod(shape) <= _MOST_FOR_ONE_CORE:
@@ -38,10 +43,10 @@ def together(tree: _Tree) -> _Tree:
             joint = jax.lax.reduce(copies, [copy.dtype.type(0) for copy in copies], _either, (0,))
             for place, leaf in zip(places, joint, strict=True):
                 leaves[place] = leaf
-    return structure.unflatten(leaves)
+    return leaves
 
 
-together.defjvp(lambda primals, tangents: (together(*primals), *tangents))
+_together.defjvp(lambda primals, tangents: (_together(*primals), *tangents))
 
 
 def _either(left: list[Array], right: list[Array]) -> list[Array]:

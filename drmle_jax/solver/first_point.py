@@ -20,7 +20,8 @@ _MOST_RISE = 1e3
 def first_point(problem: Problem) -> tuple[Point, Array]:
     """A point near the central path, and the size of the loss that the loop has to resolve."""
     design, _, _, penalty, _, unit, conditions = problem
-    family, cells, p, v = conditions.family, conditions.cells, conditions.weights.p, design.starts.best
+    family, cells, p = conditions.family, conditions.cells, conditions.weights.p
+    v = design.starts.best if conditions.has_kinked_penalty else _shrunk(problem)
 
     def within_bounds(v: Array) -> tuple[Array, Array, Array]:
         """The lambda, penalty and risk of the nearest w that the bounds allow."""
@@ -34,8 +35,6 @@ def first_point(problem: Problem) -> tuple[Point, Array]:
     if penalty:
         best, level = ((each, *within_bounds(each)) for each in (v, design.starts.level))
         v, *held = jax.tree.map(functools.partial(jnp.where, level[-1] < best[-1]), level, best)
-    else:
-        v = _shrunk(problem)
     eta = conditions.eta(v, design.e)
     lam = family.natural_at(eta)
     u, loss, misfit = cells.u(lam), cells.loss(family, lam, cells.mean), family.kl_from_mean(cells.mean, lam)

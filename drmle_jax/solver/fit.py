@@ -37,7 +37,7 @@ def fit_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
 
     state = solver.init_state(start)
     may_collapse = problem.design.collapse.exists & ~limits.for_derivatives & ~jnp.any(lane.separable)
-    if not (problem.conditions.penalty and problem.conditions.penalty.blocks):
+    if not problem.conditions.has_kinked_penalty:
         state = state._replace(may_collapse=state.running & may_collapse)
     zero, no, count, q = state.gap, state.settled, state.iter_num, start.y["weights"].ratio
     w = jnp.zeros_like(start.v)

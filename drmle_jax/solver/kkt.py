@@ -99,6 +99,11 @@ class Conditions(NamedTuple):
         on_coefficients = self.penalty.blocks if self.penalty else {}
         return {"weights": self.weights, "ball": self.ball, **self.on_theta, **on_coefficients}
 
+    @property
+    def has_kinked_penalty(self) -> bool:
+        """Whether there is a 1-norm or a bound on w."""
+        return bool(self.penalty and self.penalty.blocks)
+
     def q(self, point: Point) -> Array:
         return self.weights.maximiser(point.y["weights"])
 

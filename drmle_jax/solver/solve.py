@@ -177,7 +177,7 @@ def as_limits(nominal: Nominal, tol: float | Array | None, max_steps: int | Arra
     tol = (1e-8 if dtype == jnp.float64 else 3e-5) if tol is None else tol
     if not is_traced(tol, max_steps) and not (tol > 0 and max_steps >= 0):
         raise ValueError(f"tol must be positive and max_steps at least 0, but they are {tol} and {max_steps}.")
-    return Limits(as_array(tol, dtype), as_array(tol / 10, dtype), as_array(max_steps, np.int32), np.zeros((), bool))
+    return Limits(as_array(tol, dtype), as_array(tol / 10, dtype), as_array(max_steps, np.int32), as_array(False, bool))
 
 
 def as_init(family: Family, nominal: Nominal, init: Numbers | None) -> Array | None:
