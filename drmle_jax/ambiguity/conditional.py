@@ -156,7 +156,13 @@ def _interval_end(
     far = -log1p(-rho * flatness)
     guess = jnp.where(regular, jnp.fmax(guess, far + log1p(far + jnp.sqrt(2 * far))), 1)
     theta, step, _ = move(step_to_divergence(divergence, rho / (1 - rho * flatness), guess, ~regular))
-    end = jnp.where(regular, family.mean(theta), jnp.where(saturated, edge, mean))
+    # At large counts the last digit of theta is worth many of the mean, so what rounding took from it is put back.
+    ulps = machine_eps(rho) * jnp.abs(theta)
+    lost = jnp.nan_to_num(step - (theta - natural) + (mean - family.mean(natural)) / variance).clip(-ulps, ulps)
+    end = family.mean(theta) + jax.lax.stop_gradient(
+        jnp.nan_to_num(family.covariance(theta) * lost, posinf=0, neginf=0)
+    )
+    end = jnp.where(regular, jnp.where(sign * (end - edge) > 0, edge, end), jnp.where(saturated, edge, mean))
     return End(jnp.where(sign * (end - mean) < 0, mean, end), jnp.where(regular, 1 / jnp.abs(step), 0))
 
 

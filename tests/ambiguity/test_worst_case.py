@@ -2,7 +2,8 @@ import cvxpy as cp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy.special import rel_entr
+from scipy.optimize import brentq
+from scipy.special import kl_div, rel_entr
 
 import drmle_jax as dr
 from tests.cases import CELLS, FAMILIES, POISSON, random_naturals, random_problem
@@ -57,3 +58,11 @@ def test_robust_mean_at_its_limits():
     assert_allclose([dr.robust_mean(losses, eps) for eps in (0, np.inf)], [3, 6])
     assert np.isnan(dr.robust_mean(losses, -1.0))
     assert np.isnan(dr.robust_mean(losses * np.array([1, np.nan, 1]), 0.1))
+
+
+def test_the_ends_of_a_ball_keep_their_last_digits_at_large_counts():
+    mean = np.geomspace(1e4, 1e6, 64, dtype=np.float32)
+    nominal = dr.Nominal(np.ones((64, 1), np.float32), np.ones(64, np.float32), mean)
+    found = dr.worst_case(dr.families.poisson(), nominal, None, 0.5, np.ones(64, np.float32), shift=0).mean
+    exact = [brentq(lambda mu, m=m: kl_div(mu, m) - 0.5, m / 2, m) for m in mean.astype(float)]
+    np.testing.assert_allclose(found, exact, rtol=2 * np.finfo(np.float32).eps)
