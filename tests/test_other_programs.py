@@ -132,7 +132,7 @@ def test_a_sweep_on_a_device_that_reports_no_memory(monkeypatch):
 @pytest.mark.slow
 def test_only_the_cores_that_the_process_may_use_are_counted():
     pin = "import os; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))}); "
-    run("-c", pin + "from drmle_jax.batching.chunks import thread_count; assert thread_count() == 1")
+    run("-c", pin + "from drmle_jax.runtime.threads import thread_count; assert thread_count() == 1")
 
 
 def test_worker_threads_keep_debug_nans():

@@ -14,6 +14,7 @@ from tests.cases import POISSON, random_problem
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
+    "runtime",
     "numerics",
     "status",
     "families",
@@ -49,7 +50,7 @@ def test_each_layer_imports_only_from_those_above_it():
         layer = path.relative_to(ROOT / "drmle_jax").parts[0].removesuffix(".py")
         if layer == "__init__":
             continue
-        allowed = {"numerics", "families", "kltv"} if layer == "kltv" else LAYERS[: LAYERS.index(layer) + 1]
+        allowed = {"runtime", "numerics", "families", "kltv"} if layer == "kltv" else LAYERS[: LAYERS.index(layer) + 1]
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("drmle_jax."):
                 assert node.module.split(".")[1] in allowed, path

@@ -7,10 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.nominal.cells import Cells, Nominal
-from drmle_jax.numerics.arrays import Numbers, as_array, as_input, broadcast, float_dtype, machine_eps
-from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.reductions import add_up, largest
 from drmle_jax.numerics.stable import log_mean_exp, log_or_minus_inf
+from drmle_jax.runtime.compiling import program
+from drmle_jax.runtime.conversion import as_array, as_input, broadcast, float_dtype
+from drmle_jax.runtime.types import Numbers
 from drmle_jax.status import Status, first_fault
 
 # The value moves as the square root of eps - eps_min, so rounding on either side of 0 must count as 0.
@@ -24,7 +26,7 @@ class Centre(NamedTuple):
     eps_min: Array
 
 
-class Radius(NamedTuple):
+class MarginalRadius(NamedTuple):
     """The user's eps or shift; the other is None."""
 
     eps: Array | None
@@ -47,11 +49,13 @@ class Radius(NamedTuple):
         return jnp.where(status == Status.VALID, shift, 0), status
 
 
-def as_radius(eps: Numbers | None, shift: Numbers | None, dtype: jnp.dtype) -> Radius:
+def as_radius(eps: Numbers | None, shift: Numbers | None, dtype: jnp.dtype) -> MarginalRadius:
     """Whichever of eps and shift was given, as an array."""
     if (eps is None) == (shift is None):
         raise ValueError("Pass exactly one of eps and shift, where shift = eps - min_eps(nominal, rho).")
-    return Radius(*(None if given is None else as_array(given, dtype, "eps or shift") for given in (eps, shift)))
+    return MarginalRadius(
+        *(None if given is None else as_array(given, dtype, "eps or shift") for given in (eps, shift))
+    )
 
 
 def as_rho(rho: Numbers | None, cells: int, dtype: jnp.dtype) -> Array:
@@ -69,7 +73,7 @@ def as_rho(rho: Numbers | None, cells: int, dtype: jnp.dtype) -> Array:
 
 def as_single_radii(
     nominal: Nominal, eps: Numbers | None, rho: Numbers | None, shift: Numbers | None
-) -> tuple[Radius, Array]:
+) -> tuple[MarginalRadius, Array]:
     """The radii of one problem."""
     radius, rho = as_radius(eps, shift, nominal.p.dtype), as_rho(rho, len(nominal.p), nominal.p.dtype)
     if rho.ndim > 1 or jax.tree.leaves(radius)[0].ndim > 0:
@@ -108,7 +112,7 @@ def min_eps(nominal: Nominal, rho: Numbers) -> Array:
     return _min_eps(p, as_rho(rho, p.shape[-1], dtype))
 
 
-@program(work=lambda p, rho: max(p.size, rho.size))
+@program(work=lambda p, rho, **_: max(p.size, rho.size))
 def _min_eps(p: Array, rho: Array) -> Array:
     p, rho = (jnp.moveaxis(array, -1, 0) for array in jnp.broadcast_arrays(p, rho))
     valid = jnp.all((p == 0) | ((p > 0) & (rho >= 0)), axis=0)

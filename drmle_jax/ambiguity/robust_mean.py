@@ -7,11 +7,12 @@ from jax import Array
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from drmle_jax.ambiguity.tilt import tilt
-from drmle_jax.numerics.arrays import Numbers, as_array, as_float, float_dtype
-from drmle_jax.numerics.compiling import program
 from drmle_jax.numerics.reductions import add_up, largest
 from drmle_jax.numerics.slopes import vertical
 from drmle_jax.numerics.stable import log_or_minus_inf
+from drmle_jax.runtime.compiling import program
+from drmle_jax.runtime.conversion import as_array, as_float, float_dtype
+from drmle_jax.runtime.types import Numbers
 
 
 def robust_mean(
@@ -45,7 +46,7 @@ def robust_mean(
     return _robust_mean(losses, p, as_array(1 if where is None else where, dtype, "where"), radius, axes, keepdims)
 
 
-@program(static=("axes", "keepdims"), work=lambda losses, *_: losses.size)
+@program(static=("axes", "keepdims"), work=lambda losses, **_: losses.size)
 def _robust_mean(
     losses: Array, weights: Array, where: Array, eps: Array, axes: tuple[int, ...], keepdims: bool
 ) -> Array:

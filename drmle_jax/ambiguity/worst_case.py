@@ -7,14 +7,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.ambiguity.conditional import conditional_ball
-from drmle_jax.ambiguity.marginal import Centre, Radius, as_single_radii, centre_of, clean_rho
+from drmle_jax.ambiguity.marginal import Centre, MarginalRadius, as_single_radii, centre_of, clean_rho
 from drmle_jax.ambiguity.tilt import tilt
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, as_single, clean, model_natural, padded_family
-from drmle_jax.numerics.arrays import Numbers, nan_unless, weigh, with_shape
-from drmle_jax.numerics.compiling import program
-from drmle_jax.numerics.padding import Padding
+from drmle_jax.numerics.arrays import nan_unless, weigh
 from drmle_jax.numerics.slopes import undefined_slope, vertical
+from drmle_jax.runtime.compiling import program
+from drmle_jax.runtime.conversion import with_shape
+from drmle_jax.runtime.padding import Padding
+from drmle_jax.runtime.types import Numbers
 from drmle_jax.status import Status, first_fault
 
 
@@ -52,7 +54,7 @@ class Balls(NamedTuple):
     centre: Centre
     status: Array
 
-    def shift(self, radius: Radius) -> tuple[Array, Array]:
+    def shift(self, radius: MarginalRadius) -> tuple[Array, Array]:
         """eps - eps_min, and the status of all inputs so far."""
         shift, status = radius.beyond(self.centre.eps_min)
         return shift, first_fault(self.status, status)
@@ -77,7 +79,7 @@ def worst_law(
 
 
 def zero_radius_slopes(
-    family: Family, cells: Cells, balls: Balls, radius: Radius, natural: Array, loss: Array
+    family: Family, cells: Cells, balls: Balls, radius: MarginalRadius, natural: Array, loss: Array
 ) -> Array:
     """0, with an infinite slope in each radius that is 0 and from which the risk rises as a square root."""
     ball, given, used = balls.conditional, jax.tree.leaves(radius)[0], cells.p > 0
@@ -113,13 +115,13 @@ def worst_case(
     family, nominal = as_single(family, nominal, linear=False)
     natural = with_shape("natural", natural, nominal.mean.shape, nominal.p.dtype)
     radius, rho = as_single_radii(nominal, eps, rho, shift)
-    padding = Padding.of(len(rho), 1, (family, nominal, radius, rho, natural))
+    padding = Padding.of(len(rho), (family, nominal, radius, rho, natural))
     found = _worst_case(padded_family(family, padding), radius, *padding.pad((nominal, rho, natural)))
     return found._replace(**padding.cut({name: getattr(found, name) for name in ("q", "mean", "loss", "gamma")}))
 
 
-@program(work=lambda _, __, nominal, *___: nominal.mean.size)
-def _worst_case(family: Family, radius: Radius, nominal: Nominal, rho: Array, natural: Array) -> WorstCase:
+@program(work=lambda nominal, **_: nominal.mean.size)
+def _worst_case(family: Family, radius: MarginalRadius, nominal: Nominal, rho: Array, natural: Array) -> WorstCase:
     cells = clean(family, nominal)
     balls = find_balls(family, cells, rho)
     shift, status = balls.shift(radius)
@@ -170,7 +172,7 @@ def dual_objective(
 def _dual_objective(
     family: Family,
     nominal: Nominal,
-    radius: Radius,
+    radius: MarginalRadius,
     rho: Array,
     w: Array,
     alpha: Array,

@@ -1,58 +1,103 @@
-"""The axes of a sweep, sorted by what varies along them, so that shared work is done once."""
+"""The axes of a sweep, sorted by what varies along them, so that shared work is done once.
+
+A user's grid may have any number of axes. Inside a sweep, every array is a table with exactly three leading axes:
+
+    (data sets, values of rho for each data set, lanes for each rho)
+
+An axis has length 1 if the array does not vary along it. So a nominal's table has the leading shape (D, 1, 1), the
+balls' has (D, R, 1), and the fits' has (D, R, L).
+"""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
-from drmle_jax.batching.tiles import indexing
+from drmle_jax.runtime.conversion import broadcast
+from drmle_jax.runtime.types import Shape
+
+TABLE_AXES = 3
 
 
 class Grid(NamedTuple):
-    """The grid's axes in three groups: the nominal varies; only rho and the rest do; only the rest does."""
+    """The shape of a user's grid, and which of its axes make up each axis of a table.
 
-    shape: tuple[int, ...]
-    groups: tuple[tuple[int, ...], ...]
+    Attributes:
+        shape: the shape to which the arguments' leading axes broadcast.
+        dataset_axes: the axes along which the nominal varies.
+        rho_axes: the other axes along which rho varies.
+        lane_axes: the rest, along which only eps, the shift or the penalty varies.
+    """
+
+    shape: Shape
+    dataset_axes: tuple[int, ...]
+    rho_axes: tuple[int, ...]
+    lane_axes: tuple[int, ...]
 
     @staticmethod
-    def of(shape: tuple[int, ...], nominal_axes: tuple[int, ...], rho_axes: tuple[int, ...]) -> "Grid":
-        """The grid of `shape`, given the leading axes of the nominal and of rho."""
+    def of(shape: Shape, nominal_shape: Shape, rho_shape: Shape) -> "Grid":
+        """Sort the axes of a grid, given the leading shapes of the nominal and of rho."""
         if 0 in shape:
             raise ValueError(f"The grid is empty: its shape is {shape}.")
-        nominal_axes, rho_axes = ((1,) * (len(shape) - len(axes)) + axes for axes in (nominal_axes, rho_axes))
-        group = [0 if n > 1 else 1 if r > 1 else 2 for n, r in zip(nominal_axes, rho_axes, strict=True)]
-        return Grid(shape, tuple(tuple(a for a, g in enumerate(group) if g == k) for k in range(3)))
+        axes = range(len(shape))
+        nominal_shape = _with_rank(nominal_shape, len(shape))
+        rho_shape = _with_rank(rho_shape, len(shape))
+        return Grid(
+            shape=shape,
+            dataset_axes=tuple(axis for axis in axes if nominal_shape[axis] > 1),
+            rho_axes=tuple(axis for axis in axes if nominal_shape[axis] == 1 and rho_shape[axis] > 1),
+            lane_axes=tuple(axis for axis in axes if nominal_shape[axis] == 1 and rho_shape[axis] == 1),
+        )
 
     @property
-    def sizes(self) -> tuple[int, ...]:
-        """The number of data sets, of rho for each, and of lanes for each of those."""
-        return tuple(math.prod(self.shape[axis] for axis in group) for group in self.groups)
+    def size(self) -> int:
+        """The number of fits."""
+        return math.prod(self.shape)
 
-    def take(self, values: Array, core: int, *indices: Array) -> Array:
-        """The entries of an input with `core` trailing axes, at a flat index into each of the first groups."""
-        leading = values.shape[: values.ndim - core]
-        leading = (1,) * (len(self.shape) - len(leading)) + leading
-        flat = 0 * sum(indices)
-        for group, index in zip(self.groups, indices, strict=False):
-            for axis in reversed(group):
-                index, coordinate = divmod(index, self.shape[axis])
-                if leading[axis] > 1:
-                    flat = flat + coordinate * math.prod(leading[axis + 1 :])
-        return values.reshape(-1, *values.shape[values.ndim - core :])[flat]
+    @property
+    def table_shape(self) -> tuple[int, int, int]:
+        """The leading shape (D, R, L) of the table of fits."""
+        return self._length(self.dataset_axes), self._length(self.rho_axes), self._length(self.lane_axes)
 
-    def arrange(self, table: Any) -> Any:
-        """Results of shape (data sets, lanes, ...) with the grid's own axes in their place."""
-        return _arrange(self, table)
+    def to_table(self, rank: int, array: Array) -> Array:
+        """Turn an input into a table. Its last `rank` axes belong to one problem."""
+        core = array.shape[array.ndim - rank :]
+        leading = _with_rank(array.shape[: array.ndim - rank], len(self.shape))
+        spread = list(leading)
+        table_shape = []
+        for axes in (self.dataset_axes, self.rho_axes, self.lane_axes):
+            # The axes of a group become one, so an array that varies along any of them is spread along all.
+            varies = any(leading[axis] > 1 for axis in axes)
+            for axis in axes:
+                spread[axis] = self.shape[axis] if varies else 1
+            table_shape.append(self._length(axes) if varies else 1)
+        array = broadcast(array, (*spread, *core))
+        array = array.transpose([*self._order, *range(len(self.shape), array.ndim)])
+        return array.reshape([*table_shape, *core])
+
+    def from_table(self, table: Array) -> Array:
+        """Give a full table of results the user's axes again."""
+        array = table.reshape([*(self.shape[axis] for axis in self._order), *table.shape[TABLE_AXES:]])
+        return array.transpose([*np.argsort(self._order).tolist(), *range(len(self.shape), array.ndim)])
+
+    @property
+    def _order(self) -> tuple[int, ...]:
+        return self.dataset_axes + self.rho_axes + self.lane_axes
+
+    def _length(self, axes: tuple[int, ...]) -> int:
+        return math.prod(self.shape[axis] for axis in axes)
 
 
-@indexing("grid")
-def _arrange(grid: Grid, table: Any) -> Any:
-    order = [axis for group in grid.groups for axis in group]
+def entry_at(position: tuple[int, ...], rank: int, array: Array) -> Array:
+    """Return an input's entry at one position of the user's grid. Its last `rank` axes belong to one problem."""
+    leading = array.shape[: array.ndim - rank]
+    if not leading:
+        return array
+    own_position = position[-len(leading) :]
+    return array[tuple(index if length > 1 else 0 for index, length in zip(own_position, leading, strict=True))]
 
-    def arrange(leaf: Array) -> Array:
-        leaf = leaf.reshape([grid.shape[axis] for axis in order] + list(leaf.shape[2:]))
-        return leaf.transpose([*np.argsort(order).tolist(), *range(len(order), leaf.ndim)])
 
-    return jax.tree.map(arrange, table)
+def _with_rank(shape: Shape, rank: int) -> Shape:
+    """Put axes of length 1 in front, as broadcasting does."""
+    return (1,) * (rank - len(shape)) + shape

@@ -1,7 +1,7 @@
-"""Scoring a whole sweep on held-out rows."""
+"""The score of every fit in a sweep on held-out rows."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,23 @@ from jax import Array
 from drmle_jax.batching.tiles import fill, tile_shape
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import model_natural, padded_family
-from drmle_jax.nominal.rows import as_rows
-from drmle_jax.numerics.arrays import Numbers, as_float
-from drmle_jax.numerics.compiling import program
-from drmle_jax.numerics.padding import Padding
+from drmle_jax.nominal.rows import Rows, as_rows
+from drmle_jax.runtime.compiling import program
+from drmle_jax.runtime.conversion import as_float
+from drmle_jax.runtime.padding import Padding
+from drmle_jax.runtime.types import Numbers
 from drmle_jax.solver.result import Fit
 
+# Arbitrary: it bounds a tile's rows times its fits, so that each of its arrays takes a few megabytes.
 _NUMBERS_PER_TILE = 2**19
+
+
+class _Inputs(NamedTuple):
+    """The rows to score on, and the coefficients of all fits, shape (fits, d, K)."""
+
+    family: Family
+    rows: Rows
+    w: Array
 
 
 def score(
@@ -44,25 +54,29 @@ def score(
     """
     family, rows = as_rows(family, x, y, weights, offset)
     w = as_float(fit.w if isinstance(fit, Fit) else fit, rows.x.dtype, "fit")
-    core = (rows.x.shape[1], *family.shape_of_statistic)
-    if w.shape[-len(core) :] != core:
-        raise ValueError(f"x has {core[0]} columns, so w must end in shape {core}, but has shape {w.shape}.")
-    grid = w.shape[: -len(core)]
-    padding = Padding.of(len(rows.x), math.prod(grid), (family, rows, w))
-    inputs = (padded_family(family, padding), padding.pad(rows), w.reshape(-1, *core))
-    lanes = max(1, _NUMBERS_PER_TILE // inputs[1].statistic.size)
-    shape = (1, math.prod(grid))
-    scores = fill(_score_tile, inputs, shape, tile_shape(shape, lanes)).reshape(grid)
+    columns = rows.x.shape[1]
+    shape_of_w = (columns, *family.shape_of_statistic)
+    if w.shape[-len(shape_of_w) :] != shape_of_w:
+        raise ValueError(f"x has {columns} columns, so w must end in shape {shape_of_w}, but has shape {w.shape}.")
+    grid_shape = w.shape[: -len(shape_of_w)]
+    fits = math.prod(grid_shape)
+
+    padding = Padding.of(len(rows.x), (family, rows, w), lanes=fits)
+    inputs = _Inputs(family=padded_family(family, padding), rows=padding.pad(rows), w=w.reshape(-1, *shape_of_w))
+    fits_per_tile = max(1, _NUMBERS_PER_TILE // inputs.rows.statistic.size)
+    table = fill(_score_tile, inputs, shape=(1, fits), tile=tile_shape((1, fits), fits_per_tile))
+    scores = table.reshape(grid_shape)
     return jnp.where(fit.converged, scores, jnp.nan) if isinstance(fit, Fit) else scores
 
 
-@program(work=lambda inputs, _, columns: inputs[1].statistic.size * len(columns))
-def _score_tile(inputs: Any, _: Array, columns: Array) -> Array:
-    family, rows, coefficients = inputs
+@program(work=lambda inputs, columns, **_: inputs.rows.statistic.size * len(columns))
+def _score_tile(inputs: _Inputs, _: Array, columns: Array) -> Array:
+    """Return some columns of the table of scores, which has one row, and a column for each fit."""
+    family, rows, every_w = inputs
 
-    def deviance(w: Array) -> Array:
+    def mean_deviance(w: Array) -> Array:
         natural = model_natural(family, rows.x, w, rows.offset, rows.weights)
-        each = family.deviance(rows.statistic, natural)
-        return jnp.sum(jnp.where(rows.weights > 0, rows.weights * each, 0)) / jnp.sum(rows.weights)
+        deviances = family.deviance(rows.statistic, natural)
+        return jnp.sum(jnp.where(rows.weights > 0, rows.weights * deviances, 0)) / jnp.sum(rows.weights)
 
-    return jax.vmap(deviance)(coefficients[columns])[None]
+    return jax.vmap(mean_deviance)(every_w[columns])[None]

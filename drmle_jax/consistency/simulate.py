@@ -14,10 +14,13 @@ from drmle_jax.batching.tiles import fill, tile_shape
 from drmle_jax.families import Family
 from drmle_jax.fitting.mle import fitted_means
 from drmle_jax.nominal.cells import Nominal, clean
-from drmle_jax.numerics.arrays import Numbers, as_float, expand, is_traced
-from drmle_jax.numerics.compiling import program, some_work
-from drmle_jax.numerics.devices import LANES, Devices, mesh_of, replicate
-from drmle_jax.numerics.memory import require_memory
+from drmle_jax.numerics.arrays import expand
+from drmle_jax.runtime.compiling import little_work, much_work, program
+from drmle_jax.runtime.conversion import as_float
+from drmle_jax.runtime.devices import LANES, Devices, mesh_of, replicate
+from drmle_jax.runtime.memory import require_memory
+from drmle_jax.runtime.tracing import is_traced
+from drmle_jax.runtime.types import Numbers
 from drmle_jax.solver.result import Fit
 from drmle_jax.status import Status, first_fault
 from drmle_jax.theory.limits import check_nominal_kind, population
@@ -94,7 +97,7 @@ def simulate(
     need = repeats * (truth.x.shape[1] * natural[0].size + 2 * len(natural)) * natural.dtype.itemsize
     require_memory(2 * need, f"{repeats:,} repeats", "Run fewer at a time, with different keys.")
     name, outer = ("eps", eps) if eps is not None else ("shift", 0.0 if shift is None else shift)
-    lanes, mesh = chunk_size or default_chunk_size(family, truth.x), mesh_of(devices, LANES)
+    lanes, mesh = chunk_size or default_chunk_size(family, *truth.x.shape), mesh_of(devices, LANES)
 
     def radii(weights: Array, counts: Array | None) -> tuple[Array, Array]:
         inner = jnp.where(weights > 0, _value(rho, counts), 0).astype(n.dtype)
@@ -118,7 +121,7 @@ def simulate(
 
     def run(*inputs: Any) -> Simulation:
         tile, label = tile_shape((repeats, 1), lanes, mesh), "repeats" if progress else None
-        table = fill(repeat, inputs, (repeats, 1), tile, label, mesh)
+        table = fill(repeat, inputs, shape=(repeats, 1), tile=tile, label=label, mesh=mesh)
         return replicate(jax.tree.map(lambda leaf: leaf[:, 0], table), mesh)
 
     return (run if mesh is None else jax.jit(run))(key, family, truth, natural, n)
@@ -145,11 +148,11 @@ def _check(family: Family, truth: Nominal, n: Numbers, repeats: int) -> None:
         raise ValueError(f"x, p and w0 do not describe a population: {cause}.")
 
 
-_clean = program(work=lambda *_: 1)(clean)
+_clean = program(work=little_work)(clean)
 _OUTSIDE = "all must be finite, and offset + x w0 must be inside the family's domain"
 
 
-@program(work=some_work)
+@program(work=much_work)
 def _draw(key: Array, family: Family, truth: Nominal, natural: Array, n: Array, indices: Array) -> Nominal:
     def one(index: Array) -> tuple[Array, Array]:
         count_key, mean_key = jax.random.split(jax.random.fold_in(key, index))
@@ -160,12 +163,12 @@ def _draw(key: Array, family: Family, truth: Nominal, natural: Array, n: Array, 
     return truth._replace(p=count / n, mean=mean, count=count)
 
 
-@program(work=some_work)
+@program(work=much_work)
 def _fitted(family: Family, sample: Nominal, fits: Fit) -> Nominal:
     return sample._replace(mean=jax.vmap(fitted_means, (None, None, 0))(family, sample, fits))
 
 
-@program(work=some_work)
+@program(work=much_work)
 def _summarise(family: Family, sample: Nominal, natural: Array, w: Array, status: Array) -> Simulation:
     centre, interior = family.natural_inside(sample.mean)
     kl = jnp.where(interior, family.kl(natural[None], centre), jnp.inf)

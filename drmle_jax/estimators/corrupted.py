@@ -10,7 +10,7 @@ from drmle_jax import families, outliers
 from drmle_jax.estimators.response import Response
 from drmle_jax.estimators.sample import Observations, Sample
 from drmle_jax.nominal.pooling import distinct_rows
-from drmle_jax.numerics.padding import pad
+from drmle_jax.runtime.padding import pad
 
 _FAMILIES = ("gaussian", "poisson", "negative_binomial", "bernoulli", "binomial", "gamma", "exponential")
 _COLUMNS_PER_SHAPE = 12

@@ -20,7 +20,7 @@ from drmle_jax.estimators.sample import Sample
 from drmle_jax.estimators.subset import Subset
 from drmle_jax.estimators.table import Table
 from drmle_jax.nominal.cells import Nominal
-from drmle_jax.numerics.padding import pad, padded_rows
+from drmle_jax.runtime.padding import CHEAP_ROWS_IN_A_PIPELINE, pad, padded_length
 
 GRID = 16
 _LANES = GRID // 2
@@ -65,7 +65,11 @@ class Engine:
     @functools.cached_property
     def _design(self) -> np.ndarray:
         x = self.table.x[self.subset.cells] if self.subset else self.table.x
-        return pad(pad(x * self.response.factor, 0, padded_rows(len(x))), 1, 12 * math.ceil(x.shape[1] / 12))
+        return pad(
+            pad(x * self.response.factor, 0, padded_length(len(x), CHEAP_ROWS_IN_A_PIPELINE)),
+            1,
+            12 * math.ceil(x.shape[1] / 12),
+        )
 
     def eta(self, w: np.ndarray, cells: Any = np.s_[:]) -> np.ndarray:
         """The user's predictor in the cells, shape (F, C, K), for w of shape (F, D, K)."""
@@ -90,7 +94,7 @@ class Engine:
         l2 = np.asarray(l2, float)
         l2 = l2 if l2.ndim == 3 else l2.reshape(1, -1, 1)
         wanted = max(np.size(shift), np.size(radius), l2.shape[1])
-        lanes = min(_LANES, 2 ** int(np.log2(default_chunk_size(family, x))))
+        lanes = min(_LANES, 2 ** int(np.log2(default_chunk_size(family, *x.shape))))
         index = np.arange(-(-wanted // lanes) * lanes) % wanted
         shift, radius = (np.broadcast_to(np.asarray(values, float), wanted)[index] for values in (shift, radius))
         slopes = np.arange(x.shape[1]) > 0

@@ -12,7 +12,7 @@ from drmle_jax.ambiguity.robust_mean import robust_mean
 from drmle_jax.estimators.inference import InferringEstimator
 from drmle_jax.estimators.rows import Rows
 from drmle_jax.estimators.tuning import FRACTIONS
-from drmle_jax.numerics.padding import pad, padded_rows
+from drmle_jax.runtime.padding import CHEAP_ROWS_IN_A_PIPELINE, pad, padded_length
 
 _READINGS = {
     "frequencies": "each weight is a number of observations",
@@ -78,7 +78,7 @@ class InspectableEstimator(InferringEstimator):
         if not np.all(shifts >= 0):
             raise ValueError(f"shifts must be at least 0, but are {shifts}.")
         rows, deviance = self._deviances(X, y, sample_weight, offset)
-        size = padded_rows(len(deviance))
+        size = padded_length(len(deviance), CHEAP_ROWS_IN_A_PIPELINE)
         deviance, weights = (pad(values, 0, size) for values in (deviance, rows.weights[rows.weights > 0]))
         with jax.enable_x64(True):
             worst = [float(robust_mean(deviance, shift, weights=weights)) for shift in shifts]

@@ -17,8 +17,8 @@ from scipy import optimize, special
 
 from drmle_jax import families
 from drmle_jax.families import Family, ScalarFamily
-from drmle_jax.numerics.compiling import program
-from drmle_jax.numerics.padding import pad
+from drmle_jax.runtime.compiling import little_work, program
+from drmle_jax.runtime.padding import pad
 
 LINKS = {
     "gaussian": ("identity",),
@@ -166,11 +166,11 @@ class Response:
         return dataclasses.replace(self, dispersion=float(np.exp(-log_r)))
 
 
-def _block_work(*_: Any) -> int:
+def _block_work(**_: Any) -> int:
     return _NUMBERS_PER_BLOCK
 
 
-@program(work=lambda _: 1)
+@program(work=little_work)
 def _bounds(family: ScalarFamily) -> Array:
     return family.mean_bounds(jnp.dtype(float))
 

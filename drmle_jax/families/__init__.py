@@ -20,8 +20,10 @@ from drmle_jax.families.continuous import Gamma, Gaussian, InverseGaussian
 from drmle_jax.families.counts import Binomial, NegativeBinomial, Poisson
 from drmle_jax.families.custom import CustomScalar, CustomVector
 from drmle_jax.families.vector import Categorical, GaussianMeanVariance
-from drmle_jax.numerics.arrays import Numbers, as_float, as_input, is_traced
-from drmle_jax.numerics.compiling import program
+from drmle_jax.runtime.compiling import little_work, program
+from drmle_jax.runtime.conversion import as_float, as_input
+from drmle_jax.runtime.tracing import is_traced
+from drmle_jax.runtime.types import Numbers
 
 __all__ = [
     "Family",
@@ -174,7 +176,7 @@ def from_log_partition(
     return family
 
 
-@program(work=lambda _: 1)
+@program(work=little_work)
 def _central_curvature(family: Family) -> Array:
     return family.covariance(family.centre(jnp.result_type(float)))
 

@@ -12,7 +12,9 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.families.algebra import StatisticAlgebra
-from drmle_jax.numerics.arrays import Numbers, as_count, as_float, cast, expand, machine_eps, weigh
+from drmle_jax.numerics.arrays import expand, machine_eps, weigh
+from drmle_jax.runtime.conversion import as_count, as_float, cast
+from drmle_jax.runtime.types import Numbers
 
 _Class = TypeVar("_Class", bound=type)
 

@@ -8,8 +8,10 @@ from jax.scipy.stats import poisson
 
 from drmle_jax.families import sampling
 from drmle_jax.families.base import NegativeDomain, family_class, nan_unless_negative, static
-from drmle_jax.numerics.arrays import Numbers, as_float, expand
+from drmle_jax.numerics.arrays import expand
 from drmle_jax.numerics.stable import exp_remainder
+from drmle_jax.runtime.conversion import as_float
+from drmle_jax.runtime.types import Numbers
 
 _TERMS = 256
 

@@ -9,8 +9,9 @@ from jax.scipy.special import gammainc, log_ndtr, ndtr
 
 from drmle_jax.families import sampling
 from drmle_jax.families.base import NegativeDomain, ScalarFamily, family_class, nan_unless_negative, static
-from drmle_jax.numerics.arrays import Numbers, as_float
 from drmle_jax.numerics.stable import ratio_divergence
+from drmle_jax.runtime.conversion import as_float
+from drmle_jax.runtime.types import Numbers
 
 
 @family_class

@@ -8,7 +8,6 @@ from jax.scipy.stats import norm
 
 from drmle_jax.families import sampling
 from drmle_jax.families.base import NegativeDomain, ScalarFamily, family_class, nan_unless_negative, static
-from drmle_jax.numerics.arrays import Numbers, as_float
 from drmle_jax.numerics.stable import (
     exp_remainder,
     log1p,
@@ -20,6 +19,8 @@ from drmle_jax.numerics.stable import (
     softplus,
     x_log_x,
 )
+from drmle_jax.runtime.conversion import as_float
+from drmle_jax.runtime.types import Numbers
 
 
 @family_class

@@ -10,11 +10,13 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.families.base import Family, ScalarFamily, family_class, point_inside, static
-from drmle_jax.numerics.arrays import Numbers, as_float, expand, machine_eps
-from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.arrays import expand, machine_eps
 from drmle_jax.numerics.linalg import factorise, matmul
-from drmle_jax.numerics.loops import vary_alike, varying_as, while_loop
 from drmle_jax.numerics.roots import backtrack
+from drmle_jax.runtime.compiling import little_work, program
+from drmle_jax.runtime.conversion import as_float
+from drmle_jax.runtime.loops import vary_alike, varying_as, while_loop
+from drmle_jax.runtime.types import Numbers
 
 _MAX_NEWTON_STEPS = 800
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(6)
@@ -265,7 +267,7 @@ class CustomVector(_FromLogPartition):
         return jnp.broadcast_to(identity, (len(mean), *identity.shape)), jnp.zeros_like(mean, bool)
 
 
-@program(static=("dtype",), work=lambda *_: 1)
+@program(static=("dtype",), work=little_work)
 def _find_landmarks(family: _FromLogPartition, dtype: jnp.dtype) -> _Landmarks:
     family = jax.lax.stop_gradient(family)
     family = dataclasses.replace(family, landmarks=_Landmarks(family.centre(dtype), None))

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.loops import scan
+from drmle_jax.runtime.loops import scan
 
 _DIRECT_LIMIT = 256
 _ROUNDS = 3

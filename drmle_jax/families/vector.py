@@ -7,8 +7,10 @@ from jax import Array
 from jax.scipy.special import ndtr
 
 from drmle_jax.families.base import Family, family_class, nan_unless_negative, static
-from drmle_jax.numerics.arrays import Numbers, as_float, machine_eps
+from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.stable import log_or_minus_inf, mass_divergence, ratio_divergence, x_log_x
+from drmle_jax.runtime.conversion import as_float
+from drmle_jax.runtime.types import Numbers
 
 _ROUNDING_ULPS = 8
 """A mean this close to the boundary, relative to the terms whose difference says so, is on it."""

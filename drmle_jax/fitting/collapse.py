@@ -11,11 +11,13 @@ from jax import Array
 from drmle_jax.ambiguity.marginal import as_single_radii
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, as_single
-from drmle_jax.numerics.arrays import Numbers, as_float
-from drmle_jax.numerics.compiling import program, some_work
-from drmle_jax.numerics.loops import scan
+from drmle_jax.runtime.compiling import much_work, program
+from drmle_jax.runtime.conversion import as_float
+from drmle_jax.runtime.loops import scan
+from drmle_jax.runtime.types import Numbers
+from drmle_jax.solver.problem import Problem, as_limits
 from drmle_jax.solver.result import Fit
-from drmle_jax.solver.solve import MAX_STEPS, as_limits, fit_in_stages
+from drmle_jax.solver.stages import fit_in_stages
 
 _POINTS, _ROUNDS = 16, 5
 _SMALLEST, _LARGEST = 1e-10, 1e3
@@ -41,7 +43,7 @@ def collapse_shift(family: Family, nominal: Nominal, rho: Numbers = 0.0) -> Arra
     return _collapse_shift(family, nominal, as_float(rho, nominal.p.dtype, "rho"))
 
 
-@program(work=some_work)
+@program(work=much_work)
 def _collapse_radius(family: Family, nominal: Nominal, shift: Array) -> Array:
     count = jnp.ones_like(nominal.p) if nominal.count is None else nominal.count
     size = jnp.max(jnp.where(nominal.p > 0, count, 0))
@@ -49,7 +51,7 @@ def _collapse_radius(family: Family, nominal: Nominal, shift: Array) -> Array:
     return size * _least_collapsing(fit_fn, shift.dtype)
 
 
-@program(work=some_work)
+@program(work=much_work)
 def _collapse_shift(family: Family, nominal: Nominal, rho: Array) -> Array:
     return _least_collapsing(jax.vmap(lambda shift: _fit(family, nominal, shift, rho)), rho.dtype)
 
@@ -57,7 +59,9 @@ def _collapse_shift(family: Family, nominal: Nominal, rho: Array) -> Array:
 def _fit(family: Family, nominal: Nominal, shift: Array, rho: Array) -> Fit:
     """`solve`, without the quasi-Newton steps, which are in vain near a collapse."""
     radius, rho = as_single_radii(nominal, None, rho, shift)
-    return fit_in_stages(family, nominal, rho, radius, None, as_limits(nominal, None, MAX_STEPS), None)
+    limits = as_limits(rho.dtype)
+    problem = Problem(family=family, nominal=nominal, radius=radius, rho=rho, penalty=None, limits=limits, init=None)
+    return fit_in_stages(problem)
 
 
 def _least_collapsing(fit_fn: Callable[[Array], Fit], dtype: Any) -> Array:

@@ -6,10 +6,11 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, model_natural, padded_family
 from drmle_jax.nominal.empirical import empirical_nominal
-from drmle_jax.numerics.arrays import Numbers, is_traced
-from drmle_jax.numerics.compiling import program
 from drmle_jax.numerics.linalg import apply
-from drmle_jax.numerics.padding import Padding
+from drmle_jax.runtime.compiling import program
+from drmle_jax.runtime.padding import Padding
+from drmle_jax.runtime.tracing import is_traced
+from drmle_jax.runtime.types import Numbers
 from drmle_jax.solver.result import PER_CELL, Fit
 from drmle_jax.solver.solve import solve
 from drmle_jax.status import Status
@@ -37,12 +38,12 @@ def mle_nominal(
     fit = solve(family, nominal, 0.0, 0.0)
     if not is_traced(fit) and not fit.converged:
         raise ValueError(f"x and y have no MLE to use as the nominal. {Status(int(fit.status)).message}")
-    padding, family = Padding.of(len(nominal.p), 1, (family, nominal)), family.astype(fit.w.dtype)
+    padding, family = Padding.of(len(nominal.p), (family, nominal)), family.astype(fit.w.dtype)
     means = fitted_means(padded_family(family, padding), padding.pad(nominal), fit._replace(**dict.fromkeys(PER_CELL)))
     return nominal._replace(mean=padding.cut(means))
 
 
-@program(work=lambda _, nominal, __: nominal.mean.size)
+@program(work=lambda nominal, **_: nominal.mean.size)
 def fitted_means(family: Family, nominal: Nominal, fit: Fit) -> Array:
     """Each cell's mean under a fit, before its w was rounded, shape (C, K); NaN unless it converged."""
     offset = apply(nominal.x, fit.remainder) + (0 if nominal.offset is None else nominal.offset)

@@ -9,13 +9,15 @@ import numpy as np
 import optax
 from jax import Array
 
-from drmle_jax.ambiguity.marginal import Radius, as_single_radii
+from drmle_jax.ambiguity.marginal import MarginalRadius, as_single_radii
 from drmle_jax.ambiguity.worst_case import find_balls, worst_law
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, as_single, clean
-from drmle_jax.numerics.arrays import Numbers, nan_unless, select, with_shape
-from drmle_jax.numerics.compiling import program
-from drmle_jax.numerics.loops import scan
+from drmle_jax.numerics.arrays import nan_unless, select
+from drmle_jax.runtime.compiling import program
+from drmle_jax.runtime.conversion import with_shape
+from drmle_jax.runtime.loops import scan
+from drmle_jax.runtime.types import Numbers
 from drmle_jax.status import Status, first_fault
 
 Model = Callable[[Any, Array], Array]
@@ -82,7 +84,7 @@ def _join(trained: Any, params: Any) -> Any:
 def _train(
     family: Family,
     nominal: Nominal,
-    radius: Radius,
+    radius: MarginalRadius,
     rho: Array,
     arrays: list[Array | None],
     structure: Any,

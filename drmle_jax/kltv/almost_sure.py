@@ -13,10 +13,11 @@ from drmle_jax.kltv import huber
 from drmle_jax.kltv.expected_loss import worst_case_loss
 from drmle_jax.kltv.precision import in_float64
 from drmle_jax.kltv.resolution import resolution, resolution_minimisers
-from drmle_jax.numerics.arrays import Numbers, nan_unless, select
-from drmle_jax.numerics.compiling import program, some_work
-from drmle_jax.numerics.loops import scan, while_loop
+from drmle_jax.numerics.arrays import nan_unless, select
 from drmle_jax.numerics.roots import boundary, highest_point
+from drmle_jax.runtime.compiling import much_work, program
+from drmle_jax.runtime.loops import scan, while_loop
+from drmle_jax.runtime.types import Numbers
 
 _POINTS, _TAIL, _ITERATIONS = 1601, 6, 150
 _LARGEST_RADIUS, _MAX_ROOT_STEPS = 12, 30
@@ -50,7 +51,7 @@ def almost_sure_rate(radius: Numbers, eps: Numbers) -> AlmostSure:
     return in_float64(_solve, radius, eps)
 
 
-@program(work=some_work)
+@program(work=much_work)
 def _solve(radius: Array, eps: Array) -> AlmostSure:
     theta, _ = highest_point(lambda at: -_solve_at(at, radius, eps).rate, jnp.zeros_like(radius), radius, 9, 3)
     return nan_unless((radius >= 0) & (eps >= 0) & (eps < 0.5), _solve_at(theta, radius, eps))
@@ -99,7 +100,7 @@ class _Bracket(NamedTuple):
     steps: Array
 
 
-@program(work=some_work)
+@program(work=much_work)
 def _radius(r: Array, eps: Array) -> tuple[Array, Array]:
     if r.ndim or eps.ndim:
         raise ValueError("r and eps must be numbers. Use vmap for several.")
@@ -133,7 +134,7 @@ def equality_rate(eps: Numbers) -> Array:
     return in_float64(_equality_rate, eps)
 
 
-@program(work=some_work)
+@program(work=much_work)
 def _equality_rate(eps: Array) -> Array:
     fractions = (jnp.arange(2000, dtype=eps.dtype) + 0.5) / 2000
 

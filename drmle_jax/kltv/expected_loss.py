@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.kltv.resolution import as_masses
-from drmle_jax.numerics.arrays import Numbers, nan_unless
-from drmle_jax.numerics.compiling import program, some_work
+from drmle_jax.numerics.arrays import nan_unless
 from drmle_jax.numerics.roots import boundary
 from drmle_jax.numerics.slopes import vertical
+from drmle_jax.runtime.compiling import much_work, program
+from drmle_jax.runtime.types import Numbers
 
 
 class _Worst(NamedTuple):
@@ -41,7 +42,7 @@ def worst_case_distribution(loss: Numbers, p_hat: Numbers, r: Numbers, eps: Numb
     return _over_leading_axes(*as_masses(loss, p_hat, r, eps))[1]
 
 
-@program(work=some_work)
+@program(work=much_work)
 def _over_leading_axes(loss: Array, p_hat: Array, r: Array, eps: Array) -> tuple[Array, Array]:
     leading = jnp.broadcast_shapes(loss.shape[:-1], p_hat.shape[:-1], r.shape, eps.shape)
     vectors = [jnp.broadcast_to(v, (*leading, v.shape[-1])).reshape(-1, v.shape[-1]) for v in (loss, p_hat)]

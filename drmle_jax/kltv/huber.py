@@ -13,11 +13,14 @@ from jax import Array
 from drmle_jax.kltv.laws import law_named
 from drmle_jax.kltv.m_estimation import middle_root
 from drmle_jax.kltv.precision import in_float64
-from drmle_jax.numerics.arrays import Numbers, as_input, is_traced, machine_eps, nan_unless
-from drmle_jax.numerics.compiling import program, some_work
+from drmle_jax.numerics.arrays import machine_eps, nan_unless
 from drmle_jax.numerics.roots import increasing_root
+from drmle_jax.runtime.compiling import much_work, program
+from drmle_jax.runtime.conversion import as_input
+from drmle_jax.runtime.tracing import is_traced
+from drmle_jax.runtime.types import Numbers
 
-_by_family = program(static=("family",), work=some_work)
+_by_family = program(static=("family",), work=much_work)
 
 
 def huber_threshold(radius: Numbers, eps: Numbers, family: str = "normal") -> tuple[Array, Array]:
@@ -102,7 +105,7 @@ def critical_rates(eps: Numbers) -> tuple[Array, Array]:
     return in_float64(critical, eps)
 
 
-@program(work=some_work)
+@program(work=much_work)
 def critical(eps: Array) -> tuple[Array, Array]:
     """`critical_rates` as a kernel."""
     eps = jnp.minimum(eps, 0.5)

@@ -9,7 +9,7 @@ from drmle_jax.kltv.huber import huber_estimate, huber_threshold
 from drmle_jax.kltv.partition import EDGES, LEAST_MASS, partition_statistic
 from drmle_jax.kltv.result import Interval, middle, sorted_samples, summarise
 from drmle_jax.kltv.rounded import COARSEST_STEP, Grid, rounding_grid
-from drmle_jax.numerics.arrays import Numbers
+from drmle_jax.runtime.types import Numbers
 
 _MASSES = np.diff(ndtr(EDGES), prepend=0, append=1)
 _METHODS = {

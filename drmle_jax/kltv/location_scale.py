@@ -15,8 +15,9 @@ from drmle_jax.kltv.partition import EDGES, LEAST_MASS, partition_statistic
 from drmle_jax.kltv.regions import Region, as_axis, refuse_if_too_large
 from drmle_jax.kltv.result import middle, sorted_samples
 from drmle_jax.kltv.rounded import COARSEST_STEP, Grid, rounding_grid
-from drmle_jax.numerics.arrays import Numbers, as_input
-from drmle_jax.numerics.padding import pad
+from drmle_jax.runtime.conversion import as_input
+from drmle_jax.runtime.padding import pad
+from drmle_jax.runtime.types import Numbers
 
 _LAWS = {"normal": stats.norm, "laplace": stats.laplace, "logistic": stats.logistic}
 _POINTS = {1: 201, 2: 81, 3: 31, 4: 13}

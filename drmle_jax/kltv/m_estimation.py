@@ -8,9 +8,12 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.kltv.precision import in_float64
-from drmle_jax.numerics.arrays import Numbers, as_float, divide_or_zero, is_traced, machine_eps, nan_unless, total
-from drmle_jax.numerics.compiling import numpy_promotion, program, some_work
+from drmle_jax.numerics.arrays import divide_or_zero, machine_eps, nan_unless, total
 from drmle_jax.numerics.roots import boundary
+from drmle_jax.runtime.compiling import much_work, numpy_promotion, program
+from drmle_jax.runtime.conversion import as_float
+from drmle_jax.runtime.tracing import is_traced
+from drmle_jax.runtime.types import Numbers
 
 Score = Callable[[Array], Array]
 
@@ -44,7 +47,7 @@ def _checked_root(data: Array, score: Score) -> Array:
     return nan_unless(jnp.all(odd) & ~jnp.any(jnp.diff(up, prepend=0) < -slack) & (up[-1] > 0), root)
 
 
-_compiled = program(static=("score",), work=some_work)(_checked_root)
+_compiled = program(static=("score",), work=much_work)(_checked_root)
 
 
 def middle_root(data: Array, score: Score) -> Array:

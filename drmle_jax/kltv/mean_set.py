@@ -18,11 +18,12 @@ from drmle_jax.kltv.partition import EDGES, LEAST_MASS, partition_statistic
 from drmle_jax.kltv.result import Interval, sorted_samples, summarise
 from drmle_jax.kltv.rounded import COARSEST_STEP, Grid, rounding_grid
 from drmle_jax.kltv.sets import sublevel_set
-from drmle_jax.numerics.arrays import Numbers, as_input
-from drmle_jax.numerics.compiling import program, some_work
-from drmle_jax.numerics.loops import scan
-from drmle_jax.numerics.padding import pad
 from drmle_jax.numerics.roots import boundary
+from drmle_jax.runtime.compiling import much_work, program
+from drmle_jax.runtime.conversion import as_input
+from drmle_jax.runtime.loops import scan
+from drmle_jax.runtime.padding import pad
+from drmle_jax.runtime.types import Numbers
 
 _COUNTS = Poisson, Binomial, NegativeBinomial
 _PIECES, _ZOOMS, _SHORTEST = 8, 3, 4096
@@ -129,7 +130,7 @@ def _one_set(family: ScalarFamily, sample: np.ndarray, edges: Any, cells: int, e
     return _pieces(family, test, edges)
 
 
-@program(work=some_work)
+@program(work=much_work)
 def _pieces(family: ScalarFamily, test: _Test, edges: Array | None) -> Array:
     sample, kept = test.sample, test.kept
 

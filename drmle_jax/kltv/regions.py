@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.kltv.resolution import resolution
-from drmle_jax.numerics.arrays import Numbers, as_float, as_input
+from drmle_jax.runtime.conversion import as_float, as_input
+from drmle_jax.runtime.types import Numbers
 
 _MOST_NUMBERS = 2**28
 

@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import Numbers, as_input, cast, divide_or_zero, float_dtype, nan_unless, total
-from drmle_jax.numerics.compiling import program
-from drmle_jax.numerics.loops import while_loop
+from drmle_jax.numerics.arrays import divide_or_zero, nan_unless, total
+from drmle_jax.runtime.compiling import program
+from drmle_jax.runtime.conversion import as_input, cast, float_dtype
+from drmle_jax.runtime.loops import while_loop
+from drmle_jax.runtime.types import Numbers
 
 
 class _Clip(NamedTuple):

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from drmle_jax.numerics.arrays import Numbers, as_input, is_traced
+from drmle_jax.runtime.conversion import as_input
+from drmle_jax.runtime.tracing import is_traced
+from drmle_jax.runtime.types import Numbers
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.kltv.resolution import as_masses, resolution
-from drmle_jax.numerics.arrays import Numbers, as_float
 from drmle_jax.numerics.roots import boundary, highest_point
+from drmle_jax.runtime.conversion import as_float
+from drmle_jax.runtime.types import Numbers
 
 PIECES = 4
 _NUMBERS_AT_ONCE = 2**20

@@ -10,9 +10,10 @@ from drmle_jax.kltv.laws import law_named
 from drmle_jax.kltv.precision import in_float64
 from drmle_jax.kltv.resolution import resolution
 from drmle_jax.kltv.sets import PIECES, ConfidenceSet, sublevel_set
-from drmle_jax.numerics.arrays import Numbers, nan_unless
-from drmle_jax.numerics.compiling import program, some_work
-from drmle_jax.numerics.loops import while_loop
+from drmle_jax.numerics.arrays import nan_unless
+from drmle_jax.runtime.compiling import much_work, program
+from drmle_jax.runtime.loops import while_loop
+from drmle_jax.runtime.types import Numbers
 
 MAX_POINTS = 5000
 
@@ -52,12 +53,12 @@ def smoothed_set(
     return in_float64(_smoothed_set, data, grid, r, eps, delta, family=family)
 
 
-@program(static=("family",), work=some_work)
+@program(static=("family",), work=much_work)
 def _smoothed_set(data: Array, grid: Array, r: Array, eps: Array, delta: Array, family: str) -> ConfidenceSet:
     return sublevel_set(lambda theta: _smoothed(data, theta, eps, delta, family) - r, grid, PIECES, 2 * data.size + 1)
 
 
-@program(static=("family",), work=some_work)
+@program(static=("family",), work=much_work)
 def _smoothed(data: Array, theta: Array, eps: Array, delta: Array, family: str) -> Array:
     if data.ndim != 1 or not 0 < data.size <= MAX_POINTS:
         raise ValueError(

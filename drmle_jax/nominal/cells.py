@@ -9,12 +9,13 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.nominal.narrowing import check_narrowing
-from drmle_jax.numerics.arrays import as_array, as_input, broadcast, cell_all, float_dtype, select
+from drmle_jax.numerics.arrays import cell_all, select
 from drmle_jax.numerics.linalg import apply
-from drmle_jax.numerics.memory import require_memory
-from drmle_jax.numerics.padding import Padding
 from drmle_jax.numerics.precise import precise_product
 from drmle_jax.numerics.whitening import masked
+from drmle_jax.runtime.conversion import as_array, as_input, broadcast, float_dtype
+from drmle_jax.runtime.memory import require_memory
+from drmle_jax.runtime.padding import Padding
 from drmle_jax.status import Status, first_fault
 
 

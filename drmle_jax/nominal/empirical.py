@@ -10,19 +10,12 @@ from drmle_jax.families.vector import Categorical, GaussianMeanVariance
 from drmle_jax.nominal.cells import Nominal
 from drmle_jax.nominal.pooling import first_equal_row
 from drmle_jax.nominal.rows import Rows, as_rows
-from drmle_jax.numerics.arrays import (
-    Numbers,
-    as_input,
-    divide_or_zero,
-    expand,
-    is_traced,
-    select,
-    total,
-    under_trace,
-    weigh,
-)
-from drmle_jax.numerics.compiling import program
-from drmle_jax.numerics.padding import Padding
+from drmle_jax.numerics.arrays import divide_or_zero, expand, select, total, weigh
+from drmle_jax.runtime.compiling import program
+from drmle_jax.runtime.conversion import as_input
+from drmle_jax.runtime.padding import Padding
+from drmle_jax.runtime.tracing import is_traced, runs_eagerly
+from drmle_jax.runtime.types import Numbers
 
 
 def empirical_nominal(
@@ -65,14 +58,14 @@ def empirical_nominal(
         for key, own in pairs
         if key is not None and own is not None and np.shape(as_input(key)) == own.shape
     ]
-    used = jnp.not_equal(rows.weights, 0) if under_trace(rows.weights) else np.asarray(rows.weights) != 0
+    used = jnp.not_equal(rows.weights, 0) if not runs_eagerly(rows.weights) else np.asarray(rows.weights) != 0
     leader = first_equal_row(keys, used)
     if not is_traced(leader):
         needed = int(np.sum((leader == np.arange(len(leader))) & used))
         if cells is not None and cells < needed:
             raise ValueError(f"cells is {cells}, but the data have {needed} distinct rows. Raise cells.")
         cells = cells or needed
-    row_padding, cell_padding = (Padding.of(size, 1, (family, rows)) for size in (len(leader), cells or len(leader)))
+    row_padding, cell_padding = (Padding.of(size, (family, rows)) for size in (len(leader), cells or len(leader)))
     nominal = cell_padding.cut(_pool(family, row_padding.pad(rows), row_padding.pad(leader), cell_padding.padded))
     if isinstance(family, GaussianMeanVariance) and not is_traced(nominal):
         _check_variances(family, nominal, np.asarray(as_input(y)), leader, np.asarray(used))
@@ -83,7 +76,7 @@ def _check_variances(family: Family, nominal: Nominal, y: np.ndarray, leader: np
     """A cell's variance is the small difference of E[y^2] and E[y]^2. If it rounds to 0, no fit can know."""
     cell = np.unique(leader[used], return_inverse=True)[1]
     varies = np.flatnonzero(np.bincount(cell, (y != y[leader])[used]))
-    padding = Padding.of(len(nominal.p), 1, nominal)
+    padding = Padding.of(len(nominal.p), nominal)
     if not np.asarray(_is_interior(family, padding.pad(nominal.mean)))[varies].all():
         raise ValueError(
             f"{nominal.mean.dtype} cannot hold the variance of y beside its mean. Centre y, or use float64 with "
@@ -91,12 +84,12 @@ def _check_variances(family: Family, nominal: Nominal, y: np.ndarray, leader: np
         )
 
 
-@program(work=lambda _, mean: mean.size)
+@program(work=lambda mean, **_: mean.size)
 def _is_interior(family: Family, mean: Array) -> Array:
     return family.natural_inside(mean)[1]
 
 
-@program(static=("cells",), work=lambda _, rows, *__: rows.statistic.size)
+@program(static=("cells",), work=lambda rows, **_: rows.statistic.size)
 def _pool(family: Family, rows: Rows, leader: Array, cells: int) -> Nominal:
     used = rows.weights != 0
     leads = used & (leader == jnp.arange(len(used)))

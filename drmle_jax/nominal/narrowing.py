@@ -5,8 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from drmle_jax.numerics.arrays import as_input, is_traced
 from drmle_jax.numerics.whitening import principal_axes
+from drmle_jax.runtime.conversion import as_input
+from drmle_jax.runtime.tracing import is_traced
 
 _WELL_CONDITIONED = 1e-5
 """The least eigenvalue of the columns' cosines above which rounding cannot matter."""

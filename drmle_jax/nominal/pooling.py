@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array
 from scipy import sparse
 
-from drmle_jax.numerics.arrays import as_float, is_traced
-from drmle_jax.numerics.compiling import program
+from drmle_jax.runtime.compiling import program
+from drmle_jax.runtime.conversion import as_float
+from drmle_jax.runtime.tracing import is_traced
 
 _ROWS_TO_GLANCE_AT = 256
 

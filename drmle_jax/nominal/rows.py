@@ -10,10 +10,13 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import check_per_cell_parameters, padded_family
 from drmle_jax.nominal.narrowing import check_narrowing
-from drmle_jax.numerics.arrays import Numbers, as_array, as_input, broadcast, cell_all, expand, float_dtype, is_traced
-from drmle_jax.numerics.compiling import program
-from drmle_jax.numerics.memory import require_memory
-from drmle_jax.numerics.padding import Padding
+from drmle_jax.numerics.arrays import cell_all, expand
+from drmle_jax.runtime.compiling import program
+from drmle_jax.runtime.conversion import as_array, as_input, broadcast, float_dtype
+from drmle_jax.runtime.memory import require_memory
+from drmle_jax.runtime.padding import Padding
+from drmle_jax.runtime.tracing import is_traced
+from drmle_jax.runtime.types import Numbers
 
 
 class Rows(NamedTuple):
@@ -65,7 +68,7 @@ def as_rows(
         baseline=None if baseline is None else per_row("baseline", baseline, each),
     )
     check_narrowing(x, rows.weights if weights is not None else None, dtype)
-    padding = Padding.of(len(x), 1, (family, rows))
+    padding = Padding.of(len(x), (family, rows))
     statistic, faults = _examine(padded_family(family, padding), padding.pad(rows))
     if statistic.shape[1:] != each[1:]:
         raise wrong_y
@@ -90,7 +93,7 @@ _FAULTS = (
 )
 
 
-@program(work=lambda _, rows: len(rows.x))
+@program(work=lambda rows, **_: len(rows.x))
 def _examine(family: Family, rows: Rows) -> tuple[Array, Array]:
     """T(y) for rows that still hold y, with NaN in faulty ones; and for each of _FAULTS, the rows that have it."""
     y, statistic, used = rows.statistic, family.statistic(rows.statistic), rows.weights != 0

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from drmle_jax.numerics.loops import fori_loop
+from drmle_jax.runtime.loops import fori_loop
 
 # A hyperbola that leans left by less than 45 degrees, along which the integrand only falls; and the trapezoid rule.
 _STEP, _LEAN = 0.075, 0.5

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from drmle_jax.numerics.arrays import in_new_buffers, machine_eps, on_cpu
-from drmle_jax.numerics.blocks import is_tall, over_blocks
-from drmle_jax.numerics.loops import fori_loop
+from drmle_jax.numerics.arrays import in_new_buffers, machine_eps
 from drmle_jax.numerics.reductions import add_up, together
+from drmle_jax.runtime.devices import on_cpu
+from drmle_jax.runtime.loops import fori_loop
+from drmle_jax.runtime.row_blocks import is_tall, over_blocks
 
 matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 """A matrix product that a GPU may not round to TF32."""

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps, total
-from drmle_jax.numerics.loops import fori_loop
+from drmle_jax.runtime.loops import fori_loop
 
 
 def quantile(values: Array, weights: Array, level: Array | float) -> Array:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import on_cpu
+from drmle_jax.runtime.devices import on_cpu
 
 _Tree = TypeVar("_Tree")
 

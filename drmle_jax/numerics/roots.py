@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps, weigh
-from drmle_jax.numerics.loops import fori_loop, scan, vary_alike, while_any
 from drmle_jax.numerics.reductions import together
 from drmle_jax.numerics.stable import log1p
+from drmle_jax.runtime.loops import fori_loop, scan, vary_alike, while_any
 
 _MAX_ROOT_STEPS = 200
 _Divergence = Callable[[Array], tuple[Array, Array]]

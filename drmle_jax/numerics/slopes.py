@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from drmle_jax.numerics.arrays import is_traced
-from drmle_jax.numerics.loops import vary_alike
+from drmle_jax.runtime.loops import vary_alike
+from drmle_jax.runtime.tracing import is_traced
 
 
 def _overflow(tangent: Array, where: Array) -> Array:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import on_cpu
 from drmle_jax.numerics.reductions import add_up, reduce_together
+from drmle_jax.runtime.devices import on_cpu
 
 _SERIES_RANGE = 0.25
 _SERIES_TERMS = 12

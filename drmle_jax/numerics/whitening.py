@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps
-from drmle_jax.numerics.blocks import map_blocks, over_blocks
 from drmle_jax.numerics.linalg import factorise, matmul, plain_matmul
-from drmle_jax.numerics.loops import cond, fori_loop, while_loop
 from drmle_jax.numerics.precise import power_of_two, precise_parts, precise_product, product_error
+from drmle_jax.runtime.loops import cond, fori_loop, while_loop
+from drmle_jax.runtime.row_blocks import map_blocks, over_blocks
 
 _MAX_PASSES = 5
 _ROUNDING_ULPS = {32: 1.5, 64: 6}

@@ -7,10 +7,10 @@ from jax import Array
 
 from drmle_jax.numerics.arrays import divide_or_zero, machine_eps, total
 from drmle_jax.numerics.linalg import apply, transpose_apply
-from drmle_jax.numerics.loops import fori_loop
 from drmle_jax.numerics.quantiles import median, quantile
 from drmle_jax.outliers.design import Design
 from drmle_jax.outliers.law import Law, Thinned
+from drmle_jax.runtime.loops import fori_loop
 
 _MEDIAN_STEPS, _STEPS, _FREE_STEP = 10, 6, 2
 _MEDIAN_OF_CHI_SQUARED = 0.455

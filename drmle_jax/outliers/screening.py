@@ -11,13 +11,16 @@ from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal
 from drmle_jax.nominal.empirical import empirical_nominal
 from drmle_jax.nominal.rows import Rows, as_rows
-from drmle_jax.numerics.arrays import Numbers, is_movable, is_traced, machine_eps, nan_unless, total, with_shape
-from drmle_jax.numerics.compiling import program, some_work
-from drmle_jax.numerics.padding import Padding, padded_rows
+from drmle_jax.numerics.arrays import machine_eps, nan_unless, total
 from drmle_jax.outliers.calibration import Judged, calibrate
 from drmle_jax.outliers.design import Design
 from drmle_jax.outliers.law import FAMILIES, Law
 from drmle_jax.outliers.tournament import first_fit
+from drmle_jax.runtime.compiling import much_work, program
+from drmle_jax.runtime.conversion import with_shape
+from drmle_jax.runtime.padding import CHEAP_ROWS_IN_A_PIPELINE, Padding
+from drmle_jax.runtime.tracing import is_traced
+from drmle_jax.runtime.types import Numbers
 
 DISTRUSTED_BELOW = 0.1
 """A normal y has a lower weight from 3.6 standard deviations on, which is 1 clean row in 2,700."""
@@ -82,7 +85,7 @@ def screen(
     if not is_traced(corruption) and not 0 <= corruption <= 0.5:
         raise ValueError(f"corruption is a share of the rows, from 0 to 0.5, but is {corruption}.")
     length = len(rows.x)
-    padding = Padding(length, padded_rows(length) if is_movable(family, rows) else length)
+    padding = Padding.of(length, (family, rows), cheap_rows=CHEAP_ROWS_IN_A_PIPELINE)
     family = jax.tree.map(lambda leaf: padding.pad(leaf, value=1) if np.ndim(leaf) else leaf, family)
     found, rank, size = _screen(family, padding.pad(rows), corruption)
     if not is_traced(rank) and size < 2 * rank:
@@ -113,7 +116,7 @@ def screened_nominal(
     return empirical_nominal(family, x, found.y, weights=found.weights, offset=offset, baseline=baseline, cells=cells)
 
 
-@program(work=some_work)
+@program(work=much_work)
 def _screen(family: Any, rows: Rows, corruption: Array) -> tuple[Screened, Array, Array]:
     x, y, given, offset, _ = jax.lax.stop_gradient(rows)
     used, law = given != 0, Law(family, *jnp.zeros(2, x.dtype))

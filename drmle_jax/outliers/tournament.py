@@ -6,10 +6,10 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps, total
-from drmle_jax.numerics.loops import fori_loop
 from drmle_jax.numerics.quantiles import median, quantile
 from drmle_jax.outliers.design import Design
 from drmle_jax.outliers.law import Law
+from drmle_jax.runtime.loops import fori_loop
 
 _STARTS, _TRIMMED_STEPS, _MARGIN = 32, 4, 0.05
 _MOST_ROWS = 1024

@@ -13,9 +13,9 @@ from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
 from drmle_jax.numerics.linalg import apply, factorise, transpose_apply
 from drmle_jax.numerics.reductions import largest, reduce_together, sums
 from drmle_jax.numerics.stable import expm1
-from drmle_jax.solver.interior_point import State
-from drmle_jax.solver.kkt import Conditions, Point
-from drmle_jax.solver.lane import Problem
+from drmle_jax.solver.interior_point.inputs import CheckedProblem
+from drmle_jax.solver.interior_point.kkt import Conditions, Point
+from drmle_jax.solver.interior_point.loop import State
 from drmle_jax.solver.result import Fit
 
 _VALUE_ULPS, _GRADIENT_ULPS = 4, 8
@@ -24,7 +24,7 @@ _SHORT_STEP = 0.5
 _ERRORS_FROM_THE_END = 4
 
 
-def certify(problem: Problem, point: Point, state: State, tol: Array) -> Fit:
+def certify(problem: CheckedProblem, point: Point, state: State, tol: Array) -> Fit:
     """gap = |R(w) - the risk under the loop's law| + `possible_gain` + rounding, which decides `converged`."""
     design, balls, shift, penalty, _, unit, conditions = problem
     family, cells, regulariser, collapse = conditions.family, conditions.cells, conditions.penalty, design.collapse

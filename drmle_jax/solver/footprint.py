@@ -1,33 +1,61 @@
-"""How much memory fits need."""
+"""How much memory fits need, so that a job that is too large is refused before it starts."""
 
 import math
 
-from jax import Array
+from drmle_jax.runtime.memory import require_memory
+from drmle_jax.solver.problem import Problem
 
-from drmle_jax.families import Family
-from drmle_jax.numerics.memory import require_memory
+# Arbitrary, being rough counts: the arrays that one fit keeps alive at once, by their shape.
+_VECTORS_PER_CELL = 60  # (C, K)
+_MATRICES_PER_CELL = 10  # (C, K, K)
+_NEWTON_MATRICES = 6  # (d K, d K)
+_COPIES_OF_X = 3  # (C, d)
+# Arbitrary, being rough counts too: a ball's arrays of shape (C, K + 1), and the single numbers of a `Fit`.
+_VECTORS_PER_BALL = 4
+_NUMBERS_PER_FIT = 6
 
-# The arrays that one fit keeps alive at once, by their size: C K, C K^2, (d K)^2 and C d.
-_CELL_ARRAYS, _BLOCK_ARRAYS, _MATRICES, _DESIGNS = 60, 10, 6, 3
 
-
-def check_memory(
-    family: Family, x: Array, penalised: bool, sizes: tuple[int, ...] = (1, 1, 1), lanes: int = 1, devices: int = 1
-) -> None:
-    """Raise a ValueError if the fits cannot be held. A sweep has `Grid.sizes`, and runs `lanes` at once."""
-    (cells, columns), dim, (datasets, rhos, rest) = x.shape[-2:], math.prod(family.shape_of_statistic), sizes
-    fits, order = datasets * rhos * rest, (columns if penalised else min(cells, columns)) * dim
-    one = cells * (_CELL_ARRAYS * dim + _BLOCK_ARRAYS * dim**2) / devices + _MATRICES * order**2
-    design = _DESIGNS * cells * columns / devices
+def check_memory(problem: Problem, devices: int = 1) -> None:
+    """Raise a ValueError if one fit cannot be held, when its cells are divided among this many devices."""
+    cells, columns, dim = _sizes(problem)
+    numbers = _working_numbers(problem, devices) + _COPIES_OF_X * cells * columns / devices
     require_memory(
-        (one + design) * x.dtype.itemsize,
+        numbers * problem.nominal.x.dtype.itemsize,
         f"One fit of {cells:,} cells by {columns:,} columns, with K = {dim:,},",
         "Pool rows into fewer cells, or merge columns or classes.",
     )
-    # The results are held twice, while they are put in the grid's order.
-    kept = 2 * fits * (columns * dim + cells * (2 + dim) + 6) + datasets * (design + 4 * rhos * cells * (dim + 1))
+
+
+def check_sweep_memory(problem: Problem, table_shape: tuple[int, int, int], lanes_at_once: int) -> None:
+    """Raise a ValueError if a sweep cannot be held.
+
+    `table_shape` gives the number of data sets, of rho for each data set, and of lanes for each rho.
+    """
+    cells, columns, dim = _sizes(problem)
+    datasets, rhos, _ = table_shape
+    fits = math.prod(table_shape)
+    # A fit has w, and for each cell gamma, q and a mean. The results are held twice while they are put in order.
+    results = 2 * fits * (columns * dim + cells * (2 + dim) + _NUMBERS_PER_FIT)
+    designs = datasets * _COPIES_OF_X * cells * columns
+    balls = datasets * rhos * _VECTORS_PER_BALL * cells * (dim + 1)
+    working = min(lanes_at_once, fits) * _working_numbers(problem, devices=1)
     require_memory(
-        (kept + min(lanes, fits) * one) * x.dtype.itemsize,
+        (results + designs + balls + working) * problem.nominal.x.dtype.itemsize,
         f"A sweep of {fits:,} fits, each with the worst law on {cells:,} cells,",
         "Sweep a part of the grid at a time and keep only the fields that you need, or lower chunk_size.",
     )
+
+
+def _working_numbers(problem: Problem, devices: int) -> float:
+    """Return how many numbers the steps of one fit keep on each device, apart from x."""
+    cells, columns, dim = _sizes(problem)
+    # Without a penalty, the coordinates span only what the cells can tell apart.
+    coordinates = min(cells, columns) if problem.penalty is None else columns
+    per_cell = _VECTORS_PER_CELL * dim + _MATRICES_PER_CELL * dim**2
+    return cells * per_cell / devices + _NEWTON_MATRICES * (coordinates * dim) ** 2
+
+
+def _sizes(problem: Problem) -> tuple[int, int, int]:
+    """Return C, d and K."""
+    cells, columns = problem.nominal.x.shape[-2:]
+    return cells, columns, math.prod(problem.family.shape_of_statistic)

@@ -14,20 +14,21 @@ from jax.custom_derivatives import zero_from_primal
 
 from drmle_jax.ambiguity.worst_case import zero_radius_slopes
 from drmle_jax.numerics.arrays import expand
-from drmle_jax.numerics.compiling import numpy_promotion
 from drmle_jax.numerics.linalg import matmul, transpose_apply
 from drmle_jax.numerics.slopes import sparse_jvp, undefined_slope
-from drmle_jax.solver.fit import fit_lane
-from drmle_jax.solver.kkt import Conditions, Evaluation, Point, Residuals
-from drmle_jax.solver.lane import Lane, Limits, Problem
+from drmle_jax.runtime.compiling import numpy_promotion
+from drmle_jax.solver.interior_point.fit import fit_by_interior_point
+from drmle_jax.solver.interior_point.inputs import CheckedProblem, PreparedProblem
+from drmle_jax.solver.interior_point.kkt import Conditions, Evaluation, Point, Residuals
+from drmle_jax.solver.problem import Limits
 from drmle_jax.solver.result import Fit
 
 # The last point's derivatives differ from the optimum's by about its gap.
 _TARGETS = {jnp.dtype("float64"): 1e-11, jnp.dtype("float32"): 3e-6}
 
 
-def differentiable_fit(lane: Lane, limits: Limits) -> Fit:
-    """`fit_lane`, with derivatives of w, value, q and mean. A failed lane's are 0: see `spoil_failures`."""
+def differentiable_fit(lane: PreparedProblem, limits: Limits) -> Fit:
+    """`fit_by_interior_point`, with derivatives. A failed lane's are 0: see `spoil_failures`."""
     return _solve(lane, limits)[0]
 
 
@@ -39,20 +40,20 @@ def spoil_failures(fit: Fit, inputs: Any, cores: Any) -> Fit:
 
 
 @jax.custom_jvp
-def _solve(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
-    return fit_lane(lane, limits)
+def _solve(lane: PreparedProblem, limits: Limits) -> tuple[Fit, Point]:
+    return fit_by_interior_point(lane, limits)
 
 
 @numpy_promotion()
-def _solve_jvp(primals: tuple[Lane, Limits], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+def _solve_jvp(primals: tuple[PreparedProblem, Limits], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
     lane, limits = primals
     target = jnp.minimum(limits.target, _TARGETS[limits.tol.dtype])
     fit, found = _solve(lane, limits._replace(target=target, for_derivatives=jnp.ones_like(target, bool)))
-    conditions = Problem.of(lane).conditions
+    conditions = CheckedProblem.of(lane).conditions
     point = Point(found.v, conditions.penalty.lean(found.y, found.v) if conditions.penalty else found.y, None)
 
-    def at_point(lane: Lane) -> tuple[Any, ...]:
-        conditions = Problem.of(lane).conditions
+    def at_point(lane: PreparedProblem) -> tuple[Any, ...]:
+        conditions = CheckedProblem.of(lane).conditions
         at = _envelope(conditions, point)
         steep = zero_radius_slopes(lane.family, conditions.cells, lane.balls, lane.radius, at.lam, at.loss)
         return at, _lagrangian(conditions, point, at) + steep, _law(conditions, point)

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.families import Family
-from drmle_jax.numerics.arrays import Numbers, as_array, expand, total
-from drmle_jax.numerics.compiling import program
+from drmle_jax.numerics.arrays import expand, total
+from drmle_jax.runtime.compiling import little_work, program
+from drmle_jax.runtime.conversion import as_array
+from drmle_jax.runtime.types import Numbers
 from drmle_jax.status import Status, first_fault
 
 _NEUTRAL = (0, 0, -jnp.inf, jnp.inf)
@@ -136,7 +138,7 @@ class CentredPenalty(Penalty):
         return family.diagonal(held.astype(l1.dtype)), jnp.zeros_like(held)
 
 
-@program(static=("columns", "axes"), work=lambda *_: 1)
+@program(static=("columns", "axes"), work=little_work)
 def weakest_along(family: Family, penalty: Penalty, columns: int, axes: tuple[int, ...]) -> Penalty:
     """`Penalty.weakest` of a grid of penalties, also over its leading `axes`, which count from their end and stay."""
     core = penalty_shape(family, columns)

@@ -1,5 +1,6 @@
 """What a fit returns."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -43,5 +44,12 @@ class Fit(NamedTuple):
 
 PER_CELL = ("gamma", "q", "mean")
 """The fields that have an entry for each cell."""
+
+
+def map_per_cell(function: Callable[[list[Array]], list[Array]], fit: Fit) -> Fit:
+    """Return the fit with `function` applied to the list of its fields that have an entry for each cell."""
+    fields = function([getattr(fit, name) for name in PER_CELL])
+    return fit._replace(**dict(zip(PER_CELL, fields, strict=True)))
+
 
 jax.export.register_namedtuple_serialization(Fit, serialized_name="drmle_jax.Fit")

@@ -1,36 +1,30 @@
-"""The public entry to the solver. It composes the four stages, each of which is a program of its own."""
-
-from typing import Any
+"""The public entry to the solver, and the choice between its two methods."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from drmle_jax.ambiguity.marginal import Radius, as_single_radii
-from drmle_jax.ambiguity.worst_case import Balls, find_balls
+from drmle_jax.ambiguity.marginal import as_single_radii
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Cells, Nominal, as_single, padded_family
-from drmle_jax.numerics.arrays import Numbers, as_array, as_jax_arrays, is_traced, with_shape
-from drmle_jax.numerics.compiling import is_on_host, program, staged
-from drmle_jax.numerics.devices import CELLS, Devices, divide, mesh_of, replicate
-from drmle_jax.numerics.loops import unless
-from drmle_jax.numerics.padding import Padding
+from drmle_jax.nominal.cells import Nominal, as_single
 from drmle_jax.numerics.slopes import sparse_jvp
-from drmle_jax.solver.existence import may_separate, separable_cells
-from drmle_jax.solver.fit import fit_lane
+from drmle_jax.runtime.compiling import program
+from drmle_jax.runtime.conversion import as_jax_arrays
+from drmle_jax.runtime.devices import CELLS, Devices, divide, mesh_of, replicate
+from drmle_jax.runtime.loops import unless
+from drmle_jax.runtime.padding import Padding, round_up
+from drmle_jax.runtime.tracing import is_traced
+from drmle_jax.runtime.types import Numbers, Tree
+from drmle_jax.solver.dual.fit import fit_by_dual, suits_dual
 from drmle_jax.solver.footprint import check_memory
-from drmle_jax.solver.implicit import differentiable_fit, spoil_failures
-from drmle_jax.solver.lane import Lane, Limits
-from drmle_jax.solver.many_cells import fit_by_dual, suits_dual
-from drmle_jax.solver.penalty import Penalty, as_penalty, penalty_shape, weakest_along
-from drmle_jax.solver.prepare import Design, prepare
-from drmle_jax.solver.result import PER_CELL, Fit
+from drmle_jax.solver.penalty import as_penalty, penalty_shape
+from drmle_jax.solver.problem import MAX_STEPS, Problem, as_init, as_limits
+from drmle_jax.solver.result import Fit, map_per_cell
+from drmle_jax.solver.stages import fit_in_stages
 
-MAX_STEPS = 100
-_WORTH_SHARING = 2**14
-"""The size from which the stages share one copy of x on the device."""
+# Arbitrary: an x with fewer entries is quicker to hand to each program than to put on the device once.
+_LEAST_ENTRIES_TO_SHARE = 2**14
 
 
 def solve(
@@ -79,108 +73,74 @@ def solve(
         raise ValueError(
             "l1, l2, lower and upper must hold at most one number per coefficient. Use dr.sweep for a grid."
         )
-    check_memory(family, nominal.x, bool(penalty), devices=1 if devices is None else np.size(devices))
-    rest = (radius, penalty, as_limits(nominal, tol, max_steps), as_init(family, nominal, init))
-    if mesh := mesh_of(devices, CELLS):
-        return _solve_divided(mesh, family, nominal, rho, rest)
-    padding = Padding.of(len(rho), 1, (family, nominal, rho, rest))
-    fit = one_fit(padded_family(family, padding), *padding.pad((nominal, rho)), *rest)
-    return fit._replace(**padding.cut({name: getattr(fit, name) for name in PER_CELL}))
+    problem = Problem(
+        family=family,
+        nominal=nominal,
+        radius=radius,
+        rho=rho,
+        penalty=penalty,
+        limits=as_limits(nominal.p.dtype, tol, max_steps),
+        init=as_init(family, nominal, init),
+    )
+    mesh = mesh_of(devices, CELLS)
+    check_memory(problem, devices=1 if mesh is None else mesh.size)
+    if mesh is not None:
+        return _solve_on_mesh(problem, mesh)
+    padding = Padding.of(len(rho), problem)
+    fit = solve_one(problem.padded(padding))
+    return map_per_cell(padding.cut, fit)
 
 
-def one_fit(family: Family, nominal: Nominal, rho: Array, *rest: Any, near: Array | None = None) -> Fit:
-    """By the joint dual if it suits the problem and its answer is certified, and otherwise by the four stages.
+def solve_one(problem: Problem, warm_start: Array | None = None) -> Fit:
+    """Try BFGS on the dual if there are many cells. If its answer is not certified, use the interior-point method.
 
-    `near` is the w of a similar problem. It helps only the quasi-Newton steps.
+    `warm_start` is the w of a similar problem. Only BFGS gains from it.
     """
-    if not suits_dual(family, nominal.x, rest[1]):
-        return fit_in_stages(family, nominal, rho, *rest)
-    inputs = (family, nominal._replace(x=as_jax_arrays(nominal.x)), rho, *rest)
-    return _traced_dual_first(inputs) if is_traced(inputs) else _dual_first(inputs, near)
+    if problem.nominal.x.size >= _LEAST_ENTRIES_TO_SHARE:
+        shared_x = as_jax_arrays(problem.nominal.x)
+        problem = problem._replace(nominal=problem.nominal._replace(x=shared_x))
+    if not suits_dual(problem.family, problem.nominal.x, problem.penalty):
+        return fit_in_stages(problem)
+    if is_traced(problem):
+        return _differentiable_dual_first(problem)
+    return _dual_first(problem, warm_start)
 
 
-def _dual_first(inputs: tuple[Any, ...], near: Array | None = None) -> Fit:
-    started: Any = inputs if near is None else (*inputs[:-1], near)
-    fit = fit_by_dual(*started)
-    return unless(fit.converged, fit, lambda: fit_in_stages(*inputs))
+def _dual_first(problem: Problem, warm_start: Array | None) -> Fit:
+    fit = fit_by_dual(problem if warm_start is None else problem._replace(init=warm_start))
+    return unless(fit.converged, fit, lambda: fit_in_stages(problem))
 
 
-# Derivatives need the interior-point method's last point, which knows the cells that are on kinks.
-_traced_dual_first = jax.custom_jvp(lambda inputs: _dual_first(inputs))
-_traced_dual_first.defjvp(
-    lambda *both: sparse_jvp(lambda inputs: fit_in_stages(*inputs[0]), *both), symbolic_zeros=True
-)
+@jax.custom_jvp
+def _differentiable_dual_first(problem: Problem) -> Fit:
+    return _dual_first(problem, warm_start=None)
 
 
-@staged
-def fit_in_stages(
-    family: Family,
-    nominal: Nominal,
-    rho: Array,
-    radius: Radius,
-    penalty: Penalty | None,
-    limits: Limits,
-    init: Array | None,
-) -> Fit:
-    """Prepare, find the balls, test for separation, and run the interior-point loop."""
-    x = nominal.x if nominal.x.size < _WORTH_SHARING else as_jax_arrays(nominal.x)
-    design = _prepare(family, nominal._replace(x=x), init, penalty)
-    balls = _find_balls(family, design.cells._replace(x=None), rho)
-    separable: Any = _separable(family, design, penalty) if may_separate(family, design) else np.zeros(len(rho), bool)
-    lane = Lane(family, design._replace(x=x), balls, radius, penalty, separable)
-    if is_on_host() or not is_traced(lane, limits):
-        return _fit(lane, limits)
-    inputs = (family, nominal, radius, rho, penalty)
-    return spoil_failures(_differentiable_fit(lane, limits), inputs, jax.tree.map(jnp.ndim, inputs))
+def _jvp_by_interior_point(primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Fit, Fit]:
+    """Derivatives need the interior-point method's last point, which tells which cells are on kinks."""
+    return sparse_jvp(fit_in_stages, primals[0], tangents[0])
 
 
-@program(work=lambda _, nominal, *__: max(nominal.mean.size, nominal.x.size // 2))
-def _prepare(family: Family, nominal: Nominal, init: Array | None, penalty: Penalty | None) -> Design:
-    weakest = penalty and weakest_along(family, penalty, nominal.x.shape[1], ())
-    # To return x would be to copy it.
-    return prepare(family, nominal, init, weakest)._replace(x=None)
-
-
-@program(work=lambda _, cells, __: cells.mean.size)
-def _find_balls(family: Family, cells: Cells, rho: Array) -> Balls:
-    return find_balls(family, cells, rho)
-
-
-@program(work=lambda lane, _: lane.design.cells.mean.size)
-def _fit(lane: Lane, limits: Limits) -> Fit:
-    return fit_lane(lane, limits)[0]
-
-
-_separable = program(work=lambda _, design, __: design.cells.mean.size)(separable_cells)
-_differentiable_fit = program()(differentiable_fit)
+_differentiable_dual_first.defjvp(_jvp_by_interior_point, symbolic_zeros=True)
 
 
 @program(static=("mesh",))
-def _solve_divided(mesh: Mesh, family: Family, nominal: Nominal, rho: Array, rest: tuple[Any, ...]) -> Fit:
-    """All work is cell by cell or a sum over cells, so the devices exchange only those sums, and the result."""
-    cells = len(rho)
+def _solve_on_mesh(problem: Problem, mesh: Mesh) -> Fit:
+    """Divide the cells among devices. All work is cell by cell or a sum over cells, so they exchange only the sums."""
+    cells = len(problem.rho)
+    added = round_up(cells, mesh.size) - cells
 
-    def padded(tree: Any, mode: str) -> Any:
-        extra = [(0, -cells % mesh.size)]
-        return divide(jax.tree.map(lambda leaf: jnp.pad(leaf, extra + [(0, 0)] * (leaf.ndim - 1), mode), tree), mesh)
+    def divided(tree: Tree, mode: str) -> Tree:
+        """Add cells until every device has as many, in this `mode` of `jnp.pad`, and give each device its share."""
 
-    family, (nominal, rho) = padded(family, "edge") if family.cells else family, padded((nominal, rho), "constant")
+        def pad(leaf: Array) -> Array:
+            return jnp.pad(leaf, [(0, added)] + [(0, 0)] * (leaf.ndim - 1), mode)
+
+        return divide(jax.tree.map(pad, tree), mesh)
+
+    problem = problem._replace(nominal=divided(problem.nominal, "constant"), rho=divided(problem.rho, "constant"))
+    if problem.family.cells:
+        problem = problem._replace(family=divided(problem.family, "edge"))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        fit = fit_in_stages(family, nominal, rho, *rest)
-    fit = replicate(fit, mesh)
-    return fit._replace(**{name: getattr(fit, name)[:cells] for name in PER_CELL})
-
-
-def as_limits(nominal: Nominal, tol: float | Array | None, max_steps: int | Array) -> Limits:
-    """The stopping rule, with the default tolerance of the nominal's dtype."""
-    dtype = nominal.p.dtype
-    tol = (1e-8 if dtype == jnp.float64 else 3e-5) if tol is None else tol
-    if not is_traced(tol, max_steps) and not (tol > 0 and max_steps >= 0):
-        raise ValueError(f"tol must be positive and max_steps at least 0, but they are {tol} and {max_steps}.")
-    return Limits(as_array(tol, dtype), as_array(tol / 10, dtype), as_array(max_steps, np.int32), as_array(False, bool))
-
-
-def as_init(family: Family, nominal: Nominal, init: Numbers | None) -> Array | None:
-    """The user's start as an array."""
-    shape = (nominal.x.shape[-1], *family.shape_of_statistic)
-    return None if init is None else with_shape("init", init, shape, nominal.p.dtype)
+        fit = fit_in_stages(problem)
+    return map_per_cell(lambda fields: [field[:cells] for field in fields], replicate(fit, mesh))

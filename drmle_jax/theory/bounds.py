@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.families import Family
-from drmle_jax.numerics.arrays import Numbers, as_float, with_shape
+from drmle_jax.runtime.conversion import as_float, with_shape
+from drmle_jax.runtime.types import Numbers
 from drmle_jax.theory.curvature import curvature
 
 

@@ -8,11 +8,13 @@ from jax import Array
 from drmle_jax.ambiguity.conditional import IntervalBall, conditional_ball
 from drmle_jax.families import Family
 from drmle_jax.families.vector import Categorical
-from drmle_jax.numerics.arrays import Numbers, as_float, float_dtype, machine_eps, nan_unless, with_shape
-from drmle_jax.numerics.compiling import program, some_work
+from drmle_jax.numerics.arrays import machine_eps, nan_unless
 from drmle_jax.numerics.linalg import matmul
-from drmle_jax.numerics.loops import scan
 from drmle_jax.numerics.roots import highest_point
+from drmle_jax.runtime.compiling import much_work, program
+from drmle_jax.runtime.conversion import as_float, float_dtype, with_shape
+from drmle_jax.runtime.loops import scan
+from drmle_jax.runtime.types import Numbers
 
 _STARTS, _ASCENTS = 12, 40
 _NOMINALS_PER_ZOOM, _ZOOMS, _MOST_SIDES = 8, 3, 6
@@ -52,13 +54,13 @@ def curvature_over_box(family: Family, lower: Numbers, upper: Numbers, rho: Numb
     return _over_box(family.astype(dtype), lower, upper, with_shape("rho", rho, (), dtype))
 
 
-@program(work=some_work)
+@program(work=much_work)
 def _curvature(family: Family, mean: Array, rho: Array) -> tuple[Array, Array]:
     points = jax.vmap(lambda largest: _extreme(family, mean[None], rho, largest)[0])(jnp.array([True, False]))
     return nan_unless(family.contains(mean) & (rho >= 0), _constants(family, points))
 
 
-@program(work=some_work)
+@program(work=much_work)
 def _over_box(family: Family, lower: Array, upper: Array, rho: Array) -> tuple[Array, Array]:
     ends = family.mean(jnp.stack([lower, upper]))
 

@@ -10,24 +10,16 @@ from jax.scipy.special import ndtri
 
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, as_single, clean, model_natural
-from drmle_jax.numerics.arrays import (
-    Numbers,
-    as_count,
-    as_float,
-    as_input,
-    as_level,
-    divide_or_zero,
-    nan_unless,
-    weigh,
-    with_shape,
-)
-from drmle_jax.numerics.blocks import numbers_per_block
+from drmle_jax.numerics.arrays import divide_or_zero, nan_unless, weigh
 from drmle_jax.numerics.chi_squared import weighted_cdf
-from drmle_jax.numerics.compiling import numpy_promotion, program, some_work
 from drmle_jax.numerics.linalg import Factor, apply, factorise, gram, matmul, transpose_apply
-from drmle_jax.numerics.loops import scan
 from drmle_jax.numerics.precise import precise_product
 from drmle_jax.numerics.whitening import Whitening, whiten
+from drmle_jax.runtime.compiling import much_work, numpy_promotion, program
+from drmle_jax.runtime.conversion import as_count, as_float, as_input, as_level, with_shape
+from drmle_jax.runtime.loops import scan
+from drmle_jax.runtime.row_blocks import numbers_per_block
+from drmle_jax.runtime.types import Numbers
 from drmle_jax.status import Status, first_fault
 
 
@@ -47,12 +39,12 @@ class LimitLaw(NamedTuple):
         return _quantile(self, as_level(level, self.weights.dtype))
 
 
-@program(work=some_work)
+@program(work=much_work)
 def _cdf(weights: Array, z: Array) -> Array:
     return jax.vmap(weighted_cdf, (None, 0))(weights, z.ravel()).reshape(z.shape)
 
 
-@program(work=some_work)
+@program(work=much_work)
 def _quantile(law: LimitLaw, level: Array) -> Array:
     def narrow(low: Array, width: Array) -> tuple[Array, None]:
         return jnp.where(law.cdf(jnp.exp(low + width)) < level, low + width, low), None
@@ -203,7 +195,7 @@ def _population(family: Family, *args: Any) -> tuple[Family, Cells, Array, White
     return _whitened(*population(family, *args))
 
 
-@program(work=some_work)
+@program(work=much_work)
 def _whitened(family: Family, truth: Nominal, natural: Array) -> tuple[Family, Cells, Array, Whitening]:
     cells = clean(family, truth)
     natural, whitening = cells.pad(family, natural), whiten(jax.lax.stop_gradient(cells.x), cells.p > 0)

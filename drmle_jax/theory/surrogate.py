@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.ambiguity.marginal import Radius, as_single_radii, clean_rho
+from drmle_jax.ambiguity.marginal import MarginalRadius, as_single_radii, clean_rho
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, as_single, clean
-from drmle_jax.numerics.arrays import Numbers, machine_eps, nan_unless, with_shape
-from drmle_jax.numerics.compiling import program, some_work
+from drmle_jax.numerics.arrays import machine_eps, nan_unless
 from drmle_jax.numerics.linalg import factorise
-from drmle_jax.numerics.loops import scan
 from drmle_jax.numerics.roots import backtrack
+from drmle_jax.runtime.compiling import much_work, program
+from drmle_jax.runtime.conversion import with_shape
+from drmle_jax.runtime.loops import scan
+from drmle_jax.runtime.types import Numbers
 from drmle_jax.solver.result import Fit
 from drmle_jax.solver.solve import solve
 from drmle_jax.status import Status
@@ -44,8 +46,8 @@ def surrogate(family: Family, nominal: Nominal, eps: Numbers, rho: Numbers, natu
     return _surrogate(family, nominal, *as_single_radii(nominal, eps, rho, None), natural)
 
 
-@program(work=some_work)
-def _surrogate(family: Family, nominal: Nominal, radius: Radius, rho: Array, natural: Array) -> Array:
+@program(work=much_work)
+def _surrogate(family: Family, nominal: Nominal, radius: MarginalRadius, rho: Array, natural: Array) -> Array:
     cells = clean(family, nominal)
     return _bound(family, cells, radius, rho)(cells.pad(family, natural), None)
 
@@ -62,8 +64,10 @@ def minimise_surrogate(family: Family, nominal: Nominal, eps: Numbers, rho: Numb
     return SurrogateFit(nan_unless(exact.converged, w), nan_unless(exact.converged, value), exact)
 
 
-@program(work=some_work)
-def _minimise(family: Family, nominal: Nominal, radius: Radius, rho: Array, start: Array) -> tuple[Array, Array]:
+@program(work=much_work)
+def _minimise(
+    family: Family, nominal: Nominal, radius: MarginalRadius, rho: Array, start: Array
+) -> tuple[Array, Array]:
     cells = clean(family, nominal)
     bound = _bound(family, cells, radius, rho)
 
@@ -84,7 +88,7 @@ def _minimise(family: Family, nominal: Nominal, radius: Radius, rho: Array, star
     return jnp.where(value < at_start, found, start), jnp.minimum(value, at_start)
 
 
-def _bound(family: Family, cells: Cells, radius: Radius, rho: Array) -> Callable[[Array, Array | None], Array]:
+def _bound(family: Family, cells: Cells, radius: MarginalRadius, rho: Array) -> Callable[[Array, Array | None], Array]:
     """The surrogate as a function of lambda and of a smoothing length, None for none."""
     (rho, status), used, p = clean_rho(cells, rho), cells.p > 0, cells.p
     each = jax.tree.map(lambda leaf: 0 if leaf.shape == p.shape else None, family)

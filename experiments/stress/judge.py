@@ -15,12 +15,12 @@ import pandas as pd
 from scipy.optimize import linprog
 
 import drmle_jax as dr
-from drmle_jax.ambiguity.marginal import Radius
-from drmle_jax.numerics.arrays import cast
-from drmle_jax.solver.many_cells import FEWEST_CELLS, fit_by_dual
+from drmle_jax.ambiguity.marginal import MarginalRadius
+from drmle_jax.runtime.conversion import cast
+from drmle_jax.solver.dual.fit import FEWEST_CELLS, fit_by_dual
 from drmle_jax.solver.penalty import Penalty
+from drmle_jax.solver.problem import Problem, as_limits
 from drmle_jax.solver.result import PER_CELL
-from drmle_jax.solver.solve import MAX_STEPS, as_limits
 from experiments.common import exact
 from experiments.common.conic import Programme
 from experiments.stress.hard_problems import FAMILIES, KINDS, Problems, spread_out
@@ -98,9 +98,9 @@ def _by_dual(name: str, dtype: str, problems: Problems, rng: np.random.Generator
         nominal, rho = spread_out(problems, i, FEWEST_CELLS, rng)
         # A ridge on a column of zeros changes nothing, and spares the route a certain refusal.
         penalty = Penalty(None, l2 + ~nominal.x.any(axis=0), None, None)
-        given = FAMILIES[name], nominal, rho, Radius(None, problems.shift[i]), penalty
+        given = FAMILIES[name], nominal, rho, MarginalRadius(None, problems.shift[i]), penalty
         family, nominal, rho, radius, penalty = cast(given, np.dtype(dtype))
-        fit = fit_by_dual(family, nominal, rho, radius, penalty, as_limits(nominal, None, MAX_STEPS), None)
+        fit = fit_by_dual(Problem(family, nominal, radius, rho, penalty, as_limits(rho.dtype), None))
         fits.append(fit._replace(**dict.fromkeys(PER_CELL)))
     return jax.tree.map(lambda *leaves: np.stack(leaves), *fits)
 

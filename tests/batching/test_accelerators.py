@@ -30,7 +30,7 @@ def test_the_default_chunk_takes_a_small_part_of_an_accelerators_memory(monkeypa
     with monkeypatch.context() as patch:
         patch.setattr(jax, "local_devices", lambda: [card])
         patch.setattr(jax, "default_backend", lambda: "gpu")
-        lanes = default_chunk_size(POISSON, nominal.x)
+        lanes = default_chunk_size(POISSON, *nominal.x.shape)
     run = jax.jit(lambda shifts: dr.sweep(POISSON, nominal, shift=shifts, rho=0.01, chunk_size=lanes))
     assert limit / 50 < run.lower(np.zeros(lanes)).compile().memory_analysis().temp_size_in_bytes < limit / 5
 

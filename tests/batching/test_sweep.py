@@ -69,6 +69,8 @@ def test_axes_that_do_not_broadcast_are_named():
 
 def test_tiles_may_fill_tables_of_their_own():
     def row(_, rows, columns):
-        return fill(lambda _, __, own: (10 * rows + own)[None], None, (1, len(columns)), (1, 1))
+        return fill(lambda _, __, own: (10 * rows + own)[None], None, shape=(1, len(columns)), tile=(1, 1))
 
-    np.testing.assert_array_equal(fill(row, None, (40, 3), (1, 3)), 10 * np.arange(40)[:, None] + np.arange(3))
+    np.testing.assert_array_equal(
+        fill(row, None, shape=(40, 3), tile=(1, 3)), 10 * np.arange(40)[:, None] + np.arange(3)
+    )

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_array_equal
 
-from drmle_jax.numerics.blocks import map_blocks
 from drmle_jax.numerics.reductions import together
 from drmle_jax.numerics.roots import backtrack
+from drmle_jax.runtime.row_blocks import map_blocks
 
 
 def test_arrays_computed_together_keep_their_values_and_derivatives():

@@ -7,11 +7,11 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 
 import drmle_jax as dr
-from drmle_jax.ambiguity.marginal import Radius
-from drmle_jax.numerics.arrays import cast
-from drmle_jax.solver.many_cells import fit_by_dual
+from drmle_jax.ambiguity.marginal import MarginalRadius
+from drmle_jax.runtime.conversion import cast
+from drmle_jax.solver.dual.fit import fit_by_dual
 from drmle_jax.solver.penalty import Penalty
-from drmle_jax.solver.solve import as_limits
+from drmle_jax.solver.problem import Problem, as_limits
 from tests.cases import POISSON
 
 pytestmark = pytest.mark.slow
@@ -36,9 +36,9 @@ def counts(design="plain"):
 
 
 def by_dual(family, nominal, shift, rho, l2=0.0, dtype=np.float64):
-    radii = np.full(ROWS, rho), Radius(None, shift), Penalty(None, np.full(1, l2), None, None)
+    radii = MarginalRadius(None, shift), np.full(ROWS, rho), Penalty(None, np.full(1, l2), None, None)
     inputs = cast((family, nominal, *radii), dtype)
-    return fit_by_dual(*inputs, as_limits(inputs[1], None, 100), None)
+    return fit_by_dual(Problem(*inputs, as_limits(dtype), None))
 
 
 def assert_agrees(fit, exact, nominal):

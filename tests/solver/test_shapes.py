@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import drmle_jax as dr
-from drmle_jax.numerics.compiling import PROGRAMS_KEPT
+from drmle_jax.runtime.compiling import PROGRAMS_KEPT
 from tests.cases import POISSON, CompileCounter, random_problem, random_rows
 
 

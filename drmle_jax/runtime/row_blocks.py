@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import on_cpu
-from drmle_jax.numerics.devices import on_own_cells
-from drmle_jax.numerics.loops import fori_loop
+from drmle_jax.runtime.devices import on_cpu, on_own_cells
+from drmle_jax.runtime.loops import fori_loop
 
 _Rows = TypeVar("_Rows")
 

@@ -9,11 +9,11 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.numerics.arrays import divide_or_zero, expand, machine_eps
 from drmle_jax.numerics.linalg import apply, gram, transpose_apply
-from drmle_jax.solver.blocks.base import step_along
-from drmle_jax.solver.blocks.bound import Bound
-from drmle_jax.solver.blocks.interval import Interval
+from drmle_jax.solver.interior_point.blocks.base import step_along
+from drmle_jax.solver.interior_point.blocks.bound import Bound
+from drmle_jax.solver.interior_point.blocks.interval import Interval
 from drmle_jax.solver.penalty import Penalty
-from drmle_jax.solver.prepare import Design
+from drmle_jax.solver.prepare.design import Design
 
 _SIDES = {"lower": 1, "upper": -1}
 _DRIFT = 3

@@ -9,15 +9,15 @@ from jax import Array
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.linalg import apply
 from drmle_jax.numerics.reductions import add_up, sums
-from drmle_jax.solver.kkt import Point
-from drmle_jax.solver.lane import Problem
+from drmle_jax.solver.interior_point.inputs import CheckedProblem
+from drmle_jax.solver.interior_point.kkt import Point
 
 _LEAST_SCALE, _SCALE_ULPS = 1e-6, 100
 _MOST_RISE = 1e3
 """Clipping a start to the bounds can raise its loss without limit, and a gap of that size would let w run away."""
 
 
-def first_point(problem: Problem) -> tuple[Point, Array]:
+def first_point(problem: CheckedProblem) -> tuple[Point, Array]:
     """A point near the central path, and the size of the loss that the loop has to resolve."""
     design, _, _, penalty, _, unit, conditions = problem
     family, cells, p = conditions.family, conditions.cells, conditions.weights.p
@@ -57,7 +57,7 @@ def first_point(problem: Problem) -> tuple[Point, Array]:
     return Point(v, y, design.e), scale
 
 
-def _shrunk(problem: Problem) -> Array:
+def _shrunk(problem: CheckedProblem) -> Array:
     """The design's start, moved a share s of the way to the baseline.
 
     That costs about s^2 of what the start gains on the baseline, and saves s of what the radii add to its risk.

@@ -24,10 +24,10 @@ from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import expand, weigh
 from drmle_jax.numerics.linalg import Squares, diagonal_of, factorise, transpose_apply, transpose_apply_each
 from drmle_jax.numerics.reductions import add_up, reduce_together, together
-from drmle_jax.solver.blocks.base import Block, Pair, Products, Response, step_along
-from drmle_jax.solver.blocks.bound import Bound
-from drmle_jax.solver.blocks.simplex import Simplex
-from drmle_jax.solver.regulariser import Regulariser
+from drmle_jax.solver.interior_point.blocks.base import Block, Pair, Products, Response, step_along
+from drmle_jax.solver.interior_point.blocks.bound import Bound
+from drmle_jax.solver.interior_point.blocks.simplex import Simplex
+from drmle_jax.solver.interior_point.regulariser import Regulariser
 
 
 class Point(NamedTuple):

@@ -7,7 +7,7 @@ from jax import Array
 
 from drmle_jax.ambiguity.conditional import IntervalBall
 from drmle_jax.families import Family
-from drmle_jax.solver.blocks.base import Linear, Pair, Products, Response, dual_change, step_along
+from drmle_jax.solver.interior_point.blocks.base import Linear, Pair, Products, Response, dual_change, step_along
 
 
 class IntervalUnknowns(NamedTuple):

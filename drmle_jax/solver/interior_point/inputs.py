@@ -6,44 +6,32 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.ambiguity.marginal import Radius
+from drmle_jax.ambiguity.marginal import MarginalRadius
 from drmle_jax.ambiguity.worst_case import Balls
 from drmle_jax.families import Family
 from drmle_jax.numerics.linalg import Squares
 from drmle_jax.numerics.reductions import add_up
-from drmle_jax.solver.blocks import BALLS
-from drmle_jax.solver.blocks.simplex import Simplex
-from drmle_jax.solver.kkt import Conditions, theta_bounds
+from drmle_jax.solver.interior_point.blocks import BALLS
+from drmle_jax.solver.interior_point.blocks.simplex import Simplex
+from drmle_jax.solver.interior_point.kkt import Conditions, theta_bounds
+from drmle_jax.solver.interior_point.regulariser import Regulariser
 from drmle_jax.solver.penalty import Penalty
-from drmle_jax.solver.prepare import Design
-from drmle_jax.solver.regulariser import Regulariser
+from drmle_jax.solver.prepare.design import Design
 from drmle_jax.status import first_fault
 
 
-class Limits(NamedTuple):
-    """When to stop. The loop aims at `target`, so that the certificate can meet `tol`.
-
-    A fit that collapses is certified far short of that, which is enough unless it is `for_derivatives`.
-    """
-
-    tol: Array
-    target: Array
-    max_steps: Array
-    for_derivatives: Array
-
-
-class Lane(NamedTuple):
+class PreparedProblem(NamedTuple):
     """What the earlier stages found for one fit."""
 
     family: Family
     design: Design
     balls: Balls
-    radius: Radius
+    radius: MarginalRadius
     penalty: Penalty | None
     separable: Array
 
 
-class Problem(NamedTuple):
+class CheckedProblem(NamedTuple):
     """A lane, checked.
 
     Attributes:
@@ -61,7 +49,7 @@ class Problem(NamedTuple):
     conditions: Conditions
 
     @staticmethod
-    def of(lane: Lane) -> "Problem":
+    def of(lane: PreparedProblem) -> "CheckedProblem":
         family, design, balls, radius, penalty, _ = lane
         (shift, status), cells = balls.shift(radius), design.cells
         if penalty:
@@ -77,4 +65,4 @@ class Problem(NamedTuple):
             penalty=penalty and Regulariser.of(family, penalty, design),
         )
         unit = jnp.minimum(design.unit + add_up(cells.p * balls.conditional.rho), 1)
-        return Problem(design, balls, shift, penalty, status, unit, conditions)
+        return CheckedProblem(design, balls, shift, penalty, status, unit, conditions)

@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.families import Family
-from drmle_jax.numerics.arrays import cell_all, divide_or_zero, expand, is_traced, machine_eps, weigh
-from drmle_jax.numerics.blocks import every_nth_row
+from drmle_jax.numerics.arrays import cell_all, divide_or_zero, expand, machine_eps, weigh
 from drmle_jax.numerics.linalg import apply, factorise, gram, transpose_apply
-from drmle_jax.numerics.loops import while_loop
+from drmle_jax.runtime.loops import while_loop
+from drmle_jax.runtime.row_blocks import every_nth_row
+from drmle_jax.runtime.tracing import is_traced
 from drmle_jax.solver.penalty import Penalty
-from drmle_jax.solver.prepare import Design
+from drmle_jax.solver.prepare.design import Design
 
 _MAX_STEPS = 60
 _CENTRING = 0.05

@@ -12,9 +12,9 @@ from drmle_jax.nominal.cells import Cells, Nominal, clean
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.linalg import back_substitute, factorise, gram, matmul
 from drmle_jax.numerics.whitening import whiten
-from drmle_jax.solver.coordinates import Coordinates
 from drmle_jax.solver.penalty import Penalty
-from drmle_jax.solver.starts import (
+from drmle_jax.solver.prepare.coordinates import Coordinates
+from drmle_jax.solver.prepare.starts import (
     Collapse,
     Starts,
     find_collapse,

@@ -15,7 +15,7 @@ from jax import Array
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.reductions import add_up, reduce_together, sums
 from drmle_jax.numerics.stable import divergence_of_ratio, expm1, log1p
-from drmle_jax.solver.blocks.base import Linear, Pair, Products, Response, dual_change, step_along
+from drmle_jax.solver.interior_point.blocks.base import Linear, Pair, Products, Response, dual_change, step_along
 
 POINT_ULPS = 16
 """A ball whose means differ by no more roundings than this is a point."""

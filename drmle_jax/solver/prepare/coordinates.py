@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
-from drmle_jax.numerics.blocks import map_blocks
 from drmle_jax.numerics.linalg import apply, matmul
 from drmle_jax.numerics.precise import power_of_two, precise_parts, product_error
 from drmle_jax.numerics.whitening import Whitening
+from drmle_jax.runtime.row_blocks import map_blocks
 
 _LAST_DIGITS = 64
 

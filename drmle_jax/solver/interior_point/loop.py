@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import machine_eps, on_cpu, weigh
-from drmle_jax.numerics.loops import cond, in_any_lane, while_any
+from drmle_jax.numerics.arrays import machine_eps, weigh
 from drmle_jax.numerics.reductions import add_up, reduce_together, together
 from drmle_jax.numerics.roots import backtrack
-from drmle_jax.solver.blocks.base import Pair
+from drmle_jax.runtime.devices import on_cpu
+from drmle_jax.runtime.loops import cond, in_any_lane, while_any
 from drmle_jax.solver.from_jaxopt import IterativeSolver, OptStep
-from drmle_jax.solver.kkt import Conditions, Direction, Evaluation, Point
+from drmle_jax.solver.interior_point.blocks.base import Pair
+from drmle_jax.solver.interior_point.kkt import Conditions, Direction, Evaluation, Point
 
 _LEAST_CENTRING, _CENTRING_PER_INFEASIBILITY = 1e-3, 0.02
 _MOST_MARGIN = 0.03

@@ -8,11 +8,11 @@ from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.linalg import factorise, matmul
-from drmle_jax.numerics.loops import while_loop
 from drmle_jax.numerics.reductions import add_up, reduce_together, sums
+from drmle_jax.runtime.loops import while_loop
+from drmle_jax.solver.dual.joint_dual import JointDual
 from drmle_jax.solver.from_jaxopt import BFGS
-from drmle_jax.solver.joint_dual import JointDual
-from drmle_jax.solver.starts import information, least_squares, natural_and_loss_size
+from drmle_jax.solver.prepare.starts import information, least_squares, natural_and_loss_size
 
 _SAMPLE_GOAL, _SAMPLE_STEPS = 1e-3, 20
 _MOST_KINK_CURVATURE, _NEAR_COLLAPSE = 0.75, 1e-3

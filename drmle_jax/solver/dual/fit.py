@@ -7,21 +7,21 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.ambiguity.conditional import End, IntervalBall
-from drmle_jax.ambiguity.marginal import Radius, centre_of, clean_rho
+from drmle_jax.ambiguity.marginal import MarginalRadius, centre_of, clean_rho
 from drmle_jax.ambiguity.worst_case import Balls, worst_law
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, clean
 from drmle_jax.numerics.arrays import machine_eps
-from drmle_jax.numerics.blocks import map_blocks
-from drmle_jax.numerics.compiling import is_rehearsal, program, staged
 from drmle_jax.numerics.linalg import apply, diagonal_of, factorise, gram, transpose_apply
-from drmle_jax.numerics.loops import cond, unless
 from drmle_jax.numerics.reductions import add_up, sums, together
+from drmle_jax.runtime.compiling import once_per_shape, program
+from drmle_jax.runtime.loops import cond, unless
+from drmle_jax.runtime.row_blocks import map_blocks
 from drmle_jax.solver.certify import loss_error, step_charge, value_error
-from drmle_jax.solver.joint_dual import JointDual
-from drmle_jax.solver.lane import Limits
+from drmle_jax.solver.dual.joint_dual import JointDual
+from drmle_jax.solver.dual.quasi_newton import Descent, descend, first_guess, spread
 from drmle_jax.solver.penalty import Penalty
-from drmle_jax.solver.quasi_newton import Descent, descend, first_guess, spread
+from drmle_jax.solver.problem import Limits, Problem
 from drmle_jax.solver.result import Fit
 from drmle_jax.status import Status, first_fault
 
@@ -44,17 +44,10 @@ def suits_dual(family: Family, x: Array, penalty: Penalty | None) -> bool:
     return family.ball == "interval" and smooth and cells >= max(FEWEST_CELLS, _FEWEST_PER_COLUMN * columns)
 
 
-@staged
-def fit_by_dual(
-    family: Family,
-    nominal: Nominal,
-    rho: Array,
-    radius: Radius,
-    penalty: Penalty | None,
-    limits: Limits,
-    init: Array | None,
-) -> Fit:
+def fit_by_dual(problem: Problem) -> Fit:
     """Theorem 3.3 on the user's own x, which is never copied. Unless the fit has converged, it means nothing."""
+    _compile_first_attempt(problem)
+    family, nominal, radius, rho, penalty, limits, init = problem
     dual, balls, status = _pose(family, nominal._replace(x=None), rho, radius, penalty, nominal.x.shape[1])
     dual = dual._replace(cells=dual.cells._replace(x=nominal.x))
     start = _start(dual, init)
@@ -64,19 +57,30 @@ def fit_by_dual(
         return end, _certify(dual._replace(width=width), balls, end, status, limits.tol, sampled)
 
     end, fit = attempt(start, True)
-    if is_rehearsal():
-        return fit
     # A sample may lack a rare column, or cells of great weight.
     return unless(fit.converged, fit, lambda: unless(end.hopeless, fit, lambda: attempt(end, False)[1]))
 
 
-def _work(dual: JointDual, *_: object) -> int:
+@once_per_shape
+def _compile_first_attempt(shapes: Problem) -> None:
+    """Trace each program from the shapes that the ones before it give, while those are still compiling."""
+    family, nominal, radius, rho, penalty, limits, init = shapes
+    dual, balls, status = _pose.compile_ahead(
+        family, nominal._replace(x=None), rho, radius, penalty, nominal.x.shape[1]
+    )
+    dual = dual._replace(cells=dual.cells._replace(x=nominal.x))
+    start = _start.compile_ahead(dual, init)
+    end, width = _descend.compile_ahead(dual, start, limits, sampled=True)
+    _certify.compile_ahead(dual._replace(width=width), balls, end, status, limits.tol, sampled=True)
+
+
+def _work(dual: JointDual, **_: object) -> int:
     return dual.lower.size
 
 
-@program(static=("columns",), work=lambda _, nominal, *__: nominal.mean.size)
+@program(static=("columns",), work=lambda nominal, **_: nominal.mean.size)
 def _pose(
-    family: Any, nominal: Nominal, rho: Array, radius: Radius, penalty: Penalty | None, columns: int
+    family: Any, nominal: Nominal, rho: Array, radius: MarginalRadius, penalty: Penalty | None, columns: int
 ) -> tuple[JointDual, Balls, Array]:
     # An x that is not finite needs no search of its own, since it spoils the certificate.
     cells = clean(family, nominal._replace(x=jnp.zeros((len(rho), 0), rho.dtype)))

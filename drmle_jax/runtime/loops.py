@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import custom_vmap
 
-from drmle_jax.numerics.arrays import is_traced
+from drmle_jax.runtime.tracing import is_traced
 
 _State = TypeVar("_State")
 

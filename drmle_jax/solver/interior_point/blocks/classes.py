@@ -8,8 +8,8 @@ from jax import Array
 from drmle_jax.ambiguity.conditional import SimplexBall
 from drmle_jax.families.vector import Categorical
 from drmle_jax.numerics.linalg import matmul
-from drmle_jax.solver.blocks.base import Linear, Pair, Products, Response
-from drmle_jax.solver.blocks.simplex import Simplex, SimplexResiduals, SimplexUnknowns
+from drmle_jax.solver.interior_point.blocks.base import Linear, Pair, Products, Response
+from drmle_jax.solver.interior_point.blocks.simplex import Simplex, SimplexResiduals, SimplexUnknowns
 
 _FEW_CLASSES = 4
 """Up to this many, a sum written out is faster than a matrix product in each cell."""

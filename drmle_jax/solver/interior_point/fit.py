@@ -4,22 +4,23 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import nan_unless
-from drmle_jax.numerics.loops import while_any
+from drmle_jax.runtime.loops import while_any
 from drmle_jax.solver.certify import certify
-from drmle_jax.solver.first_point import first_point
 from drmle_jax.solver.from_jaxopt import OptStep
-from drmle_jax.solver.interior_point import InteriorPoint
-from drmle_jax.solver.kkt import Point
-from drmle_jax.solver.lane import Lane, Limits, Problem
+from drmle_jax.solver.interior_point.first_point import first_point
+from drmle_jax.solver.interior_point.inputs import CheckedProblem, PreparedProblem
+from drmle_jax.solver.interior_point.kkt import Point
+from drmle_jax.solver.interior_point.loop import InteriorPoint
+from drmle_jax.solver.problem import Limits
 from drmle_jax.solver.result import Fit
 from drmle_jax.status import Status, first_fault
 
 _MOST_RETRIES, _RETRIES_PER_CYCLE = 30, 6
 
 
-def fit_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
+def fit_by_interior_point(lane: PreparedProblem, limits: Limits) -> tuple[Fit, Point]:
     """Solve Theorem 3.3, and return the loop's last point as well."""
-    problem = Problem.of(lane)
+    problem = CheckedProblem.of(lane)
     start, scale = first_point(problem)
     most_steps = jnp.where(problem.status == Status.VALID, limits.max_steps, 0)
     solver = InteriorPoint(problem.conditions, limits.target, problem.unit, most_steps)
@@ -61,7 +62,7 @@ def fit_lane(lane: Lane, limits: Limits) -> tuple[Fit, Point]:
     return nan_unless(fault == Status.VALID, fit._replace(converged=status == Status.CONVERGED, status=status)), point
 
 
-def _unweighted(problem: Problem, point: Point, scale: Array) -> Array:
+def _unweighted(problem: CheckedProblem, point: Point, scale: Array) -> Array:
     """The cells to which the worst law gives no weight, which takes beta = 0. Their loss may fall freely."""
     y, weights = point.y["weights"], problem.conditions.weights
     return weights.live & (y.beta / scale < y.sigma / weights.radius) & (y.ratio < y.z / scale)

@@ -8,9 +8,9 @@ from jax import Array
 from drmle_jax.ambiguity.conditional import SmoothBall
 from drmle_jax.families import Family
 from drmle_jax.numerics.arrays import machine_eps, select, weigh
-from drmle_jax.numerics.loops import while_any
-from drmle_jax.solver.blocks.base import Linear, Pair, Products, Response, step_along
-from drmle_jax.solver.blocks.simplex import POINT_ULPS
+from drmle_jax.runtime.loops import while_any
+from drmle_jax.solver.interior_point.blocks.base import Linear, Pair, Products, Response, step_along
+from drmle_jax.solver.interior_point.blocks.simplex import POINT_ULPS
 
 _MOST_OVERSHOOT, _PULL_BACK = 4, 0.7
 """While a step leaves a cell's KL above the first times rho, its delta is multiplied by the second."""

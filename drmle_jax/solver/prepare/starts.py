@@ -10,13 +10,13 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
-from drmle_jax.numerics.blocks import map_blocks
 from drmle_jax.numerics.linalg import apply, factorise, gram, matmul, transpose_apply
-from drmle_jax.numerics.loops import fori_loop
 from drmle_jax.numerics.precise import precise_parts
 from drmle_jax.numerics.reductions import add_up
 from drmle_jax.numerics.whitening import masked
-from drmle_jax.solver.coordinates import Coordinates
+from drmle_jax.runtime.loops import fori_loop
+from drmle_jax.runtime.row_blocks import map_blocks
+from drmle_jax.solver.prepare.coordinates import Coordinates
 
 _REFINEMENTS, _NOISE_ULPS = 3, 64
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.solver.blocks.base import Linear, Pair, Products, Response, dual_change, step_along
+from drmle_jax.solver.interior_point.blocks.base import Linear, Pair, Products, Response, dual_change, step_along
 
 
 class BoundUnknowns(NamedTuple):
