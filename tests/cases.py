@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import drmle_jax as dr
 
@@ -35,6 +36,17 @@ OWN = {
     "exponential": dr.families.from_log_partition(lambda theta: -jnp.log(-theta), domain=(-np.inf, 0)),
     "gaussian_mean_variance": dr.families.from_log_partition(_normal_psi, dim=2, domain=(-np.inf, (np.inf, 0))),
 }
+
+
+def slow(*values, id=None):
+    """One case of a parametrised test, marked as slow."""
+    return pytest.param(*values, id=id, marks=pytest.mark.slow)
+
+
+def slow_except(names, *quick):
+    """The names as cases of a parametrised test. Those not listed as quick are marked as slow."""
+    assert set(quick) <= set(names)
+    return [name if name in quick else slow(name) for name in names]
 
 
 def reference(name):

@@ -1,5 +1,4 @@
 import os
-import re
 from pathlib import Path
 
 import jax
@@ -17,20 +16,6 @@ jax.config.update("jax_compilation_cache_dir", CACHE)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-
-
-# Every family is compiled anew for each kind of fit. `make test` has the kernels and reference fits of all families,
-# and whatever is built on those for the three commonest.
-BUILT_ON_KERNELS = (
-    r"tests/(estimators|solver|outliers|kltv/test_intervals|theory/test_bounds)(?!.*::test_reference_(fits|constants))"
-)
-RARER_FAMILIES = r"gamma|exponential|binomial|tweedie|inverse_gaussian|categorical|mean_variance|probit"
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if re.match(rf"{BUILT_ON_KERNELS}.*\[.*({RARER_FAMILIES})|.*\[own (exponential|gaussian)", item.nodeid):
-            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="module", autouse=True)
