@@ -60,6 +60,17 @@ class Family(StatisticAlgebra):
     """The shape of a KL ball of means: "interval", "simplex" or "smooth"."""
     has_boundary: ClassVar[bool] = True
     """Whether data can average to a mean on the boundary, as counts of 0 do."""
+    is_count: ClassVar[bool] = False
+    """Whether y is a whole number of events."""
+    has_identity_link: ClassVar[bool] = False
+    """Whether the mean is known to be linear in the predictor."""
+    link: str = "canonical"
+    """The name of the link. A family that offers other links has this as a field."""
+
+    @property
+    def is_binary(self) -> Array:
+        """Whether y is the outcome of one trial, 0 or 1. It has shape (C,) if each cell has its own trials."""
+        return jnp.asarray(False)
 
     @property
     def cells(self) -> int | None:
@@ -78,7 +89,7 @@ class Family(StatisticAlgebra):
     @property
     def is_canonical(self) -> bool:
         """Whether the model's predictor, offset + x'w, is theta itself."""
-        return getattr(self, "link", "canonical") == "canonical"
+        return self.link == "canonical"
 
     @property
     def quadratic_range(self) -> float:
@@ -129,6 +140,30 @@ class Family(StatisticAlgebra):
             return jax.jvp(self.natural_at, (at,), (jnp.ones_like(at),))[1]
 
         return jax.jvp(slope, (predictor,), (jnp.ones_like(predictor),))
+
+    def mean_at(self, predictor: Numbers) -> Array:
+        """Return the inverse link, E[T] at the predictor, in the shape of the predictor."""
+        return self.mean(self.natural_at(predictor))
+
+    def predictor_of_mean(self, mean: Numbers) -> Array:
+        """Return the link, the predictor that gives `mean`, in its shape. It is not finite on the boundary."""
+        return self.predictor_at(self.natural(mean))
+
+    def variance_function(self, mean: Numbers) -> Array:
+        """Return Cov(T) as a function of the mean, shape (...) or (..., K, K)."""
+        return self.covariance(self.natural(mean))
+
+    def link_slope_at_natural(self, theta: Array) -> Array:
+        """Return d theta / d predictor for a scalar family, at the predictor that gives theta, shape (...)."""
+        slope, _ = self.link_slopes(self.predictor_at(theta))
+        return slope
+
+    def information(self, theta: Array) -> Array:
+        """Return one observation's Fisher information on its predictor, shape (...) or (..., K, K)."""
+        covariance = self.covariance(theta)
+        if self.is_canonical:
+            return covariance
+        return covariance * self.link_slope_at_natural(theta) ** 2
 
     def chain(self, predictor: Array, values: Array) -> Array:
         """`values` times d theta / d predictor."""
@@ -270,6 +305,10 @@ class ScalarFamily(Family):
     @abc.abstractmethod
     def mean_bounds(self, dtype: jnp.dtype) -> Array:
         """The infimum and supremum of the mean, shape (2,)."""
+
+    def mean_and_slope_at(self, predictor: Array) -> tuple[Array, Array]:
+        """Return the mean and its derivative in the predictor, each in the shape of the predictor."""
+        return jax.jvp(self.mean_at, (predictor,), (jnp.ones_like(predictor),))
 
     def contains(self, mean: Array) -> Array:
         lower, upper = self.mean_bounds(mean.dtype)

@@ -19,6 +19,7 @@ class Gaussian(ScalarFamily):
     """Built by `gaussian`."""
 
     has_boundary = False
+    has_identity_link = True
     variance: float | Array
 
     @property

@@ -1,5 +1,8 @@
 """Scalar families on the whole numbers, with T(y) = y. Their means may lie on the boundary."""
 
+import math
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -26,6 +29,10 @@ from drmle_jax.runtime.types import Numbers
 @family_class
 class Poisson(ScalarFamily):
     """Built by `poisson`."""
+
+    is_count = True
+    r: ClassVar[float] = math.inf
+    """The Poisson family is the negative binomial one in the limit of large r."""
 
     @property
     def quadratic_range(self) -> float:
@@ -71,8 +78,13 @@ class Poisson(ScalarFamily):
 class Binomial(ScalarFamily):
     """Built by `binomial` and `bernoulli`."""
 
+    is_count = True
     trials: float | Array
     link: str = static()
+
+    @property
+    def is_binary(self) -> Array:
+        return jnp.equal(self.trials, 1)
 
     @property
     def cells(self) -> int | None:
@@ -135,6 +147,7 @@ class Binomial(ScalarFamily):
 class NegativeBinomial(NegativeDomain):
     """Built by `negative_binomial`."""
 
+    is_count = True
     r: float | Array
     link: str = static()
 
