@@ -6,7 +6,7 @@ NEWER_PYTHON ?= $(shell for name in python3.14 python3.13 python3.12; do $$name 
 CONDA ?= micromamba
 OPTIONS := $(if $(DATA),--data "$(DATA)")
 
-.PHONY: experiments experiments-full test test-full test-newest lint docs pictures bench stress constraints
+.PHONY: experiments experiments-full test test-slow test-full test-newest lint docs pictures bench stress constraints
 
 experiments: $(READY)
 	$(BIN)/python -m experiments $(OPTIONS) $(STUDY)
@@ -16,6 +16,9 @@ experiments-full: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile -q -m "not slow"
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -q -m slow
 
 test-full: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile -q

@@ -1,6 +1,9 @@
 """The manual's examples print what it says, and what it names exists."""
 
+import collections
+import doctest
 import inspect
+import json
 import operator
 import os
 import re
@@ -12,24 +15,56 @@ import pytest
 
 import drmle_jax as dr
 from drmle_jax import estimators, plots
+from tests.cases import slow
 
 ROOT = Path(__file__).parent.parent
-PAGES = [
-    page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if "```python" in page.read_text()
-]
+README = ROOT / "README.md"
+PAGES = [page for page in sorted((ROOT / "docs").glob("*.md")) if "```python" in page.read_text()]
 
 
-@pytest.mark.parametrize(
-    "page", [pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.parent != ROOT)) for page in PAGES]
-)
+def promises(page):
+    """What each `print` on a page must give, by its line number.
+
+    A comment `# prints: ...` belongs to the last `print` at or before it, and gives one line of its output. In the
+    worked examples, a block of text belongs to the `print` in the code before it.
+    """
+    promised = collections.defaultdict(list)
+    last_print = None
+    in_output = False
+    for number, line in enumerate(page.read_text().splitlines(), start=1):
+        if line.startswith("```"):
+            in_output = line == "```text" and page.name == "examples.md"
+        elif in_output:
+            promised[last_print].append(line)
+        else:
+            if line.lstrip().startswith("print("):
+                last_print = number
+            promised[last_print] += re.findall(r"# prints: (.*)", line)
+    return {number: lines for number, lines in promised.items() if lines}
+
+
+def keeps_promise(promised, printed):
+    """Whether the whole output is as promised. Only three dots, which stand for any text, allow a difference."""
+    return doctest.OutputChecker().check_output("\n".join(promised), "\n".join(printed), doctest.ELLIPSIS)
+
+
+@pytest.mark.parametrize("page", [README, *map(slow, PAGES)], ids=lambda page: page.name)
 def test_examples(page, tmp_path):
-    script = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    env = os.environ | ({"XLA_FLAGS": ""} if page.name == "README.md" else {})
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path, env=env)
+    # The README runs with a user's compiler settings.
+    env = os.environ | ({"XLA_FLAGS": ""} if page == README else {})
+    command = [sys.executable, ROOT / "tests/run_page.py", page, "printed.json"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=env)
     assert done.returncode == 0, done.stderr
-    outputs = re.findall(r"```text\n(.*?)```", page.read_text(), re.DOTALL) if page.name == "examples.md" else []
-    for promised in re.findall(r"# prints: (.*)", script) + outputs:
-        assert promised in done.stdout
+    printed = json.loads((tmp_path / "printed.json").read_text())
+    assert promises(page)
+    for number, promised in promises(page).items():
+        assert keeps_promise(promised, printed[str(number)]), f"Line {number} printed {printed[str(number)]}."
+
+
+def test_a_promise_is_not_kept_by_a_part_of_the_output():
+    assert not keeps_promise(["0.0"], ["0.08"])
+    assert not keeps_promise(["True"], ["False True"])
+    assert keeps_promise(["True [...]"], ["True [1 2]"])
 
 
 def test_the_reference_lists_every_public_name():

@@ -15,7 +15,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import drmle_jax as dr
-from tests.cases import COLUMNS, FAMILIES, POISSON, random_problem, random_rows
+from tests.cases import COLUMNS, FAMILIES, GAUSSIAN, POISSON, random_problem, random_rows, slow
 
 SHIFTS = np.geomspace(1e-4, 0.1, 6)
 
@@ -24,6 +24,16 @@ def run(*arguments, **environment):
     options = {"cwd": Path(__file__).parent.parent, "env": os.environ | {"JAX_PLATFORMS": "cpu"} | environment}
     done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_strict_promotion_and_a_mesh_change_no_robust_mean():
+    losses = np.random.default_rng(0).exponential(size=(2, 30)).astype(np.float32)
+    value_and_grad = jax.value_and_grad(lambda losses: dr.robust_mean(losses, 0.1, where=losses > 0.1))
+    rows = jax.P("rows")
+    with jax.numpy_dtype_promotion("strict"), jax.set_mesh(jax.make_mesh((1,), ("rows",))):
+        found = jax.jit(jax.shard_map(jax.vmap(value_and_grad), out_specs=rows))(jax.device_put(losses, rows))
+    for ours, expected in zip(found, jax.vmap(value_and_grad)(losses), strict=True):
+        assert_allclose(ours, expected, rtol=1e-5, equal_nan=False)
 
 
 @pytest.mark.slow
@@ -97,7 +107,6 @@ def test_the_gradient_in_a_value_that_psi_closes_over():
     assert_allclose(ours, built_in, rtol=1e-6)
 
 
-@pytest.mark.slow
 def test_an_equinox_module_trained_with_a_line_search_reaches_the_exact_fit():
     nominal, _, _ = random_problem(POISSON, 0)
     line = eqx.nn.MLP(COLUMNS, "scalar", 1, depth=0, use_final_bias=False, key=jax.random.key(0))
@@ -110,9 +119,8 @@ def test_an_equinox_module_trained_with_a_line_search_reaches_the_exact_fit():
     assert_allclose(found.params.layers[0].weight[0], exact.w, atol=1e-4)
 
 
-@pytest.mark.slow
-def test_an_exported_fit_is_serialised_and_gives_the_same():
-    family = dr.families.gamma(2.5, "log")
+@pytest.mark.parametrize("family", [GAUSSIAN, slow(dr.families.gamma(2.5, "log"))], ids=["gaussian", "gamma"])
+def test_an_exported_fit_is_serialised_and_gives_the_same(family):
     arguments = jax.tree.map(jnp.asarray, (family, *random_problem(family, 0)))
     stored = jax.export.export(jax.jit(dr.solve))(*arguments).serialize()
     fit = jax.export.deserialize(stored).call(*arguments)
@@ -135,6 +143,7 @@ def test_only_the_cores_that_the_process_may_use_are_counted():
     run("-c", pin + "from drmle_jax.runtime.threads import thread_count; assert thread_count() == 1")
 
 
+@pytest.mark.slow
 def test_worker_threads_keep_debug_nans():
     nominal, _, rho = random_problem(POISSON, 0)
     with jax.debug_nans(True):
@@ -143,8 +152,7 @@ def test_worker_threads_keep_debug_nans():
             dr.sweep(POISSON, nominal, shift=-SHIFTS, rho=rho, chunk_size=3)
 
 
-@pytest.mark.parametrize("axis", [0, -1, (0, 2), None])
-@pytest.mark.slow
+@pytest.mark.parametrize("axis", [slow(0), slow(-1), (0, 2), slow(None)])
 def test_robust_mean_along_axes(axis):
     losses = np.random.default_rng(0).exponential(size=(3, 4, 5))
     options = {"axis": axis, "where": losses < 3}

@@ -149,12 +149,12 @@ def _split_columns(results: PyTree, table_shape: Shape) -> PyTree:
 
 
 @functools.cache
-def _on_tile(stage: Stage[_Result]) -> Program[[_Arguments], _Result]:
+def _on_tile(stage: Stage[PyTree]) -> Program[[_Arguments], PyTree]:
     """Return the stage's program for a tile. Its result has the leading axes (rows, columns)."""
 
-    def on_tile(tile: _Arguments) -> _Result:
-        def on_dataset(per_dataset: dict[str, PyTree], lanes: dict[str, PyTree]) -> _Result:
-            def on_lane(per_lane: dict[str, PyTree]) -> _Result:
+    def on_tile(tile: _Arguments) -> PyTree:
+        def on_dataset(per_dataset: dict[str, PyTree], lanes: dict[str, PyTree]) -> PyTree:
+            def on_lane(per_lane: dict[str, PyTree]) -> PyTree:
                 return stage.function(**tile.shared, **per_dataset, **per_lane)
 
             return _map_first_axis(on_lane, lanes)

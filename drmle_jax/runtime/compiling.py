@@ -14,7 +14,6 @@ from typing import Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import numpy as np
-from jax.tree_util import PyTreeDef
 
 from drmle_jax.runtime.devices import on_automatic_axes
 from drmle_jax.runtime.loops import vary_alike
@@ -55,7 +54,7 @@ def numpy_promotion() -> Iterator[None]:
 class _Signature(NamedTuple):
     """What a compiled program depends on: the structure of its arguments, and each leaf's shape and dtype."""
 
-    structure: PyTreeDef
+    structure: PyTree  # It is a `PyTreeDef`, which JAX does not expose to type checkers.
     leaves: tuple[tuple[Shape, np.dtype | None], ...]
 
     @staticmethod

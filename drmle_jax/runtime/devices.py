@@ -1,7 +1,7 @@
 """The devices on which programs run, and the division of lanes or cells among several of them."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
@@ -83,5 +83,6 @@ def on_automatic_axes(function: Callable[[Tree], _Result], arrays: Tree) -> _Res
     for mesh in meshes:
         if mesh.explicit_axes:
             with jax.sharding.use_abstract_mesh(mesh):
-                return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=PartitionSpec())(arrays)
+                automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=PartitionSpec())
+                return cast(_Result, automatic(arrays))
     return function(arrays)

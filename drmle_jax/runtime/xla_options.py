@@ -39,7 +39,7 @@ def _accepted(options: tuple[Option, ...]) -> tuple[Option, ...]:
 @functools.cache
 def _is_accepted(option: Option) -> bool:
     try:
-        jax.jit(_empty_program).lower().compile(dict([option]))
+        jax.jit(_empty_program, compiler_options=dict([option])).lower().compile()
     except jax.errors.JaxRuntimeError:
         return False
     return True

@@ -9,18 +9,41 @@ import pytest
 
 import drmle_jax as dr
 from drmle_jax.batching.chunks import default_chunk_size
-from tests.cases import POISSON, random_problem
+from tests.cases import POISSON, random_problem, slow
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.slow
-def test_a_sweep_lowers_for_a_gpu_with_no_call_to_the_host_and_no_wider_floats(dtype):
-    nominal, shifts = jax.tree.map(dtype, (random_problem(POISSON, 0)[0], np.linspace(0, 1, 200)))
+def problem_with_its_own_shape(cells, dtype=np.float64):
+    """JAX keeps a trace for each shape, so the GPU's variant of the code needs shapes that no other test has."""
+    rng = np.random.default_rng(0)
+    nominal = dr.Nominal(x=rng.normal(size=(cells, 7)), p=np.ones(cells), mean=rng.uniform(0.05, 0.95, cells))
+    return jax.tree.map(dtype, nominal)
+
+
+def lowered_sweep(nominal, backend, monkeypatch):
+    """The text of a sweep's program, lowered for a GPU from the variant of the code that `backend` selects."""
+    shifts = np.linspace(0, 1, 200, dtype=nominal.p.dtype)
     run = jax.jit(lambda nominal, shifts: dr.sweep(POISSON, nominal, shift=shifts, rho=0.01, chunk_size=100))
-    with jax.enable_x64(dtype is np.float64):
-        program = run.trace(nominal, shifts).lower(lowering_platforms=("cuda",)).as_text()
-    assert "stablehlo.while" in program and set(re.findall(r"custom_call @(\w+)", program)) <= {"AllocateBuffer"}
+    with monkeypatch.context() as patch, jax.enable_x64(shifts.dtype == np.float64):
+        patch.setattr(jax, "default_backend", lambda: backend)
+        return run.trace(nominal, shifts).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, slow(np.float64)])
+def test_a_gpus_program_has_no_call_to_the_host_no_wider_floats_and_no_tf32(dtype, monkeypatch):
+    program = lowered_sweep(problem_with_its_own_shape(19, dtype), "gpu", monkeypatch)
+    assert "stablehlo.while" in program
+    assert set(re.findall(r"custom_call @(\w+)", program)) <= {"AllocateBuffer"}
     assert ("xf64>" in program) == (dtype is np.float64)
+    products = re.findall(r".*dot_general.*", program)
+    assert products and all("HIGHEST" in product for product in products)
+
+
+@pytest.mark.slow
+def test_the_gpus_variant_of_the_code_differs_from_the_cpus(monkeypatch):
+    """Otherwise the other tests here would check the CPU's."""
+    for_gpu = lowered_sweep(problem_with_its_own_shape(27), "gpu", monkeypatch)
+    for_cpu = lowered_sweep(problem_with_its_own_shape(29), "cpu", monkeypatch)
+    assert for_gpu.count("optimization_barrier") < for_cpu.count("optimization_barrier")
 
 
 @pytest.mark.slow

@@ -15,9 +15,8 @@ from numpy.testing import assert_allclose
 
 import drmle_jax as dr
 from experiments.common.populations import POPULATIONS
-from tests.cases import POISSON, random_problem
+from tests.cases import GAUSSIAN, POISSON, random_problem
 
-pytestmark = pytest.mark.slow
 ROWS, COLUMNS = 60_001, 10
 
 
@@ -81,17 +80,20 @@ def alone():
     return results(None)
 
 
+@pytest.mark.slow
 def test_two_devices_agree_with_one_and_exchange_only_the_newton_system(tmp_path, alone):
     small = "assert max(exchanges_in_loops(jax.devices())) == COLUMNS**2"
     run_at_once(saving(tmp_path / "two.npy") + small, JAX_NUM_CPU_DEVICES="2")
     assert_allclose(np.load(tmp_path / "two.npy"), alone, atol=1e-8, equal_nan=False)
 
 
+@pytest.mark.slow
 def test_a_large_fit_has_one_value_with_or_without_devices():
     plain, divided = (dr.solve(*large_problem(), devices=devices) for devices in (None, jax.devices()[:1]))
     assert plain.converged and abs(plain.value - divided.value) <= max(plain.gap, divided.gap)
 
 
+@pytest.mark.slow
 def test_two_processes_on_loopback_agree_with_one(tmp_path, alone):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -101,6 +103,15 @@ def test_two_processes_on_loopback_agree_with_one(tmp_path, alone):
     run_at_once(*(join.format(address, index) + saving(tmp_path / f"{index}.npy") + own_rows for index in range(2)))
     for index in range(2):
         assert_allclose(np.load(tmp_path / f"{index}.npy"), alone, atol=1e-8, equal_nan=False)
+
+
+def test_a_fit_on_a_list_of_one_device_is_the_plain_fit():
+    problem = random_problem(GAUSSIAN, 0)
+    plain = dr.solve(GAUSSIAN, *problem)
+    divided = dr.solve(GAUSSIAN, *problem, devices=jax.devices()[:1])
+    assert divided.converged
+    assert_allclose(divided.w, plain.w, atol=1e-7)
+    assert_allclose(divided.q, plain.q, atol=1e-6)
 
 
 @pytest.mark.parametrize("devices", [[], 2, jax.devices()[:1] * 2])

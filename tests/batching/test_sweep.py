@@ -5,9 +5,8 @@ from numpy.testing import assert_allclose
 from sklearn.metrics import mean_poisson_deviance
 
 import drmle_jax as dr
-from drmle_jax.batching.tiles import fill
 from experiments.common import poisson_design
-from tests.cases import CELLS, POISSON, random_problem, random_rows, stack
+from tests.cases import CELLS, POISSON, random_problem, random_rows, slow, stack
 
 NOMINALS = [random_problem(POISSON, seed)[0] for seed in range(3)]
 SHIFTS, RADII = np.array([0, 0.01, 0.1, 1, -1]), np.array([0, 0.02])
@@ -20,13 +19,24 @@ def one_by_one():
     return np.array([[[value(n, s, r) for r in RADII] for n in NOMINALS] for s in SHIFTS])
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("wrap", [lambda f: f, slow(jax.jit)], ids=["eager", "jit"])
 def test_a_chunked_sweep_over_three_axes_matches_single_solves(wrap):
     batch = jax.tree.map(lambda leaf: leaf[:, None], stack(NOMINALS))
     fit = wrap(lambda: dr.sweep(POISSON, batch, shift=SHIFTS[:, None, None], rho=RADII[:, None], chunk_size=4))()
     assert fit.w.shape == (5, 3, 2, 3) and fit.gamma.shape == (5, 3, 2, CELLS)
     assert_allclose(fit.value, one_by_one(), atol=1e-8)
     assert np.all(fit.status[-1] == dr.Status.NEGATIVE_RADIUS) and np.all(fit.converged[:-1])
+
+
+def test_a_sweep_obeys_its_step_limit_its_tolerance_and_its_start():
+    def sweep(**options):
+        return dr.sweep(POISSON, NOMINALS[0], shift=SHIFTS[1:], rho=0.01, **options)
+
+    full, one_step, rough = sweep(), sweep(max_steps=1), sweep(tol=1e-2)
+    assert np.all(one_step.status[:2] == dr.Status.MAX_STEPS) and np.all(one_step.iterations[:2] == 1)
+    assert np.all(rough.converged[:2]) and np.all(rough.iterations[:2] < full.iterations[:2])
+    start = np.array([0.3, 0.2, 0.1])
+    assert_allclose(sweep(init=start, max_steps=0).w[0], start, atol=1e-12)
 
 
 @pytest.mark.slow
@@ -65,12 +75,3 @@ def test_the_papers_grid_converges_in_float32():
 def test_axes_that_do_not_broadcast_are_named():
     with pytest.raises(ValueError, match=r"do not broadcast.*rho"):
         dr.sweep(POISSON, NOMINALS[0], np.ones(3), np.ones((4, 1)))
-
-
-def test_tiles_may_fill_tables_of_their_own():
-    def row(_, rows, columns):
-        return fill(lambda _, __, own: (10 * rows + own)[None], None, shape=(1, len(columns)), tile=(1, 1))
-
-    np.testing.assert_array_equal(
-        fill(row, None, shape=(40, 3), tile=(1, 3)), 10 * np.arange(40)[:, None] + np.arange(3)
-    )

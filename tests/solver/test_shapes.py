@@ -2,6 +2,7 @@
 
 import gc
 import os
+import threading
 from pathlib import Path
 
 import jax
@@ -10,8 +11,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import drmle_jax as dr
-from drmle_jax.runtime.compiling import PROGRAMS_KEPT
-from tests.cases import POISSON, CompileCounter, random_problem, random_rows
+from drmle_jax.runtime.compiling import PROGRAMS_KEPT, program
+from tests.cases import POISSON, CompileCounter, random_problem, random_rows, slow
 
 
 def results(rows):
@@ -48,6 +49,27 @@ def test_padding_changes_no_fit_with_trials_for_each_cell():
     assert_allclose(padded.q, exact.q, atol=1e-5)
 
 
+@pytest.mark.parametrize("grid", [slow(()), (5,)], ids=["solve", "sweep"])
+def test_a_first_fit_compiles_each_stage_once_and_in_the_background(grid):
+    """This fails if the shapes from which a stage is compiled ahead are not those that it then gets."""
+    nominal, eps, rho = random_problem(POISSON, 0)
+    nominal = nominal._replace(x=np.column_stack([nominal.x, np.sin(nominal.x[:, 1] * np.arange(1, 9)[:, None]).T]))
+    in_foreground = []
+
+    def hear(event, *_, fun_name="", **__):
+        if event.endswith("backend_compile_duration") and "empty_program" not in fun_name:
+            in_foreground.append(threading.current_thread() is caller)
+
+    caller = threading.current_thread()
+    jax.monitoring.register_event_duration_secs_listener(hear)
+    try:
+        fit = (dr.sweep if grid else dr.solve)(POISSON, nominal, np.full(grid, eps), rho, l2=0.01)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(hear)
+    assert fit.converged.all()
+    assert len(in_foreground) >= 3 and not any(in_foreground)
+
+
 def test_the_test_for_separation_is_compiled_only_for_means_on_the_boundary():
     nominal, eps, rho = random_problem(POISSON, 0)
     nominal = nominal._replace(x=np.column_stack([nominal.x, nominal.x[:, 1:] ** 2, nominal.x[:, 1:] ** 3]))
@@ -60,9 +82,11 @@ def test_the_test_for_separation_is_compiled_only_for_means_on_the_boundary():
 @pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux")
 @pytest.mark.slow
 def test_memory_maps_stop_growing():
+    total_of_squares = program()(lambda values: jax.numpy.sum(values**2))
+
     def maps_after(first):
         for cells in range(first, first + PROGRAMS_KEPT):
-            dr.min_eps(dr.Nominal(np.ones((cells, 1)), np.ones(cells), np.ones(cells)), 0.1).block_until_ready()
+            total_of_squares(np.ones(cells)).block_until_ready()
         gc.collect()
         return len(Path("/proc/self/maps").read_text().splitlines())
 
