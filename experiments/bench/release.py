@@ -1,73 +1,73 @@
-"""Warm calls beside those of version 0.2.0, in processes that take turns."""
+"""Warm calls beside those of the last release, in two processes that take turns."""
 
 import contextlib
-import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from experiments.bench.timing import figures
 
-RELEASE, TURNS = "bf2311a", 2
+RELEASE = "0.3.0"
+_RELEASE_COMMIT = "172a168"
 ROOT = Path(__file__).parents[2]
+# Arbitrary: enough for the median to be steady on a noisy machine.
+_TURNS = 41
+_WARM_JOBS = (
+    "mle_nominal and solve, 50 by 4",
+    "a sweep of 400 radii, 50 by 4",
+    "RobustGLM().fit, 50 by 3",
+    "the paper's grid, N = 50",
+    "the paper's grid, N = 500",
+    "logistic, ten radii, 700 by 15",
+    "logistic, one fit, 2,000 by 20",
+    "logistic, one fit, 20,000 by 20",
+)
 
-_WARM_CALLS = """
-import json, jax, numpy as np
-jax.config.update("jax_enable_x64", True)
-jax.config.update("jax_compilation_cache_dir", {cache!r})
-import drmle_jax as dr
-from drmle_jax.estimators import RobustGLM
-from experiments.bench import large
-from experiments.bench.timing import timed
-from experiments.studies.logistic import RADII
-from experiments.common.poisson_design import FAMILY, draw_truth, paper_grid
-rng = np.random.default_rng(0)
-truth, calls = draw_truth(rng), {{}}
-for n in (500, 50):
-    x, y = truth.sample(rng, n)
-    small = dr.mle_nominal(FAMILY, x, y)
-    grid = small, *jax.device_put(paper_grid(small))
-    calls[f"Poisson grid, N = {{n}}"] = lambda grid=grid: dr.sweep(FAMILY, *grid, progress=False)
-calls["one fit, N = 50"] = lambda: dr.solve(FAMILY, small, 0.05, 0.01)
-calls["RobustGLM, 50 by 10"] = lambda: RobustGLM().fit(x[:, 1:], y).coef_
-z, labels = large.sample(700, 15)
-means = large.on_device(z, 1 / (1 + np.exp(-z[:, 0] - labels + 0.5)))
-calls["logistic, ten radii, 700 by 15"] = lambda: dr.sweep(large.FAMILY, means, 2 * RADII, RADII[:, None])
-for rows in (2000, 20_000):
-    data = large.on_device(*large.sample(rows, 20))
-    calls[f"one fit, {{rows:,}} by 20"] = lambda data=data: dr.solve(large.FAMILY, data, large.EPS, large.RHO)
-print(json.dumps({{work: timed(call, 21).seconds for work, call in calls.items()}}))
-"""
+
+def run(_: Path | None) -> list[dict[str, str | float]]:
+    """Return each job's median time, and its ratio to the release's."""
+    table: list[dict[str, str | float]] = []
+    with released_package() as folder, job_timer(ROOT) as time_ours, job_timer(folder) as time_release:
+        for job in _WARM_JOBS:
+            turns = [(time_ours(job), time_release(job)) for _ in range(1 + _TURNS)]
+            # The first turn compiles.
+            ours, release = np.median(turns[1:], axis=0)
+            table.append({"work": job, "ms": figures(1e3 * ours), f"ours / {RELEASE}": figures(ours / release)})
+    return table
 
 
 @contextlib.contextmanager
-def released_tree() -> Iterator[str]:
-    """A folder that holds the release's files."""
+def released_package() -> Iterator[Path]:
+    """Yield a folder that holds the release's `drmle_jax`."""
+    command = ["git", "archive", _RELEASE_COMMIT, "drmle_jax"]
+    archive = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
     with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        yield folder
+        yield Path(folder)
 
 
-def printed_by(script: str, folder: Path | str) -> bytes:
-    """What a script prints in a new process that imports the package from `folder`."""
-    environment = os.environ | {"TQDM_DISABLE": "1"}
-    command = [sys.executable, "-c", script]
-    return subprocess.run(command, cwd=folder, env=environment, stdout=subprocess.PIPE, check=True).stdout
+@contextlib.contextmanager
+def job_timer(folder: Path) -> Iterator[Callable[[str], float]]:
+    """Yield a function that times a job of `jobs.py` by its name, in a new process with the package in `folder`."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    # Python looks for a package in the working folder first.
+    with subprocess.Popen(
+        [sys.executable, "-m", "experiments.bench.jobs"],
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as process:
 
+        def seconds(job: str) -> float:
+            assert process.stdin is not None and process.stdout is not None
+            print(job, file=process.stdin, flush=True)
+            return float(process.stdout.readline())
 
-def run(_: Path | None) -> list[dict[str, Any]]:
-    with released_tree() as release:
-        script = _WARM_CALLS.format(cache=str(Path(release) / "cache"))
-        turns = [[json.loads(printed_by(script, folder)) for folder in (ROOT, release)] for _ in range(TURNS)]
-    table = []
-    for work in turns[0][0]:
-        ours, old = np.median([[each[work] for each in turn] for turn in turns], axis=0)
-        table.append({"work": work, "ms": figures(1e3 * ours), "ours / 0.2.0": figures(ours / old)})
-    return table
+        yield seconds
