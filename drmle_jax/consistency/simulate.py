@@ -1,7 +1,13 @@
-"""Many samples from one population, each fitted robustly."""
+"""Many samples from one population, each fitted robustly.
 
+A sample is drawn as its sufficient statistics: multinomial counts N_c, and the average of T over the N_c rows of each
+cell. The repeats run in chunks. Each chunk draws its samples, evaluates their radii, and solves them in one sweep.
+With the MLE nominal, a sweep at zero radii comes first, and its fitted means replace the samples' own.
+"""
+
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,9 +29,10 @@ from drmle_jax.runtime.tracing import is_traced
 from drmle_jax.runtime.types import Numbers
 from drmle_jax.solver.result import Fit
 from drmle_jax.status import Status, first_fault
-from drmle_jax.theory.limits import check_nominal_kind, population
+from drmle_jax.theory.population import TrueModel, as_true_model, check_nominal_kind
 
 Schedule = Callable[..., Numbers] | Numbers
+"""A radius, or a JAX function that computes it from a sample."""
 
 
 class Simulation(NamedTuple):
@@ -91,88 +98,156 @@ def simulate(
     check_nominal_kind(nominal)
     if eps is not None and shift is not None:
         raise ValueError("Pass eps or shift, not both.")
-    family, truth, natural = population(family, x, p, w0, offset, baseline)
-    _check(family, truth, n, repeats)
-    n = as_float(n, natural.dtype, "n")
-    need = repeats * (truth.x.shape[1] * natural[0].size + 2 * len(natural)) * natural.dtype.itemsize
-    require_memory(2 * need, f"{repeats:,} repeats", "Run fewer at a time, with different keys.")
-    name, outer = ("eps", eps) if eps is not None else ("shift", 0.0 if shift is None else shift)
-    lanes, mesh = chunk_size or default_chunk_size(family, *truth.x.shape), mesh_of(devices, LANES)
+    truth = as_true_model(family, x, p, w0, offset, baseline)
+    _check_sizes(n, repeats, truth.nominal.p.dtype)
+    _check_population(truth)
+    sampling = _Sampling(key=key, truth=truth, n=as_float(n, truth.natural.dtype, "n"))
+    _require_memory_for(repeats, truth)
 
-    def radii(weights: Array, counts: Array | None) -> tuple[Array, Array]:
-        inner = jnp.where(weights > 0, _value(rho, counts), 0).astype(n.dtype)
-        return inner, _value(outer, weights, inner).astype(n.dtype)
+    lanes = chunk_size or default_chunk_size(truth.family, *truth.nominal.x.shape)
+    mesh = mesh_of(devices, LANES)
+    method = _Method(
+        rho=rho, eps=eps, shift=0.0 if shift is None else shift, mle_nominal=nominal == "mle", chunk_size=lanes
+    )
+    # `fill` makes a table. This one has a row for each repeat, and a single column.
+    shape = (repeats, 1)
+    tile = tile_shape(shape, lanes, mesh)
+    label = "repeats" if progress else None
 
-    def repeat(inputs: Any, indices: Array, _: Array) -> Simulation:
-        key, family, truth, natural, n = inputs
-        sample = _draw(key, family, truth, natural, n, indices)
+    def run_chunk(sampling: _Sampling, indices: Array, _columns: Array) -> Simulation:
+        return _run_repeats(sampling, method, indices)
 
-        def fit(rho: Array, radius: Array) -> Any:
-            radius_by_name: dict[str, Any] = {name: radius}
-            return sweep(family, sample, rho=rho, **radius_by_name, chunk_size=lanes, progress=False)
-
-        inner, radius = jax.vmap(radii)(sample.p, sample.count)
-        status = jnp.zeros_like(indices)
-        if nominal == "mle":
-            mle = fit(jnp.zeros_like(inner), jnp.zeros_like(radius))
-            sample, status = _fitted(family, sample, mle), mle.status
-        found = fit(inner, radius)
-        return _summarise(family, sample, natural, found.w, first_fault(status, found.status))
-
-    def run(*inputs: Any) -> Simulation:
-        tile, label = tile_shape((repeats, 1), lanes, mesh), "repeats" if progress else None
-        table = fill(repeat, inputs, shape=(repeats, 1), tile=tile, label=label, mesh=mesh)
+    def run(sampling: _Sampling) -> Simulation:
+        table = fill(run_chunk, sampling, shape=shape, tile=tile, label=label, mesh=mesh)
         return replicate(jax.tree.map(lambda leaf: leaf[:, 0], table), mesh)
 
-    return (run if mesh is None else jax.jit(run))(key, family, truth, natural, n)
+    return run(sampling) if mesh is None else jax.jit(run)(sampling)
 
 
-def _value(schedule: Schedule, *args: Any) -> Array:
-    return as_float(schedule(*args) if callable(schedule) else schedule)
+class _Sampling(NamedTuple):
+    """The arrays that decide every sample: the random key, the population and the sample size."""
+
+    key: Array
+    truth: TrueModel
+    n: Array
 
 
-def _check(family: Family, truth: Nominal, n: Numbers, repeats: int) -> None:
+@dataclasses.dataclass(frozen=True)
+class _Method:
+    """How each sample is fitted, in the terms of `simulate`. `shift` counts only if `eps` is None."""
+
+    rho: Schedule
+    eps: Schedule | None
+    shift: Schedule
+    mle_nominal: bool
+    chunk_size: int
+
+    def radii(self, p: Array, counts: Array) -> tuple[Array, Array]:
+        """Return the rho (C,) of one sample, and its eps or shift."""
+        rho = jnp.where(p > 0, _evaluate(self.rho, counts), 0).astype(counts.dtype)
+        marginal_schedule = self.shift if self.eps is None else self.eps
+        return rho, _evaluate(marginal_schedule, p, rho).astype(counts.dtype)
+
+    def fit(self, family: Family, samples: Nominal, rho: Array, marginal_radius: Array) -> Fit:
+        """Solve each sample at its own radii, which are as `radii` gives them."""
+        if self.eps is None:
+            return sweep(family, samples, rho=rho, shift=marginal_radius, chunk_size=self.chunk_size, progress=False)
+        return sweep(family, samples, rho=rho, eps=marginal_radius, chunk_size=self.chunk_size, progress=False)
+
+
+def _run_repeats(sampling: _Sampling, method: _Method, indices: Array) -> Simulation:
+    """Draw and fit the repeats with these indices, and return them as the rows of a table with one column."""
+    family = sampling.truth.family
+    samples = _draw(sampling, indices)
+    assert samples.count is not None
+    rho, marginal_radius = jax.vmap(method.radii)(samples.p, samples.count)
+
+    if method.mle_nominal:
+        mle = method.fit(family, samples, jnp.zeros_like(rho), jnp.zeros_like(marginal_radius))
+        samples = _with_fitted_means(family, samples, mle)
+        nominal_status = mle.status
+    else:
+        nominal_status = jnp.full_like(indices, Status.VALID)
+    fits = method.fit(family, samples, rho, marginal_radius)
+    return _summarise(family, samples, sampling.truth.natural, fits.w, first_fault(nominal_status, fits.status))
+
+
+def _evaluate(schedule: Schedule, *arguments: Array) -> Array:
+    return as_float(schedule(*arguments) if callable(schedule) else schedule)
+
+
+@program(work=much_work)
+def _draw(sampling: _Sampling, indices: Array) -> Nominal:
+    """Return the empirical nominals of the repeats with these indices. They share x, the offset and the baseline."""
+    key, truth, n = sampling
+    p = truth.nominal.p
+
+    def draw_one(index: Array) -> tuple[Array, Array]:
+        count_key, mean_key = jax.random.split(jax.random.fold_in(key, index))
+        count = jax.random.multinomial(count_key, n, p / jnp.sum(p), dtype=n.dtype)
+        # An empty cell gets the mean of one draw, which its weight of 0 then hides.
+        mean = truth.family.sample_mean(mean_key, truth.natural, jnp.maximum(count, 1))
+        return count, mean
+
+    count, mean = jax.vmap(draw_one)(indices)
+    return truth.nominal._replace(p=count / n, mean=mean, count=count)
+
+
+@program(work=much_work)
+def _with_fitted_means(family: Family, samples: Nominal, fits: Fit) -> Nominal:
+    return samples._replace(mean=jax.vmap(fitted_means, in_axes=(None, None, 0))(family, samples, fits))
+
+
+@program(work=much_work)
+def _summarise(family: Family, samples: Nominal, true_natural: Array, w: Array, status: Array) -> Simulation:
+    """Return the record of these repeats, with an axis of length 1 after the first in each field."""
+    nominal_natural, interior = family.natural_inside(samples.mean)
+    kl = jnp.where(interior, family.kl(true_natural[None], nominal_natural), jnp.inf)
+    has_mean = (samples.p > 0) & family.contains(samples.mean)
+    converged = status == Status.CONVERGED
+    result = Simulation(
+        w=jnp.where(expand(converged, w), w, jnp.nan),
+        kl=jnp.where(has_mean, kl, jnp.nan),
+        counts=jnp.asarray(samples.count),
+        converged=converged,
+        status=status,
+    )
+    return jax.tree.map(lambda leaf: leaf[:, None], result)
+
+
+def _check_sizes(n: Numbers, repeats: int, dtype: np.dtype) -> None:
+    """Raise a ValueError unless there is a repeat, and n is a whole number up to which `dtype` can count."""
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, but is {repeats}.")
-    if not is_traced(n):
-        size, largest = float(np.asarray(n)), 2.0 ** (jnp.finfo(truth.p.dtype).nmant + 1)
-        if not (size >= 1 and size.is_integer()):
-            raise ValueError(f"n must be a whole number, at least 1, but is {n}.")
-        if size > largest:
-            raise ValueError(
-                f"{truth.p.dtype} cannot count to n = {size:g}. Pass x as float64, with jax_enable_x64 on."
-            )
-    status = _clean(family, truth).status
-    if not is_traced(status) and status != Status.VALID:
-        cause = "p must be at least 0, and not all 0" if status == Status.INVALID_WEIGHTS else _OUTSIDE
-        raise ValueError(f"x, p and w0 do not describe a population: {cause}.")
+    if is_traced(n):
+        return
+    size = float(np.asarray(n))
+    if not (size >= 1 and size.is_integer()):
+        raise ValueError(f"n must be a whole number, at least 1, but is {n}.")
+    largest_exact_count = 2.0 ** (jnp.finfo(dtype).nmant + 1)
+    if size > largest_exact_count:
+        raise ValueError(f"{dtype} cannot count to n = {size:g}. Pass x as float64, with jax_enable_x64 on.")
 
 
 _clean = program(work=little_work)(clean)
-_OUTSIDE = "all must be finite, and offset + x w0 must be inside the family's domain"
 
 
-@program(work=much_work)
-def _draw(key: Array, family: Family, truth: Nominal, natural: Array, n: Array, indices: Array) -> Nominal:
-    def one(index: Array) -> tuple[Array, Array]:
-        count_key, mean_key = jax.random.split(jax.random.fold_in(key, index))
-        count = jax.random.multinomial(count_key, n, truth.p / jnp.sum(truth.p), dtype=n.dtype)
-        return count, family.sample_mean(mean_key, natural, jnp.maximum(count, 1))
-
-    count, mean = jax.vmap(one)(indices)
-    return truth._replace(p=count / n, mean=mean, count=count)
-
-
-@program(work=much_work)
-def _fitted(family: Family, sample: Nominal, fits: Fit) -> Nominal:
-    return sample._replace(mean=jax.vmap(fitted_means, (None, None, 0))(family, sample, fits))
+def _check_population(truth: TrueModel) -> None:
+    """Outside a trace, raise a ValueError if the population holds a faulty value."""
+    status = _clean(truth.family, truth.nominal).status
+    if is_traced(status) or status == Status.VALID:
+        return
+    if status == Status.INVALID_WEIGHTS:
+        cause = "p must be at least 0, and not all 0"
+    else:
+        cause = "all must be finite, and offset + x w0 must be inside the family's domain"
+    raise ValueError(f"x, p and w0 do not describe a population: {cause}.")
 
 
-@program(work=much_work)
-def _summarise(family: Family, sample: Nominal, natural: Array, w: Array, status: Array) -> Simulation:
-    centre, interior = family.natural_inside(sample.mean)
-    kl = jnp.where(interior, family.kl(natural[None], centre), jnp.inf)
-    kl = jnp.where((sample.p > 0) & family.contains(sample.mean), kl, jnp.nan)
-    converged = status == Status.CONVERGED
-    result = Simulation(jnp.where(expand(converged, w), w, jnp.nan), kl, jnp.asarray(sample.count), converged, status)
-    return jax.tree.map(lambda leaf: leaf[:, None], result)
+def _require_memory_for(repeats: int, truth: TrueModel) -> None:
+    """Raise a ValueError if the results, and the one copy of them that drops the table's column axis, cannot fit."""
+    cells, columns = truth.nominal.x.shape
+    coefficients = columns * truth.natural[0].size
+    # Each repeat keeps its w, and a divergence and a count for each cell.
+    result_bytes = repeats * (coefficients + 2 * cells) * truth.natural.dtype.itemsize
+    require_memory(2 * result_bytes, f"{repeats:,} repeats", "Run fewer at a time, with different keys.")

@@ -1,4 +1,17 @@
-"""The least and greatest curvature of phi over a conditional ball, or over those around a box of nominals."""
+"""The least and greatest curvature of phi over a conditional ball, or over the balls around a box of nominals.
+
+Hess phi at a mean is the inverse of Hess Psi, the covariance of T. So both constants of Lemma C.2 come from a search
+for the mean at which an eigenvalue of the covariance is extreme. The two searches share one program. Each maximises a
+signed eigenvalue, which is the largest eigenvalue if its flag `largest` is set, and otherwise minus the least.
+
+- For a scalar family the ball is an interval, and a grid zooms in on the best point.
+- For a vector family, conditional-gradient (Frank-Wolfe) ascent runs from several starts. Each step finds the point
+  of the ball that is furthest along the gradient, and moves to the best point of the segment that leads there.
+- Over a box of a vector family's nominals, a pattern search chooses the ball in which that ascent runs.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +29,40 @@ from drmle_jax.runtime.conversion import as_float, float_dtype, with_shape
 from drmle_jax.runtime.loops import scan
 from drmle_jax.runtime.types import Numbers
 
-_STARTS, _ASCENTS = 12, 40
-_NOMINALS_PER_ZOOM, _ZOOMS, _MOST_SIDES = 8, 3, 6
+# Arbitrary: the ascent starts in this many random directions, beside the axes and the diagonal.
+_RANDOM_STARTS = 12
+# Arbitrary: every start takes this many steps, with no test of convergence.
+_ASCENT_STEPS = 40
+# Arbitrary: each round of the pattern search tries this many random nominals, beside the centre and the corners.
+_RANDOM_NOMINALS = 8
+# Arbitrary: each round costs a whole ascent for every nominal, so there are few.
+_PATTERN_ROUNDS = 3
+# Arbitrary: each round's pattern is this much smaller than the one before.
+_PATTERN_SHRINKAGE = 0.3
+# Arbitrary: a box of this many dimensions already has 64 corners to try in each round.
+_MOST_BOX_DIMENSIONS = 6
+# Arbitrary: a categorical mean moves inside by machine epsilon to this power, which is well above its rounding.
+_INTERIOR_EXPONENT = 0.75
+# Arbitrary: an eigenvalue below this many roundings of the trace is taken to be 0.
+_EIGENVALUE_ROUNDINGS = 8
+
+
+class _Extreme(NamedTuple):
+    """The best mean that a search found, and the signed eigenvalue of the covariance there."""
+
+    mean: Array
+    eigenvalue: Array
+
+
+class _Ascent(NamedTuple):
+    """The mean that an ascent has reached, which is NaN before its first step, and the direction of its next step."""
+
+    mean: Array
+    direction: Array
 
 
 def curvature(family: Family, mean: Numbers, rho: Numbers) -> tuple[Array, Array]:
-    """The constants (m, M) of Lemma C.2 for the ball S = {mu: KL(mu||mean) <= rho}.
+    """Return the constants (m, M) of Lemma C.2 for the ball S = {mu: KL(mu||mean) <= rho}.
 
         m = min over S of eig_min(Hess phi) = 1 / max over S of eig_max(Hess Psi)
         M = max over S of eig_max(Hess phi) = 1 / min over S of eig_min(Hess Psi)
@@ -35,12 +76,13 @@ def curvature(family: Family, mean: Numbers, rho: Numbers) -> tuple[Array, Array
     conditional-gradient ascent from several starts, and not proved: the true m may be lower, and M higher.
     """
     mean = as_float(mean)
-    mean = with_shape("mean", mean, family.shape_of_statistic, mean.dtype)
-    return _curvature(family.astype(mean.dtype), mean, with_shape("rho", rho, (), mean.dtype))
+    dtype = mean.dtype
+    mean = with_shape("mean", mean, family.shape_of_statistic, dtype)
+    return _over_ball(family.astype(dtype), mean, with_shape("rho", rho, (), dtype))
 
 
 def curvature_over_box(family: Family, lower: Numbers, upper: Numbers, rho: Numbers) -> tuple[Array, Array]:
-    """Lemma C.2's (m, M) as the lemma states them: for all nominals in a compact set, and all radii up to `rho`.
+    """Return (m, M) as Lemma C.2 states them: for all nominals in a compact set, and all radii up to `rho`.
 
     The set is the box of natural parameters from `lower` to `upper`, each in the shape of T. The formulas are those
     of `curvature`, with S the union of the balls around those nominals. For a scalar family that is one interval.
@@ -48,91 +90,134 @@ def curvature_over_box(family: Family, lower: Numbers, upper: Numbers, rho: Numb
     in on the best.
     """
     dtype = float_dtype(as_float(lower), as_float(upper))
-    lower, upper = (with_shape("lower and upper", end, family.shape_of_statistic, dtype) for end in (lower, upper))
-    if lower.size > _MOST_SIDES:
-        raise ValueError(f"The box may have at most {_MOST_SIDES} dimensions, but has {lower.size}.")
+    lower = with_shape("lower and upper", lower, family.shape_of_statistic, dtype)
+    upper = with_shape("lower and upper", upper, family.shape_of_statistic, dtype)
+    if lower.size > _MOST_BOX_DIMENSIONS:
+        raise ValueError(f"The box may have at most {_MOST_BOX_DIMENSIONS} dimensions, but has {lower.size}.")
     return _over_box(family.astype(dtype), lower, upper, with_shape("rho", rho, (), dtype))
 
 
-@program(work=much_work)
-def _curvature(family: Family, mean: Array, rho: Array) -> tuple[Array, Array]:
-    points = jax.vmap(lambda largest: _extreme(family, mean[None], rho, largest)[0])(jnp.array([True, False]))
-    return nan_unless(family.contains(mean) & (rho >= 0), _constants(family, points))
-
-
-@program(work=much_work)
-def _over_box(family: Family, lower: Array, upper: Array, rho: Array) -> tuple[Array, Array]:
-    ends = family.mean(jnp.stack([lower, upper]))
-
-    def search(largest: Array) -> Array:
-        if not family.shape_of_statistic:
-            return _extreme(family, ends, rho, largest)[0]
-        corners = np.indices((2,) * len(lower)).reshape(len(lower), -1).T * 2 - 1
-        scattered = np.random.default_rng(0).uniform(-1, 1, (_NOMINALS_PER_ZOOM, len(lower)))
-        pattern = jnp.asarray(np.vstack([0 * corners[:1], corners, scattered]), lower.dtype) * (upper - lower) / 2
-
-        def zoom(best: Array, share: Array) -> tuple[Array, Array]:
-            thetas = jnp.clip(best + share * pattern, lower, upper)
-            points, heights = jax.lax.map(lambda mean: _extreme(family, mean[None], rho, largest), family.mean(thetas))
-            return thetas[jnp.argmax(heights)], points[jnp.argmax(heights)]
-
-        return scan(zoom, (lower + upper) / 2, jnp.asarray(0.3 ** np.arange(_ZOOMS), lower.dtype))[1][-1]
-
-    valid = jnp.all(jnp.isfinite(ends)) & jnp.all(lower <= upper) & (rho >= 0)
-    return nan_unless(valid, _constants(family, jax.vmap(search)(jnp.array([True, False]))))
-
-
-def _constants(family: Family, points: Array) -> tuple[Array, Array]:
-    """(m, M), from the means at which Hess Psi is largest and least."""
-    most, flattest = _signed_eigenvalue(covariance_at(family, points[0]), jnp.bool_(True)), points[1]
-    greatest = _signed_eigenvalue(jax.hessian(family.phi)(flattest), jnp.bool_(True))
-    return 1 / jnp.abs(most), jnp.where(family.natural_inside(flattest)[1], greatest, jnp.inf)
-
-
-def _extreme(family: Family, means: Array, rho: Array, largest: Array) -> tuple[Array, Array]:
-    """The mean at which Hess Psi has its largest eigenvalue, or its least; and `_signed_eigenvalue` there.
-
-    It is sought in the ball around one nominal or, for a scalar family, between the balls around two.
-    """
-    ball = conditional_ball(family, means, jnp.broadcast_to(rho, len(means)))
-
-    def height(mu: Array) -> Array:
-        value = _signed_eigenvalue(covariance_at(family, mu), largest)
-        return jnp.where(largest | family.natural_inside(mu)[1], value, 0)
-
-    if isinstance(ball, IntervalBall):
-        return highest_point(height, ball.lower.mean[0], ball.upper.mean[-1])
-
-    def ascend(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
-        # The first pass only walks from the centre to the start.
-        point, direction = state
-        target = ball.worst(family, direction[None])[0][0]
-        point, reached = highest_point(height, jnp.where(jnp.isnan(point), target, point), target)
-        return (point, jnp.nan_to_num(jax.grad(height)(point))), reached
-
-    dim = means.shape[1]
-    axes = np.concatenate([np.eye(dim), np.ones((1, dim))])
-    starts = jnp.asarray(np.concatenate([axes, -axes, np.random.default_rng(0).normal(size=(_STARTS, dim))]), rho.dtype)
-    (points, _), heights = jax.vmap(lambda start: scan(ascend, (start * jnp.nan, start), length=_ASCENTS))(starts)
-    best = jnp.argmax(heights[:, -1])
-    return points[best], heights[best, -1]
-
-
 def covariance_at(family: Family, mean: Array) -> Array:
-    """The autodiff Hessian of Psi at the natural parameter of `mean`, continued to the boundary."""
+    """Return the autodiff Hessian of Psi at the natural parameter of `mean`, continued to the boundary."""
     if isinstance(family, Categorical):
         # A face of the simplex has a covariance, but no natural parameter.
-        mean += machine_eps(mean) ** 0.75 * (1 / family.classes - mean)
+        mean += machine_eps(mean) ** _INTERIOR_EXPONENT * (1 / family.classes - mean)
     natural, interior = family.natural_inside(mean)
     return jnp.where(interior, jax.hessian(family.psi)(natural), 0)
 
 
-def _signed_eigenvalue(matrix: Array, largest: Array) -> Array:
-    """The largest eigenvalue of a covariance, or minus the least. Its gradient is finite where eigenvalues tie."""
+@program(work=much_work)
+def _over_ball(family: Family, mean: Array, rho: Array) -> tuple[Array, Array]:
+    constants = _constants(family, lambda largest: _search_balls(family, mean[None], rho, largest).mean)
+    return nan_unless(family.contains(mean) & (rho >= 0), constants)
+
+
+@program(work=much_work)
+def _over_box(family: Family, lower: Array, upper: Array, rho: Array) -> tuple[Array, Array]:
+    end_means = family.mean(jnp.stack([lower, upper]))
+
+    def search(largest: Array) -> Array:
+        if family.shape_of_statistic:
+            return _search_box(family, lower, upper, rho, largest)
+        return _search_balls(family, end_means, rho, largest).mean
+
+    valid = jnp.all(jnp.isfinite(end_means)) & jnp.all(lower <= upper) & (rho >= 0)
+    return nan_unless(valid, _constants(family, search))
+
+
+def _constants(family: Family, search: Callable[[Array], Array]) -> tuple[Array, Array]:
+    """Return (m, M), given a function from the flag `largest` to the mean that maximises the signed eigenvalue."""
+    most_variable, least_variable = jax.vmap(search)(jnp.array([True, False]))
+    greatest_variance = _signed_eigenvalue(covariance_at(family, most_variable), largest=True)
+    greatest_curvature = _signed_eigenvalue(jax.hessian(family.phi)(least_variable), largest=True)
+    least_curvature = 1 / jnp.abs(greatest_variance)
+    _, interior = family.natural_inside(least_variable)
+    return least_curvature, jnp.where(interior, greatest_curvature, jnp.inf)
+
+
+def _search_box(family: Family, lower: Array, upper: Array, rho: Array, largest: Array) -> Array:
+    """Return the best mean in the balls around a vector family's nominals, whose natural parameters fill a box."""
+    pattern = jnp.asarray(_unit_pattern(len(lower)), lower.dtype) * (upper - lower) / 2
+
+    def search_around(centre: Array, scale: Array) -> tuple[Array, Array]:
+        naturals = jnp.clip(centre + scale * pattern, lower, upper)
+        found = jax.lax.map(lambda mean: _search_balls(family, mean[None], rho, largest), family.mean(naturals))
+        best = jnp.argmax(found.eigenvalue)
+        return naturals[best], found.mean[best]
+
+    scales = jnp.asarray(_PATTERN_SHRINKAGE ** np.arange(_PATTERN_ROUNDS), lower.dtype)
+    _, best_means = scan(search_around, (lower + upper) / 2, scales)
+    return best_means[-1]
+
+
+def _unit_pattern(dimension: int) -> np.ndarray:
+    """Return the centre, the corners and some random points of the cube from -1 to 1, one in each row."""
+    centre = np.zeros((1, dimension))
+    corners = np.indices((2,) * dimension).reshape(dimension, -1).T * 2 - 1
+    scattered = np.random.default_rng(0).uniform(-1, 1, (_RANDOM_NOMINALS, dimension))
+    return np.vstack([centre, corners, scattered])
+
+
+def _search_balls(family: Family, centres: Array, rho: Array, largest: Array) -> _Extreme:
+    """Maximise the signed eigenvalue in the ball around one centre or, for a scalar family, between those of two."""
+    ball = conditional_ball(family, centres, jnp.broadcast_to(rho, len(centres)))
+
+    def objective(mean: Array) -> Array:
+        eigenvalue = _signed_eigenvalue(covariance_at(family, mean), largest)
+        _, interior = family.natural_inside(mean)
+        # On the boundary the least eigenvalue is 0.
+        return jnp.where(largest | interior, eigenvalue, 0)
+
+    if isinstance(ball, IntervalBall):
+        mean, eigenvalue = highest_point(objective, ball.lower.mean[0], ball.upper.mean[-1])
+        return _Extreme(mean=mean, eigenvalue=eigenvalue)
+
+    def furthest_along(direction: Array) -> Array:
+        means, _ = ball.worst(family, direction[None])
+        return means[0]
+
+    directions = jnp.asarray(_start_directions(centres.shape[1]), rho.dtype)
+    found = jax.vmap(lambda direction: _ascend(objective, furthest_along, direction))(directions)
+    best = jnp.argmax(found.eigenvalue)
+    return _Extreme(mean=found.mean[best], eigenvalue=found.eigenvalue[best])
+
+
+def _start_directions(dimension: int) -> np.ndarray:
+    """Return both senses of each axis and of the diagonal, and some random directions, one in each row."""
+    axes = np.concatenate([np.eye(dimension), np.ones((1, dimension))])
+    scattered = np.random.default_rng(0).normal(size=(_RANDOM_STARTS, dimension))
+    return np.concatenate([axes, -axes, scattered])
+
+
+def _ascend(
+    objective: Callable[[Array], Array], furthest_along: Callable[[Array], Array], direction: Array
+) -> _Extreme:
+    """Run conditional-gradient ascent from the point of the ball that is furthest along `direction`."""
+
+    def step(state: _Ascent, _: None) -> tuple[_Ascent, Array]:
+        target = furthest_along(state.direction)
+        # The first step has no mean to leave, and only goes to its target.
+        origin = jnp.where(jnp.isnan(state.mean), target, state.mean)
+        mean, eigenvalue = highest_point(objective, origin, target)
+        gradient = jnp.nan_to_num(jax.grad(objective)(mean))
+        return _Ascent(mean=mean, direction=gradient), eigenvalue
+
+    start = _Ascent(mean=direction * jnp.nan, direction=direction)
+    end, eigenvalues = scan(step, start, length=_ASCENT_STEPS)
+    return _Extreme(mean=end.mean, eigenvalue=eigenvalues[-1])
+
+
+def _signed_eigenvalue(matrix: Array, largest: Array | bool) -> Array:
+    """Return the largest eigenvalue of a positive semidefinite matrix, or minus the least.
+
+    It is the Rayleigh quotient of an eigenvector that is held fixed, so its gradient is finite where eigenvalues tie.
+    """
     if matrix.ndim == 0:
         return jnp.where(largest, matrix, -matrix)
     fixed = jax.lax.stop_gradient(matrix)
     vectors = jnp.linalg.eigh(fixed).eigenvectors
     vector = jnp.where(largest, vectors[:, -1], vectors[:, 0])
     value = matmul(vector, matmul(matrix, vector))
-    return jnp.where(largest, value, -jnp.where(value > 8 * machine_eps(fixed) * jnp.trace(fixed), value, 0))
+    rounding = _EIGENVALUE_ROUNDINGS * machine_eps(fixed) * jnp.trace(fixed)
+    value_beyond_rounding = jnp.where(value > rounding, value, 0)
+    return jnp.where(largest, value, -value_beyond_rounding)

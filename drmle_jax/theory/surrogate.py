@@ -1,4 +1,10 @@
-"""The variance-regularised upper bound on the robust risk, and its minimiser."""
+"""Proposition 4.2's variance-regularised upper bound on the robust risk, and its minimiser.
+
+    E[l] + k1 sqrt(Var(l)) + k2 max_c |u_c|,    u = baseline - lambda
+
+The roots and the maximum have kinks. To minimise the bound, a smoothing length s replaces each sqrt(a) by
+sqrt(a + s^2), and the maximum by s logsumexp(|u| / s). Newton's method then follows the minimiser as s falls.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -20,9 +26,17 @@ from drmle_jax.runtime.types import Numbers
 from drmle_jax.solver.result import Fit
 from drmle_jax.solver.solve import solve
 from drmle_jax.status import Status
+from drmle_jax.theory.bounds import least_weight
 from drmle_jax.theory.curvature import covariance_at, curvature
 
-_SMOOTHINGS, _NEWTON_STEPS = 16, 8
+# Arbitrary: the first smoothing length is small beside a natural parameter of ordinary size.
+_FIRST_SMOOTHING = 0.1
+# Arbitrary: the last is machine epsilon to this power, at which the Hessian near a kink still has some digits.
+_LAST_SMOOTHING_EXPONENT = 0.6
+# Arbitrary: in float64, each of this many smoothing lengths is about a quarter of the one before.
+_SMOOTHINGS = 16
+# Arbitrary: each smoothing length gets this many steps, with no test of convergence.
+_NEWTON_STEPS = 8
 
 
 class SurrogateFit(NamedTuple):
@@ -34,77 +48,110 @@ class SurrogateFit(NamedTuple):
 
 
 def surrogate(family: Family, nominal: Nominal, eps: Numbers, rho: Numbers, natural: Numbers) -> Array:
-    """Proposition 4.2: for eps >= p'rho, the robust risk of the model `natural` (C, K) is at most
+    """Return Proposition 4.2's upper bound on the robust risk of the model `natural` (C, K), for eps >= p'rho.
 
         E[l] + k1 sqrt(Var(l)) + k2 max_c |lambda_c|
 
-    Both moments are under the nominal, k1 = sqrt(2 eps / min_c p_c) and k2 = sqrt(2 max_c rho_c / min_c m_c),
-    with m_c from `curvature`. With a baseline b, lambda - b takes the place of lambda.
+    Both moments of the loss l are under the nominal, k1 = sqrt(2 eps / min_c p_c) and
+    k2 = sqrt(2 max_c rho_c / min_c m_c), with m_c from `curvature`. With a baseline b, lambda - b takes the place of
+    lambda.
     """
     family, nominal = as_single(family, nominal)
     natural = with_shape("natural", natural, nominal.mean.shape, nominal.p.dtype)
-    return _surrogate(family, nominal, *as_single_radii(nominal, eps, rho, None), natural)
-
-
-@program(work=much_work)
-def _surrogate(family: Family, nominal: Nominal, radius: MarginalRadius, rho: Array, natural: Array) -> Array:
-    cells = clean(family, nominal)
-    return _bound(family, cells, radius, rho)(cells.pad(family, natural), None)
+    radius, rho = as_single_radii(nominal, eps, rho, shift=None)
+    return _evaluate(family, nominal, radius, rho, natural)
 
 
 def minimise_surrogate(family: Family, nominal: Nominal, eps: Numbers, rho: Numbers) -> SurrogateFit:
-    """The w (d, K) that minimises Proposition 4.2's `surrogate` over lambda = offset + x w.
+    """Find the w (d, K) that minimises Proposition 4.2's `surrogate` over lambda = offset + x w.
 
-    The surrogate is not convex, so this is a local minimiser: Newton's method from the exact robust fit,
-    on smoothed forms of the root and the maximum that approach the true ones. NaN if that fit fails.
+    The surrogate is not convex, so this is a local minimiser. Newton's method starts from the exact robust fit, and
+    runs on smoothed forms of the root and the maximum that approach the true ones. If that fit fails, w is NaN.
     """
     exact = solve(family, nominal, eps, rho)
     family, nominal = as_single(family, nominal)
-    w, value = _minimise(family, nominal, *as_single_radii(nominal, eps, rho, None), exact.w)
-    return SurrogateFit(nan_unless(exact.converged, w), nan_unless(exact.converged, value), exact)
+    radius, rho = as_single_radii(nominal, eps, rho, shift=None)
+    w, value = _minimise(family, nominal, radius, rho, exact.w)
+    return SurrogateFit(w=nan_unless(exact.converged, w), value=nan_unless(exact.converged, value), exact=exact)
+
+
+class _Surrogate(NamedTuple):
+    """All of the bound that does not depend on the model. `covariance` is that of T in each cell of the nominal."""
+
+    family: Family
+    cells: Cells
+    covariance: Array
+    k1: Array
+    k2: Array
+    status: Array
+
+    @staticmethod
+    def of(family: Family, nominal: Nominal, radius: MarginalRadius, rho: Array) -> "_Surrogate":
+        cells = clean(family, nominal)
+        rho, status = clean_rho(cells, rho)
+        used = cells.p > 0
+        # A binomial family may have a number of trials for each cell.
+        family_axes = jax.tree.map(lambda leaf: 0 if leaf.shape == cells.p.shape else None, family)
+        least_curvature, _ = jax.vmap(curvature, in_axes=(family_axes, 0, 0))(family, cells.mean, rho)
+        k1 = jnp.sqrt(2 * jnp.asarray(radius.eps) / least_weight(cells.p, used))
+        k2 = jnp.sqrt(2 * jnp.max(rho) / jnp.min(jnp.where(used, least_curvature, jnp.inf)))
+        covariance = jax.vmap(covariance_at, in_axes=(family_axes, 0))(family, cells.mean)
+        return _Surrogate(family=family, cells=cells, covariance=covariance, k1=k1, k2=k2, status=status)
+
+    def value(self, natural: Array, smoothing: Array | None = None) -> Array:
+        """Return the bound for the model `natural`. Without a smoothing length it is exact."""
+        family = self.family
+        cells = self.cells
+        loss = cells.loss(family, natural, cells.mean)
+        u = cells.u(natural)
+        risk = jnp.sum(cells.p * loss)
+        # The loss varies between the cells, and with T inside each.
+        variance = jnp.sum(cells.p * ((loss - risk) ** 2 + family.quadratic(self.covariance, u)))
+
+        squared_smoothing = 0 if smoothing is None else smoothing**2
+        norms = jnp.where(cells.p > 0, jnp.sqrt(family.inner(u, u) + squared_smoothing), -jnp.inf)
+        largest_norm = jnp.max(norms) if smoothing is None else smoothing * jax.nn.logsumexp(norms / smoothing)
+        bound = risk + self.k1 * jnp.sqrt(variance + squared_smoothing) + self.k2 * largest_norm
+        # An infinite risk makes the variance NaN.
+        bound = jnp.where(jnp.isinf(risk), jnp.inf, bound)
+        return nan_unless(self.status == Status.VALID, bound)
+
+    def value_at_coefficients(self, w: Array, smoothing: Array | None = None) -> Array:
+        """Return `value` for the model whose predictor is offset + x w."""
+        return self.value(self.cells.natural(self.family, w), smoothing)
+
+
+@program(work=much_work)
+def _evaluate(family: Family, nominal: Nominal, radius: MarginalRadius, rho: Array, natural: Array) -> Array:
+    bound = _Surrogate.of(family, nominal, radius, rho)
+    return bound.value(bound.cells.pad(family, natural))
 
 
 @program(work=much_work)
 def _minimise(
     family: Family, nominal: Nominal, radius: MarginalRadius, rho: Array, start: Array
 ) -> tuple[Array, Array]:
-    cells = clean(family, nominal)
-    bound = _bound(family, cells, radius, rho)
+    """Return the minimiser and the exact bound there. It is `start` if the smoothed steps found nothing better."""
+    bound = _Surrogate.of(family, nominal, radius, rho)
 
-    def newton(w: Array, smoothing: Array) -> tuple[Array, None]:
-        def objective(w: Array) -> Array:
-            return bound(cells.natural(family, w), smoothing)
+    def step(w: Array, smoothing: Array) -> tuple[Array, None]:
+        return _damped_newton_step(lambda w: bound.value_at_coefficients(w, smoothing), w), None
 
-        (value, slope), along = jax.linearize(jax.value_and_grad(objective), w)
-        _, hessian = jax.vmap(along)(jnp.eye(w.size, dtype=w.dtype).reshape(w.size, *w.shape))
-        hessian = hessian.reshape(w.size, w.size)
-        step = -factorise(hessian, jnp.abs(jnp.diagonal(hessian))).solve(slope)
-        length = backtrack(lambda s: objective(w + s * step) <= value, jnp.ones((), w.dtype))
-        return jnp.where(length > 0, w + length * step, w), None
-
-    smoothings = jnp.geomspace(0.1, machine_eps(start) ** 0.6, _SMOOTHINGS, dtype=start.dtype)
-    found, _ = scan(newton, start, jnp.repeat(smoothings, _NEWTON_STEPS))
-    value, at_start = (bound(cells.natural(family, w), None) for w in (found, start))
-    return jnp.where(value < at_start, found, start), jnp.minimum(value, at_start)
+    last_smoothing = machine_eps(start) ** _LAST_SMOOTHING_EXPONENT
+    smoothings = jnp.geomspace(_FIRST_SMOOTHING, last_smoothing, _SMOOTHINGS, dtype=start.dtype)
+    end, _ = scan(step, start, jnp.repeat(smoothings, _NEWTON_STEPS))
+    at_end = bound.value_at_coefficients(end)
+    at_start = bound.value_at_coefficients(start)
+    return jnp.where(at_end < at_start, end, start), jnp.minimum(at_end, at_start)
 
 
-def _bound(family: Family, cells: Cells, radius: MarginalRadius, rho: Array) -> Callable[[Array, Array | None], Array]:
-    """The surrogate as a function of lambda and of a smoothing length, None for none."""
-    (rho, status), used, p = clean_rho(cells, rho), cells.p > 0, cells.p
-    each = jax.tree.map(lambda leaf: 0 if leaf.shape == p.shape else None, family)
-    least, _ = jax.vmap(curvature, in_axes=(each, 0, 0))(family, cells.mean, rho)
-    k1 = jnp.sqrt(2 * jnp.asarray(radius.eps) / jnp.min(jnp.where(used, p, 1)))
-    k2 = jnp.sqrt(2 * jnp.max(rho) / jnp.min(jnp.where(used, least, jnp.inf)))
-    covariance = jax.vmap(covariance_at, in_axes=(each, 0))(family, cells.mean)
-
-    def bound(natural: Array, smoothing: Array | None) -> Array:
-        loss, u = cells.loss(family, natural, cells.mean), cells.u(natural)
-        risk = jnp.sum(p * loss)
-        variance = jnp.sum(p * ((loss - risk) ** 2 + family.quadratic(covariance, u)))
-        soft = 0 if smoothing is None else smoothing
-        sizes = jnp.where(used, jnp.sqrt(family.inner(u, u) + soft**2), -jnp.inf)
-        largest = jnp.max(sizes) if smoothing is None else smoothing * jax.nn.logsumexp(sizes / smoothing)
-        value = jnp.where(jnp.isinf(risk), jnp.inf, risk + k1 * jnp.sqrt(variance + soft**2) + k2 * largest)
-        return nan_unless(status == Status.VALID, value)
-
-    return bound
+def _damped_newton_step(objective: Callable[[Array], Array], w: Array) -> Array:
+    """Return w after a Newton step, which is halved until the objective does not rise."""
+    (value, gradient), derivative_along = jax.linearize(jax.value_and_grad(objective), w)
+    unit_directions = jnp.eye(w.size, dtype=w.dtype).reshape(w.size, *w.shape)
+    _, hessian = jax.vmap(derivative_along)(unit_directions)
+    hessian = hessian.reshape(w.size, w.size)
+    # The objective is not convex, so the Hessian's diagonal may be negative.
+    step = -factorise(hessian, jnp.abs(jnp.diagonal(hessian))).solve(gradient)
+    length = backtrack(lambda length: objective(w + length * step) <= value, jnp.ones((), w.dtype))
+    return jnp.where(length > 0, w + length * step, w)
