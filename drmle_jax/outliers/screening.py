@@ -1,40 +1,50 @@
-"""Data of which a part is corrupted, as data that an ordinary fit can take."""
+"""Data of which a part is corrupted, turned into data that an ordinary fit can take.
 
-from typing import Any, NamedTuple
+1. Put the rows on scales that outliers cannot distort (`standardised`).
+2. Find an initial fit that resists the bad rows (`tournament`).
+3. Refine it, estimate the dispersion, and weigh each row by its deviance (`calibration`).
+4. Replace each y by a pseudo-observation, which corrects for the bias that the weights give to a skewed law.
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Nominal
+from drmle_jax.nominal.cells import Nominal, padded_family
 from drmle_jax.nominal.empirical import empirical_nominal
 from drmle_jax.nominal.rows import Rows, as_rows
 from drmle_jax.numerics.arrays import machine_eps, nan_unless, total
-from drmle_jax.outliers.calibration import Judged, calibrate
-from drmle_jax.outliers.design import Design
-from drmle_jax.outliers.law import FAMILIES, Law
-from drmle_jax.outliers.tournament import first_fit
+from drmle_jax.outliers.calibration import Diagnostics, calibrate
+from drmle_jax.outliers.standardised import StandardisedRows
+from drmle_jax.outliers.tournament import initial_fit
+from drmle_jax.outliers.working_law import ScreenedFamily, WorkingLaw
 from drmle_jax.runtime.compiling import much_work, program
 from drmle_jax.runtime.conversion import with_shape
 from drmle_jax.runtime.padding import CHEAP_ROWS_IN_A_PIPELINE, Padding
 from drmle_jax.runtime.tracing import is_traced
 from drmle_jax.runtime.types import Numbers
 
+# Arbitrary: a normal y has a lower weight from 3.6 standard deviations on, which is 1 clean row in 2,700.
 DISTRUSTED_BELOW = 0.1
-"""A normal y has a lower weight from 3.6 standard deviations on, which is 1 clean row in 2,700."""
-_FALSE_ALARMS = 0.005
+# Arbitrary: this share of clean rows may be distrusted, which allows for tails heavier than the normal's.
+_FALSE_ALARM_SHARE = 0.005
+# Derived: with more than half of the rows corrupted, the bad ones could form the better fit.
+_MOST_CORRUPTION = 0.5
+# Arbitrary: with fewer, a fit can pass exactly through half of the observations, whether they are good or bad.
+_OBSERVATIONS_PER_COEFFICIENT = 2
 
 
 class Screened(NamedTuple):
-    """What `screen` makes of N rows.
+    """The result of `screen` for N rows.
 
     Attributes:
         y, weights: the data to fit in their place, shape (N,).
         row_weight: how far each row is trusted, from 0 to 1, shape (N,).
         distrusted: whether that is below 0.1, for a row that had any weight; shape (N,).
-        distrusted_share: their share of the weight.
+        distrusted_share: the share of the weight that the distrusted rows held.
         too_many: whether that share is beyond `corruption`, by more than clean rows would add.
     """
 
@@ -75,25 +85,30 @@ def screen(
         ValueError: for bad data, or fewer than two observations for each coefficient. Under a trace the results are
             NaN instead.
     """
-    if not (isinstance(family, FAMILIES) and family.is_unconstrained):
+    if not (isinstance(family, ScreenedFamily) and family.is_unconstrained):
         raise ValueError(
             "corruption needs a Gaussian, Poisson, Bernoulli or binomial family, or a gamma or negative binomial one "
             "with the log link."
         )
     family, rows = as_rows(family, x, y, weights, offset)
     corruption = with_shape("corruption", corruption, (), rows.x.dtype)
-    if not is_traced(corruption) and not 0 <= corruption <= 0.5:
+    if not is_traced(corruption) and not 0 <= corruption <= _MOST_CORRUPTION:
         raise ValueError(f"corruption is a share of the rows, from 0 to 0.5, but is {corruption}.")
-    length = len(rows.x)
-    padding = Padding.of(length, (family, rows), cheap_rows=CHEAP_ROWS_IN_A_PIPELINE)
-    family = jax.tree.map(lambda leaf: padding.pad(leaf, value=1) if np.ndim(leaf) else leaf, family)
-    found, rank, size = _screen(family, padding.pad(rows), corruption)
-    if not is_traced(rank) and size < 2 * rank:
+
+    padding = Padding.of(len(rows.x), (family, rows), cheap_rows=CHEAP_ROWS_IN_A_PIPELINE)
+    padded, rank, observations = _screen(padded_family(family, padding), padding.pad(rows), corruption)
+    if not is_traced(rank) and observations < _OBSERVATIONS_PER_COEFFICIENT * rank:
         raise ValueError(
-            f"To tell bad rows from good ones takes two observations for each coefficient, but there are {size:g} for "
-            f"{rank:g}. Select or merge columns."
+            "To tell bad rows from good ones takes two observations for each coefficient, but there are "
+            f"{observations:g} for {rank:g}. Select or merge columns."
         )
-    return Screened._make((*padding.cut(found[:4]), *found[4:]))
+    per_row = {
+        "y": padded.y,
+        "weights": padded.weights,
+        "row_weight": padded.row_weight,
+        "distrusted": padded.distrusted,
+    }
+    return padded._replace(**padding.cut(per_row))
 
 
 def screened_nominal(
@@ -107,7 +122,9 @@ def screened_nominal(
     baseline: Numbers | None = None,
     cells: int | None = None,
 ) -> Nominal:
-    """`empirical_nominal` of the y' and weights a that `screen` gives: N_c = sum a, and mu_c = sum a y' / N_c.
+    """Return the `empirical_nominal` of the y' and the weights a that `screen` gives.
+
+        N_c = sum a,    mu_c = sum a y' / N_c
 
     `solve` on it at eps = rho = 0 is the fit that resists the bad rows, and other radii act as on any nominal. The
     arguments are those of both functions. No intercept is added to the nominal.
@@ -116,40 +133,80 @@ def screened_nominal(
     return empirical_nominal(family, x, found.y, weights=found.weights, offset=offset, baseline=baseline, cells=cells)
 
 
+class _Screening(NamedTuple):
+    """The screened rows; and the rank of x with an intercept and the number of observations, which must suffice."""
+
+    screened: Screened
+    rank: Array
+    observations: Array
+
+
 @program(work=much_work)
-def _screen(family: Any, rows: Rows, corruption: Array) -> tuple[Screened, Array, Array]:
-    x, y, given, offset, _ = jax.lax.stop_gradient(rows)
-    used, law = given != 0, Law(family, *jnp.zeros(2, x.dtype))
-    sound = jnp.all(jnp.isfinite(y) | ~used) & (corruption >= 0) & (corruption <= 0.5)
+def _screen(family: Family, rows: Rows, corruption: Array) -> _Screening:
+    assert isinstance(family, ScreenedFamily)
+    rows = jax.lax.stop_gradient(rows)
+    law = WorkingLaw.of(family, rows.x.dtype)
+    used = rows.weights != 0
+    standardised = _standardise(law, rows, used)
+    rank = standardised.rank()
+    diagnostics = calibrate(law, standardised, initial_fit(law, standardised, corruption, rank), rank)
+
+    frequency = standardised.frequency
+    row_weight = jnp.where(used, diagnostics.weight, 0)
+    pseudo_y, pseudo_weight = _pseudo_observations(diagnostics, standardised.y)
+    # The weights are scaled to a mean of 1 among the rows that are left, so that each still counts as an observation.
+    pseudo_weight *= total(jnp.where(row_weight > 0, frequency, 0)) / total(frequency * row_weight)
+
+    observations = jnp.sum(frequency)
+    distrusted = used & (row_weight < DISTRUSTED_BELOW)
+    distrusted_share = jnp.sum(jnp.where(distrusted, frequency, 0)) / observations
+    screened = Screened(
+        y=pseudo_y,
+        weights=rows.weights * pseudo_weight,
+        row_weight=row_weight,
+        distrusted=distrusted,
+        distrusted_share=distrusted_share,
+        too_many=distrusted_share > corruption + _FALSE_ALARM_SHARE + 1 / observations,
+    )
+    # Under a trace, `as_rows` marks a faulty row with a NaN statistic.
+    valid = jnp.all(jnp.isfinite(rows.statistic) | ~used)
+    valid &= (corruption >= 0) & (corruption <= _MOST_CORRUPTION)
+    valid &= observations >= _OBSERVATIONS_PER_COEFFICIENT * rank
+    return _Screening(screened=nan_unless(valid, screened), rank=rank, observations=observations)
+
+
+def _standardise(law: WorkingLaw, rows: Rows, used: Array) -> StandardisedRows:
+    """Return the standardised rows, with a harmless y and offset in those that are not used."""
+    zeros = jnp.zeros_like(rows.statistic)
+    y = jnp.where(used, rows.statistic, law.family.mean_at(zeros))
+    offset = zeros if rows.offset is None else jnp.where(used, rows.offset, zeros)
     # Weights that sum to less than the number of rows count only by their ratios.
-    count = given * jnp.maximum(1, jnp.sum(used) / total(given))
-    y = jnp.where(used, y, law.mean(jnp.zeros_like(y)))
-    design = Design.of(law, x, y, jnp.where(used, 0 if offset is None else offset, jnp.zeros_like(y)), count)
-    rank = design.rank()
-    law, judged = calibrate(law, design, first_fit(law, design, corruption, rank), rank)
-
-    weight = jnp.where(used, judged.weight, 0)
-    y, factor = _equivalent_rows(law, judged, y)
-    factor *= total(count * (weight > 0)) / total(count * weight)
-    distrusted, size = used & (weight < DISTRUSTED_BELOW), jnp.sum(count)
-    share = jnp.sum(count * distrusted) / size
-    found = Screened(y, given * factor, weight, distrusted, share, share > corruption + _FALSE_ALARMS + 1 / size)
-    return nan_unless(sound & (size >= 2 * rank), found), rank, size
+    frequency = rows.weights * jnp.maximum(1, jnp.sum(used) / total(rows.weights))
+    return StandardisedRows.of(law, rows.x, y, offset, frequency)
 
 
-def _equivalent_rows(law: Law, rows: Judged, y: Array) -> tuple[Array, Array]:
-    """The y' and a with a (y' - mu) = w (y - m).
+def _pseudo_observations(diagnostics: Diagnostics, y: Array) -> tuple[Array, Array]:
+    """Return the y' and the weights a with a (y' - mu) = w(y) (y - m), where m is the mean of the weighted law.
 
     On the scale of the link, y' is as far from mu as y is from m, over the rate at which m follows mu. So a is the
-    thinned score's slope, and intervals made from these data are right.
+    slope of the weighted score, and intervals made from these data are right.
     """
-    rate = (
-        rows.thinned.variance_ratio * rows.slope / jax.jvp(law.mean, (rows.thinned.predictor,), (jnp.ones_like(y),))[1]
-    )
-    moved = law.mean(law.predictor(rows.mean) + (law.predictor(y) - rows.thinned.predictor) / rate)
-    low, high = law.bounds
-    moved = jnp.where((y > low) & (y < high) & (rows.weight > 0) & jnp.isfinite(moved), moved, y)
-    residual = y - law.mean(rows.thinned.predictor)
-    near = residual**2 <= machine_eps(y) ** 0.5 * law.variance(rows.mean)
-    factor = rows.weight * jnp.where(near, rows.thinned.variance_ratio, residual / (moved - rows.mean))
-    return moved, jnp.where(factor > machine_eps(y) ** 0.5, factor, 0)
+    law = diagnostics.law
+    family = law.family
+    weighted = diagnostics.weighted
+    weighted_mean, weighted_slope = family.mean_and_slope_at(weighted.predictor)
+    rate = weighted.variance_ratio * diagnostics.slope / weighted_slope
+    link_residual = family.predictor_of_mean(y) - weighted.predictor
+    pseudo_y = family.mean_at(family.predictor_of_mean(diagnostics.mean) + link_residual / rate)
+    # A y at an end of its range has no link. It stays where it is, and its weight alone makes the correction.
+    lower, upper = law.bounds
+    can_move = (y > lower) & (y < upper) & (diagnostics.weight > 0) & jnp.isfinite(pseudo_y)
+    pseudo_y = jnp.where(can_move, pseudo_y, y)
+
+    # Where y is nearly m, the quotient of the residuals loses its digits, and its limit takes its place.
+    negligible = machine_eps(y) ** 0.5
+    residual = y - weighted_mean
+    is_near = residual**2 <= negligible * law.variance(diagnostics.mean)
+    residual_ratio = jnp.where(is_near, weighted.variance_ratio, residual / (pseudo_y - diagnostics.mean))
+    pseudo_weight = diagnostics.weight * residual_ratio
+    return pseudo_y, jnp.where(pseudo_weight > negligible, pseudo_weight, 0)

@@ -1,6 +1,7 @@
 """The screening kernel against SciPy's laws, the clean rows' MLE, and changes that must not matter."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import statsmodels.api as sm
@@ -9,9 +10,10 @@ from scipy import stats
 
 import drmle_jax as dr
 from drmle_jax.numerics.quantiles import median
-from drmle_jax.outliers.law import Law
+from drmle_jax.outliers.weighted_law import weighted_moments
+from drmle_jax.outliers.working_law import WorkingLaw
 from experiments.common.outlier_designs import DESIGNS, Cluster
-from tests.cases import BERNOULLI, GAUSSIAN, POISSON
+from tests.cases import BERNOULLI, GAUSSIAN, POISSON, slow
 
 PEERS = {
     "gaussian": sm.families.Gaussian(),
@@ -28,23 +30,24 @@ def resistant_fit(name, family, x, y):
 
 
 @pytest.mark.parametrize(
-    ("family", "excess", "law"),
+    ("family", "dispersion", "law"),
     [
         (GAUSSIAN, 4.0, stats.norm(3, 2)),
         (dr.families.gamma(1, "log"), 0.5, stats.gamma(2, scale=1.5)),
         (POISSON, 0.0, stats.poisson(0.15)),
-        (POISSON, 0.0, stats.poisson(60)),
+        slow(POISSON, 0.0, stats.poisson(60)),
         (POISSON, 2.0, stats.nbinom(0.5, 0.5 / 20.5)),
         (dr.families.binomial(10), 0.0, stats.binom(10, 0.9)),
         (BERNOULLI, 0.0, stats.bernoulli(0.02)),
     ],
 )
-def test_the_thinned_law_is_scipys_law_times_the_weight(family, excess, law):
+def test_the_weighted_law_is_scipys_law_times_the_weight(family, dispersion, law):
     @jax.jit
     def ours(family, y):
-        own, mean = Law(family, jax.numpy.asarray(excess), jax.numpy.zeros(())), jax.numpy.array([law.mean()])
-        thinned = own.thinned(mean)
-        return own.weight(own.deviance(y, mean)), own.mean(thinned.predictor), thinned.variance_ratio
+        working = WorkingLaw(family=family, dispersion=jnp.asarray(dispersion), flatness=jnp.zeros(()))
+        mean = jnp.array([law.mean()])
+        moments = weighted_moments(working, mean)
+        return working.weight(working.deviance(y, mean)), family.mean_at(moments.predictor), moments.variance_ratio
 
     y = law.ppf((np.arange(200_000) + 0.5) / 200_000)
     with jax.numpy_rank_promotion("allow"):
@@ -90,21 +93,44 @@ def test_clean_overdispersed_counts_keep_their_mean(mean, size):
 def test_order_units_and_repeats_do_not_matter():
     rng = np.random.default_rng(1)
     x, y, _ = DESIGNS["Poisson near 2"].sample(100, 3, "gross", 1)
-    x, repeats = np.round(x), rng.integers(0, 4, 100)
-    weighted, rows = dr.outliers.screen(POISSON, x, y, 0.1, weights=repeats), np.repeat(np.arange(100), repeats)
-    rows = rng.permutation(rows)
-    repeated = dr.outliers.screen(POISSON, 2000 + x[rows, ::-1] * [[1e-3, -7, 1e6, 1]], y[rows], 0.1)
+    x = np.round(x)
+    repeats = rng.integers(0, 4, 100)
+    rows = rng.permutation(np.repeat(np.arange(100), repeats))
+    # With an offset, these share the program of the other Poisson tests.
+    weighted = dr.outliers.screen(POISSON, x, y, 0.1, weights=repeats, offset=0.0)
+    other_units = 2000 + x[rows, ::-1] * [[1e-3, -7, 1e6, 1]]
+    repeated = dr.outliers.screen(POISSON, other_units, y[rows], 0.1, offset=0.0)
     assert weighted.distrusted.any()
     assert_allclose(repeated.row_weight, weighted.row_weight[rows], atol=1e-6)
     assert_allclose(repeated.y, weighted.y[rows], rtol=1e-6)
 
 
+def test_the_screened_nominal_of_counts_with_exposures_gives_nearly_the_mle_of_the_clean_rows():
+    rng = np.random.default_rng(0)
+    x = np.column_stack([np.ones(250), rng.normal(size=(250, 3))])
+    offset = rng.uniform(0, 5, 250)
+    y = rng.poisson(np.exp(offset + x @ [0.5, 0.3, -0.3, 0])).astype(float)
+    # These counts are ordinary among all rows, and far too large for their own exposures.
+    bad = offset < 0.4
+    y[bad] = 40
+
+    nominal = jax.device_get(dr.outliers.screened_nominal(POISSON, x, y, 0.15, offset=offset))
+    fit = sm.GLM(nominal.mean, nominal.x, PEERS["poisson"], offset=nominal.offset, var_weights=nominal.count).fit()
+    oracle = sm.GLM(y[~bad], x[~bad], PEERS["poisson"], offset=offset[~bad]).fit()
+    assert np.all(np.abs(fit.params - oracle.params) < oracle.bse)
+    assert_allclose(fit.bse, oracle.bse, rtol=0.2)
+
+
 def test_corruption_beyond_the_stated_share_is_reported_and_wild_values_do_no_harm():
     x, y, clean = DESIGNS["Gaussian"].sample(250, 3, "gross", 0, share=0.25)
-    x[0, 1], y[1] = 1e300, -1e300
-    stated, understated = (dr.outliers.screen(GAUSSIAN, x, y, share) for share in (0.3, 0.1))
-    assert np.array_equal(stated.distrusted, ~clean) and not stated.too_many
-    assert np.array_equal(understated.distrusted, ~clean) and understated.too_many
+    x[0, 1] = 1e300
+    y[1] = -1e300
+    screen_at_each_share = jax.jit(jax.vmap(dr.outliers.screen, in_axes=(None, None, None, 0)))
+    found = screen_at_each_share(GAUSSIAN, x, y, np.array([0.3, 0.1, 0.7]))
+    stated, understated, impossible = range(3)
+    assert np.array_equal(found.distrusted[stated], ~clean) and not found.too_many[stated]
+    assert np.array_equal(found.distrusted[understated], ~clean) and found.too_many[understated]
+    assert np.isnan(found.weights[impossible]).all()
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
@@ -128,4 +154,4 @@ def test_refusals_name_their_cause():
     with pytest.raises(ValueError, match="a share of the rows"):
         dr.outliers.screen(GAUSSIAN, x, y, 10)
     with pytest.raises(ValueError, match="there are 7 for 4"):
-        dr.outliers.screen(GAUSSIAN, x, y, 0.1, weights=1.0 * (np.arange(250) < 7))
+        dr.outliers.screen(POISSON, x, np.ones(250), 0.1, weights=1.0 * (np.arange(250) < 7), offset=0.0)
