@@ -9,11 +9,31 @@ from scipy.optimize import brentq, minimize
 from scipy.special import expit, rel_entr, softmax
 
 import drmle_jax as dr
-from tests.cases import BERNOULLI, CELLS, FAMILIES, GAUSSIAN, OWN, POISSON, random_naturals, random_problem
-from tests.reference_kernels import NAMED, cases, check
+from tests.cases import (
+    BERNOULLI,
+    CELLS,
+    FAMILIES,
+    GAUSSIAN,
+    OWN,
+    POISSON,
+    random_naturals,
+    random_problem,
+    reference,
+    slow,
+    slow_except,
+)
+from tests.reference_kernels import NAMED, check
 
 
-@cases("lemma_c2")
+def lemma_c2_cases():
+    """Each family compiles anew, so only one scalar family and one vector family are quick."""
+    for case in reference("kernels"):
+        if case["kind"] == "lemma_c2":
+            is_quick = case["inputs"]["family"] in ("poisson", "categorical3")
+            yield pytest.param(case, id=case["id"]) if is_quick else slow(case, id=case["id"])
+
+
+@pytest.mark.parametrize("case", list(lemma_c2_cases()))
 def test_reference_constants_and_bounds(case):
     inputs = case["inputs"]
     ball = (NAMED[inputs["family"]], inputs["nominal_mean"], inputs["rho"])
@@ -32,16 +52,16 @@ def test_a_categorical_ball_that_touches_the_boundary_has_no_upper_constant():
     assert greatest == np.inf
 
 
-@pytest.mark.parametrize("name", ["poisson", "gamma", "inverse_gaussian", "negative_binomial", "categorical"])
+@pytest.mark.parametrize(
+    "name", slow_except(["poisson", "gamma", "inverse_gaussian", "negative_binomial", "categorical"], "poisson")
+)
 def test_the_conditional_bounds(name):
     family, rng = FAMILIES[name], np.random.default_rng(0)
     mean, natural = family.mean(random_naturals(family, rng, CELLS)), random_naturals(family, rng, CELLS)
     rho = np.logspace(-5, 0, CELLS)
     worst = dr.worst_case(family, dr.Nominal(np.ones((CELLS, 3)), np.ones(CELLS), np.asarray(mean)), 9.0, rho, natural)
-    gap, divergence = (
-        family.inner(mean - worst.mean, natural),
-        family.kl_from_mean(worst.mean, family.natural(mean)),
-    )
+    gap = family.inner(mean - worst.mean, natural)
+    divergence = family.kl_from_mean(worst.mean, family.natural(mean))
 
     @jax.jit
     @jax.vmap
@@ -59,11 +79,10 @@ def test_the_reweighting_bound():
         nominal, eps, rho = random_problem(POISSON, seed)
         # Two equal cells make the constant as small as it can be.
         p = nominal.p if seed % 2 else np.append([0.5, 0.5], np.zeros(CELLS - 2))
-        natural, eps = nominal.x[:, 1], eps + rho.max()
-        worst, base = (
-            dr.worst_case(POISSON, nominal._replace(p=p), eps, rho, natural),
-            np.exp(natural) - nominal.mean * natural,
-        )
+        natural = nominal.x[:, 1]
+        eps += rho.max()
+        worst = dr.worst_case(POISSON, nominal._replace(p=p), eps, rho, natural)
+        base = np.exp(natural) - nominal.mean * natural
         ratios.append((worst.value - p @ base) / dr.theory.reweighting_bound(p, eps, worst.loss, base))
     assert 0.6 < max(ratios) <= 1
 
@@ -76,15 +95,13 @@ def test_the_surrogate_bounds_the_risk():
             POISSON, nominal, eps, rho, natural
         )
     # One Gaussian cell: the exact excess is sqrt(2 rho) |lambda|, and each of the two terms equals it.
-    cell, rho = dr.Nominal(np.ones((1, 1)), np.ones(1), np.ones(1)), 0.02
-    exact, bound = (
-        dr.worst_case(GAUSSIAN, cell, rho, rho, [2.0]).value,
-        dr.theory.surrogate(GAUSSIAN, cell, rho, rho, [2.0]),
-    )
+    cell = dr.Nominal(x=np.ones((1, 1)), p=np.ones(1), mean=np.ones(1))
+    rho = 0.02
+    exact = dr.worst_case(GAUSSIAN, cell, rho, rho, [2.0]).value
+    bound = dr.theory.surrogate(GAUSSIAN, cell, rho, rho, [2.0])
     assert_allclose([exact, bound], [0.4, 0.8])
 
 
-@pytest.mark.slow
 def test_the_surrogates_minimiser_is_not_beaten_by_nelder_mead():
     nominal, _, _ = random_problem(POISSON, 0)
     fit = dr.theory.minimise_surrogate(POISSON, nominal, 2e-3, 1e-3)
@@ -100,11 +117,10 @@ def test_the_surrogates_minimiser_is_not_beaten_by_nelder_mead():
 def test_the_sets_over_all_rho_make_up_the_joint_ball():
     """Proposition 2.6, for Bernoulli cells, where every joint law has its conditionals in the family."""
     nominal, _, _ = random_problem(BERNOULLI, 0)
-    natural, eps = nominal.x[:, 2], 0.05
-    joint, law = (
-        nominal.p[:, None] * np.column_stack([nominal.mean, 1 - nominal.mean]),
-        cp.Variable((CELLS, 2)),
-    )
+    natural = nominal.x[:, 2]
+    eps = 0.05
+    joint = nominal.p[:, None] * np.column_stack([nominal.mean, 1 - nominal.mean])
+    law = cp.Variable((CELLS, 2))
     losses = -np.log(expit(np.column_stack([natural, -natural])))
     limits = [cp.sum(law) == 1, cp.sum(cp.rel_entr(law, joint)) <= eps]
     over_ball = cp.Problem(cp.Maximize(cp.sum(cp.multiply(losses, law))), limits).solve("CLARABEL")
@@ -130,8 +146,12 @@ def test_the_constants_over_a_box_of_nominals():
 
     expected = 1 / end(np.e, np.e, 9), 1 / end(1, 1e-3, 1)
     assert_allclose(dr.theory.curvature_over_box(POISSON, 0.0, 1.0, 0.1), expected, rtol=1e-9)
-    assert_allclose(dr.theory.curvature_over_box(BERNOULLI, -3.0, 2.0, 0.1), (4, np.inf), rtol=1e-9)
     assert np.isnan(dr.theory.curvature_over_box(POISSON, 1.0, 0.0, 0.1)).all()
+
+
+@pytest.mark.slow
+def test_a_box_of_bernoulli_nominals_can_hold_both_the_peak_of_the_variance_and_the_boundary():
+    assert_allclose(dr.theory.curvature_over_box(BERNOULLI, -3.0, 2.0, 0.1), (4, np.inf), rtol=1e-9)
 
 
 @pytest.mark.slow

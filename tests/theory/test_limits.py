@@ -1,3 +1,5 @@
+"""The limit laws against SciPy, statsmodels and the known values of a three-cell design."""
+
 import jax
 import numpy as np
 import pytest
@@ -18,7 +20,21 @@ def test_the_three_cell_design_has_its_known_bias_spread_and_leverages():
         [0.466, 0.607, 0.928],
         atol=5e-4,
     )
+
+
+@pytest.mark.slow
+def test_the_leverages_of_three_classes_sum_to_the_number_of_coefficients():
     assert_allclose(dr.theory.limit_law(*POPULATIONS["categorical"], nominal="mle").weights.sum(), 4)
+
+
+def test_the_interval_corrects_for_a_bias_towards_the_baseline():
+    family, x, p, w0 = POPULATIONS["Poisson"]
+    # The offset holds the whole of the true model. A baseline at twice that reverses the design's known bias.
+    natural = x @ w0
+    nominal = dr.Nominal(x=x, p=p, mean=np.exp(natural), count=100 * p, offset=natural, baseline=2 * natural)
+    lower, upper = jax.jit(dr.theory.wald_interval)(family, nominal, np.zeros(2), radius=1.0, level=0.9)
+    assert_allclose((lower + upper) / 2, [-0.0494, -0.1234], atol=5e-5)
+    assert_allclose((upper - lower) / 2 / stats.norm.ppf(0.95), [0.0858, 0.1101], atol=5e-5)
 
 
 def test_a_true_lambda_of_zero_has_no_normal_limit():
@@ -73,10 +89,8 @@ def test_the_mle_nominal_of_200_classes_in_float32():
 @pytest.mark.slow
 def test_a_raw_year_in_float32_has_statsmodels_interval_and_a_copy_has_none():
     rng = np.random.default_rng(0)
-    x, y = (
-        np.column_stack([np.ones(500), rng.integers(2021, 2025, 500), rng.integers(3, size=500)]),
-        rng.poisson(3, 500),
-    )
+    x = np.column_stack([np.ones(500), rng.integers(2021, 2025, 500), rng.integers(3, size=500)])
+    y = rng.poisson(3, 500)
     peer = sm.GLM(y, x, sm.families.Poisson()).fit()
     nominal = dr.empirical_nominal(POISSON, x[:, [0, 1, 2, 2]].astype(np.float32), y)
     lower, upper = dr.theory.wald_interval(POISSON, nominal, np.append(peer.params, 0))
