@@ -1,4 +1,4 @@
-"""Products over the axis of T, which a scalar family lacks."""
+"""Linear algebra over the axis of the sufficient statistic T, so that one formula serves scalar and vector families."""
 
 import abc
 from collections.abc import Callable
@@ -6,37 +6,48 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
+from drmle_jax.runtime.types import Shape
+
 
 class StatisticAlgebra(abc.ABC):
-    """Vectors have shape (..., K) and matrices (..., K, K). For a scalar family both are plain numbers, (...)."""
+    """Products of vectors, shape (..., K), and matrices, shape (..., K, K).
+
+    A scalar family has no K axis, so its vectors and matrices both have shape (...), and each product is a plain one.
+    """
 
     @property
     @abc.abstractmethod
-    def shape_of_statistic(self) -> tuple[int, ...]:
-        """The shape of T(y)."""
+    def shape_of_statistic(self) -> Shape:
+        """The shape of T(y): () for a scalar family, and (K,) for a vector one."""
 
     def total(self, values: Array, reduce: Callable[..., Array] = jnp.sum) -> Array:
-        """The sum of each vector, or another reduction."""
-        return reduce(values, axis=-1) if self.shape_of_statistic else values
+        """Return the sum of each vector's entries, or another reduction of them, shape (...)."""
+        if not self.shape_of_statistic:
+            return values
+        return reduce(values, axis=-1)
 
     def inner(self, a: Array, b: Array) -> Array:
-        """<a, b>."""
+        """Return the inner product <a, b> of two vectors, shape (...)."""
         return self.total(a * b)
 
     def outer(self, a: Array, b: Array) -> Array:
-        """a b'."""
-        return a[..., :, None] * b[..., None, :] if self.shape_of_statistic else a * b
+        """Return the outer product a b' of two vectors, shape (..., K, K)."""
+        if not self.shape_of_statistic:
+            return a * b
+        return a[..., :, None] * b[..., None, :]
 
     def times(self, matrix: Array, vector: Array) -> Array:
-        """matrix vector."""
-        return self.inner(matrix, vector[..., None, :] if self.shape_of_statistic else vector)
+        """Return the product of a matrix and a vector, shape (..., K)."""
+        if not self.shape_of_statistic:
+            return matrix * vector
+        return self.inner(matrix, vector[..., None, :])
 
     def quadratic(self, matrix: Array, vector: Array) -> Array:
-        """vector' matrix vector."""
+        """Return the quadratic form vector' matrix vector, shape (...)."""
         return self.inner(vector, self.times(matrix, vector))
 
     def diagonal(self, entries: Array) -> Array:
-        """The diagonal matrix with these entries."""
+        """Return the diagonal matrix that holds a vector's entries, shape (..., K, K)."""
         if not self.shape_of_statistic:
             return entries
         return entries[..., None] * jnp.eye(entries.shape[-1], dtype=entries.dtype)

@@ -1,66 +1,93 @@
-"""A family known by its log-partition function alone."""
+"""A family known by its log-partition function alone. What a built-in family has in closed form is found numerically.
+
+| Quantity | Comes from |
+|---|---|
+| the mean and covariance | autodiff of Psi |
+| theta of a mean, and phi | Newton's method on grad Psi(theta) = mean, with implicit derivatives (Lemma B.2) |
+| KL over a short step | quadrature of the integral over 0 < t < 1 of (1 - t) step' Hess Psi(theta1 + t step) step |
+| a scalar family's least and greatest mean | where grad Psi levels off, at distances 2^k from a central theta |
+"""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
-from drmle_jax.families.base import Family, ScalarFamily, family_class, point_inside, static
-from drmle_jax.numerics.arrays import expand, machine_eps
-from drmle_jax.numerics.linalg import factorise, matmul
-from drmle_jax.numerics.roots import backtrack
+from drmle_jax.families.base import Family, family_class, static
+from drmle_jax.families.scalar import ScalarFamily, point_inside
+from drmle_jax.numerics.arrays import expand, machine_eps, weigh
+from drmle_jax.numerics.newton import invert_gradient, solve_hessian
 from drmle_jax.runtime.compiling import little_work, program
 from drmle_jax.runtime.conversion import as_float
-from drmle_jax.runtime.loops import vary_alike, varying_as, while_loop
-from drmle_jax.runtime.types import Numbers
+from drmle_jax.runtime.loops import vary_alike, varying_as
+from drmle_jax.runtime.types import Numbers, Shape, Tree
 
-_MAX_NEWTON_STEPS = 800
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(6)
+# Arbitrary: a Gauss-Legendre rule of this order is exact for polynomials of degree 11.
+_QUADRATURE_ORDER = 6
+# Arbitrary: the rounding error of the plain formula for KL, in units in the last place of its terms.
+_KL_ROUNDING_ULPS = 8
+# Arbitrary: the search for an end of the means starts at a distance of 2^-8 from the centre.
+_LEAST_LOG2_DISTANCE = -8
+# Arbitrary: it stops at eps^-3, by when a mean that nears its limit as distance^(-1/2) has long levelled off.
+_MOST_LOG2_DISTANCE_PER_BIT = 3
+# Arbitrary: the mean has levelled off when it changes by less than this many ulps of its whole change so far.
+_LEVEL_ULPS = 4
+# Arbitrary: a limit of less than this many ulps of that whole change is taken to be 0.
+_ZERO_ULPS = 32
+
+_QUADRATURE_NODES, _QUADRATURE_WEIGHTS = np.polynomial.legendre.leggauss(_QUADRATURE_ORDER)
 
 
-class _Newton(NamedTuple):
-    theta: Array
-    step: Array
-    decrement: Array
-    done: Array
-    steps: Array
+class _MeanLimits(NamedTuple):
+    """The infimum and supremum of a scalar family's mean, and phi at each. Both fields have shape (2,)."""
+
+    mean: Array
+    phi: Array
 
 
-class _Landmarks(NamedTuple):
-    """What a built-in family knows in closed form: its `centre`, and a scalar one's extreme means, with their phi."""
+class _Precomputed(NamedTuple):
+    """What a family has found once, so that the search is not compiled again at each use."""
 
     centre: Array
-    edges: tuple[Array, Array] | None
+    limits: _MeanLimits | None
 
 
 @family_class
 class _FromLogPartition(Family):
+    """What the scalar and the vector kind share. The fields are the arguments of `from_log_partition`."""
+
     psi_fn: Callable[[Array], Array]
     statistic_fn: Callable[[Array], Array] | None
     sample_mean_fn: Callable[[Array, Array, Array], Array] | None
     cdf_fn: Callable[[Array, Array], Array] | None
-    bounds: tuple[tuple[float, ...], tuple[float, ...]] = static()
-    landmarks: _Landmarks | None = None
+    lower: tuple[float, ...] = static()
+    upper: tuple[float, ...] = static()
+    precomputed: _Precomputed | None = None
 
     @property
     def parameters(self) -> list[Array]:
-        return jax.tree.leaves(dataclasses.replace(self, landmarks=None))
-
-    def astype(self, dtype: jnp.dtype) -> Self:
-        # Found once here, the landmarks are not compiled again at each of their uses.
-        family = super().astype(dtype)
-        return family if self.landmarks else dataclasses.replace(family, landmarks=_find_landmarks(family, dtype))
+        return jax.tree.leaves(dataclasses.replace(self, precomputed=None))
 
     @property
     def is_unconstrained(self) -> bool:
+        # Psi may be infinite within the stated bounds.
         return False
 
+    def astype(self, dtype: DTypeLike) -> Self:
+        family = super().astype(dtype)
+        if self.precomputed is not None:
+            return family
+        return dataclasses.replace(family, precomputed=_precompute(family, dtype))
+
     def statistic(self, y: Numbers) -> Array:
-        return self._parameter(y if self.statistic_fn is None else self.statistic_fn(as_float(y)))
+        if self.statistic_fn is None:
+            return self._as_vectors(y)
+        return self._as_vectors(self.statistic_fn(as_float(y)))
 
     def sample(self, key: Array, theta: Numbers) -> Array:
         if self.statistic_fn is not None:
@@ -70,150 +97,149 @@ class _FromLogPartition(Family):
     def cdf(self, y: Numbers, theta: Numbers) -> Array:
         if self.cdf_fn is None:
             raise ValueError("Psi does not give a cdf. Pass cdf= to from_log_partition.")
-        return self.cdf_fn(as_float(y), self._parameter(theta))
+        return self.cdf_fn(as_float(y), self._as_vectors(theta))
 
-    def centre(self, dtype: jnp.dtype) -> Array:
-        if self.landmarks:
-            return jnp.asarray(self.landmarks.centre, dtype)
-        # Psi may be infinite within the stated bounds, so try the middle and its neighbours on each axis.
-        middle = np.array([point_inside(lower, upper) for lower, upper in zip(*self.bounds, strict=True)])
-        moves = np.concatenate([np.zeros((1, len(middle))), np.ones((1, len(middle))), np.eye(len(middle))])
-        candidates = np.concatenate([middle - moves, middle + moves]).reshape(-1, *self.shape_of_statistic)
+    def centre(self, dtype: DTypeLike) -> Array:
+        if self.precomputed is not None:
+            return jnp.asarray(self.precomputed.centre, dtype)
+        # Psi may be infinite within the stated bounds. So try their middle, and its neighbours along the diagonal and
+        # along each axis, and take the first that has a finite mean.
+        middle = np.array([point_inside(lower, upper) for lower, upper in zip(self.lower, self.upper, strict=True)])
+        dim = len(middle)
+        moves = np.vstack([np.zeros(dim), np.ones(dim), np.eye(dim)])
+        candidates = np.vstack([middle - moves, middle + moves]).reshape(-1, *self.shape_of_statistic)
         candidates = jnp.asarray(candidates, dtype)
-        slopes = self._mean(candidates)
-        return candidates[jnp.argmax(jnp.isfinite(self.inner(slopes, slopes)))]
+        means = self._mean(candidates)
+        return candidates[jnp.argmax(jnp.isfinite(self.inner(means, means)))]
 
     def natural_inside(self, mean: Array) -> tuple[Array, Array]:
         centre = self.centre(mean.dtype)
-
-        def invert(mean: Array) -> tuple[Array, Array]:
-            mean, start = vary_alike((mean, centre, self))[:2]
-            fixed, target = jax.lax.stop_gradient((self, mean))
-            possible = fixed._may_be_interior(target)
-            found, arrived = fixed._newton(target, jax.lax.stop_gradient(start), ~possible)
-            interior = possible & arrived
-            theta = jax.lax.custom_root(
-                lambda theta: jnp.where(interior, self._slope_at(theta) - mean, theta - start),
-                jnp.where(interior, found, jax.lax.stop_gradient(start)),
-                lambda _, root: root,
-                lambda linear, rhs: _solve(jax.jacfwd(linear)(rhs), rhs),
-            )
-            return theta, interior
-
-        return self._each(invert, mean)
+        return self._map(lambda one_mean: self._invert_one(one_mean, centre), mean)
 
     def phi_given(self, mean: Array, natural: Array, interior: Array) -> Array:
         return jnp.where(interior, self.inner(mean, natural) - self._psi(natural), jnp.inf)
 
-    def _may_be_interior(self, mean: Array) -> Array:
-        return jnp.all(jnp.isfinite(mean))
-
-    def _edges(self, dtype: jnp.dtype) -> Any:
-        return None
-
-    def _each(self, fn: Callable[[Array], Any], values: Array) -> Any:
-        """Map a function of one parameter over the leading axes."""
-        leading = values.shape[: values.ndim - len(self.shape_of_statistic)]
-        result = jax.vmap(fn)(values.reshape(-1, *self.shape_of_statistic))
-        return jax.tree.map(lambda leaf: leaf.reshape(leading + leaf.shape[1:]), result)
-
-    def _psi_at(self, theta: Array) -> Array:
-        lower, upper = (jnp.asarray(bound, theta.dtype).reshape(theta.shape) for bound in self.bounds)
-        value = jnp.asarray(self.psi_fn(theta), theta.dtype)
-        outside = jnp.any((theta <= lower) | (theta >= upper)) | ~jnp.isfinite(value)
-        return jnp.where(outside & ~jnp.any(jnp.isnan(theta)), jnp.inf, value)
-
-    def _slope_at(self, theta: Array) -> Array:
-        # Under shard_map, a gradient at a theta that all devices share would be summed over them.
-        return jax.grad(self._psi_at)(varying_as(lambda: self._psi_at(theta))(theta))
-
     def _psi(self, theta: Array) -> Array:
-        return self._each(self._psi_at, theta)
+        return self._map(self._psi_of_one, theta)
 
     def _mean(self, theta: Array) -> Array:
         inside = jnp.isfinite(self._psi(theta))
-        return jnp.where(expand(inside, theta), self._each(self._slope_at, theta), jnp.nan)
+        return jnp.where(expand(inside, theta), self._map(self._gradient_of_one, theta), jnp.nan)
 
     def _covariance(self, theta: Array) -> Array:
-        hessian = self._each(jax.jacfwd(self._slope_at), theta)
-        return jnp.where(expand(jnp.isfinite(self._psi(theta)), hessian), hessian, jnp.nan)
+        hessian = self._map(jax.jacfwd(self._gradient_of_one), theta)
+        inside = jnp.isfinite(self._psi(theta))
+        return jnp.where(expand(inside, hessian), hessian, jnp.nan)
 
     def _phi(self, mean: Array) -> Array:
-        return jnp.where(jnp.isnan(self.inner(mean, mean)), jnp.nan, self.phi_given(mean, *self.natural_inside(mean)))
+        has_nan = jnp.isnan(self.inner(mean, mean))
+        natural, interior = self.natural_inside(mean)
+        return jnp.where(has_nan, jnp.nan, self.phi_given(mean, natural, interior))
 
     def _natural(self, mean: Array) -> Array:
         natural, interior = self.natural_inside(mean)
         return jnp.where(expand(interior, mean), natural, jnp.nan)
 
-    def _newton(self, mean: Array, start: Array, skip: Array) -> tuple[Array, Array]:
-        """Minimise Psi(theta) - <mean, theta> until rounding stops the steps from shrinking; and whether it arrived."""
-        eps = machine_eps(mean)
-
-        def advance(state: _Newton) -> _Newton:
-            theta = state.theta
-            value, slope = self._psi_at(theta), self._slope_at(theta)
-            step = _solve(jax.jacfwd(self._slope_at)(theta), mean - slope)
-            decrement = jnp.sum(step * (mean - slope))
-            noise = 16 * eps * (1 + jnp.abs(value) + jnp.sum(jnp.abs(mean * theta)))
-
-            def descends(length: Array) -> Array:
-                change = self._psi_at(theta + length * step) - value - length * jnp.sum(mean * step)
-                return change <= noise - length * decrement / 4
-
-            length = backtrack(descends, jnp.ones((), mean.dtype))
-            settled = (decrement <= noise) & (decrement >= 0.9 * state.decrement)
-            done = settled | ~(decrement > 0) | (length == 0)
-            moved = jnp.where(length > 0, theta + length * step, theta)
-            return _Newton(moved, step, decrement, done, state.steps + 1)
-
-        first = _Newton(start, start, jnp.asarray(jnp.inf, mean.dtype), skip, jnp.int32(0))
-        last = while_loop(lambda s: ~s.done & (s.steps < _MAX_NEWTON_STEPS), advance, first)
-        arrived = jnp.max(jnp.abs(last.step)) <= eps**0.5 * (1 + jnp.max(jnp.abs(last.theta)))
-        return last.theta, arrived
-
     def _kl(self, theta1: Array, theta2: Array, step: Array) -> Array:
-        # The integral of the Hessian along the step does not cancel, but is only right for short steps.
-        # It is used where the direct form, which does cancel, confirms it to within its own rounding.
-        psi1, psi2, tangent = self._psi(theta1), self._psi(theta2), self.inner(self._mean(theta1), step)
-        direct = psi2 - psi1 - tangent
-        fractions = jnp.asarray((1 + _NODES) / 2, step.dtype)
+        # The quadrature does not cancel, but is right only for short steps. It is used where the plain formula, which
+        # does cancel, confirms it to within that formula's own rounding.
+        psi1 = self._psi(theta1)
+        psi2 = self._psi(theta2)
+        plain = psi2 - psi1 - self.inner(self._mean(theta1), step)
+        by_quadrature = self._kl_by_quadrature(theta1, step)
+        size_of_terms = 1 + jnp.abs(psi1) + jnp.abs(psi2) + self.inner(jnp.abs(self._mean(theta1)), jnp.abs(theta1))
+        rounding = _KL_ROUNDING_ULPS * machine_eps(step) * size_of_terms
+        confirmed = jnp.isfinite(plain) & (jnp.abs(by_quadrature - plain) <= rounding)
+        return jnp.where(confirmed, by_quadrature, plain)
 
-        def curvature(fraction: Array) -> Array:
-            _, bend = jax.jvp(self._mean, (theta1 + fraction * step,), (step,))
-            return (1 - fraction) * self.inner(bend, step)
+    def _kl_by_quadrature(self, theta: Array, step: Array) -> Array:
+        def integrand(t: Array) -> Array:
+            _, hessian_times_step = jax.jvp(self._mean, (theta + t * step,), (step,))
+            return (1 - t) * self.inner(hessian_times_step, step)
 
-        samples = jax.vmap(curvature)(fractions)
-        integral = jnp.sum(expand(jnp.asarray(_WEIGHTS / 2, step.dtype), samples) * samples, axis=0)
-        size = 1 + jnp.abs(psi1) + jnp.abs(psi2) + self.inner(jnp.abs(self._mean(theta1)), jnp.abs(theta1))
-        confirmed = jnp.isfinite(direct) & (jnp.abs(integral - direct) <= 8 * machine_eps(step) * size)
-        return jnp.where(confirmed, integral, direct)
+        # The rule is for the interval (-1, 1), and is moved to (0, 1).
+        nodes = jnp.asarray((1 + _QUADRATURE_NODES) / 2, step.dtype)
+        weights = jnp.asarray(_QUADRATURE_WEIGHTS / 2, step.dtype)
+        return jnp.sum(weigh(weights, jax.vmap(integrand)(nodes)), axis=0)
 
     def _sample_mean(self, key: Array, theta: Array, count: Array) -> Array:
         if self.sample_mean_fn is None:
             raise ValueError("Psi does not give a sampler. Pass sample_mean= to from_log_partition.")
         return self.sample_mean_fn(key, theta, count)
 
+    def _map(self, function: Callable[[Array], Tree], vectors: Array) -> Tree:
+        """Apply a function of one theta or one mean over the leading axes of `vectors`."""
+        leading = self._leading_shape(vectors)
+        results = jax.vmap(function)(vectors.reshape(-1, *self.shape_of_statistic))
+        return jax.tree.map(lambda leaf: leaf.reshape(leading + leaf.shape[1:]), results)
+
+    def _psi_of_one(self, theta: Array) -> Array:
+        """Return the user's Psi at one theta, but +inf outside the stated bounds and wherever it is not finite."""
+        lower = jnp.asarray(self.lower, theta.dtype).reshape(theta.shape)
+        upper = jnp.asarray(self.upper, theta.dtype).reshape(theta.shape)
+        value = jnp.asarray(self.psi_fn(theta), theta.dtype)
+        outside = jnp.any((theta <= lower) | (theta >= upper)) | ~jnp.isfinite(value)
+        return jnp.where(outside & ~jnp.any(jnp.isnan(theta)), jnp.inf, value)
+
+    def _gradient_of_one(self, theta: Array) -> Array:
+        # Under shard_map, a gradient at a theta that all devices share would be summed over them.
+        vary_as_psi = varying_as(lambda: self._psi_of_one(theta))
+        return jax.grad(self._psi_of_one)(vary_as_psi(theta))
+
+    def _invert_one(self, mean: Array, centre: Array) -> tuple[Array, Array]:
+        """Return `natural_inside` for one mean. A mean is interior if Newton's method converges to its theta."""
+        mean, centre, _ = vary_alike((mean, centre, self))
+        family, target, start = jax.lax.stop_gradient((self, mean, centre))
+        may_be_interior = family._may_be_interior(target)
+        found, converged = invert_gradient(
+            family._psi_of_one, family._gradient_of_one, target, start, skip=~may_be_interior
+        )
+        interior = may_be_interior & converged
+
+        def equation(theta: Array) -> Array:
+            return jnp.where(interior, self._gradient_of_one(theta) - mean, theta - centre)
+
+        # The root is already known, so this only gives it the derivatives of the implicit function theorem.
+        theta = jax.lax.custom_root(
+            equation,
+            initial_guess=jnp.where(interior, found, start),
+            solve=lambda _, root: root,
+            tangent_solve=lambda linear, rhs: solve_hessian(jax.jacfwd(linear)(rhs), rhs),
+        )
+        return theta, interior
+
+    def _may_be_interior(self, mean: Array) -> Array:
+        """Return False if one mean is known, without a search, not to be interior."""
+        return jnp.all(jnp.isfinite(mean))
+
 
 @family_class
 class CustomScalar(_FromLogPartition, ScalarFamily):
-    """Built by `from_log_partition`."""
+    """A user's family with a scalar statistic. Its means may lie at an end of their range, if y has an atom there."""
 
     @property
     def domain(self) -> tuple[float, float]:
-        return self.bounds[0][0], self.bounds[1][0]
+        (lower,) = self.lower
+        (upper,) = self.upper
+        return lower, upper
 
-    def mean_bounds(self, dtype: jnp.dtype) -> Array:
-        return self._edges(dtype)[0]
+    def mean_bounds(self, dtype: DTypeLike) -> Array:
+        return self._mean_limits(dtype).mean
 
     def contains(self, mean: Array) -> Array:
-        (lower, upper), phis = self._edges(mean.dtype)
-        on_edge = ((mean == lower) & jnp.isfinite(phis[0])) | ((mean == upper) & jnp.isfinite(phis[1]))
-        return ((lower < mean) & (mean < upper)) | on_edge
+        limits = self._mean_limits(mean.dtype)
+        lower, upper = limits.mean
+        phi_at_lower, phi_at_upper = limits.phi
+        on_atom = ((mean == lower) & jnp.isfinite(phi_at_lower)) | ((mean == upper) & jnp.isfinite(phi_at_upper))
+        return ((lower < mean) & (mean < upper)) | on_atom
 
     def phi_given(self, mean: Array, natural: Array, interior: Array) -> Array:
-        (lower, upper), phis = self._edges(mean.dtype)
-        inside = super().phi_given(mean, natural, interior)
-        return jnp.where(mean == lower, phis[0], jnp.where(mean == upper, phis[1], inside))
+        limits = self._mean_limits(mean.dtype)
+        lower, upper = limits.mean
+        phi_at_lower, phi_at_upper = limits.phi
+        phi = super().phi_given(mean, natural, interior)
+        phi = jnp.where(mean == upper, phi_at_upper, phi)
+        return jnp.where(mean == lower, phi_at_lower, phi)
 
     def _may_be_interior(self, mean: Array) -> Array:
         lower, upper = self.mean_bounds(mean.dtype)
@@ -221,62 +247,71 @@ class CustomScalar(_FromLogPartition, ScalarFamily):
 
     def _natural(self, mean: Array) -> Array:
         lower, upper = self.mean_bounds(mean.dtype)
-        return jnp.where(mean <= lower, -jnp.inf, jnp.where(mean >= upper, jnp.inf, super()._natural(mean)))
+        theta = jnp.where(mean >= upper, jnp.inf, super()._natural(mean))
+        return jnp.where(mean <= lower, -jnp.inf, theta)
 
-    def _edges(self, dtype: jnp.dtype) -> tuple[Array, Array]:
-        """The two limits of the mean and phi at each, read off at distances 2^k from the centre."""
-        if self.landmarks and self.landmarks.edges:
-            return self.landmarks.edges
-        eps, centre = float(jnp.finfo(dtype).eps), self.centre(dtype)
-        distances = np.exp2(np.arange(-8, 3 * jnp.finfo(dtype).nmant))
+    def _mean_limits(self, dtype: DTypeLike) -> _MeanLimits:
+        """Return the ends of the range of the mean, and phi at each. They count as constants in derivatives."""
+        if self.precomputed is not None and self.precomputed.limits is not None:
+            return self.precomputed.limits
+        centre = self.centre(dtype)
+        signs = jnp.array([-1, 1], dtype)
+        means, phis = jax.vmap(lambda sign: self._limit_towards(sign, centre))(signs)
+        return jax.lax.stop_gradient(_MeanLimits(mean=means, phi=phis))
 
-        def edge(sign: Array) -> tuple[Array, Array]:
-            thetas = centre + sign * jnp.asarray(distances, dtype)
-            means = self._mean(thetas)
-            travel = jnp.abs(means[1:] - self._mean(centre))
-            level = jnp.isfinite(travel) & (jnp.abs(jnp.diff(means)) < 4 * eps * travel)
-            first = jnp.argmax(level) + 1
-            limit = jnp.where(jnp.abs(means[first]) < 32 * eps * travel[first - 1], 0, means[first])
-            phis = limit * thetas - self._psi(thetas)
-            atom = jnp.abs(phis[first] - phis[first - 1]) < eps**0.5
-            found = jnp.any(level)
-            return jnp.where(found, limit, sign * jnp.inf), jnp.where(found & atom, phis[first], jnp.inf)
+    def _limit_towards(self, sign: Array, centre: Array) -> tuple[Array, Array]:
+        """Return the limit of the mean as theta goes from the centre in the direction `sign`, and phi there.
 
-        return jax.lax.stop_gradient(jax.vmap(edge)(jnp.array([-1, 1], dtype)))
+        The limit is infinite if the mean never levels off. phi is infinite unless it levels off too, as at an atom.
+        """
+        eps = machine_eps(centre)
+        most_log2_distance = _MOST_LOG2_DISTANCE_PER_BIT * jnp.finfo(centre.dtype).nmant
+        distances = np.exp2(np.arange(_LEAST_LOG2_DISTANCE, most_log2_distance))
+        thetas = centre + sign * jnp.asarray(distances, centre.dtype)
+        means = self._mean(thetas)
+
+        # Entry k of these two arrays is about the move from thetas[k] to thetas[k + 1].
+        whole_change = jnp.abs(means[1:] - self._mean(centre))
+        is_level = jnp.isfinite(whole_change) & (jnp.abs(jnp.diff(means)) < _LEVEL_ULPS * eps * whole_change)
+        has_limit = jnp.any(is_level)
+        first = jnp.argmax(is_level) + 1
+        is_zero = jnp.abs(means[first]) < _ZERO_ULPS * eps * whole_change[first - 1]
+        limit = jnp.where(is_zero, 0, means[first])
+
+        phis = limit * thetas - self._psi(thetas)
+        has_atom = jnp.abs(phis[first] - phis[first - 1]) < eps**0.5
+        return jnp.where(has_limit, limit, sign * jnp.inf), jnp.where(has_limit & has_atom, phis[first], jnp.inf)
 
 
 @family_class
 class CustomVector(_FromLogPartition):
-    """Built by `from_log_partition`. Its means must be interior: Psi does not reveal the boundary's faces."""
+    """A user's family with a vector statistic. Its means must be interior: Psi does not reveal the boundary's faces."""
 
     has_boundary = False
 
     @property
-    def shape_of_statistic(self) -> tuple[int, ...]:
-        return (len(self.bounds[0]),)
+    def shape_of_statistic(self) -> Shape:
+        return (len(self.lower),)
 
     @property
     def box(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.array(self.bounds[0]), np.array(self.bounds[1])
+        return np.array(self.lower), np.array(self.upper)
 
     def contains(self, mean: Array) -> Array:
-        return self.natural_inside(mean)[1]
+        _, interior = self.natural_inside(mean)
+        return interior
 
     def free_directions(self, mean: Array) -> tuple[Array, Array]:
-        identity = jnp.eye(mean.shape[1], dtype=mean.dtype)
-        return jnp.broadcast_to(identity, (len(mean), *identity.shape)), jnp.zeros_like(mean, bool)
+        cells, dim = mean.shape
+        rows = jnp.broadcast_to(jnp.eye(dim, dtype=mean.dtype), (cells, dim, dim))
+        return rows, jnp.zeros_like(mean, bool)
 
 
 @program(static=("dtype",), work=little_work)
-def _find_landmarks(family: _FromLogPartition, dtype: jnp.dtype) -> _Landmarks:
+def _precompute(family: _FromLogPartition, dtype: DTypeLike) -> _Precomputed:
     family = jax.lax.stop_gradient(family)
-    family = dataclasses.replace(family, landmarks=_Landmarks(family.centre(dtype), None))
-    return _Landmarks(family.centre(dtype), family._edges(dtype))
-
-
-def _solve(hessian: Array, rhs: Array) -> Array:
-    if not rhs.ndim:
-        return rhs / hessian
-    # As plain products, which reverse mode can transpose.
-    root = factorise(hessian).root
-    return matmul(matmul(root, rhs), root)
+    only_centre = _Precomputed(centre=family.centre(dtype), limits=None)
+    if not isinstance(family, CustomScalar):
+        return only_centre
+    family = dataclasses.replace(family, precomputed=only_centre)
+    return only_centre._replace(limits=family._mean_limits(dtype))

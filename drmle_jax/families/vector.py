@@ -1,73 +1,90 @@
-"""The built-in families whose statistic T is a vector."""
+"""The built-in families whose statistic T is a vector.
+
+Each one's Psi and phi are stated by its constructor in `drmle_jax.families`.
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import ndtr
+from jax.typing import DTypeLike
 
-from drmle_jax.families.base import Family, family_class, nan_unless_negative, static
+from drmle_jax.families.base import Family, family_class, static
+from drmle_jax.families.scalar import nan_unless_negative
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.stable import log_or_minus_inf, mass_divergence, ratio_divergence, x_log_x
 from drmle_jax.runtime.conversion import as_float
-from drmle_jax.runtime.types import Numbers
+from drmle_jax.runtime.types import Numbers, Shape
 
-_ROUNDING_ULPS = 8
-"""A mean this close to the boundary, relative to the terms whose difference says so, is on it."""
+# Arbitrary: a variance E[y^2] - E[y]^2 of at most this many units in the last place of E[y^2] is rounding, and so 0.
+_ZERO_VARIANCE_ULPS = 8
+# Arbitrary: over a longer step in the logits, a difference of log probabilities loses few digits.
+_SHORT_STEP = 1
 
 
 @family_class
 class Categorical(Family):
-    """Built by `categorical`."""
+    """The laws of a label. The last class is the reference, and theta holds each other class's log odds against it."""
 
     ball = "simplex"
     classes: int = static()
 
     @property
-    def shape_of_statistic(self) -> tuple[int, ...]:
+    def shape_of_statistic(self) -> Shape:
         return (self.classes - 1,)
 
     @property
     def quadratic_range(self) -> float:
+        # Derived: two logits may move in opposite directions, so this is half the range of a binomial.
         return 0.5
 
     def masses(self, mean: Array) -> Array:
-        """The probabilities of all classes, shape (..., classes). The last is what `mean` leaves over."""
-        rest = 1 - jnp.sum(mean, axis=-1, keepdims=True)
+        """Return the probabilities of all classes, shape (..., classes). The last is what `mean` leaves over."""
+        last = 1 - jnp.sum(mean, axis=-1, keepdims=True)
         rounding = self.classes * machine_eps(mean)
-        return jnp.concatenate([mean, jnp.where(jnp.abs(rest) <= rounding, 0, rest)], axis=-1)
+        last = jnp.where(jnp.abs(last) <= rounding, 0, last)
+        return jnp.concatenate([mean, last], axis=-1)
 
     def logits(self, theta: Array) -> Array:
-        """theta with the reference class's 0 appended, shape (..., classes)."""
+        """Return theta with the reference class's 0 appended, shape (..., classes)."""
         return jnp.concatenate([theta, jnp.zeros_like(theta[..., :1])], axis=-1)
 
     def statistic(self, y: Numbers) -> Array:
-        labels = as_float(y)[..., None]
-        matches = labels == jax.lax.broadcasted_iota(labels.dtype, (*labels.shape[:-1], self.classes), labels.ndim - 1)
-        known = jnp.any(matches, axis=-1, keepdims=True)
-        return jnp.where(known, matches[..., :-1].astype(labels.dtype), jnp.nan)
+        """Return the indicators of all classes but the last, shape (..., K). They are NaN if y is not a label."""
+        y = as_float(y)
+        labels = jax.lax.broadcasted_iota(y.dtype, (*y.shape, self.classes), dimension=y.ndim)
+        matches = y[..., None] == labels
+        is_label = jnp.any(matches, axis=-1, keepdims=True)
+        return jnp.where(is_label, matches[..., :-1].astype(y.dtype), jnp.nan)
 
     def sample(self, key: Array, theta: Numbers) -> Array:
-        return jax.random.categorical(key, self.logits(self._parameter(theta)))
+        return jax.random.categorical(key, self.logits(self._as_vectors(theta)))
 
     def cdf(self, y: Numbers, theta: Numbers) -> Array:
-        masses = jax.nn.softmax(self.logits(self._parameter(theta)))
+        masses = self._masses_at(self._as_vectors(theta))
         masses, y, labels = jnp.broadcast_arrays(masses, as_float(y)[..., None], jnp.arange(self.classes))
         return jnp.sum(jnp.where(labels <= y, masses, 0), axis=-1)
 
     def contains(self, mean: Array) -> Array:
         return jnp.all(self.masses(mean) >= 0, axis=-1)
 
-    def centre(self, dtype: jnp.dtype) -> Array:
+    def centre(self, dtype: DTypeLike) -> Array:
         return jnp.zeros(self.classes - 1, dtype)
 
     def free_directions(self, mean: Array) -> tuple[Array, Array]:
-        # Against the commonest class, the logit of an absent class may fall; the others must stay.
+        # Against the commonest class, the logit of an absent class may fall, and those of the others must stay.
         masses = self.masses(mean)
         commonest = jnp.argmax(masses, axis=1, keepdims=True)
         others = (commonest + jnp.arange(1, self.classes)[None, :]) % self.classes
         indicators = jnp.eye(self.classes, self.classes - 1, dtype=mean.dtype)
-        return indicators[commonest] - indicators[others], jnp.take_along_axis(masses, others, axis=1) == 0
+        rows = indicators[commonest] - indicators[others]
+        is_absent = jnp.take_along_axis(masses, others, axis=1) == 0
+        return rows, is_absent
+
+    def _masses_at(self, theta: Array) -> Array:
+        """Return the probabilities of all classes, shape (..., classes)."""
+        return jax.nn.softmax(self.logits(theta))
 
     def _psi(self, theta: Array) -> Array:
         return jax.nn.logsumexp(self.logits(theta), axis=-1)
@@ -76,39 +93,44 @@ class Categorical(Family):
         return jnp.sum(x_log_x(self.masses(mean)), axis=-1)
 
     def _mean(self, theta: Array) -> Array:
-        return jax.nn.softmax(self.logits(theta))[..., :-1]
+        return self._masses_at(theta)[..., :-1]
 
     def _natural(self, mean: Array) -> Array:
         log_masses = log_or_minus_inf(self.masses(mean))
         return log_masses[..., :-1] - log_masses[..., -1:]
 
     def _covariance(self, theta: Array) -> Array:
-        masses = jax.nn.softmax(self.logits(theta))
-        products = masses[..., :, None] * masses[..., None, :]
-        diagonal = jnp.broadcast_to(jnp.eye(self.classes, dtype=bool), products.shape)
-        variances = jnp.sum(jnp.where(diagonal, 0, products), axis=-1, keepdims=True)
-        return jnp.where(diagonal, variances, -products)[..., :-1, :-1]
+        masses = self._masses_at(theta)
+        products = self.outer(masses, masses)
+        on_diagonal = jnp.broadcast_to(jnp.eye(self.classes, dtype=bool), products.shape)
+        # m (1 - m) would cancel for m near 1, so 1 - m is taken as the sum of the other masses.
+        variances = jnp.sum(jnp.where(on_diagonal, 0, products), axis=-1, keepdims=True)
+        return jnp.where(on_diagonal, variances, -products)[..., :-1, :-1]
 
     def _kl(self, theta1: Array, theta2: Array, step: Array) -> Array:
-        log1, log2 = jax.nn.log_softmax(self.logits(theta1)), jax.nn.log_softmax(self.logits(theta2))
+        log_masses1 = jax.nn.log_softmax(self.logits(theta1))
+        log_masses2 = jax.nn.log_softmax(self.logits(theta2))
+        # A constant added to all logits changes nothing, so measure the step against the likeliest class.
         step = self.logits(step)
-        step -= jnp.take_along_axis(step, jnp.argmax(log1, axis=-1, keepdims=True), axis=-1)
-        near = jnp.max(jnp.abs(step), axis=-1, keepdims=True) < 1
-        rise = jnp.sum(jnp.exp(log1) * jnp.expm1(jnp.where(near, step, 0)), axis=-1, keepdims=True)
-        log_ratio = jnp.where(near, step - jnp.log1p(rise), log2 - log1)
-        return jnp.sum(mass_divergence(jnp.exp(log1), jnp.exp(log2), log_ratio), axis=-1)
+        likeliest = jnp.argmax(log_masses1, axis=-1, keepdims=True)
+        step -= jnp.take_along_axis(step, likeliest, axis=-1)
+        # log(m2 / m1) = step - log sum m1 exp(step), which keeps its digits over a short step.
+        is_short = jnp.max(jnp.abs(step), axis=-1, keepdims=True) < _SHORT_STEP
+        excess = jnp.sum(jnp.exp(log_masses1) * jnp.expm1(jnp.where(is_short, step, 0)), axis=-1, keepdims=True)
+        log_ratio = jnp.where(is_short, step - jnp.log1p(excess), log_masses2 - log_masses1)
+        return jnp.sum(mass_divergence(jnp.exp(log_masses1), jnp.exp(log_masses2), log_ratio), axis=-1)
 
     def _sample_mean(self, key: Array, theta: Array, count: Array) -> Array:
-        totals = jax.random.multinomial(key, count, jax.nn.softmax(self.logits(theta)), dtype=theta.dtype)
+        totals = jax.random.multinomial(key, count, self._masses_at(theta), dtype=theta.dtype)
         return totals[..., :-1] / count[..., None]
 
 
 @family_class
 class GaussianMeanVariance(Family):
-    """Built by `gaussian_mean_variance`."""
+    """All normal laws, with T = (y, y^2) and theta = (location / variance, -1 / (2 variance))."""
 
     @property
-    def shape_of_statistic(self) -> tuple[int, ...]:
+    def shape_of_statistic(self) -> Shape:
         return (2,)
 
     @property
@@ -120,68 +142,77 @@ class GaussianMeanVariance(Family):
         return jnp.stack([y, y**2], axis=-1)
 
     def sample(self, key: Array, theta: Numbers) -> Array:
-        return self.sample_mean(key, theta, 1)[..., 0]
+        return self.sample_mean(key, theta, count=1)[..., 0]
 
     def cdf(self, y: Numbers, theta: Numbers) -> Array:
-        location, variance = _location_and_variance(self._parameter(theta))
+        location, variance = _location_and_variance(self._as_vectors(theta))
         return ndtr((as_float(y) - location) / jnp.sqrt(variance))
 
     def contains(self, mean: Array) -> Array:
-        return (_variance_of(mean) >= 0) & jnp.isfinite(mean[..., 1])
+        return (_variance_from_moments(mean) >= 0) & jnp.isfinite(mean[..., 1])
 
-    def centre(self, dtype: jnp.dtype) -> Array:
+    def centre(self, dtype: DTypeLike) -> Array:
+        # This is the standard normal law.
         return jnp.array([0, -0.5], dtype)
 
     def free_directions(self, mean: Array) -> tuple[Array, Array]:
-        # Where all y are equal, the model may shrink its variance around them.
+        # Where all y are equal, the model may shrink its variance around them, which moves theta along (2 y, -1).
         y = mean[:, 0]
-        size = jnp.sqrt(1 + 4 * y**2)
-        keep_location = jnp.stack([1 / size, 2 * y / size], axis=-1)
-        shrink = jnp.stack([2 * y / size, -1 / size], axis=-1)
-        one_sided = jnp.stack([jnp.zeros_like(y, bool), _variance_of(mean) == 0], axis=-1)
-        return jnp.stack([keep_location, shrink], axis=1), one_sided
+        norm = jnp.sqrt(1 + 4 * y**2)
+        moves_location = jnp.stack([1 / norm, 2 * y / norm], axis=-1)
+        shrinks_variance = jnp.stack([2 * y / norm, -1 / norm], axis=-1)
+        one_sided = jnp.stack([jnp.zeros_like(y, bool), _variance_from_moments(mean) == 0], axis=-1)
+        return jnp.stack([moves_location, shrinks_variance], axis=1), one_sided
 
     def _psi(self, theta: Array) -> Array:
         location, variance = _location_and_variance(theta)
         return jnp.where(theta[..., 1] >= 0, jnp.inf, (location * theta[..., 0] + jnp.log(variance)) / 2)
 
     def _phi(self, mean: Array) -> Array:
-        return -(1 + log_or_minus_inf(_variance_of(mean))) / 2
+        return -(1 + log_or_minus_inf(_variance_from_moments(mean))) / 2
 
     def _mean(self, theta: Array) -> Array:
         location, variance = _location_and_variance(theta)
         return jnp.stack([location, location**2 + variance], axis=-1)
 
     def _natural(self, mean: Array) -> Array:
-        variance = _variance_of(mean)
+        variance = _variance_from_moments(mean)
         return jnp.stack([mean[..., 0] / variance, -0.5 / variance], axis=-1)
 
     def _covariance(self, theta: Array) -> Array:
         location, variance = _location_and_variance(theta)
-        cross = 2 * location * variance
-        entries = jnp.stack([variance, cross, cross, 2 * (location * cross + variance**2)], axis=-1)
+        off_diagonal = 2 * location * variance
+        variance_of_square = 2 * (location * off_diagonal + variance**2)
+        entries = jnp.stack([variance, off_diagonal, off_diagonal, variance_of_square], axis=-1)
         return entries.reshape(*variance.shape, 2, 2)
 
     def _kl(self, theta1: Array, theta2: Array, step: Array) -> Array:
+        # 2 KL = (r - 1 - log r) + (location2 - location1)^2 / variance2, where r = variance1 / variance2.
         location1, _ = _location_and_variance(theta1)
         _, variance2 = _location_and_variance(theta2)
-        spread = ratio_divergence(theta2[..., 1] / theta1[..., 1], step[..., 1] / theta1[..., 1])
-        drift = variance2 * (step[..., 0] + 2 * location1 * step[..., 1]) ** 2
-        return jnp.where(theta2[..., 1] >= 0, jnp.inf, (spread + drift) / 2)
+        from_variance = ratio_divergence(ratio=theta2[..., 1] / theta1[..., 1], excess=step[..., 1] / theta1[..., 1])
+        from_location = variance2 * (step[..., 0] + 2 * location1 * step[..., 1]) ** 2
+        return jnp.where(theta2[..., 1] >= 0, jnp.inf, (from_variance + from_location) / 2)
 
     def _sample_mean(self, key: Array, theta: Array, count: Array) -> Array:
+        # A normal sample's average and its variance are independent, and the latter has count - 1 degrees of freedom.
         location, variance = _location_and_variance(theta)
         normal_key, gamma_key = jax.random.split(key)
         average = location + jnp.sqrt(variance / count) * jax.random.normal(normal_key, count.shape, theta.dtype)
-        chi_squared = 2 * jax.random.gamma(gamma_key, jnp.maximum(count - 1, 1) / 2, dtype=theta.dtype)
-        return jnp.stack([average, average**2 + jnp.where(count > 1, variance * chi_squared / count, 0)], axis=-1)
+        degrees_of_freedom = jnp.maximum(count - 1, 1)
+        chi_squared = 2 * jax.random.gamma(gamma_key, degrees_of_freedom / 2, dtype=theta.dtype)
+        sample_variance = jnp.where(count > 1, variance * chi_squared / count, 0)
+        return jnp.stack([average, average**2 + sample_variance], axis=-1)
 
 
 def _location_and_variance(theta: Array) -> tuple[Array, Array]:
+    """Return the mean and variance of y, each of shape (...). They are NaN outside the domain."""
     variance = -0.5 / nan_unless_negative(theta[..., 1])
     return theta[..., 0] * variance, variance
 
 
-def _variance_of(mean: Array) -> Array:
+def _variance_from_moments(mean: Array) -> Array:
+    """Return E[y^2] - E[y]^2, shape (...). It is exactly 0 where it is within rounding of that."""
     variance = mean[..., 1] - mean[..., 0] ** 2
-    return jnp.where(jnp.abs(variance) <= _ROUNDING_ULPS * machine_eps(mean) * mean[..., 1], 0, variance)
+    is_rounding = jnp.abs(variance) <= _ZERO_VARIANCE_ULPS * machine_eps(mean) * mean[..., 1]
+    return jnp.where(is_rounding, 0, variance)

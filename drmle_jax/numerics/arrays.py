@@ -1,6 +1,4 @@
-"""Small helpers for arrays whose first axis is the cells."""
-
-from typing import Any
+"""Small helpers for arrays and pytrees. Most of them broadcast along the leading axes, where the cells are."""
 
 import jax
 import jax.numpy as jnp
@@ -8,55 +6,62 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from drmle_jax.runtime.devices import on_cpu
+from drmle_jax.runtime.types import Tree
 
 
 def machine_eps(array: Array) -> float:
-    """The spacing of floats at 1, in the array's dtype."""
+    """Return the spacing of floats at 1, in the array's dtype."""
     return float(jnp.finfo(array.dtype).eps)
 
 
-def select(condition: Array, if_true: Any, if_false: Any) -> Any:
-    """`jnp.where` over two pytrees, with `condition` on the leading axes of each leaf."""
-    return jax.tree.map(lambda a, b: jnp.where(expand(condition, a), a, b), if_true, if_false)
-
-
 def expand(values: Array, like: ArrayLike) -> Array:
-    """`values` with trailing axes added, to broadcast against `like`."""
+    """Return `values` with trailing axes of length 1, so that it broadcasts against the leading axes of `like`."""
     return jnp.expand_dims(values, range(jnp.ndim(values), jnp.ndim(like)))
 
 
+def select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
+    """Apply `jnp.where` to two pytrees, with `condition` on the leading axes of each leaf."""
+    return jax.tree.map(lambda a, b: jnp.where(expand(condition, a), a, b), if_true, if_false)
+
+
 def weigh(weights: Array, values: Array) -> Array:
-    """Each cell's number, vector or matrix times that cell's weight."""
+    """Return each cell's number, vector or matrix times that cell's weight, for weights (C,) and values (C, ...)."""
     return expand(weights, values) * values
 
 
 def cell_all(flags: Array) -> Array:
-    """Whether every entry of a cell is true, shape (C,)."""
+    """Return whether all of a cell's flags are true, for flags (C, ...). The result has shape (C,)."""
     return jnp.all(flags, axis=tuple(range(1, flags.ndim)))
 
 
 def total(values: Array) -> Array:
-    """The sum along the last axis, which is kept."""
+    """Return the sum along the last axis, which is kept with length 1."""
     return jnp.sum(values, axis=-1, keepdims=True)
 
 
-def in_new_buffers(tree: Any) -> Any:
-    """The arrays, behind a reshape that keeps XLA from writing them over their inputs.
-
-    The code generator that we use in jax 0.10 does not vectorise such a kernel, which then takes four times as long.
-    """
-    return jax.tree.map(lambda leaf: jax.lax.optimization_barrier(leaf[None])[0], tree) if on_cpu() else tree
-
-
 def divide_or_zero(numerator: Array, denominator: Array) -> Array:
-    """The quotient, with value and gradient 0 where the denominator is 0."""
+    """Return the quotient, with value and gradient 0 where the denominator is 0."""
     return jnp.where(denominator == 0, 0, numerator / jnp.where(denominator == 0, 1, denominator))
 
 
-def nan_unless(valid: Array, tree: Any) -> Any:
-    """The tree with its floats, and their derivatives, made NaN unless `valid`."""
+def nan_unless(valid: Array, tree: Tree) -> Tree:
+    """Return the tree with its floats made NaN where `valid` is false. Other leaves are left as they are."""
 
     def spoil(leaf: Array) -> Array:
-        return leaf * jnp.where(valid, 1, jnp.nan) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return leaf
+        # A product makes the derivatives NaN too, where a selection would make them 0.
+        return leaf * jnp.where(valid, 1, jnp.nan)
 
     return jax.tree.map(spoil, tree)
+
+
+def in_new_buffers(tree: Tree) -> Tree:
+    """Return the same arrays, behind a reshape that keeps XLA from writing them over their inputs.
+
+    This is only for speed. The CPU code generator that we use in jax 0.10 does not vectorise a kernel that works in
+    place, which then takes four times as long.
+    """
+    if not on_cpu():
+        return tree
+    return jax.tree.map(lambda leaf: jax.lax.optimization_barrier(leaf[None])[0], tree)

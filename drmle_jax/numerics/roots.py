@@ -1,4 +1,14 @@
-"""Searches along a line, all with fixed shapes."""
+"""Roots and maxima of functions of one variable. Every search has fixed shapes, so it runs under `jit` and `vmap`.
+
+`step_to_divergence` solves D(s) = radius, for a divergence D that rises from D(0) = 0. Such a function grows as s^2 at
+first, so log D is nearly linear in log s. With s = guess exp(x), the search therefore solves
+
+    residual(x) = log(D(s) / radius) = 0,    whose slope is s D'(s) / D(s),
+
+by Newton's method from x = 0, with two safeguards. A move is at most a trust radius, which doubles whenever it binds.
+And once the root is bracketed, bisection replaces a move that would leave the bracket, or that is more than half the
+move before last.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,134 +22,202 @@ from drmle_jax.numerics.reductions import together
 from drmle_jax.numerics.stable import log1p
 from drmle_jax.runtime.loops import fori_loop, scan, vary_alike, while_any
 
-_MAX_ROOT_STEPS = 200
+# Arbitrary: far more than bisection alone would need to exhaust the digits of a float.
+_MOST_NEWTON_STEPS = 200
+# Arbitrary: the first move changes s by a factor of at most e^2.
+_FIRST_TRUST_RADIUS = 2
+# Arbitrary: any move beyond every trust radius. It stands in for a Newton step that is not usable.
+_UNBOUNDED_MOVE = 1e9
+# Arbitrary: a residual of this many units in the last place is rounding.
+_RESIDUAL_ULPS = 4
+# Arbitrary: a bracket of this many units in the last place is not divided further.
+_BRACKET_ULPS = 2
+# Arbitrary: these halvings, beyond one for each bit, give all the digits of a root 2^12 times smaller than its bracket.
+_EXTRA_BISECTIONS = 12
+
 _Divergence = Callable[[Array], tuple[Array, Array]]
 
 
-class _Search(NamedTuple):
+class _SafeguardedNewton(NamedTuple):
+    """The state of `step_to_divergence`. The root is between `low` and `high`, which are infinite at first."""
+
     x: Array
     low: Array
     high: Array
-    reach: Array
-    last_moves: tuple[Array, Array]
+    trust_radius: Array
+    last_move: Array
+    move_before_last: Array
     done: Array
     steps: Array
 
 
 def step_to_divergence(divergence_fn: _Divergence, radius: Array, guess: Array, skip: Array) -> Array:
-    """The s > 0 at which an increasing function D(s) reaches `radius`, elementwise.
+    """Return the s > 0 at which an increasing function D(s) reaches `radius`, elementwise.
 
-    `divergence_fn(s)` returns D and s dD/ds; NaN counts as beyond the root. A divergence grows as s^2
-    at first, so Newton's method runs on log D against log s, and bisection guards it. Entries with
-    `skip` set return `guess` and cost no steps. Derivatives come from the implicit function theorem.
+    Derivatives come from the implicit function theorem.
+
+    Args:
+        divergence_fn: maps s to D(s) and s D'(s). A NaN counts as beyond the root.
+        radius: the value to reach.
+        guess: where the search starts.
+        skip: the entries that return `guess`, and cost no steps.
     """
     guess, radius, skip = vary_alike((jax.lax.stop_gradient(guess), radius, skip))
 
-    def miss(x: Array) -> Array:
-        return jnp.where(skip, 0, divergence_fn(guess * jnp.exp(x))[0] - radius)
+    def excess(x: Array) -> Array:
+        divergence, _ = divergence_fn(guess * jnp.exp(x))
+        return jnp.where(skip, 0, divergence - radius)
 
     root = jax.lax.custom_root(
-        miss,
-        jnp.zeros_like(guess),
-        lambda *_: _log_root(divergence_fn, radius, guess, skip),
-        _divide_by_slope,
+        excess,
+        initial_guess=jnp.zeros_like(guess),
+        solve=lambda *_: _search_in_logs(divergence_fn, radius, guess, skip),
+        tangent_solve=_divide_by_slope,
     )
     return guess * jnp.exp(root)
 
 
 def _divide_by_slope(linear: Callable[[Array], Array], rhs: Array) -> Array:
+    """Solve linear(x) = rhs for an elementwise linear map. The solution is 0 where its slope is not positive."""
     slope = linear(jnp.ones_like(rhs))
     return rhs * jnp.where(slope > 0, 1 / jnp.where(slope > 0, slope, 1), 0)
 
 
-def _log_root(divergence_fn: _Divergence, radius: Array, guess: Array, skip: Array) -> Array:
-    eps = machine_eps(guess)
+def _search_in_logs(divergence_fn: _Divergence, radius: Array, guess: Array, skip: Array) -> Array:
+    """Return the x at which D(guess exp(x)) = radius."""
 
-    def advance(search: _Search) -> _Search:
-        x = search.x
-        divergence, slope = together(divergence_fn(guess * jnp.exp(x)))
-        miss = log1p(jnp.maximum(divergence, 0) / radius - 1)
-        short = miss < 0
-        low, high = jnp.where(short, x, search.low), jnp.where(short, search.high, x)
-        newton = -miss * divergence / slope
-        newton = jnp.where(jnp.isfinite(newton) & (newton * miss < 0), newton, jnp.where(short, 1e9, -1e9))
-        move = jnp.clip(newton, -search.reach, search.reach)
-        slow = (x + move <= low) | (x + move >= high) | (jnp.abs(move) > search.last_moves[1] / 2)
-        move = jnp.where(jnp.isfinite(high - low) & slow, (low + high) / 2 - x, move)
+    def unfinished(state: _SafeguardedNewton) -> Array:
+        return ~state.done & (state.steps < _MOST_NEWTON_STEPS)
 
-        exact = jnp.abs(miss) <= 4 * eps
-        last_step = jnp.maximum(jnp.abs(miss), jnp.abs(newton)) <= eps**0.5 / 2
-        pinned = high - low <= 2 * eps * jnp.maximum(1, jnp.abs(x))
-        new = jnp.where(last_step, x + newton, jnp.where(pinned, low, x + move))
-        advanced = _Search(
-            x=jnp.where(search.done | exact, x, new),
-            low=low,
-            high=high,
-            reach=jnp.where(jnp.abs(newton) > search.reach, 2 * search.reach, search.reach),
-            last_moves=(jnp.abs(move), search.last_moves[0]),
-            done=search.done | exact | last_step | pinned,
-            steps=search.steps + 1,
-        )
-        return together(advanced)
+    def advance(state: _SafeguardedNewton) -> _SafeguardedNewton:
+        divergence, slope = together(divergence_fn(guess * jnp.exp(state.x)))
+        residual = log1p(jnp.maximum(divergence, 0) / radius - 1)
+        return together(_safeguarded_step(state, residual, divergence, slope, machine_eps(guess)))
 
     zero = jnp.zeros(guess.shape, guess.dtype)
-    far = zero + jnp.inf
-    usable = (guess > 0) & jnp.isfinite(guess) & (radius > 0)
-    start = _Search(zero, -far, far, zero + 2, (far, far), skip | ~usable, jnp.int32(0))
-    return while_any(lambda search: ~search.done & (search.steps < _MAX_ROOT_STEPS), advance, start).x
+    infinity = zero + jnp.inf
+    solvable = (guess > 0) & jnp.isfinite(guess) & (radius > 0)
+    start = _SafeguardedNewton(
+        x=zero,
+        low=-infinity,
+        high=infinity,
+        trust_radius=zero + _FIRST_TRUST_RADIUS,
+        last_move=infinity,
+        move_before_last=infinity,
+        done=skip | ~solvable,
+        steps=jnp.int32(0),
+    )
+    return while_any(unfinished, advance, start).x
+
+
+def _safeguarded_step(
+    state: _SafeguardedNewton, residual: Array, divergence: Array, slope: Array, eps: float
+) -> _SafeguardedNewton:
+    """Return the next state, given the residual, D and s D' at `state.x`."""
+    x = state.x
+    below_root = residual < 0
+    low = jnp.where(below_root, x, state.low)
+    high = jnp.where(below_root, state.high, x)
+
+    newton = -residual * divergence / slope
+    heads_for_root = jnp.isfinite(newton) & (newton * residual < 0)
+    newton = jnp.where(heads_for_root, newton, jnp.where(below_root, _UNBOUNDED_MOVE, -_UNBOUNDED_MOVE))
+    move = jnp.clip(newton, -state.trust_radius, state.trust_radius)
+
+    leaves_bracket = (x + move <= low) | (x + move >= high)
+    needs_bisection = leaves_bracket | (jnp.abs(move) > state.move_before_last / 2)
+    move = jnp.where(jnp.isfinite(high - low) & needs_bisection, (low + high) / 2 - x, move)
+
+    at_root = jnp.abs(residual) <= _RESIDUAL_ULPS * eps
+    # Newton's method squares the error, so from here one more step leaves only rounding.
+    one_step_left = jnp.maximum(jnp.abs(residual), jnp.abs(newton)) <= eps**0.5 / 2
+    bracket_closed = high - low <= _BRACKET_ULPS * eps * jnp.maximum(1, jnp.abs(x))
+    after_newton = x + newton
+    after_move = jnp.where(bracket_closed, low, x + move)
+    next_x = jnp.where(one_step_left, after_newton, after_move)
+    return _SafeguardedNewton(
+        x=jnp.where(state.done | at_root, x, next_x),
+        low=low,
+        high=high,
+        trust_radius=jnp.where(jnp.abs(newton) > state.trust_radius, 2 * state.trust_radius, state.trust_radius),
+        last_move=jnp.abs(move),
+        move_before_last=state.last_move,
+        done=state.done | at_root | one_step_left | bracket_closed,
+        steps=state.steps + 1,
+    )
 
 
 def boundary(holds_fn: Callable[[Array], Array], outside: Array, inside: Array) -> Array:
-    """Where a condition starts to hold on the way from `outside` to `inside`, elementwise, by bisection."""
+    """Return the point at which a condition starts to hold on the way from `outside` to `inside`, elementwise.
 
-    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] + ends[1]) / 2
+    It is found by bisection, and is on the side where the condition holds.
+    """
+
+    def bisect(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        outside, inside = ends
+        middle = (outside + inside) / 2
         holds = holds_fn(middle)
-        return jnp.where(holds, ends[0], middle), jnp.where(holds, middle, ends[1])
+        return jnp.where(holds, outside, middle), jnp.where(holds, middle, inside)
 
-    return fori_loop(0, jnp.finfo(inside.dtype).nmant + 12, halve, (outside, inside))[1]
+    bisections = jnp.finfo(inside.dtype).nmant + _EXTRA_BISECTIONS
+    _, inside = fori_loop(0, bisections, bisect, (outside, inside))
+    return inside
 
 
 def increasing_root(fn: Callable[[Array], Array], low: Array, high: Array) -> Array:
-    """The root of an increasing function between `low` and `high`, elementwise, with implicit derivatives."""
+    """Return the root of an increasing function between `low` and `high`, elementwise, with implicit derivatives."""
     low, high = jax.lax.stop_gradient((low, high))
-    return jax.lax.custom_root(fn, high, lambda fn, _: boundary(lambda x: fn(x) >= 0, low, high), _divide_by_slope)
+
+    def bisect(fn: Callable[[Array], Array], _: Array) -> Array:
+        return boundary(lambda x: fn(x) >= 0, outside=low, inside=high)
+
+    return jax.lax.custom_root(fn, initial_guess=high, solve=bisect, tangent_solve=_divide_by_slope)
 
 
 def highest_point(
     height_fn: Callable[[Array], Array], start: Array, end: Array, points: int = 17, zooms: int = 7
 ) -> tuple[Array, Array]:
-    """The highest point of a segment and its height, from a grid that zooms in on its best point."""
+    """Return the highest point of the segment from `start` to `end`, which may be vectors, and its height.
+
+    Each of `zooms` rounds lays a grid of `points` points on the segment, and then shrinks the segment to the two
+    neighbours of the highest. So the result is the maximum if the function has one peak.
+    """
     fractions = jnp.linspace(0, 1, points, dtype=start.dtype)
 
-    def zoom(ends: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-        grid = weigh(1 - fractions, ends[0][None]) + weigh(fractions, ends[1][None])
+    def zoom(segment: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+        start, end = segment
+        grid = weigh(1 - fractions, start[None]) + weigh(fractions, end[None])
         heights = jax.vmap(height_fn)(grid)
         best = jnp.argmax(heights)
-        return (grid[jnp.maximum(best - 1, 0)], grid[jnp.minimum(best + 1, points - 1)]), (
-            grid[best],
-            heights[best],
-        )
+        before = grid[jnp.maximum(best - 1, 0)]
+        after = grid[jnp.minimum(best + 1, points - 1)]
+        return (before, after), (grid[best], heights[best])
 
-    best, heights = scan(zoom, (start, end), length=zooms)[1]
-    return best[-1], heights[-1]
+    _, (best_points, best_heights) = scan(zoom, (start, end), length=zooms)
+    return best_points[-1], best_heights[-1]
+
+
+class _Backtracking(NamedTuple):
+    length: Array
+    accepted: Array
 
 
 def backtrack(accepts_fn: Callable[[Array], Array], length: Array, passes: Array | bool = False) -> Array:
-    """The first of length, length/2, length/4, ... that `accepts_fn` passes, elementwise; 0 if none does.
+    """Return the first of length, length/2, length/4, ... that `accepts_fn` passes, elementwise, or 0 if none does.
 
-    Where `length` is known to pass, it is not tried.
+    `passes` marks the entries whose `length` is known to pass, and so need not be tried.
     """
+    # The square of a shorter length would underflow.
     shortest = float(jnp.finfo(length.dtype).tiny) ** 0.5
 
-    def searching(state: tuple[Array, Array]) -> Array:
-        return ~state[1] & (state[0] > shortest)
+    def searching(state: _Backtracking) -> Array:
+        return ~state.accepted & (state.length > shortest)
 
-    def halve(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        trial = jnp.where(searching(state), state[0] / 2, state[0])
-        return trial, state[1] | accepts_fn(trial)
+    def halve(state: _Backtracking) -> _Backtracking:
+        trial = jnp.where(searching(state), state.length / 2, state.length)
+        return _Backtracking(length=trial, accepted=state.accepted | accepts_fn(trial))
 
-    length, accepted = while_any(
-        searching, halve, (jnp.where(passes, length, 2 * length), jnp.zeros_like(length, bool) | passes)
-    )
-    return jnp.where(accepted, length, 0)
+    # Each round halves before it tries, so the search starts from twice the length.
+    start = _Backtracking(length=jnp.where(passes, length, 2 * length), accepted=jnp.zeros_like(length, bool) | passes)
+    found = while_any(searching, halve, start)
+    return jnp.where(found.accepted, found.length, 0)
