@@ -5,9 +5,22 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_array_equal
 
-from drmle_jax.numerics.reductions import together
+from drmle_jax.numerics.reductions import reduce_together, together
 from drmle_jax.numerics.roots import backtrack
 from drmle_jax.runtime.row_blocks import map_blocks
+
+
+def test_joint_reductions_are_plain_sums_and_maxima():
+    short = -np.arange(1.0, 7).reshape(2, 3)
+    long = np.arange(12.0).reshape(4, 3)
+
+    def reduce(short, long):
+        return reduce_together(1, sums=[[short, long, long]], maxima=[[short], [short, long]])
+
+    results, slopes = jax.jit(lambda *arrays: jax.jvp(reduce, arrays, arrays))(short, long)
+    summed = short.sum(axis=0) + 2 * long.sum(axis=0)
+    assert_array_equal(results, [summed, short.max(axis=0), long.max(axis=0)])
+    assert_array_equal(slopes, [summed, np.zeros(3), np.zeros(3)])
 
 
 def test_arrays_computed_together_keep_their_values_and_derivatives():

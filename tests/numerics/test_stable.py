@@ -1,3 +1,5 @@
+"""Our own forms of exp and log, against NumPy's and SciPy's."""
+
 import jax
 import numpy as np
 import pytest
@@ -9,7 +11,8 @@ from drmle_jax.numerics.stable import expm1, log1p, sigmoid, sigmoid_slope, soft
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_log1p_is_within_a_few_ulps_of_numpys(dtype):
-    eps, sizes = np.finfo(dtype).eps, np.geomspace(1e-30, 1e30, 20_001)
+    eps = np.finfo(dtype).eps
+    sizes = np.geomspace(1e-30, 1e30, 20_001)
     x = np.concatenate([sizes, -sizes[sizes < 0.9], np.geomspace(eps, 1, 2000) - 1, np.linspace(-0.9, 3, 20_001)])
     x = x.astype(dtype)
     found = jax.jit(log1p)(x)
@@ -21,7 +24,7 @@ def test_softplus_and_its_slope_in_both_tails():
     x = np.concatenate([np.linspace(-700, 700, 2801), [-np.inf, np.inf]])
     assert_allclose(jax.jit(softplus)(x), np.logaddexp(0, x), rtol=1e-15)
     assert_allclose(jax.jit(jax.vmap(jax.grad(softplus)))(x), expit(x), rtol=1e-15)
-    assert np.isnan(softplus(jax.numpy.asarray(np.nan)))
+    assert np.isnan(jax.jit(softplus)(np.nan))
 
 
 def test_sigmoid_and_its_slopes_in_both_tails():

@@ -1,0 +1,28 @@
+"""Weighted quantiles and the cdf of a chi-squared sum, against NumPy and SciPy."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+from drmle_jax.numerics.chi_squared import weighted_cdf
+from drmle_jax.numerics.quantiles import median, quantile
+
+VALUES = np.array([3.0, -2.0, 0.5, 7.0, -6.0])
+
+
+@pytest.mark.parametrize("repeats", [[1, 1, 1, 1, 1], [2, 1, 0, 0, 1], [0, 2, 0, 1, 3], [3, 0, 1, 4, 0]])
+def test_weighted_quantiles_are_those_of_the_repeated_values(repeats):
+    weights = np.array(repeats, float)
+    repeated = np.repeat(VALUES, repeats)
+    assert_allclose(jax.jit(median)(VALUES, weights), [np.median(repeated)])
+    for level in (0.25, 0.5, 1.0):
+        expected = np.quantile(np.abs(repeated), level, method="inverted_cdf")
+        assert_allclose(jax.jit(quantile)(np.abs(VALUES), weights, level), [expected])
+
+
+@pytest.mark.parametrize("z", [-1.0, 0.01, 3.0, 20.0, np.inf])
+def test_equal_weights_give_a_chi_squared_cdf(z):
+    weights = np.array([2.0, 2.0, 2.0, 0.0])
+    assert_allclose(jax.jit(weighted_cdf)(weights, z), stats.chi2.cdf(z, 3), rtol=1e-9)
