@@ -24,8 +24,8 @@ from drmle_jax.runtime.loops import while_loop
 _MOST_STEPS = 800
 # Arbitrary: the rounding error of the objective, in units in the last place of its terms.
 _ROUNDING_ULPS = 16
-# Arbitrary: Armijo's rule works with any share of the predicted fall that is below a half.
-_ARMIJO_SHARE = 1 / 4
+# Arbitrary: Armijo's rule asks for the predicted fall over this number, which may be any above 2.
+_ARMIJO_DIVISOR = 4
 # Arbitrary: a decrement that is at least this share of the one before has stopped shrinking.
 _STALLED_RATIO = 0.9
 
@@ -81,7 +81,7 @@ def invert_gradient(
 
         def falls_enough(length: Array) -> Array:
             change = fn(x + length * step) - value - length * jnp.sum(target * step)
-            return change <= rounding - length * decrement * _ARMIJO_SHARE
+            return change <= rounding - length * decrement / _ARMIJO_DIVISOR
 
         moved = damped_step(falls_enough, x, step)
         stalled = (decrement <= rounding) & (decrement >= _STALLED_RATIO * iterate.decrement)

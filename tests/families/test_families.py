@@ -10,7 +10,7 @@ from scipy.special import expit, logit, ndtr, softmax
 from sklearn.metrics import mean_tweedie_deviance
 
 import drmle_jax as dr
-from tests.cases import FAMILIES, OWN, POISSON, CompileCounter, random_naturals, slow_except
+from tests.cases import FAMILIES, OWN, POISSON, CompileCounter, random_naturals, slow, slow_except
 
 TWEEDIE = dr.families.tweedie(1.5, 0.7)
 EVERY = FAMILIES | {f"own {name}": family for name, family in OWN.items()}
@@ -74,8 +74,8 @@ def test_kl_keeps_its_digits_between_close_arguments(name):
     assert_allclose(kl, step @ np.atleast_2d(covariance) @ step / 2, rtol=1e-8)
 
 
-# Bernoulli and exponential laws run the code of binomial and gamma ones. The negative binomial draws Poisson counts.
-@pytest.mark.parametrize("name", slow_except(FAMILIES, *FAMILIES.keys() - {"bernoulli", "exponential", "poisson"}))
+# Bernoulli and exponential laws run the code of binomial and gamma ones.
+@pytest.mark.parametrize("name", slow_except(FAMILIES, *FAMILIES.keys() - {"bernoulli", "exponential"}))
 def test_cdf_and_sampler_follow_scipy(name):
     family = FAMILIES[name]
     draws = 20_000
@@ -88,15 +88,22 @@ def test_cdf_and_sampler_follow_scipy(name):
     assert_allclose((sample[:, None] <= y).mean(axis=0), law.cdf(y), atol=2 / np.sqrt(draws))
 
 
-@pytest.mark.parametrize("name", slow_except([*FAMILIES, "tweedie"], "gaussian_mean_variance", "tweedie"))
-def test_sample_means_have_the_right_moments_up_to_the_largest_count(name):
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        ("gaussian_mean_variance", [3.0]),
+        ("tweedie", [1e4]),
+        *(slow(name, [3.0, 1e4, 1e8]) for name in [*FAMILIES, "tweedie"]),
+    ],
+)
+def test_sample_means_have_the_right_moments_up_to_the_largest_count(name, counts):
     family = FAMILIES.get(name, TWEEDIE)
     draws = 40_000
     theta = random_naturals(family, np.random.default_rng(3))
     sample_mean = jax.jit(family.sample_mean)
     mean = np.asarray(jax.jit(family.mean)(theta))
     whitening = np.linalg.inv(np.linalg.cholesky(np.atleast_2d(jax.jit(family.covariance)(theta))))
-    for count in (3.0, 1e4, 1e8):
+    for count in counts:
         means = sample_mean(jax.random.key(1), np.broadcast_to(theta, (draws, *theta.shape)), count)
         errors = (np.asarray(means) - mean).reshape(draws, -1) * np.sqrt(count)
         white = errors @ whitening.T

@@ -8,6 +8,7 @@ from scipy import stats
 
 from drmle_jax.numerics.chi_squared import weighted_cdf
 from drmle_jax.numerics.quantiles import median, quantile
+from drmle_jax.runtime.compiling import program
 
 VALUES = np.array([3.0, -2.0, 0.5, 7.0, -6.0])
 
@@ -16,7 +17,7 @@ VALUES = np.array([3.0, -2.0, 0.5, 7.0, -6.0])
 def test_weighted_quantiles_are_those_of_the_repeated_values(repeats):
     weights = np.array(repeats, float)
     repeated = np.repeat(VALUES, repeats)
-    assert_allclose(jax.jit(median)(VALUES, weights), [np.median(repeated)])
+    assert_allclose(program()(median)(VALUES, weights), [np.median(repeated)])
     for level in (0.25, 0.5, 1.0):
         expected = np.quantile(np.abs(repeated), level, method="inverted_cdf")
         assert_allclose(jax.jit(quantile)(np.abs(VALUES), weights, level), [expected])
