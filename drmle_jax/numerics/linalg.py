@@ -1,4 +1,7 @@
-"""Small symmetric systems, and the products of a design matrix that build them."""
+"""Small symmetric systems, and the products of a design matrix x (C, d) that build them.
+
+Coefficients have shape (d,) or (d, K). A matrix that acts on them has shape (d K, d K), in the order of `w.ravel()`.
+"""
 
 import functools
 from typing import NamedTuple
@@ -17,92 +20,105 @@ from drmle_jax.runtime.row_blocks import is_tall, over_blocks
 matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 """A matrix product that a GPU may not round to TF32."""
 
-_MOST_ROUNDS_WRITTEN_OUT = 16
+# Arbitrary: a few times the rounding in an entry of a matrix with a unit diagonal, in units of the machine epsilon.
+_LEAST_PIVOT_ULPS = 8
+# Arbitrary: an accelerator pays for each round of a loop, and the compiler for each round that is unrolled.
+_LARGEST_ORDER_TO_UNROLL = 16
+# Arbitrary: the largest C d^2 for which the products x_c x_c' are stored. In float64 they then take about 4 MB.
 _MOST_PRODUCTS = 2**20
-"""The largest C d^2 for which the products x_c x_c' are stored."""
+# Arbitrary: the same limit if they serve only one Gram matrix, and so must repay their cost at once.
 _MOST_PRODUCTS_FOR_ONE_USE = 2**15
 
 
-def plain_matmul(left: Array, right: Array) -> Array:
-    """`matmul`, with `left` written out first. On a CPU, a transpose folded into the product can be slow."""
-    return matmul(jax.lax.optimization_barrier(left) if on_cpu() else left, right)
-
-
 class Factor(NamedTuple):
-    """A positive semidefinite matrix, stored as the lower triangle `root` with inverse = root' root."""
+    """A positive semidefinite matrix A, stored as the inverse of its Cholesky factor.
+
+    Attributes:
+        root: the lower triangular matrix, shape (n, n), for which root' root is the inverse of A.
+    """
 
     root: Array
 
     def solve(self, rhs: Array) -> Array:
-        """The solution for a right-hand side of n entries, in the shape in which they come."""
-        half = add_up((self.root * rhs.reshape(1, -1)).T)
-        return add_up(self.root * half[:, None]).reshape(rhs.shape)
+        """Solve A z = rhs for a right-hand side of n entries. The solution has the same shape."""
+        root_times_rhs = add_up((self.root * rhs.reshape(1, -1)).T)
+        return add_up(self.root * root_times_rhs[:, None]).reshape(rhs.shape)
 
     def solve_each(self, rhs: Array) -> Array:
-        """The solution for a right-hand side of shape (n,), or for each column of one of shape (n, K)."""
-        return self.solve(rhs) if rhs.ndim == 1 else jax.vmap(self.solve, 1, 1)(rhs)
+        """Solve A z = rhs for a right-hand side of shape (n,), or for each column of one of shape (n, K)."""
+        if rhs.ndim == 1:
+            return self.solve(rhs)
+        return jax.vmap(self.solve, in_axes=1, out_axes=1)(rhs)
 
 
 def factorise(matrix: Array, diagonal: Array | None = None) -> Factor:
     """Factor a positive semidefinite (n, n) matrix, which may be singular or badly scaled.
 
-    The matrix is scaled to a unit diagonal and pivots are kept above rounding level, so a solve stays
-    bounded along null directions. If the matrix is a difference, pass as `diagonal` that of the term
-    from which the rest was subtracted: it sets the size of the rounding.
+    With S the diagonal matrix that scales it to a unit diagonal, Gaussian elimination gives S matrix S = L D L', and
+    the result's root is D^(-1/2) L^(-1) S. The pivots D are kept above rounding level, so a solve stays bounded along
+    null directions. If the matrix is a difference, pass as `diagonal` that of the term from which the rest was
+    subtracted: it sets the size of the rounding.
 
-    The elimination is written out because LAPACK returns NaN on a singular matrix, and because two
-    batched LAPACK solves in one program can deadlock jax 0.10 on a CPU.
+    The elimination is written out because LAPACK returns NaN on a singular matrix, and because two batched LAPACK
+    solves in one program can deadlock jax 0.10 on a CPU.
     """
-    diagonal = diagonal_of(matrix) if diagonal is None else diagonal
-    scale = _over_root(jnp.where(diagonal > 0, diagonal, 1))
+    if diagonal is None:
+        diagonal = diagonal_of(matrix)
+    scale = _rsqrt(jnp.where(diagonal > 0, diagonal, 1))
     index = jnp.arange(len(matrix))
-    rows, columns = index[:, None], index[None, :]
-    noise = 8 * machine_eps(matrix)
+    rows = index[:, None]
+    columns = index[None, :]
+    least_pivot = _LEAST_PIVOT_ULPS * machine_eps(matrix)
 
-    def eliminate(j: Array | int, work: Array) -> Array:
-        # Left of the diagonal, `work` holds the inverse of the unit triangular factor so far. The 1 added to
-        # the pivot leaves that inverse's next column in the place of the one that is eliminated.
+    def eliminate_column(j: Array | int, work: Array) -> Array:
         row = jax.lax.dynamic_index_in_dim(work, j, keepdims=False, allow_negative_indices=False)
-        pivot = jnp.maximum(jnp.abs(jax.lax.dynamic_index_in_dim(row, j, allow_negative_indices=False)), noise)
-        multiplier, row = together((jnp.where(index > j, row, 0) * (1 / pivot), jnp.where(index == j, pivot + 1, row)))
-        return in_new_buffers(work - multiplier[:, None] * row[None, :])
+        pivot = jax.lax.dynamic_index_in_dim(row, j, allow_negative_indices=False)
+        pivot = jnp.maximum(jnp.abs(pivot), least_pivot)
+        multipliers = jnp.where(index > j, row, 0) * (1 / pivot)
+        # Left of the diagonal, `work` holds the inverse of L so far. The 1 added to the pivot leaves that inverse's
+        # next column in the place of the one that is eliminated.
+        row = jnp.where(index == j, pivot + 1, row)
+        multipliers, row = together((multipliers, row))
+        return in_new_buffers(work - multipliers[:, None] * row[None, :])
 
-    work = matrix * scale[:, None] * scale[None, :] + jnp.where(rows == columns, noise, 0)
-    if on_cpu() or len(matrix) > _MOST_ROUNDS_WRITTEN_OUT:
-        work = fori_loop(0, len(matrix) - 1, eliminate, work)
+    work = matrix * scale[:, None] * scale[None, :] + jnp.where(rows == columns, least_pivot, 0)
+    if on_cpu() or len(matrix) > _LARGEST_ORDER_TO_UNROLL:
+        work = fori_loop(0, len(matrix) - 1, eliminate_column, work)
     else:
-        work = functools.reduce(lambda work, j: eliminate(j, work), range(len(matrix) - 1), work)
-    lower = jnp.where(rows > columns, work, jnp.where(rows == columns, 1, 0))
-    pivots = jnp.maximum(jnp.abs(diagonal_of(work)), noise)
-    return Factor(together(lower * _over_root(pivots)[:, None] * scale[None, :]))
+        for j in range(len(matrix) - 1):
+            work = eliminate_column(j, work)
+    inverse_of_l = jnp.where(rows > columns, work, jnp.where(rows == columns, 1, 0))
+    pivots = jnp.maximum(jnp.abs(diagonal_of(work)), least_pivot)
+    return Factor(root=together(inverse_of_l * _rsqrt(pivots)[:, None] * scale[None, :]))
 
 
-def _over_root(values: Array) -> Array:
-    """`rsqrt`, which a CPU does not vectorise."""
+def _rsqrt(values: Array) -> Array:
+    """Return 1 / sqrt(values). A CPU does not vectorise `jax.lax.rsqrt`."""
     return jnp.sqrt(values) / values
 
 
 def diagonal_of(matrix: Array) -> Array:
-    """The diagonal of an (n, n) matrix, shape (n,)."""
+    """Return the diagonal of an (n, n) matrix, shape (n,)."""
     return matrix.ravel()[:: len(matrix) + 1]
 
 
 def back_substitute(upper: Array, rhs: Array) -> Array:
-    """The solution of an upper triangular (n, n) system, for a right-hand side of shape (n,) or (n, K)."""
+    """Solve an upper triangular (n, n) system, for a right-hand side of shape (n,) or (n, K)."""
 
-    def settle(k: Array, solution: Array) -> Array:
-        j = len(upper) - 1 - k
+    def solve_row(rows_done: Array, solution: Array) -> Array:
+        j = len(upper) - 1 - rows_done
         return solution.at[j].set((rhs[j] - matmul(upper[j], solution)) / upper[j, j])
 
-    return fori_loop(0, len(upper), settle, jnp.zeros_like(rhs))
+    return fori_loop(0, len(upper), solve_row, jnp.zeros_like(rhs))
 
 
 class Squares(NamedTuple):
-    """A design x (C, d) for many uses. Lanes that share x share the rest too.
+    """A design matrix that is prepared for many products. Lanes that share x share the other fields too.
 
     Attributes:
-        products: where that pays, the upper triangle of each x_c x_c'.
-        transposed: then x' as well, by which a CPU multiplies three times as fast.
+        x: the design matrix, shape (C, d).
+        products: the upper triangle of each x_c x_c', shape (C, d (d + 1) / 2), or None if that is too large.
+        transposed: x', by which a CPU multiplies three times as fast. It is stored only on a CPU, with `products`.
     """
 
     x: Array
@@ -111,53 +127,89 @@ class Squares(NamedTuple):
 
     @staticmethod
     def of(x: Array, dim: int = 1) -> "Squares":
-        """For weights of shape (C, dim, dim)."""
+        """Prepare x for Gram matrices whose weights have shape (C, dim, dim)."""
         cells, columns = x.shape
+        # With no more columns than `dim`, the products take no more room than the weights do.
         if cells * columns**2 > _MOST_PRODUCTS and columns > dim:
-            return Squares(x, None, None)
-        left, right = (x[:, side] for side in np.triu_indices(columns))
-        return Squares(x, left * right, together(x.T) if on_cpu() else None)
+            return Squares(x=x, products=None, transposed=None)
+        left, right = np.triu_indices(columns)
+        return Squares(x=x, products=x[:, left] * x[:, right], transposed=together(x.T) if on_cpu() else None)
 
     def apply(self, w: Array) -> Array:
-        """`apply`."""
-        return apply(self.x, w) if self.transposed is None else matmul(w.T, self.transposed).T
+        """Return x w, shape (C,) or (C, K), for w of shape (d,) or (d, K)."""
+        if self.transposed is None:
+            return apply(self.x, w)
+        return matmul(w.T, self.transposed).T
 
     def gram(self, weights: Array) -> Array:
-        """sum_c x_c x_c' (Kronecker) weights_c, for weights (C,) or (C, K, K): shape (dK, dK)."""
-        (x, products, _), (cells, columns) = self, self.x.shape
-        blocks, dim = weights.reshape(cells, -1), 1 if weights.ndim == 1 else weights.shape[1]
-        (left, right), index = np.triu_indices(columns), np.empty((columns, columns), np.int32)
-        index[left, right] = index[right, left] = np.arange(len(left))
-        if products is None:
-            summed = jax.lax.map(lambda entry: over_blocks(_weighted_square, (x, entry)), blocks.T)
+        """Return sum_c x_c x_c' (Kronecker) weights_c, shape (d K, d K), for weights of shape (C,) or (C, K, K)."""
+        cells, columns = self.x.shape
+        dim = _dim_of(weights)
+        # Each of the K^2 entries of the weights has a (d, d) Gram matrix of its own.
+        entries = weights.reshape(cells, -1).T
+        if self.products is None:
+            grams = jax.lax.map(lambda entry: over_blocks(_weighted_gram, (self.x, entry)), entries)
         else:
-            summed = matmul(blocks.T, products)[:, index]
-        return summed.reshape(dim, dim, columns, columns).transpose(2, 0, 3, 1).reshape(columns * dim, -1)
+            grams = matmul(entries, self.products)[:, _places_in_triangle(columns)]
+        return grams.reshape(dim, dim, columns, columns).transpose(2, 0, 3, 1).reshape(columns * dim, -1)
 
 
 def gram(x: Array, weights: Array) -> Array:
-    """`Squares.gram`, for a design that is used once."""
+    """Return sum_c x_c x_c' (Kronecker) weights_c, as `Squares.gram` does, for an x that is used only once."""
     if weights.ndim == 1 and x.size * x.shape[1] > _MOST_PRODUCTS_FOR_ONE_USE:
-        return over_blocks(_weighted_square, (x, weights))
-    return Squares.of(x, weights.shape[1] if weights.ndim == 3 else 1).gram(weights)
+        return over_blocks(_weighted_gram, (x, weights))
+    return Squares.of(x, _dim_of(weights)).gram(weights)
 
 
-def _weighted_square(x: Array, weights: Array) -> Array:
-    return plain_matmul((weights[:, None] * x).T, x)
+def _dim_of(weights: Array) -> int:
+    """Return K, for weights of shape (C,) or (C, K, K)."""
+    return 1 if weights.ndim == 1 else weights.shape[1]
+
+
+def _places_in_triangle(order: int) -> np.ndarray:
+    """Return where each entry of a symmetric matrix stands in the list of its upper triangle."""
+    rows, columns = np.triu_indices(order)
+    places = np.empty((order, order), np.int32)
+    places[rows, columns] = np.arange(len(rows))
+    places[columns, rows] = np.arange(len(rows))
+    return places
+
+
+def _weighted_gram(x: Array, weights: Array) -> Array:
+    return cross_product(weights[:, None] * x, x)
+
+
+def cross_product(left: Array, right: Array) -> Array:
+    """Return left' right. On a CPU the transpose is written out first, since one fused into the product can be slow."""
+    transposed = jax.lax.optimization_barrier(left.T) if on_cpu() else left.T
+    return matmul(transposed, right)
 
 
 def transpose_apply(x: Array, values: Array) -> Array:
-    """sum_c x_c (Kronecker) values_c, for values (C,) or (C, K): shape (d,) or (d, K)."""
-    return transpose_apply_each(x, [values])[0]
+    """Return x' values, shape (d,) or (d, K), for values of shape (C,) or (C, K)."""
+    (product,) = transpose_apply_each(x, [values])
+    return product
 
 
 def transpose_apply_each(x: Array, values: list[Array]) -> list[Array]:
-    """`transpose_apply` for several arrays of one shape. An x that is beyond the cache is read only once."""
-    if not is_tall(x):
+    """Return `transpose_apply` of several arrays of one shape. An x that is beyond the cache is read only once."""
+
+    def products(x: Array, *values: Array) -> list[Array]:
         return [matmul(each.T, x).T for each in values]
-    return list(over_blocks(lambda x, *own: jnp.stack([matmul(each.T, x).T for each in own]), (x, *values)))
+
+    if not is_tall(x):
+        return products(x, *values)
+    return list(over_blocks(lambda *block: jnp.stack(products(*block)), (x, *values)))
 
 
 def apply(x: Array, w: Array) -> Array:
-    """x w, for w (d,) or (d, K): shape (C,) or (C, K). Under `vmap` the lanes stay in front."""
-    return jax.lax.dot_general(w, x, (((0,), (1,)), ((), ())), "highest").T
+    """Return x w, shape (C,) or (C, K), for w of shape (d,) or (d, K)."""
+    # With w as the left factor, the lanes of a `vmap` over w stay in front.
+    contracted_axes = ((0,), (1,))
+    batch_axes = ((), ())
+    return jax.lax.dot_general(w, x, (contracted_axes, batch_axes), precision="highest").T
+
+
+def masked(x: Array, used: Array) -> Array:
+    """Return x with 0 in the rows that are not `used`, shape (C,). Those rows may hold anything, even NaN."""
+    return jnp.where(used[:, None], x, 0)

@@ -1,39 +1,66 @@
 """Coordinates in which a design matrix is well conditioned, found by matrix products alone.
 
+Given x (C, d), of which n rows are used, `whiten` finds a basis B such that the columns of x B are orthogonal and have
+mean square 1, or are 0. They span what the columns of x do, so a model can use coefficients v with w = B v.
+
+1. Scale each column by a power of 2, which is exact, so that its largest absolute value lies in [1, 2). Judge from its
+   range whether its entries may hold rounding errors.
+2. Choose the first basis. It is the identity, unless x is wide. Then it is an orthogonal basis of the C rows of x,
+   from a whitening of x', so that no matrix is d by d.
+3. Orthogonalise that basis, and find its null directions, for which x B is 0. `orthogonalisation.py` states how.
+4. Set the null directions to 0, and remove their components from the others. Of all the w that give one predictor, B v
+   is then the shortest, measured with the columns at one length. A basis of the rows has no such components.
+5. Undo the scaling, and form x B by a product that survives cancellation.
+
+With a ridge, step 2 always takes the identity and step 4 is left out, because a penalty can see a null direction.
+
 Only the rows marked `used` count. The others may hold anything, and are masked a block at a time.
 """
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps
-from drmle_jax.numerics.linalg import factorise, matmul, plain_matmul
-from drmle_jax.numerics.precise import power_of_two, precise_parts, precise_product, product_error
-from drmle_jax.runtime.loops import cond, fori_loop, while_loop
+from drmle_jax.numerics.linalg import factorise, masked, matmul
+from drmle_jax.numerics.orthogonalisation import MOST_ENTRIES_OF_A_SMALL_X, Directions, ScaledColumns, orthogonalise
+from drmle_jax.numerics.precise import power_of_two, precise_product, product_error
+from drmle_jax.runtime.loops import cond
 from drmle_jax.runtime.row_blocks import map_blocks, over_blocks
 
-_MAX_PASSES = 5
-_ROUNDING_ULPS = {32: 1.5, 64: 6}
-"""What a few operations leave in a derived column. float32 is held closer, because real columns come that near."""
-_MOST_COLUMNS_FOR_FEW_ROWS = 64
-_WORTH_A_BRANCH = 2**12
-"""The size of x from which it pays to compile plain products beside the precise ones."""
+# Arbitrary: with this many columns or fewer, d by d matrices are cheap however few the rows are.
+_MOST_COLUMNS_OF_A_NARROW_X = 64
+# Arbitrary: a column uses most of its digits if its range is above _LEAST_RANGE_FACTOR eps^_LEAST_RANGE_POWER of its
+# peak. That is an eighth in float32, and a seven-hundredth in float64.
+_LEAST_RANGE_FACTOR = 4
+_LEAST_RANGE_POWER = 0.22
+# Arbitrary: the error that a few operations leave in a derived column, in units of the machine epsilon.
+_FLOAT64_ROUNDING_ULPS = 6
+# Arbitrary: float32 is held closer, because distinct real columns come that near to each other.
+_FLOAT32_ROUNDING_ULPS = 1.5
+# Arbitrary: a margin over the estimated error of our own products.
+_PRODUCT_ERROR_MARGIN = 8
+# Arbitrary: a ridge this many times a column's peak already outweighs the data, and its square cannot overflow.
+_LARGEST_SCALED_RIDGE = 1e6
+# Arbitrary: a plain product serves if cancellation takes at most this share of the digits.
+_DIGITS_LOST_IN_A_PLAIN_PRODUCT = 0.25
+# Arbitrary: a few hundred times the rounding of a singular value in float64, relative to the largest.
+_SVD_ROUNDING = 1e-13
 
 
 class Whitening(NamedTuple):
-    """New coordinates v, with w = basis v.
+    """New coordinates v, with w = basis v. There are m of them: C for a wide x with no ridge, and otherwise d.
 
     Attributes:
-        basis: shape (d, m).
-        x: the design times the basis, right to its own last digits; 0 in the rows that are not used.
-        null: which of its columns are 0, being the dropped directions.
-        peaks, sizes: the largest absolute value and the root mean square of each of the user's columns, shape (d,).
-        middles: the middle of each column's range.
-        identified: whether a column is outside the span of the others.
+        basis: the matrix B, shape (d, m).
+        x: the design times the basis, right to its own last digits, shape (C, m). It is 0 in the rows not used.
+        null: whether each column of that product is 0, shape (m,).
+        peaks: the largest absolute value in each of the user's columns, shape (d,).
+        sizes: the root mean square of each of the user's columns, shape (d,).
+        midranges: the middle of the range of each of the user's columns, shape (d,).
+        identified: whether each of the user's columns is outside the span of the others, shape (d,).
         resolved: whether the dtype could tell every direction from the rest.
     """
 
@@ -42,168 +69,121 @@ class Whitening(NamedTuple):
     null: Array
     peaks: Array
     sizes: Array
-    middles: Array
+    midranges: Array
     identified: Array
     resolved: Array
 
 
-class _Pass(NamedTuple):
-    """`low` holds more digits of the directions that are still in doubt. The dtype holds no w along a `faint` one."""
-
-    basis: Array
-    low: Array
-    lengths: Array
-    null: Array
-    faint: Array
-    resolved: Array
-    passes: Array
-
-
-def masked(x: Array, used: Array) -> Array:
-    """x, with 0 in the rows that are not used."""
-    return jnp.where(used[:, None], x, 0)
-
-
 def whiten(x: Array, used: Array, ridge: Array | None = None) -> Whitening:
-    """Coordinates in which the columns of x (C, d) are orthogonal with mean square 1, or are 0, and span as before.
+    """Return coordinates in which the columns of x (C, d) are orthogonal with mean square 1, or are 0.
 
     A direction is dropped only if it is exactly collinear, or is so up to the rounding of columns that use most of
-    their digits. Columns such as years or timestamps spend them on a common part, so in those a direction of the
-    size of their rounding may be real. The basis has no part along the dropped ones, so w is the shortest of the
-    coefficients that give its predictions, once the columns have one length.
+    their digits. Columns such as years or timestamps spend them on a common part, so in those a direction of the size
+    of their rounding may be real.
 
-    With `ridge` (d,), it is x'x / rows + diag(ridge^2) that becomes well conditioned. The basis then keeps the
-    dropped directions, and is as near to diagonal as it can be, since a penalty acts on single coefficients.
-    Columns with no ridge are mixed only with each other.
+    With `ridge` (d,), it is x'x / n + diag(ridge^2) that becomes well conditioned. The basis then keeps the null
+    directions, and is as near to diagonal as it can be, since a penalty acts on single coefficients. Columns with no
+    ridge are mixed only with each other.
     """
-    ends = over_blocks(_extremes, (x, used), join=jnp.maximum)
-    peaks, rows = jnp.max(ends, axis=0).clip(0), jnp.maximum(jnp.sum(used), 1).astype(x.dtype)
-    units, rounded = power_of_two(peaks), jnp.sum(ends, axis=0) > 4 * machine_eps(x) ** 0.22 * peaks
-    start = jnp.eye(x.shape[1], dtype=x.dtype)
-    if ridge is None and x.shape[1] > max(len(x), _MOST_COLUMNS_FOR_FEW_ROWS):
-        scaled = masked(x / units[None, :], used)
-        lengths = jnp.maximum(jnp.linalg.norm(scaled, axis=0), 1)
-        row_space = whiten((scaled / lengths[None, :]).T, jnp.ones(len(peaks), bool))
-        found = _orthogonalise(x, used, peaks, rounded, row_space.x / lengths[:, None], lengths, None)
-        found = found._replace(resolved=found.resolved & row_space.resolved)
-        identified = jnp.mean(row_space.x**2, axis=1) * len(x) / len(peaks) > 1 - machine_eps(x) ** 0.5
-        basis = jnp.where(found.null[None, :], 0, found.basis)
+    highest, minus_lowest = over_blocks(_extremes, (x, used), join=jnp.maximum)
+    peaks = jnp.maximum(highest, minus_lowest).clip(0)
+    units = power_of_two(peaks)
+    root_n = jnp.sqrt(jnp.maximum(jnp.sum(used), 1).astype(x.dtype))
+    errors = _relative_errors(x, peaks, ranges=highest + minus_lowest)
+    columns = ScaledColumns(x=x, used=used, units=units, errors=errors)
+
+    if ridge is not None:
+        found = orthogonalise(columns, ridge=jnp.minimum(ridge / units, _LARGEST_SCALED_RIDGE) * root_n)
+        identified = ~found.null
+    elif x.shape[1] > max(len(x), _MOST_COLUMNS_OF_A_NARROW_X):
+        found, identified = _orthogonalise_in_row_space(columns)
     else:
-        weight = None if ridge is None else jnp.minimum(ridge / units, 1e6) * jnp.sqrt(rows)
-        found = _orthogonalise(x, used, peaks, rounded, start, None, weight)
-        basis, identified = found.basis, ~found.null
-        if ridge is None:
-            null = jnp.where(found.null[None, :], found.basis, 0) * found.lengths[:, None]
-            null = matmul(null, factorise(matmul(null.T, null)).root.T)
-            basis = jnp.where(found.null[None, :], 0, basis)
-            basis -= matmul(null, matmul(null.T, basis * found.lengths[:, None])) / found.lengths[:, None]
-            identified = jnp.sum(null**2, axis=1) < machine_eps(x) ** 0.5
-    basis *= jnp.sqrt(rows) / units[:, None]
+        found, identified = _remove_null_space(orthogonalise(columns))
 
-    def precise() -> Array:
-        return map_blocks(
-            lambda x, used, basis, peaks: precise_product(masked(x, used), basis, peaks), (x, used), basis, peaks
-        )
-
-    # A large x is spared the three products if its columns are far from collinear.
-    plain = jnp.max(jnp.abs(basis) * peaks[:, None]) < machine_eps(x) ** -0.25
-    white = cond(plain, lambda: masked(matmul(x, basis), used), precise) if x.size > _WORTH_A_BRANCH else precise()
-    white = white if ridge is None else jnp.where(found.null[None, :], 0, white)
-    middles = jnp.where(peaks > 0, ends[0] / 2 - ends[1] / 2, 0)
+    basis = found.basis * (root_n / units[:, None])
+    white = _times_basis(x, used, basis, peaks)
+    if ridge is not None:
+        white = jnp.where(found.null[None, :], 0, white)
     return Whitening(
-        basis, white, found.null, peaks, found.lengths * units / jnp.sqrt(rows), middles, identified, found.resolved
+        basis=basis,
+        x=white,
+        null=found.null,
+        peaks=peaks,
+        sizes=found.column_norms * units / root_n,
+        midranges=jnp.where(peaks > 0, highest / 2 - minus_lowest / 2, 0),
+        identified=identified,
+        resolved=found.resolved,
     )
 
 
 def _extremes(x: Array, used: Array) -> Array:
-    return jnp.stack([jnp.max(jnp.where(used[:, None], side, -jnp.inf), axis=0) for side in (x, -x)])
+    """Return the largest entry of each column of x, and of -x, shape (2, d)."""
+    return jnp.stack([jnp.max(jnp.where(used[:, None], signed, -jnp.inf), axis=0) for signed in (x, -x)])
 
 
-def _orthogonalise(
-    x: Array, used: Array, peaks: Array, rounded: Array, start: Array, lengths: Array | None, ridge: Array | None
-) -> _Pass:
-    """Improve a basis for x over its `power_of_two`. One Gram matrix resolves only half the digits, so repeat.
+def _relative_errors(x: Array, peaks: Array, ranges: Array) -> Array:
+    """Return the relative error to allow in each column, shape (d,).
 
-    Without `lengths`, the start is the identity, and the first pass finds them.
+    A column whose range is small beside its peak is taken to be exact, so only our own products add an error to it.
     """
-    units, eps = power_of_two(peaks), machine_eps(x)
-    error = jnp.where(rounded, _ROUNDING_ULPS[jnp.finfo(x.dtype).bits] * eps, 8 * product_error(x, 2))
-
-    def precise(x: Array, used: Array, basis: Array, low: Array, units: Array) -> Array:
-        x = masked(x / units[None, :], used)
-        high, rest = precise_parts(x, basis, jnp.ones_like(units), 2)
-        image = high + (rest + matmul(x, low))
-        return plain_matmul(image.T, image)
-
-    def plain(x: Array, used: Array, basis: Array, low: Array, units: Array) -> Array:
-        image = masked(x / units[None, :], used)
-        return plain_matmul(image.T, image)
-
-    def advance(last: _Pass) -> _Pass:
-        basis, first = last.basis, (last.passes == 0) & (lengths is None)
-        branches = [lambda fn=fn: over_blocks(fn, (x, used), basis, last.low, units) for fn in (plain, precise)]
-        matrix = cond(first, *branches) if x.size > _WORTH_A_BRANCH and lengths is None else branches[1]()
-        own = (
-            jnp.where(first, jnp.sqrt(jnp.maximum(jnp.diagonal(matrix), 1)), last.lengths)
-            if lengths is None
-            else lengths
-        )
-        if ridge is not None:
-            # A faint ridge would make a huge unit of a direction that x leaves open.
-            matrix += matmul(basis.T * jnp.where(ridge > eps**0.5 * own, ridge, 0)[None, :] ** 2, basis)
-        squares, parts = jnp.diagonal(matrix), (basis * own[:, None]) ** 2
-        scale = jax.lax.rsqrt(jnp.where(squares > 0, squares, 1))
-        noise = jnp.sum(parts * error[:, None] ** 2, axis=0) * scale**2
-        priority = squares / jnp.maximum(jnp.sum(parts, axis=0), jnp.finfo(x.dtype).tiny)
-        matrix *= scale[:, None] * scale[None, :]
-        mixing, pivots, left = _eliminate(matrix, jnp.maximum(noise, eps**0.4), priority, ridge)
-        chosen = pivots > 0
-        null = ~chosen & ((squares == 0) | (jnp.maximum(left, 16 * eps) <= noise))
-        faint = jnp.any(chosen & (priority * pivots < (eps / 16) ** 2))
-        change = (
-            last.low + matmul(basis * scale[None, :], mixing - jnp.eye(len(mixing), dtype=x.dtype)) / scale[None, :]
-        )
-        mixed = basis + change
-        size = power_of_two(jnp.max(jnp.abs(mixed), axis=0, keepdims=True))
-        done = basis if ridge is not None else mixed * jax.lax.rsqrt(jnp.where(chosen, pivots, 1))[None, :]
-        basis, low = jnp.where(chosen[None, :], done * scale[None, :], mixed / size), ((basis - mixed) + change) / size
-        return _Pass(
-            basis, jnp.where(chosen[None, :], 0, low), own, null, faint, jnp.all(chosen | null), last.passes + 1
-        )
-
-    no = jnp.bool_(False)
-    first = _Pass(start, 0 * start, jnp.ones_like(peaks), jnp.zeros(start.shape[1], bool), no, no, jnp.int32(0))
-    found = while_loop(lambda last: ~last.resolved & (last.passes < _MAX_PASSES), advance, first)
-    return found._replace(resolved=found.resolved & ~found.faint)
+    eps = machine_eps(x)
+    uses_most_digits = ranges > _LEAST_RANGE_FACTOR * eps**_LEAST_RANGE_POWER * peaks
+    ulps = _FLOAT64_ROUNDING_ULPS if x.dtype == jnp.float64 else _FLOAT32_ROUNDING_ULPS
+    return jnp.where(uses_most_digits, ulps * eps, _PRODUCT_ERROR_MARGIN * product_error(x, splits=2))
 
 
-def _eliminate(matrix: Array, cutoff: Array, priority: Array, ridge: Array | None) -> tuple[Array, Array, Array]:
-    """M with M' matrix M diagonal where it has pivots; those, or 0 if below `cutoff`; and the diagonal that is left."""
-    size = len(matrix)
-    free = jnp.ones(size, bool) if ridge is None else ridge == 0
+def _orthogonalise_in_row_space(columns: ScaledColumns) -> tuple[Directions, Array]:
+    """Return C orthogonal directions for a wide x, with the null ones set to 0, and which columns are identified."""
+    cells, width = columns.x.shape
+    scaled = masked(columns.x / columns.units[None, :], columns.used)
+    norms = jnp.maximum(jnp.linalg.norm(scaled, axis=0), 1)
+    row_space = whiten((scaled / norms[None, :]).T, used=jnp.ones(width, bool))
+    found = orthogonalise(columns, start=row_space.x / norms[:, None], column_norms=norms)
+    found = found._replace(
+        basis=jnp.where(found.null[None, :], 0, found.basis), resolved=found.resolved & row_space.resolved
+    )
+    # A coefficient is identified if its unit vector lies in the row space, where it then has a leverage of 1.
+    leverages = jnp.mean(row_space.x**2, axis=1) * cells / width
+    return found, leverages > 1 - machine_eps(scaled) ** 0.5
 
-    def eliminate(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        matrix, mixing, pivots = state
-        left = jnp.diagonal(matrix)
-        open_ = (pivots == 0) & (left > cutoff)
-        open_ &= free | ~jnp.any(open_ & free)
-        chosen = open_ & (jnp.arange(size) == jnp.argmax(jnp.where(open_, left * priority, -1)))
-        pivot = jnp.sum(jnp.where(chosen, left, 0))
-        row = jnp.sum(jnp.where(chosen[:, None], matrix, 0), axis=0, keepdims=True)
-        column = jnp.sum(jnp.where(chosen[None, :], mixing, 0), axis=1, keepdims=True)
-        stays = chosen | (pivots > 0) | (free & jnp.any(chosen & ~free))
-        multiplier = jnp.where(stays[None, :], 0, row / jnp.where(pivot > 0, pivot, 1))
-        return matrix - row.T * multiplier, mixing - column * multiplier, jnp.where(chosen, pivot, pivots)
 
-    start = (matrix, jnp.eye(size, dtype=matrix.dtype), jnp.zeros(size, matrix.dtype))
-    matrix, mixing, pivots = fori_loop(0, size, eliminate, start)
-    return mixing, pivots, jnp.diagonal(matrix)
+def _remove_null_space(found: Directions) -> tuple[Directions, Array]:
+    """Return the directions with the null space projected out of them, and which columns are identified."""
+    norms = found.column_norms[:, None]
+    is_null = found.null[None, :]
+    null_space = jnp.where(is_null, found.basis, 0) * norms
+    orthonormal = matmul(null_space, factorise(matmul(null_space.T, null_space)).root.T)
+    basis = jnp.where(is_null, 0, found.basis)
+    basis -= matmul(orthonormal, matmul(orthonormal.T, basis * norms)) / norms
+    # A coefficient is identified if no null direction moves it.
+    identified = jnp.sum(orthonormal**2, axis=1) < machine_eps(basis) ** 0.5
+    return found._replace(basis=basis), identified
+
+
+def _times_basis(x: Array, used: Array, basis: Array, peaks: Array) -> Array:
+    """Return x basis, with 0 in the rows that are not used."""
+
+    def precise_block(x: Array, used: Array, basis: Array, peaks: Array) -> Array:
+        return precise_product(masked(x, used), basis, peaks)
+
+    def precise() -> Array:
+        return map_blocks(precise_block, (x, used), basis, peaks)
+
+    if x.size <= MOST_ENTRIES_OF_A_SMALL_X:
+        return precise()
+    # A precise product costs three plain ones. A large x is spared them if its columns are far from collinear.
+    largest_term = jnp.max(jnp.abs(basis) * peaks[:, None])
+    cancels_little = largest_term < machine_eps(x) ** -_DIGITS_LOST_IN_A_PLAIN_PRODUCT
+    return cond(cancels_little, lambda: masked(matmul(x, basis), used), precise)
 
 
 def principal_axes(x: np.ndarray, rounding: np.ndarray) -> np.ndarray:
-    """Orthonormal directions (d, rank) in which the columns of a NumPy array x (C, d) are uncorrelated.
+    """Return orthonormal directions (d, rank) in which the columns of a NumPy array x (C, d) are uncorrelated.
 
     `rounding` (d,) is the length of the error in each column. A direction with no more spread than that is left out.
     """
-    _, singular, axes = np.linalg.svd(np.linalg.qr(x, mode="r") if len(x) > x.shape[1] else x, full_matrices=False)
-    return axes[singular > np.linalg.norm(axes * rounding, axis=1) + 1e-13 * singular.max(initial=0)].T
+    # The triangular factor of a tall x has the same singular values and axes, and is far smaller.
+    compact = np.linalg.qr(x, mode="r") if len(x) > x.shape[1] else x
+    _, singular_values, axes = np.linalg.svd(compact, full_matrices=False)
+    noise = np.linalg.norm(axes * rounding, axis=1) + _SVD_ROUNDING * singular_values.max(initial=0)
+    return axes[singular_values > noise].T

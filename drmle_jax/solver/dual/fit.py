@@ -1,182 +1,240 @@
-"""A fit on many cells, whose kinks are too fine to matter: quasi-Newton steps, and a certificate that may refuse."""
+"""A fit on many cells, whose kinks are so fine that quasi-Newton steps on the dual can find the optimum.
 
-from typing import Any
+Each step below is a program of its own.
+
+1. Pose the joint dual: check the inputs, and find each cell's ball.
+2. Start from a rough minimiser on a sample of the cells.
+3. Descend on all the cells by BFGS, from the Hessian of the sample.
+4. Certify the answer.
+
+If the certificate refuses, as when the sample lacks a rare column or cells of great weight, steps 3 and 4 are repeated
+with all the cells in the sample's place. If it refuses again, the caller turns to the interior-point method.
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.ambiguity.conditional import End, IntervalBall
-from drmle_jax.ambiguity.marginal import MarginalRadius, centre_of, clean_rho
-from drmle_jax.ambiguity.worst_case import Balls, worst_law
-from drmle_jax.families import Family
+from drmle_jax.ambiguity.marginal import Centre, MarginalRadius, centre_of, clean_rho
+from drmle_jax.ambiguity.worst_case import Balls
+from drmle_jax.families import Family, ScalarFamily
 from drmle_jax.nominal.cells import Nominal, clean
-from drmle_jax.numerics.arrays import machine_eps
-from drmle_jax.numerics.linalg import apply, diagonal_of, factorise, gram, transpose_apply
-from drmle_jax.numerics.reductions import add_up, sums, together
+from drmle_jax.numerics.reductions import sums, together
 from drmle_jax.runtime.compiling import once_per_shape, program
 from drmle_jax.runtime.loops import cond, unless
 from drmle_jax.runtime.row_blocks import map_blocks
-from drmle_jax.solver.certify import loss_error, step_charge, value_error
-from drmle_jax.solver.dual.joint_dual import JointDual
-from drmle_jax.solver.dual.quasi_newton import Descent, descend, first_guess, spread
+from drmle_jax.solver.dual.certificate import certified_fit
+from drmle_jax.solver.dual.joint_dual import JointDual, w_of
+from drmle_jax.solver.dual.quasi_newton import Descent, Schedule, descend, first_guess
 from drmle_jax.solver.penalty import Penalty
 from drmle_jax.solver.problem import Limits, Problem
 from drmle_jax.solver.result import Fit
-from drmle_jax.status import Status, first_fault
+from drmle_jax.status import first_fault
 
-FEWEST_CELLS, _FEWEST_PER_COLUMN = 10_000, 64
-_MOST_STEPS, _STEPS_PER_METRIC = {True: 32, False: 48}, {True: 32, False: 8}
-"""In a sample's metric, and in that of all cells."""
+# Arbitrary: with fewer cells the kinks are too coarse for BFGS, and the interior-point method is quick anyway.
+FEWEST_CELLS = 10_000
+# Arbitrary: a sample is at most an eighth of the cells, and so has at least eight for each column.
+_FEWEST_CELLS_PER_COLUMN = 64
+# Arbitrary: an error in w shows only as its square in the value, so the steps go far beyond the certificate's needs.
 _GOAL_PER_TARGET = 1e-3
-"""An error in w shows only as its square in the value, so the steps go on beyond what the certificate needs."""
-_DIGITS_FOR_CONDITION = 0.6
-"""The share of the dtype's digits that the condition of the certificate's matrix may take."""
+# Arbitrary: kinks are rounded over no more than the model's distance from the baseline, divided by this.
+_LEAST_DISTANCE_PER_WIDTH = 100
+# Arbitrary, being a rough count: the arrays of one number per cell that the search for a ball's ends keeps alive.
 _ARRAYS_IN_A_SEARCH = 32
-_CLEAR_OF_COLLAPSE = 30
-"""In tolerances: how far from the baseline the model must be, for it surely to be the better."""
+
+
+class _Attempt(NamedTuple):
+    """One way to descend and certify.
+
+    Attributes:
+        sampled: whether the Hessian and the certificate's Newton step use a sample of the cells, or all of them.
+        max_steps: the most steps that this attempt adds.
+        steps_per_hessian: the most steps before the Hessian is computed anew.
+    """
+
+    sampled: bool
+    max_steps: int
+    steps_per_hessian: int
+
+
+# Arbitrary: five steps are usual. BFGS starts from the Hessian of a sample of the cells, and does not renew it.
+_FIRST_ATTEMPT = _Attempt(sampled=True, max_steps=32, steps_per_hessian=32)
+# Arbitrary: the first attempt may have ended far from the optimum, where the Hessian still changes.
+_SECOND_ATTEMPT = _Attempt(sampled=False, max_steps=48, steps_per_hessian=8)
+
+
+class _RestOfBalls(NamedTuple):
+    """The fields of `Balls` that a `JointDual` lacks. A program stores an array twice if it returns it twice."""
+
+    rho: Array
+    lower_unit_gamma: Array
+    upper_unit_gamma: Array
+    centre: Centre
+    status: Array
+
+    def joined_with(self, dual: JointDual) -> Balls:
+        conditional = IntervalBall(
+            mean=dual.cells.mean,
+            rho=self.rho,
+            lower=End(mean=dual.lower, unit_gamma=self.lower_unit_gamma),
+            upper=End(mean=dual.upper, unit_gamma=self.upper_unit_gamma),
+        )
+        return Balls(conditional=conditional, centre=self.centre, status=self.status)
+
+
+class _Posed(NamedTuple):
+    """The result of step 1.
+
+    Attributes:
+        dual: the joint dual. Its x has no columns, because a program copies any argument that it returns, and the
+            caller puts the user's x in. Its width is 1 until a descent chooses one.
+        rest_of_balls: what else the certificate needs of the ambiguity set.
+        status: the status of the inputs.
+    """
+
+    dual: JointDual
+    rest_of_balls: _RestOfBalls
+    status: Array
 
 
 def suits_dual(family: Family, x: Array, penalty: Penalty | None) -> bool:
-    """Whether `fit_by_dual` applies, and is likely to be accepted."""
+    """Return whether `fit_by_dual` applies, and is likely to be accepted."""
     cells, columns = x.shape[-2:]
-    smooth = penalty is None or (penalty.l1 is None and not penalty.has_bounds)
-    return family.ball == "interval" and smooth and cells >= max(FEWEST_CELLS, _FEWEST_PER_COLUMN * columns)
+    has_many_cells = cells >= max(FEWEST_CELLS, _FEWEST_CELLS_PER_COLUMN * columns)
+    penalty_is_smooth = penalty is None or (penalty.l1 is None and not penalty.has_bounds)
+    return isinstance(family, ScalarFamily) and has_many_cells and penalty_is_smooth
 
 
 def fit_by_dual(problem: Problem) -> Fit:
-    """Theorem 3.3 on the user's own x, which is never copied. Unless the fit has converged, it means nothing."""
+    """Solve Theorem 3.3 on the user's own x, which is never copied. Unless the fit has converged, it means nothing."""
     _compile_first_attempt(problem)
     family, nominal, radius, rho, penalty, limits, init = problem
-    dual, balls, status = _pose(family, nominal._replace(x=None), rho, radius, penalty, nominal.x.shape[1])
-    dual = dual._replace(cells=dual.cells._replace(x=nominal.x))
-    start = _start(dual, init)
+    dual, rest_of_balls, status = _pose(family, nominal, radius, rho, penalty)
+    dual = dual.with_x(nominal.x)
 
-    def attempt(start: Descent, sampled: bool) -> tuple[Descent, Fit]:
-        end, width = _descend(dual, start, limits, sampled)
-        return end, _certify(dual._replace(width=width), balls, end, status, limits.tol, sampled)
+    def run(attempt: _Attempt, start: Descent) -> tuple[Descent, Fit]:
+        end, width = _descend(dual, start, limits, attempt)
+        return end, _certify(dual._replace(width=width), rest_of_balls, end, status, limits.tol, attempt)
 
-    end, fit = attempt(start, True)
-    # A sample may lack a rare column, or cells of great weight.
-    return unless(fit.converged, fit, lambda: unless(end.hopeless, fit, lambda: attempt(end, False)[1]))
+    end, fit = run(_FIRST_ATTEMPT, _start(dual, init))
+
+    def second_fit() -> Fit:
+        _, fit = run(_SECOND_ATTEMPT, end)
+        return fit
+
+    return unless(fit.converged, fit, lambda: unless(end.gave_up, fit, second_fit))
 
 
 @once_per_shape
 def _compile_first_attempt(shapes: Problem) -> None:
-    """Trace each program from the shapes that the ones before it give, while those are still compiling."""
+    """Trace each program from the shapes that the ones before it give, while those are still compiling.
+
+    The calls must be those of `fit_by_dual`. The second attempt is rare, so it compiles only when it first runs.
+    """
     family, nominal, radius, rho, penalty, limits, init = shapes
-    dual, balls, status = _pose.compile_ahead(
-        family, nominal._replace(x=None), rho, radius, penalty, nominal.x.shape[1]
-    )
-    dual = dual._replace(cells=dual.cells._replace(x=nominal.x))
+    dual, rest_of_balls, status = _pose.compile_ahead(family, nominal, radius, rho, penalty)
+    dual = dual.with_x(nominal.x)
     start = _start.compile_ahead(dual, init)
-    end, width = _descend.compile_ahead(dual, start, limits, sampled=True)
-    _certify.compile_ahead(dual._replace(width=width), balls, end, status, limits.tol, sampled=True)
+    end, width = _descend.compile_ahead(dual, start, limits, _FIRST_ATTEMPT)
+    _certify.compile_ahead(dual._replace(width=width), rest_of_balls, end, status, limits.tol, _FIRST_ATTEMPT)
 
 
-def _work(dual: JointDual, **_: object) -> int:
+@program(work=lambda nominal, **_: nominal.mean.size)
+def _pose(family: Family, nominal: Nominal, radius: MarginalRadius, rho: Array, penalty: Penalty | None) -> _Posed:
+    assert isinstance(family, ScalarFamily)
+    cell_count, columns = nominal.x.shape
+    # x is not read here. An entry that is not finite needs no search of its own, since it spoils the certificate.
+    cells = clean(family, nominal._replace(x=jnp.zeros((cell_count, 0), rho.dtype)))
+    rho, rho_status = clean_rho(cells, rho)
+    intervals = _interval_balls(family, cells.mean, rho)
+    centre = centre_of(cells.p, rho)
+    shift, status = Balls(conditional=intervals, centre=centre, status=rho_status).shift(radius)
+
+    l2 = jnp.zeros(columns, rho.dtype)
+    if penalty is not None:
+        penalty, penalty_status = penalty.clean(family, w=jnp.zeros_like(l2))
+        l2 = penalty.filled().l2
+        status = first_fault(status, penalty_status)
+
+    dual = JointDual(
+        family=family,
+        cells=cells._replace(p=jnp.exp(centre.log_p)),
+        lower=intervals.lower.mean,
+        upper=intervals.upper.mean,
+        shift=shift,
+        l2=l2,
+        width=jnp.ones_like(shift),
+    )
+    rest_of_balls = _RestOfBalls(
+        rho=intervals.rho,
+        lower_unit_gamma=intervals.lower.unit_gamma,
+        upper_unit_gamma=intervals.upper.unit_gamma,
+        centre=centre,
+        status=rho_status,
+    )
+    return _Posed(dual=dual, rest_of_balls=rest_of_balls, status=status)
+
+
+def _interval_balls(family: ScalarFamily, mean: Array, rho: Array) -> IntervalBall:
+    """Return what `IntervalBall.around` does. There is no search if every ball is a point, as for labels."""
+    _, on_boundary = family.free_directions(mean)
+    needs_search = jnp.any((rho > 0) & ~on_boundary)
+    return cond(needs_search, lambda: _search_by_blocks(family, mean, rho), lambda: IntervalBall.points(mean, rho))
+
+
+def _search_by_blocks(family: ScalarFamily, mean: Array, rho: Array) -> IntervalBall:
+    """Run `IntervalBall.around` on one block of cells at a time, so that its search stays in the cache."""
+    parameters, structure = jax.tree.flatten(family)
+    per_cell_parameters = parameters if family.cells else []
+
+    def ends_in_block(mean: Array, rho: Array, *block_parameters: Array) -> tuple[End, End]:
+        block_family = structure.unflatten(block_parameters) if family.cells else family
+        ball = IntervalBall.around(block_family, mean, rho)
+        return together((ball.lower, ball.upper))
+
+    lower, upper = map_blocks(ends_in_block, (mean, rho, *per_cell_parameters), copies=_ARRAYS_IN_A_SEARCH)
+    return IntervalBall(mean=mean, rho=rho, lower=lower, upper=upper)
+
+
+def _cell_count(dual: JointDual, **_: object) -> int:
     return dual.lower.size
 
 
-@program(static=("columns",), work=lambda nominal, **_: nominal.mean.size)
-def _pose(
-    family: Any, nominal: Nominal, rho: Array, radius: MarginalRadius, penalty: Penalty | None, columns: int
-) -> tuple[JointDual, Balls, Array]:
-    # An x that is not finite needs no search of its own, since it spoils the certificate.
-    cells = clean(family, nominal._replace(x=jnp.zeros((len(rho), 0), rho.dtype)))
-    (rho, status), l2 = clean_rho(cells, rho), jnp.zeros(columns, rho.dtype)
-    wide = jnp.any((rho > 0) & ~family.free_directions(cells.mean)[1])
-    ball = cond(wide, lambda: _balls_by_blocks(family, cells.mean, rho), lambda: IntervalBall.points(cells.mean, rho))
-    balls = Balls(ball, centre_of(cells.p, rho), status)
-    shift, status = balls.shift(radius)
-    if penalty:
-        penalty, fault = penalty.clean(family, l2)
-        l2, status = penalty.filled()[1], first_fault(status, fault)
-    cells = cells._replace(p=jnp.exp(balls.centre.log_p))
-    dual = JointDual(family, cells, ball.lower.mean, ball.upper.mean, shift, l2, jnp.ones_like(shift))
-    # An array that is returned twice is stored twice.
-    return dual, _with_means(balls, None, None, None), status
+_start = program(work=_cell_count)(first_guess)
 
 
-def _with_means(balls: Balls, mean: Any, lower: Any, upper: Any) -> Balls:
-    ball = balls.conditional
-    ends = {"lower": ball.lower._replace(mean=lower), "upper": ball.upper._replace(mean=upper)}
-    return balls._replace(conditional=ball._replace(mean=mean, **ends))
-
-
-def _balls_by_blocks(family: Any, mean: Array, rho: Array) -> IntervalBall:
-    """`IntervalBall.around`, whose search then stays in the cache."""
-    own, structure = jax.tree.flatten(family)
-
-    def ends(mean: Array, rho: Array, *parameters: Array) -> tuple[End, End]:
-        ball = IntervalBall.around(structure.unflatten(parameters) if family.cells else family, mean, rho)
-        return together((ball.lower, ball.upper))
-
-    found = map_blocks(ends, (mean, rho, *(own if family.cells else ())), copies=_ARRAYS_IN_A_SEARCH)
-    return IntervalBall(mean, rho, *found)
-
-
-_start = program(work=_work)(first_guess)
-
-
-@program(static=("sampled",), work=_work)
-def _descend(dual: JointDual, start: Descent, limits: Limits, sampled: bool) -> tuple[Descent, Array]:
-    guide, w = dual.sample().normalised() if sampled else dual, start.z[:-1]
-    # Rounding the kinks costs about half times the width, in the share width / spread of the cells.
-    size, half = sums(
-        guide.cells.p * jnp.abs(guide._replace(lower=guide.middle, upper=guide.middle).terms(w).t),
-        guide.cells.p * guide.half,
+@program(static=("attempt",), work=_cell_count)
+def _descend(dual: JointDual, start: Descent, limits: Limits, attempt: _Attempt) -> tuple[Descent, Array]:
+    """Return where the steps end, and the width over which they rounded the kinks."""
+    guide = dual.sample().normalised() if attempt.sampled else dual
+    width = _affordable_width(guide, w_of(start.z), limits.target)
+    schedule = Schedule(
+        goal=_GOAL_PER_TARGET * limits.target,
+        max_steps=jnp.minimum(limits.max_steps, start.steps + attempt.max_steps),
+        steps_per_hessian=attempt.steps_per_hessian,
     )
-    width = spread(guide, w)
-    dual = dual._replace(width=jnp.fmin(jnp.sqrt(limits.target * jnp.minimum(size, 1) * width / half), width / 100))
-    most_steps = jnp.minimum(limits.max_steps, start.steps + _MOST_STEPS[sampled])
-    end = descend(dual, guide, start, _GOAL_PER_TARGET * limits.target, most_steps, _STEPS_PER_METRIC[sampled])
-    return end, dual.width
+    # The guide keeps its width of 1. That changes only the Hessian, and so not the minimum.
+    return descend(dual._replace(width=width), guide, start, schedule), width
 
 
-@program(static=("sampled",), work=_work)
-def _certify(dual: JointDual, balls: Balls, descent: Descent, status: Array, tol: Array, sampled: bool) -> Fit:
-    """The gap of `certify`, for the worst weights and the rounded kinks' means."""
-    family, cells, z, eps = dual.family, dual.cells, descent.z, machine_eps(tol)
-    x, w, (eta, mu, g, _) = cells.x, z[:-1], dual.terms(z[:-1])
-    lam, balls = family.natural_at(eta), _with_means(balls, cells.mean, dual.lower, dual.upper)
-    worst = worst_law(family, cells, balls, dual.shift, lam, 1 / dual.over_beta(z))
-    q, ridge, loss = worst.q, jnp.sum(dual.l2 * w**2), cells.loss(family, lam, mu)
+def _affordable_width(dual: JointDual, w: Array, target: Array) -> Array:
+    """Return the width at which rounding the kinks raises F by about `target`, relative to the size of the loss.
 
-    gradient = transpose_apply(x, family.chain(eta, q * g)) + 2 * dual.l2 * w
-    some, rows = (dual.sample(), dual.sample_rows) if sampled else (dual, slice(None))
-    gain = _possible_gain(some, w, q[rows], gradient)
-
-    terms = map_blocks(lambda x, w: add_up((jnp.abs(x) * w[None, :]).T), (x,), jnp.abs(w))
-    error = eps * (terms if cells.offset is None else terms + jnp.abs(cells.offset))
-    error, inside = loss_error(family, cells, balls.conditional, lam, eta, error)
-    risk, size, apart = sums(q * loss, q * jnp.abs(loss), q * family.covariance(lam) * cells.u(lam) ** 2)
-    gap = jnp.abs(worst.value - risk) + gain + value_error(cells, worst, error)
-    value = worst.value + ridge
-    allowed = tol * jnp.maximum(jnp.minimum(size, 1), jnp.abs(value))
-    sound = (first_fault(status, worst.status) == Status.VALID) & inside
-    converged = sound & (gap <= allowed) & (apart > _CLEAR_OF_COLLAPSE * allowed)
-    status = first_fault((~converged, Status.STALLED))
-    multipliers = worst.alpha, worst.beta, worst.gamma
-    return Fit(
-        w, value, gap, converged, status, descent.steps, *multipliers, q, mu, jnp.bool_(False), jnp.zeros_like(w)
-    )
-
-
-def _possible_gain(some: JointDual, w: Array, q: Array, gradient: Array) -> Array:
-    """`certify.possible_gain`, by a Newton step that cancels the whole gradient by moving only `some` cells' means.
-
-    x is not whitened, so the result is infinite unless the step's matrix is well conditioned. It is also infinite
-    unless the step shows that a minimiser exists, by stopping well short of every mean that is on the boundary.
+    A share width / distance of the cells is within a kink, and there the loss rises by about half_length times width.
     """
-    family, x, (eta, mu, g, _) = some.family, some.cells.x, some.terms(w)
-    on_boundary = family.free_directions(mu)[1]
-    curvature = jnp.where(on_boundary & (g == 0), 0, family.loss_curvature(eta, g))
-    matrix = gram(x, family.chain(eta, family.chain(eta, q * curvature))) + jnp.diag(2 * some.l2)
-    factor, diagonal = factorise(matrix), diagonal_of(matrix)
-    dw = -factor.solve(gradient)
-    dm, charge = step_charge(family, eta, mu, curvature, apply(x, dw))
-    condition = jnp.sum(factor.root**2 * jnp.where(diagonal > 0, diagonal, jnp.inf)[None, :])
-    exists = jnp.all(~on_boundary | (q == 0) | (jnp.abs(dm) <= jnp.abs(g) / 2))
-    gain = jnp.abs(add_up(jnp.where(q > 0, q * charge, 0))) + jnp.sum(some.l2 * dw**2)
-    return jnp.where(exists & (condition < machine_eps(w) ** -_DIGITS_FOR_CONDITION), gain, jnp.inf)
+    p = dual.cells.p
+    loss_at_middle = dual._replace(lower=dual.middle, upper=dual.middle).terms(w).t
+    loss_size, half_length = sums(p * jnp.abs(loss_at_middle), p * dual.half_length)
+    distance = dual.distance_from_baseline(w)
+    width = jnp.sqrt(target * jnp.minimum(loss_size, 1) * distance / half_length)
+    return jnp.fmin(width, distance / _LEAST_DISTANCE_PER_WIDTH)
+
+
+@program(static=("attempt",), work=_cell_count)
+def _certify(
+    dual: JointDual, rest_of_balls: _RestOfBalls, descent: Descent, status: Array, tol: Array, attempt: _Attempt
+) -> Fit:
+    return certified_fit(dual, rest_of_balls.joined_with(dual), descent, status, tol, sampled=attempt.sampled)

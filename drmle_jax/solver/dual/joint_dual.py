@@ -1,4 +1,14 @@
-"""Theorem 3.3's dual for a scalar family, with alpha and gamma in closed form and its kinks rounded."""
+"""Theorem 3.3's dual for a scalar family, as a smooth function of z = (w, log beta).
+
+With alpha and gamma at their best, which have closed forms, `dual_objective` plus a ridge becomes
+
+    F = beta shift + beta log sum_c p_c exp(t_c / beta) + sum l2 w^2
+    t_c = (the loss at the mean middle_c) + half_length_c |u_c|,    u = b - lambda
+
+Here p is the centre of the marginal ball, and cell c's ball of means is the interval middle_c +- half_length_c. The
+kink of |u| is rounded as in Huber's loss: within `width` of 0, it gives way to the parabola that touches it there. At a
+shift of 0, F is the limit sum p t, whatever z says of beta.
+"""
 
 from typing import NamedTuple
 
@@ -7,17 +17,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from drmle_jax.families import Family
+from drmle_jax.families import ScalarFamily
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.linalg import gram, transpose_apply, transpose_apply_each
 from drmle_jax.numerics.reductions import add_up, largest, sums
 from drmle_jax.numerics.stable import exp_remainder
+from drmle_jax.runtime.types import Tree
 
-_SAMPLE_PER_COLUMN, _LEAST_STRIDE = 200, 8
+# Measured: from the Hessian of a sample with this many cells for each column, two to seven steps of BFGS were enough.
+_SAMPLE_PER_COLUMN = 200
+# Arbitrary: a sample is at least this many times smaller than the whole.
+_LEAST_CELLS_PER_SAMPLED_CELL = 8
 
 
-class Terms(NamedTuple):
-    """In each cell: the predictor, the worst mean, g = grad Psi(lambda) - mu and the worst loss; all (C,)."""
+class CellTerms(NamedTuple):
+    """What a model gives in each cell. All have shape (C,).
+
+    Attributes:
+        eta: the predictor.
+        mu: the worst mean, which within a rounded kink lies between the ends of the ball.
+        g: grad Psi(lambda) - mu, the slope of t in lambda.
+        t: the worst loss.
+    """
 
     eta: Array
     mu: Array
@@ -25,17 +46,32 @@ class Terms(NamedTuple):
     t: Array
 
 
+class _Reweighting(NamedTuple):
+    """F, the weights q that are proportional to p exp(t / beta), and log(q / p)."""
+
+    value: Array
+    q: Array
+    log_ratio: Array
+
+
+def w_of(z: Array) -> Array:
+    """Return the coefficients in z = (w, log beta)."""
+    return z[:-1]
+
+
 class JointDual(NamedTuple):
-    """A function of z = (w, log beta), which is `dual_objective` at the best alpha and gamma, plus a ridge:
+    """The function F.
 
-        F = beta shift + beta log sum_c p_c exp(t_c / beta) + sum l2 w^2
-        t_c = the loss at middle_c, + half_c |u_c|,    u = b - lambda
-
-    Each ball is [lower, upper], or middle +- half, and `cells.p` is the centre of Q. Within `width` of 0, |u| gives
-    way to the parabola that touches it. At a shift of 0, F is the limit sum p t, whatever z says of beta.
+    Attributes:
+        family: the exponential family.
+        cells: the nominal, with the user's own x, and with the centre of the marginal ball as p.
+        lower, upper: the ends of each cell's ball of means, shape (C,).
+        shift: the radius of the marginal ball.
+        l2: the ridge weights, shape (d,).
+        width: the half-width in u over which each kink is rounded.
     """
 
-    family: Family
+    family: ScalarFamily
     cells: Cells
     lower: Array
     upper: Array
@@ -44,75 +80,129 @@ class JointDual(NamedTuple):
     width: Array
 
     @property
-    def half(self) -> Array:
+    def half_length(self) -> Array:
         return (self.upper - self.lower) / 2
 
     @property
     def middle(self) -> Array:
-        return self.lower + self.half
+        return self.lower + self.half_length
 
-    def sample(self) -> "JointDual":
-        """The terms of evenly spread cells, which keep their weights."""
-        cells = self.cells._replace(status=None)
-        per_cell = {"cells": cells, "lower": self.lower, "upper": self.upper}
-        per_cell |= {"family": self.family} if self.family.cells else {}
-        return self._replace(**jax.tree.map(lambda leaf: leaf[self.sample_rows], per_cell))
+    def with_x(self, x: Array) -> "JointDual":
+        return self._replace(cells=self.cells._replace(x=x))
 
     @property
     def sample_rows(self) -> np.ndarray:
-        """Multiples of the golden ratio, which fall in step with no period of the rows."""
+        """The indices of evenly spread cells. As multiples of the golden ratio, they follow no period of the rows."""
         count, columns = self.cells.x.shape
-        size = max(1, min(_SAMPLE_PER_COLUMN * columns, count // _LEAST_STRIDE))
-        return np.unique((np.arange(size) * (5**0.5 - 1) / 2 % 1 * count).astype(np.int32))
+        size = max(1, min(_SAMPLE_PER_COLUMN * columns, count // _LEAST_CELLS_PER_SAMPLED_CELL))
+        fractions = np.arange(size) * (5**0.5 - 1) / 2 % 1
+        return np.unique((fractions * count).astype(np.int32))
+
+    def sample(self) -> "JointDual":
+        """Return the dual of the `sample_rows` alone. They keep their weights, which then sum to less than 1."""
+        rows = self.sample_rows
+
+        def sampled(tree: Tree) -> Tree:
+            return jax.tree.map(lambda leaf: leaf[rows], tree)
+
+        cells = self.cells
+        return self._replace(
+            family=sampled(self.family) if self.family.cells else self.family,
+            cells=cells._replace(
+                x=cells.x[rows],
+                p=cells.p[rows],
+                mean=cells.mean[rows],
+                offset=sampled(cells.offset),
+                baseline=sampled(cells.baseline),
+            ),
+            lower=self.lower[rows],
+            upper=self.upper[rows],
+        )
 
     def normalised(self) -> "JointDual":
+        """Return the dual with weights that sum to 1."""
         return self._replace(cells=self.cells._replace(p=self.cells.p / add_up(self.cells.p)))
 
-    def terms(self, w: Array) -> Terms:
+    def terms(self, w: Array) -> CellTerms:
+        """Return each cell's worst loss at w, and what goes with it."""
         eta = self.cells.predictor(self.family, w)
         lam = self.family.natural_at(eta)
-        side = jnp.clip(self.cells.u(lam) / self.width, -1, 1)
-        mu = self.middle + self.half * side
-        t = self.cells.loss(self.family, lam, mu) + self.half * self.width * (1 - side**2) / 2
-        return Terms(eta, mu, self.family.mean(lam) - mu, t)
+        # This is the slope of the rounded |u|, and so the sign of u outside the kink.
+        slope = jnp.clip(self.cells.u(lam) / self.width, -1, 1)
+        mu = self.middle + self.half_length * slope
+        t = self.cells.loss(self.family, lam, mu) + self.half_length * self.width * (1 - slope**2) / 2
+        return CellTerms(eta=eta, mu=mu, g=self.family.mean(lam) - mu, t=t)
 
-    def over_beta(self, z: Array) -> Array:
-        """1 / beta."""
-        return jnp.where(self.shift > 0, jnp.exp(-z[-1]), 0)
+    def distance_from_baseline(self, w: Array) -> Array:
+        """Return the root mean square of u, or 1 if that is 0."""
+        u = self.cells.u(self.cells.natural(self.family, w))
+        mean_square = add_up(self.cells.p * u**2)
+        return jnp.where(mean_square > 0, jnp.sqrt(mean_square), 1)
 
-    def level(self, z: Array, t: Array) -> Array:
-        """An a from which to measure t, so that sum p exp((t - a) / beta) neither overflows nor underflows near z."""
-        p, k = self.cells.p, self.over_beta(z)
+    def inverse_beta(self, z: Array) -> Array:
+        """Return 1 / beta, which is 0 at a shift of 0. The formulas below call it k."""
+        log_beta = z[-1]
+        return jnp.where(self.shift > 0, jnp.exp(-log_beta), 0)
+
+    def reference_loss(self, z: Array, t: Array) -> Array:
+        """Return an a for which sum p exp((t - a) / beta) neither overflows nor underflows near z.
+
+        F does not depend on a. It is the a that makes the sum 1, or the mean of t if no t is more than beta above that.
+        """
+        p = self.cells.p
+        k = self.inverse_beta(z)
         top = largest(jnp.where(p > 0, t, -jnp.inf))
         mean, mass = sums(p * t, p * jnp.exp(jnp.minimum(t - top, 0) * k))
         return jnp.where((top - mean) * k > 1, top + jnp.log(mass) / k, mean)
 
-    def tilted(self, z: Array, t: Array, a: Array) -> tuple[Array, Array, Array]:
-        """F; the weights q; and their log ratio to p."""
-        p, k = self.cells.p, self.over_beta(z)
-        y = jnp.where(p > 0, (t - a) * k, 0)
-        mean, excess = sums(p * (t - a), p * exp_remainder(y))
-        log_mass = jnp.log1p(k * mean + excess)
-        value = a + jnp.where(k > 0, (self.shift + log_mass) / k, mean) + jnp.sum(self.l2 * z[:-1] ** 2)
-        return value, p * jnp.exp(y) * jnp.exp(-log_mass), y - log_mass
-
     def value_and_gradient(self, z: Array, a: Array) -> tuple[Array, Array]:
-        """The slope in log beta is beta (shift - KL(q||p))."""
-        at, k = self.terms(z[:-1]), self.over_beta(z)
-        value, q, log_ratio = self.tilted(z, at.t, a)
-        in_w = transpose_apply(self.cells.x, self.family.chain(at.eta, q * at.g)) + 2 * self.l2 * z[:-1]
-        return value, jnp.append(in_w, jnp.where(k > 0, (self.shift - add_up(q * log_ratio)) / k, 0))
+        """Return F and its gradient in z, given a `reference_loss`. The slope in beta is shift - KL(q||p)."""
+        w = w_of(z)
+        k = self.inverse_beta(z)
+        terms = self.terms(w)
+        value, q, log_ratio = self._reweighting(z, terms.t, a)
+        in_log_beta = jnp.where(k > 0, (self.shift - add_up(q * log_ratio)) / k, 0)
+        return value, jnp.append(self.gradient_in_w(w, terms, q), in_log_beta)
 
-    def metric(self, z: Array, width: Array) -> Array:
-        """F's Hessian in (w, beta), in the units of z, with each kink's curvature spread over a larger `width`."""
-        family, x, at, k = self.family, self.cells.x, self.terms(z[:-1]), self.over_beta(z)
-        _, q, log_ratio = self.tilted(z, at.t, self.level(z, at.t))
-        near = jnp.abs(self.cells.u(family.natural_at(at.eta))) < width
-        curvature = family.loss_curvature(at.eta, at.g) + jnp.where(near, self.half / width, 0) + k * at.g**2
-        pull, centred = family.chain(at.eta, q * at.g), log_ratio - add_up(q * log_ratio)
-        mean, mixed = transpose_apply_each(x, [pull, -pull * centred])
-        in_w = gram(x, family.chain(at.eta, family.chain(at.eta, q * curvature)))
-        in_w += jnp.diag(2 * self.l2) - k * mean[:, None] * mean[None, :]
-        # Far from its optimum beta hardly moves q. The floor then holds its step to about 1.
-        in_beta = jnp.where(k > 0, jnp.maximum(add_up(q * centred**2), self.shift) / k, 1)
+    def gradient_in_w(self, w: Array, terms: CellTerms, q: Array) -> Array:
+        """Return the gradient of sum q t + sum l2 w^2, for fixed weights q."""
+        return transpose_apply(self.cells.x, self.family.chain(terms.eta, q * terms.g)) + 2 * self.l2 * w
+
+    def gram_in_w(self, eta: Array, curvatures: Array) -> Array:
+        """Return the matrix (d, d) in w that second derivatives (C,) in lambda give, at the predictor eta."""
+        return gram(self.cells.x, self.family.chain(eta, self.family.chain(eta, curvatures)))
+
+    def hessian(self, z: Array, kink_width: Array) -> Array:
+        """Return F's Hessian in (w, beta), in the units of z, with each kink's curvature spread over `kink_width`."""
+        family = self.family
+        k = self.inverse_beta(z)
+        eta, _, g, t = self.terms(w_of(z))
+        _, q, log_ratio = self._reweighting(z, t, self.reference_loss(z, t))
+
+        near_kink = jnp.abs(self.cells.u(family.natural_at(eta))) < kink_width
+        kink_curvature = jnp.where(near_kink, self.half_length / kink_width, 0)
+        # The weights follow the losses, which adds the covariance under q of the cells' gradients, over beta.
+        curvature = family.loss_curvature(eta, g) + kink_curvature + k * g**2
+        weighted_slopes = family.chain(eta, q * g)
+        centred_log_ratio = log_ratio - add_up(q * log_ratio)
+        gradient, mixed = transpose_apply_each(self.cells.x, [weighted_slopes, -weighted_slopes * centred_log_ratio])
+        in_w = self.gram_in_w(eta, q * curvature)
+        in_w += jnp.diag(2 * self.l2) - k * gradient[:, None] * gradient[None, :]
+
+        # Far from its optimum beta hardly moves q. The floor then holds the step in log beta to about 1.
+        in_beta = jnp.where(k > 0, jnp.maximum(add_up(q * centred_log_ratio**2), self.shift) / k, 1)
         return jnp.block([[in_w, mixed[:, None]], [mixed[None, :], in_beta[None, None]]])
+
+    def _reweighting(self, z: Array, t: Array, a: Array) -> _Reweighting:
+        p = self.cells.p
+        k = self.inverse_beta(z)
+        exponent = jnp.where(p > 0, (t - a) * k, 0)
+        # Summed as 1 + y + (exp(y) - 1 - y), the mass keeps its digits when beta is large.
+        mean_excess, remainder = sums(p * (t - a), p * exp_remainder(exponent))
+        log_mass = jnp.log1p(k * mean_excess + remainder)
+        risk = a + jnp.where(k > 0, (self.shift + log_mass) / k, mean_excess)
+        return _Reweighting(
+            value=risk + jnp.sum(self.l2 * w_of(z) ** 2),
+            q=p * jnp.exp(exponent) * jnp.exp(-log_mass),
+            log_ratio=exponent - log_mass,
+        )

@@ -1,4 +1,8 @@
-"""The loop's coordinates v, and the way from them to a w that the dtype can hold."""
+"""The well-scaled coordinates v in which the interior-point method works, and the way back to the user's w.
+
+The terms of x w can nearly cancel, as for a year and its square. Rounding w then moves the predictor far more than
+rounding v does. So w is computed to extra digits, rounded with care, and the certificate is told what error is left.
+"""
 
 from typing import NamedTuple
 
@@ -11,7 +15,12 @@ from drmle_jax.numerics.precise import power_of_two, precise_parts, product_erro
 from drmle_jax.numerics.whitening import Whitening
 from drmle_jax.runtime.row_blocks import map_blocks
 
-_LAST_DIGITS = 64
+# Arbitrary: a penalised coefficient may move by this many roundings, which hardly changes the penalty.
+_PENALISED_MOVE_ULPS = 64
+# Arbitrary: a column acts as an intercept if the middle of its range is above this share of its peak.
+_NEARLY_CONSTANT = 0.9
+# Arbitrary: beside a ridge, the data's part of the Hessian must still be this many roundings, or two digits.
+_LEAST_DATA_ULPS = 100
 
 
 class Coefficients(NamedTuple):
@@ -25,98 +34,134 @@ class Coefficients(NamedTuple):
         return self.high + self.low
 
     def distance(self, w: Array) -> Array:
-        """A nearby w less this one."""
+        """Return a nearby w less this one, with no loss of digits."""
         return (w - self.high) - self.low
 
 
 class Coordinates(NamedTuple):
-    """w = basis v, or basis (change v). The product of those two would lose digits that w needs.
+    """The map w = basis (change v), from m coordinates to d coefficients.
 
     Attributes:
-        stray: how far a unit of each coordinate may move the true predictor from the loop's.
-        null, loose: the coordinates that move no predictor; and those of them that meet no penalty either.
-        ridge: the root of the ridge weight for which a penalised design's basis was made.
-        peaks, sizes, middles: each user's column's largest absolute value, root mean square and middle of its range.
+        basis: the whitening's basis, shape (d, m).
+        change: a further change of coordinates, shape (m, m), or None. It is kept apart, because its product with the
+            basis would lose digits that w needs.
+        column_errors: how far a unit of each coordinate may move the true predictor from the loop's, shape (m,).
+        null: whether each coordinate moves no predictor, shape (m,).
+        loose: whether it moves no predictor and meets no penalty either, shape (m,).
+        ridge: the `Penalty.as_ridge` for which the basis was made, shape (d,), or None if there is no penalty.
+        peaks, sizes, midranges: the largest absolute value, the root mean square, and the middle of the range of each
+            of the user's columns, shape (d,).
         resolved: whether the dtype can tell all directions of x apart.
     """
 
     basis: Array
     change: Array | None
-    stray: Array
+    column_errors: Array
     null: Array
     loose: Array
     ridge: Array | None
     peaks: Array
     sizes: Array
-    middles: Array
+    midranges: Array
     resolved: Array
 
     @staticmethod
     def of(whitening: Whitening, ridge: Array | None) -> "Coordinates":
-        basis, _, null, peaks, sizes, middles, _, resolved = whitening
-        stray = matmul(peaks, jnp.abs(basis)) * jnp.where(null, machine_eps(basis) / 2, product_error(basis.T) / 2)
-        loose = null if ridge is None else null & (matmul(ridge.clip(0, 1), jnp.abs(basis)) == 0)
-        return Coordinates(basis, None, stray, null, loose, ridge, peaks, sizes, middles, resolved)
+        """Return the coordinates of a whitening that was made for this ridge."""
+        basis = whitening.basis
+        # A null column was set to 0, which hides the rounding of its direction. The others are precise products.
+        relative_errors = jnp.where(whitening.null, machine_eps(basis) / 2, product_error(basis.T) / 2)
+        loose = whitening.null
+        if ridge is not None:
+            loose &= matmul(ridge.clip(0, 1), jnp.abs(basis)) == 0
+        return Coordinates(
+            basis=basis,
+            change=None,
+            column_errors=matmul(whitening.peaks, jnp.abs(basis)) * relative_errors,
+            null=whitening.null,
+            loose=loose,
+            ridge=ridge,
+            peaks=whitening.peaks,
+            sizes=whitening.sizes,
+            midranges=whitening.midranges,
+            resolved=whitening.resolved,
+        )
 
     @property
     def matrix(self) -> Array:
-        """dw / dv."""
+        """The derivative dw / dv, shape (d, m)."""
         return self.basis if self.change is None else matmul(self.basis, self.change)
 
     @property
-    def rows(self) -> Array:
-        """Rows (d, d) that vanish on v where the entries of w do, and otherwise have their signs.
+    def coefficient_rows(self) -> Array:
+        """Well-scaled rows (d, d) that stand for the entries of w in linear constraints on v.
 
-        The basis mixes no held column into a free one, so w = 0 in all the held ones is v = 0 there.
+        For an unpenalised entry, its row times v has that entry's sign. The basis mixes no penalised column into an
+        unpenalised one, so w = 0 in all the penalised entries means v = 0 there, and their rows are the identity's.
         """
         rows = self.basis / jnp.max(jnp.abs(self.basis), axis=1, keepdims=True)
-        return rows if self.ridge is None else select(self.ridge > 0, jnp.eye(len(rows), dtype=rows.dtype), rows)
+        if self.ridge is None:
+            return rows
+        return select(self.ridge > 0, jnp.eye(len(rows), dtype=rows.dtype), rows)
 
     def changed(self, change: Array) -> "Coordinates":
-        """The coordinates u with v = change u."""
-        # The design was rounded before the change, which may make much of that.
-        stray = matmul(self.stray + ~self.null * machine_eps(change) / 2, jnp.abs(change))
-        return self._replace(change=change, stray=stray)
+        """Return the coordinates u for which v = change u."""
+        # The whitened columns were rounded before the change, which may magnify that rounding.
+        errors = self.column_errors + jnp.where(self.null, 0.0, machine_eps(change) / 2)
+        return self._replace(change=change, column_errors=matmul(errors, jnp.abs(change)))
 
     def suit(self, ridge: Array) -> Array:
-        """Whether a stronger ridge can use this basis. On a coordinate that mixes columns it would drown the data."""
-        mixed, added = (
-            jnp.sum(self.basis != 0, axis=0) > 1,
-            ridge if self.ridge is None else (ridge > self.ridge) * ridge,
-        )
-        firmest = jnp.max(jnp.where(mixed[None, :], added[:, None] * jnp.abs(self.basis), 0), axis=(0, 1))
-        return firmest < (100 * machine_eps(ridge)) ** -0.5
+        """Return whether these coordinates can serve a ridge that is stronger than the one they were made for.
+
+        On a coordinate that mixes several columns, a far stronger ridge on one of them would round the data away.
+        """
+        mixes_columns = jnp.sum(self.basis != 0, axis=0) > 1
+        if self.ridge is not None:
+            ridge = jnp.where(ridge > self.ridge, ridge, 0)
+        strongest = jnp.max(jnp.where(mixes_columns[None, :], ridge[:, None] * jnp.abs(self.basis), 0))
+        return strongest < (_LEAST_DATA_ULPS * machine_eps(ridge)) ** -0.5
 
     def coefficients(self, v: Array) -> Coefficients:
-        """The w at v."""
-        units, v = power_of_two(self.peaks), v if self.change is None else matmul(self.change, v)
-        scaled = self.basis * units[:, None]
-        high, low = precise_parts(scaled, v, jnp.max(jnp.abs(scaled), axis=0))
-        return Coefficients(weigh(1 / units, high), weigh(1 / units, low))
+        """Return the w at v, to more digits than the dtype has."""
+        if self.change is not None:
+            v = matmul(self.change, v)
+        # In these units all the entries of w matter about equally to the predictor.
+        units = power_of_two(self.peaks)
+        basis = self.basis * units[:, None]
+        w = precise_parts(basis, v, peaks=jnp.max(jnp.abs(basis), axis=0))
+        return Coefficients(high=weigh(1 / units, w.high), low=weigh(1 / units, w.low))
 
     def polished(self, exact: Coefficients, penalised: bool) -> Array:
-        """The rounded w, with one entry moved to take up the shift that rounding gives to all the predictors.
+        """Round w, and move one entry to cancel the error that rounding gives to all the predictors alike.
 
-        That shift is nearly all of the error where columns are far from 0, as a year and its square are.
-        A `penalised` entry may move only in its last digits.
+        That common error is nearly all of the error where columns are far from 0, as a year and its square are. Only
+        the coefficient of a nearly constant column can cancel it. If the fit is `penalised`, that coefficient may move
+        only in its last digits.
         """
         w = exact.rounded
-        shift = jnp.sum(weigh(self.middles, exact.distance(w)), axis=0, keepdims=True)
-        level = expand(jnp.abs(self.middles) > 0.9 * self.peaks, w)
-        moved = w - shift / jnp.where(level, expand(self.middles, w), jnp.inf)
-        moved = (
-            jnp.where(jnp.abs(moved - w) <= _LAST_DIGITS * machine_eps(w) * jnp.abs(w), moved, w)
-            if penalised
-            else moved
-        )
-        left = jnp.abs(shift + weigh(self.middles, moved - w))
-        best = jnp.argmin(jnp.concatenate([left, jnp.abs(shift) / 2]), axis=0, keepdims=True)
+        common_error = jnp.sum(weigh(self.midranges, exact.distance(w)), axis=0, keepdims=True)
+
+        # Find where each entry would go, if it alone had to cancel the error.
+        nearly_constant = expand(jnp.abs(self.midranges) > _NEARLY_CONSTANT * self.peaks, w)
+        moved = w - common_error / jnp.where(nearly_constant, expand(self.midranges, w), jnp.inf)
+        if penalised:
+            is_slight = jnp.abs(moved - w) <= _PENALISED_MOVE_ULPS * machine_eps(w) * jnp.abs(w)
+            moved = jnp.where(is_slight, moved, w)
+
+        # Take the move that leaves the least. The last candidate is no move, which wins unless the error is halved.
+        remaining_errors = jnp.abs(common_error + weigh(self.midranges, moved - w))
+        best = jnp.argmin(jnp.concatenate([remaining_errors, jnp.abs(common_error) / 2]), axis=0, keepdims=True)
         return jnp.where(expand(jnp.arange(len(w)), w) == best, moved, w)
 
     def predictor_error(self, white: Array, v: Array, offset: Array | None) -> Array:
-        """About how far offset + white v, as we compute it, is from offset + x w."""
-        size = map_blocks(lambda white, v: apply(jnp.abs(white), jnp.abs(v)), (white,), v)
-        stray = jnp.sum(weigh(self.stray, jnp.abs(v)), axis=0, keepdims=True)
+        """Estimate how far offset + white v, as we compute it, is from offset + x w, shape (C, K).
+
+        `white` (C, m) is x in these coordinates.
+        """
+        size_of_terms = map_blocks(lambda white, v: apply(jnp.abs(white), jnp.abs(v)), (white,), v)
+        if offset is not None:
+            size_of_terms += jnp.abs(offset)
+        from_columns = jnp.sum(weigh(self.column_errors, jnp.abs(v)), axis=0, keepdims=True)
         # A coefficient of a huge column can be too small for the dtype, and become 0.
-        stray += 2 * jnp.sum(jnp.finfo(v.dtype).tiny * self.peaks, axis=0)
-        return machine_eps(v) * (size if offset is None else size + jnp.abs(offset)) / 2 + stray
+        from_underflow = 2 * jnp.sum(jnp.finfo(v.dtype).tiny * self.peaks, axis=0)
+        return machine_eps(v) * size_of_terms / 2 + (from_columns + from_underflow)

@@ -1,4 +1,24 @@
-"""Whether a minimiser exists: which cells a model can fit ever better at no cost to the others."""
+"""Whether a minimiser exists: which cells a model can fit ever better, at no cost to the others.
+
+This is separation, as in logistic regression. Only a cell whose mean is on the boundary has a loss that can fall for
+ever. The directions d of the coefficients along which no cell's loss rises are those with
+
+    A d >= 0 in the one-sided rows,    A d = 0 in the others,
+
+for a matrix A that `Family.free_directions` gives. By Tucker's theorem, exactly one of two things exists for each
+one-sided row:
+
+- such a direction d, whose margin A d is positive in that row. The row's cell is then separable.
+- multipliers y with A'y = 0, which are at least 0 in all one-sided rows and positive in that one.
+
+A primal-dual interior-point method seeks both at once. With margins s, it takes Newton steps on
+
+    A d = s,    A'y = 0,    s y = tau,
+
+while tau falls. In the end s > y in the separable rows, and s < y in the rest. It stops early if the y nearest to its
+own that has A'y = 0 is positive in every one-sided row. The data then overlap, and no cell is separable. Unlike the
+fit, this problem is well scaled whatever the data.
+"""
 
 from typing import NamedTuple
 
@@ -9,121 +29,193 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.numerics.arrays import cell_all, divide_or_zero, expand, machine_eps, weigh
-from drmle_jax.numerics.linalg import apply, factorise, gram, transpose_apply
+from drmle_jax.numerics.linalg import Factor, apply, factorise, gram, transpose_apply
 from drmle_jax.runtime.loops import while_loop
 from drmle_jax.runtime.row_blocks import every_nth_row
 from drmle_jax.runtime.tracing import is_traced
 from drmle_jax.solver.penalty import Penalty
 from drmle_jax.solver.prepare.design import Design
 
+# Arbitrary: several times the number of full steps that bring tau to its last value.
 _MAX_STEPS = 60
+# Arbitrary: each step aims to shrink tau, and the residuals, to this share of what they are.
 _CENTRING = 0.05
+# Arbitrary: a step goes at most this share of the way to where some s or y is 0.
+_FRACTION_TO_BOUNDARY = 0.95
+# Arbitrary: the steps end when tau is eps to this power.
+_LAST_TAU_POWER = 0.75
+# Arbitrary: overlap is tested only while tau is above this many times the root of eps. The Newton matrix's condition is
+# about 1 / tau^2, and the test needs two digits of its solution.
+_LEAST_TAU_FOR_OVERLAP = 50
+# Arbitrary: a multiplier counts as positive if making A'y = 0 leaves it above its old value divided by this.
+_MOST_SHRINKAGE = 10
+# Arbitrary: the margins start at 1, and no cell is separable unless one ends above this.
 _CLEAR_MARGIN = 1e-2
-_SAMPLE_PER_COEFFICIENT, _LEAST_STRIDE = 50, 8
+# Arbitrary: the row of a penalised coefficient is this long for each cell, so that it outweighs all of them together.
+_PENALTY_ROW_PER_CELL = 100
+# Arbitrary: a sample with this many cells for each coefficient nearly always overlaps if the whole does.
+_SAMPLE_PER_COEFFICIENT = 50
+# Arbitrary: a sample is worth trying only if it is at least this many times smaller than the whole.
+_LEAST_STRIDE = 8
+# Arbitrary: a sample spans a column unless it inflates that coefficient's variance by this share of the digits.
+_DIGITS_OF_INFLATION = 0.25
 
 
-class _System(NamedTuple):
-    """The matrix A. Each cell adds the rows x (Kronecker) rows, shape (C, d) and (C,) or (C, K, K)."""
+class _Constraints(NamedTuple):
+    """The matrix A, to which cell c adds the rows x_c' (Kronecker) rows_c.
+
+    Attributes:
+        x: shape (C, d).
+        rows: shape (C,) or (C, K, K).
+        one_sided: whether each row of A is an inequality, shape (C,) or (C, K).
+    """
 
     x: Array
     rows: Array
     one_sided: Array
 
+    def times(self, family: Family, d: Array) -> Array:
+        """Return A d, in the shape of `one_sided`."""
+        return family.times(self.rows, apply(self.x, d))
+
+    def transpose_times(self, family: Family, y: Array) -> Array:
+        """Return A'y, in the shape of w."""
+        transposed = self.rows if self.rows.ndim == 1 else jnp.swapaxes(self.rows, 1, 2)
+        return transpose_apply(self.x, family.times(transposed, y))
+
     def gram(self, weights: Array) -> Array:
-        """A' diag(weights) A."""
+        """Return A' diag(weights) A."""
         if self.rows.ndim == 1:
             return gram(self.x, weights * self.rows**2)
         return gram(self.x, jnp.einsum("cri,cr,crj->cij", self.rows, weights, self.rows, precision="highest"))
 
 
-class _Path(NamedTuple):
+class _PathPoint(NamedTuple):
+    """The unknowns d, s and y; whether the steps are done; whether they have shown overlap; and their number."""
+
     d: Array
-    margin: Array
-    weight: Array
+    s: Array
+    y: Array
     done: Array
     overlap: Array
     steps: Array
 
 
 def may_separate(family: Family, design: Design) -> bool:
-    """Whether `separable_cells` could find any. Outside a trace the means say, and it is often not even compiled."""
-    return family.has_boundary and (is_traced(design.on_boundary) or bool(np.any(np.asarray(design.on_boundary))))
+    """Return whether `separable_cells` could find any. Outside a trace the means tell, so it often never compiles."""
+    if not family.has_boundary:
+        return False
+    return is_traced(design.on_boundary) or bool(np.any(np.asarray(design.on_boundary)))
 
 
 def separable_cells(family: Family, design: Design, penalty: Penalty | None) -> Array:
-    """The cells whose loss falls for ever along some direction of w that raises no cell's loss, shape (C,).
+    """Return whether each cell's loss falls for ever along a direction of w that raises no other's, shape (C,).
 
-    Only cells with a mean on the boundary can. `free_directions` gives a matrix A whose rows are equalities
-    or one-sided. For each one-sided row exactly one of two things exists (Tucker's theorem): a direction d
-    with margins A d >= 0, positive in that row; or weights y >= 0 with A'y = 0, positive in that row. An
-    interior-point method seeks both at once. Unlike the fit, this problem is well scaled whatever the data.
+    The direction must also keep the penalty bounded.
     """
     family, design, penalty = jax.lax.stop_gradient((family, design, penalty))
-    cells = design.cells if design.orthonormal is None else design.cells._replace(x=design.orthonormal)
-    # Short rows are stretched. A long row is not shrunk: it may be alone in its direction, where it must be heard.
-    length = jnp.minimum(jnp.linalg.norm(cells.x, axis=1), cells.x.shape[1] ** 0.5)
-    rows, one_sided = family.free_directions(cells.mean)
-    rows = weigh(divide_or_zero(jnp.ones_like(length), length), rows)
-    one_sided &= expand(length > 0, one_sided)
-    system, cell_count = _System(cells.x, rows, one_sided), len(cells.x)
-    settled = ~jnp.any(one_sided)
-    stride = cell_count // (_SAMPLE_PER_COEFFICIENT * cells.x.shape[1] * cells.mean[0].size)
+    x = design.cells.x if design.orthonormal is None else design.orthonormal
+    cell_count, columns = x.shape
+    # Short rows are stretched. A long row is not shrunk: it may be alone in its direction, where it must still count.
+    lengths = jnp.minimum(jnp.linalg.norm(x, axis=1), columns**0.5)
+    row_scales = divide_or_zero(jnp.ones_like(lengths), lengths)
+    rows, one_sided = family.free_directions(design.cells.mean)
+    one_sided &= expand(lengths > 0, one_sided)
+    constraints = _Constraints(x=x, rows=weigh(row_scales, rows), one_sided=one_sided)
+
+    known_overlap = ~jnp.any(one_sided)
+    coefficient_count = columns * design.cells.mean[0].size
+    stride = cell_count // (_SAMPLE_PER_COEFFICIENT * coefficient_count)
     if stride >= _LEAST_STRIDE:
-        settled |= _sample_overlaps(family, system, length, stride)
-    if penalty:
-        # Each row of w becomes a cell of its own, stiff enough to outweigh all the others together.
-        held, held_one_way = penalty.clean(family, design.collapse.w)[0].free_directions(family)
-        held = weigh(jnp.where(cell_all(~held_one_way), 100 * cell_count, 1).astype(length.dtype), held)
-        own = _System(design.coordinates.rows, held, held_one_way)
-        system = jax.tree.map(lambda *parts: jnp.concatenate(parts), system, own)
-    end = _search(family, system, settled)
-    separable = ~end.overlap & (jnp.max(end.margin[:cell_count]) > _CLEAR_MARGIN)
-    return separable & ~cell_all(~system.one_sided | (end.margin <= end.weight))[:cell_count]
+        known_overlap |= _sample_shows_overlap(family, constraints, row_scales, stride)
+    if penalty is not None:
+        from_penalty = _penalty_constraints(family, design, penalty)
+        constraints = jax.tree.map(lambda *parts: jnp.concatenate(parts), constraints, from_penalty)
+
+    end = _follow_path(family, constraints, known_overlap)
+    any_separable = ~end.overlap & (jnp.max(end.s[:cell_count]) > _CLEAR_MARGIN)
+    has_no_margin = cell_all(~constraints.one_sided | (end.s <= end.y))
+    return any_separable & ~has_no_margin[:cell_count]
 
 
-def _sample_overlaps(family: Family, system: _System, length: Array, stride: int) -> Array:
-    """Whether a sample of the cells leaves no free direction, and spans all of them: then the rest add none."""
-    sample = every_nth_row(system, stride)
-    inverse = jnp.sum(factorise(sample.gram(jnp.ones_like(sample.one_sided, length.dtype))).root ** 2, axis=0)
-    whole = jnp.sum(weigh(divide_or_zero(jnp.ones_like(length), length), system.x) ** 2, axis=0)
-    spans = jnp.all(weigh(whole, inverse.reshape(len(whole), -1)) < stride * machine_eps(length) ** -0.25)
-    return spans & _search(family, sample, ~jnp.any(sample.one_sided)).overlap
+def _penalty_constraints(family: Family, design: Design, penalty: Penalty) -> _Constraints:
+    """Return the rows of A that keep the penalty bounded. Each row of w acts as one more cell."""
+    penalty, _ = penalty.clean(family, design.collapse.w)
+    rows, one_sided = penalty.free_directions(family)
+    is_equality = cell_all(~one_sided)
+    lengths = jnp.where(is_equality, _PENALTY_ROW_PER_CELL * len(design.cells.x), 1).astype(design.cells.x.dtype)
+    return _Constraints(x=design.coordinates.coefficient_rows, rows=weigh(lengths, rows), one_sided=one_sided)
 
 
-def _search(family: Family, system: _System, settled: Array) -> _Path:
-    """The end of the path towards a free direction or balancing weights. If `settled`, there is known to be none."""
-    x, rows, one_sided = system
-    columns = rows if rows.ndim == 1 else jnp.swapaxes(rows, 1, 2)
-    count = jnp.maximum(jnp.sum(one_sided), 1).astype(x.dtype)
-    last_tau = machine_eps(x) ** 0.75
+def _sample_shows_overlap(family: Family, constraints: _Constraints, row_scales: Array, stride: int) -> Array:
+    """Return whether every `stride`-th cell alone overlaps and spans all columns. The rest then cannot separate."""
+    sample: _Constraints = every_nth_row(constraints, stride)
+    # A column that the sample lacks, and the whole has, shows as a huge entry on the diagonal of the inverse of A'A.
+    factor = factorise(sample.gram(jnp.ones_like(sample.one_sided, row_scales.dtype)))
+    variances = jnp.sum(factor.root**2, axis=0)
+    sums_of_squares = jnp.sum(weigh(row_scales, constraints.x) ** 2, axis=0)
+    inflation = weigh(sums_of_squares, variances.reshape(len(sums_of_squares), -1))
+    spans_all_columns = jnp.all(inflation < stride * machine_eps(row_scales) ** -_DIGITS_OF_INFLATION)
+    return spans_all_columns & _follow_path(family, sample, known_overlap=~jnp.any(sample.one_sided)).overlap
 
-    def margins(d: Array) -> Array:
-        return family.times(rows, apply(x, d))
 
-    def balance(weight: Array) -> Array:
-        return transpose_apply(x, family.times(columns, weight))
+def _follow_path(family: Family, constraints: _Constraints, known_overlap: Array) -> _PathPoint:
+    """Return the last point of the interior-point method. It takes no step if the overlap is known already."""
+    x, _, one_sided = constraints
+    pair_count = jnp.maximum(jnp.sum(one_sided), 1).astype(x.dtype)
+    ones = one_sided.astype(x.dtype)
+    start = _PathPoint(
+        d=jnp.zeros((x.shape[1], *one_sided.shape[1:]), x.dtype),
+        s=ones,
+        y=ones,
+        done=known_overlap,
+        overlap=known_overlap,
+        steps=jnp.int32(0),
+    )
+    return while_loop(
+        lambda point: ~point.done & (point.steps < _MAX_STEPS),
+        lambda point: _newton_step(family, constraints, point, pair_count),
+        start,
+    )
 
-    def advance(path: _Path) -> _Path:
-        tau = jnp.sum(path.margin * path.weight) / count
-        # An equality row is held as stiffly as a tight one-sided row.
-        stiffness = jnp.where(one_sided, path.weight / path.margin, 1 / tau)
-        factor = factorise(system.gram(stiffness))
-        imbalance = balance(path.weight)
-        balanced = path.weight - stiffness * margins(factor.solve(imbalance))
-        # The matrix's condition is about 1 / tau^2, and the test needs two digits of its solution.
-        overlap = (tau > 50 * machine_eps(x) ** 0.5) & jnp.all(~one_sided | (balanced > path.weight / 10))
 
-        miss = (1 - _CENTRING) * (margins(path.d) - path.margin)
-        push = jnp.where(one_sided, _CENTRING * tau / path.margin - path.weight, 0) - stiffness * miss
-        d_d = factor.solve(balance(push) + (1 - _CENTRING) * imbalance)
-        d_margin = jnp.where(one_sided, margins(d_d) + miss, 0)
-        d_weight = push - stiffness * margins(d_d)
-        fall = jnp.max(jnp.where(one_sided, jnp.maximum(-d_margin / path.margin, -d_weight / path.weight), 0))
-        step = 0.95 / jnp.maximum(0.95, fall)
-        done = overlap | ~(tau > last_tau)
-        moved = (path.d + step * d_d, path.margin + step * d_margin, path.weight + step * d_weight)
-        return _Path(*moved, done, overlap, path.steps + 1)
+def _newton_step(family: Family, constraints: _Constraints, point: _PathPoint, pair_count: Array) -> _PathPoint:
+    """Test the point for overlap, and take one step from it."""
+    one_sided = constraints.one_sided
+    tau = jnp.sum(point.s * point.y) / pair_count
+    # An equality is held as stiffly as an inequality that is tight.
+    stiffness = jnp.where(one_sided, point.y / point.s, 1 / tau)
+    factor = factorise(constraints.gram(stiffness))
+    dual_residual = constraints.transpose_times(family, point.y)
 
-    ones, origin = one_sided.astype(x.dtype), jnp.zeros((x.shape[1], *one_sided.shape[1:]), x.dtype)
-    start = _Path(origin, ones, ones, settled, settled, jnp.int32(0))
-    return while_loop(lambda path: ~path.done & (path.steps < _MAX_STEPS), advance, start)
+    eps = machine_eps(constraints.x)
+    test_is_reliable = tau > _LEAST_TAU_FOR_OVERLAP * eps**0.5
+    overlap = test_is_reliable & _can_balance(family, constraints, point.y, dual_residual, stiffness, factor)
+
+    # With ds and dy eliminated, Newton's equations are A' diag(stiffness) A dd = the right-hand side below.
+    primal_residual = (1 - _CENTRING) * (constraints.times(family, point.d) - point.s)
+    dy_at_fixed_d = jnp.where(one_sided, _CENTRING * tau / point.s - point.y, 0) - stiffness * primal_residual
+    dd = factor.solve(constraints.transpose_times(family, dy_at_fixed_d) + (1 - _CENTRING) * dual_residual)
+    d_margins = constraints.times(family, dd)
+    ds = jnp.where(one_sided, d_margins + primal_residual, 0)
+    dy = dy_at_fixed_d - stiffness * d_margins
+
+    largest_fall = jnp.max(jnp.where(one_sided, jnp.maximum(-ds / point.s, -dy / point.y), 0))
+    length = _FRACTION_TO_BOUNDARY / jnp.maximum(_FRACTION_TO_BOUNDARY, largest_fall)
+    return _PathPoint(
+        d=point.d + length * dd,
+        s=point.s + length * ds,
+        y=point.y + length * dy,
+        # Written so that a tau of NaN ends the steps too.
+        done=overlap | ~(tau > eps**_LAST_TAU_POWER),
+        overlap=overlap,
+        steps=point.steps + 1,
+    )
+
+
+def _can_balance(
+    family: Family, constraints: _Constraints, y: Array, dual_residual: Array, stiffness: Array, factor: Factor
+) -> Array:
+    """Return whether y stays clearly positive in all one-sided rows when it is projected onto A'y = 0."""
+    balanced = y - stiffness * constraints.times(family, factor.solve(dual_residual))
+    return jnp.all(~constraints.one_sided | (balanced > y / _MOST_SHRINKAGE))

@@ -1,4 +1,9 @@
-"""The models to which the loop needs no steps: where it starts, and the baseline at which it may end."""
+"""Where a fit starts: at the best of a few models, each of which takes one least-squares fit.
+
+The candidates are the weighted least-squares fit to the nominal, the model with no slopes, and the baseline. A w from
+the user overrides them if its risk is finite. If no candidate is inside the family's domain, the start is the model
+with no slopes, plus a shift e of its predictor that brings it inside.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,130 +14,154 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
-from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
+from drmle_jax.numerics.arrays import machine_eps, select, weigh
 from drmle_jax.numerics.linalg import apply, factorise, gram, matmul, transpose_apply
-from drmle_jax.numerics.precise import precise_parts
 from drmle_jax.numerics.reductions import add_up
-from drmle_jax.numerics.whitening import masked
-from drmle_jax.runtime.loops import fori_loop
-from drmle_jax.runtime.row_blocks import map_blocks
 from drmle_jax.solver.prepare.coordinates import Coordinates
 
-_REFINEMENTS, _NOISE_ULPS = 3, 64
+# The places of candidates in their stack, which begins with the least-squares fit.
+_NO_SLOPES = 1
+_BASELINE = 2
+_USERS = 3
+# Arbitrary: a mean on the boundary has no finite theta, so it is first moved this share of the way to the centre.
+_SHARE_TOWARDS_CENTRE = 0.25
+# Arbitrary: enough of theta' Cov(T) theta to keep a loss's size above 0 where phi vanishes.
+_QUADRATIC_SHARE = 1 / 16
 
 Projection = Callable[[Array], Array]
-"""From a predictor, less the offset, to the v whose predictor is nearest."""
+"""A function from a predictor less its offset, shape (C, K), to the v whose predictor is nearest, shape (m, K)."""
 
 
 class Starts(NamedTuple):
-    """Three values of v: the best start, the model with no slopes, and the one nearest to the baseline."""
+    """Three values of v, each of shape (m, K).
+
+    Attributes:
+        best: the candidate with the least risk, or the user's.
+        level: the model with no slopes. If the user gave a start, it is the same as `best`.
+        baseline: the model that is nearest to the baseline.
+    """
 
     best: Array
     level: Array
     baseline: Array
 
 
-class Collapse(NamedTuple):
-    """The w that gives lambda = b, how far rounding leaves its predictor (C, K), and whether there is such a w."""
+class PerfectFit(NamedTuple):
+    """The saturated model, which gives each cell its own mean.
 
-    w: Array
-    miss: Array
-    exists: Array
+    Attributes:
+        natural: its theta, shape (C, K), which is finite even for a mean on the boundary.
+        loss_size: the order of magnitude of its loss, shape (C,).
+    """
+
+    natural: Array
+    loss_size: Array
 
 
-def projection(white: Cells, coordinates: Coordinates, rows: Array) -> Projection:
-    """For the cells in the loop's coordinates, of which `rows` are used."""
+def perfect_fit(family: Family, mean: Array) -> PerfectFit:
+    """Return the saturated model of these means, shape (C, K)."""
+    natural, interior = family.natural_inside(mean)
+    # The loss is -phi. The second term is of the same order, and does not vanish where phi does.
+    quadratic = jnp.where(interior, family.quadratic(family.covariance(natural), natural), 0)
+    size = jnp.abs(family.phi_given(mean, natural, interior)) + _QUADRATIC_SHARE * quadratic
+    if family.has_boundary:
+        # For a mean on the boundary, `natural` so far holds the family's centre.
+        moved_inside = (1 - _SHARE_TOWARDS_CENTRE) * mean + _SHARE_TOWARDS_CENTRE * family.mean(natural)
+        natural = select(interior, natural, family.natural(moved_inside))
+    return PerfectFit(natural=natural, loss_size=jnp.where(jnp.isfinite(size), size, 1))
+
+
+def offset_or_zero(cells: Cells) -> Array:
+    """Return the cells' offset, shape (C, K), which is 0 if they have none."""
+    return jnp.zeros_like(cells.mean) if cells.offset is None else cells.offset
+
+
+def least_squares(family: Family, cells: Cells, natural: Array) -> Array:
+    """Return the first step of iteratively reweighted least squares, from the saturated model `natural`.
+
+    It is exact if the linear model contains the nominal.
+    """
+    weights = weigh(cells.p, family.information(natural))
+    target = family.predictor_at(natural) - offset_or_zero(cells)
+    return factorise(gram(cells.x, weights)).solve(transpose_apply(cells.x, family.times(weights, target)))
+
+
+def projection(white: Cells, used: Array, coordinates: Coordinates) -> Projection:
+    """Return the unweighted least-squares fit on the `used` rows of cells whose x is in these coordinates."""
+    rows = jnp.maximum(jnp.sum(used), 1).astype(white.p.dtype)
+    # With no ridge the columns are orthogonal, and their Gram matrix is `rows` times the identity.
     factor = None
-    if (ridge := coordinates.ridge) is not None:
+    if coordinates.ridge is not None:
         # Of the coefficients that give one predictor, a trace of the ridge picks the least penalised.
-        held = (ridge * machine_eps(ridge) ** 0.5)[:, None] * coordinates.basis
-        factor = factorise(gram(white.x, jnp.ones_like(white.p)) + rows * matmul(held.T, held))
+        slight_ridge = coordinates.ridge * machine_eps(coordinates.ridge) ** 0.5
+        ridge_rows = slight_ridge[:, None] * coordinates.basis
+        factor = factorise(gram(white.x, jnp.ones_like(white.p)) + rows * matmul(ridge_rows.T, ridge_rows))
 
     def solve(target: Array) -> Array:
         moment = transpose_apply(white.x, target)
         return moment / rows if factor is None else factor.solve_each(moment)
 
-    def project(target: Array) -> Array:
+    def solve_and_refine(target: Array) -> Array:
         v = solve(target)
         return v + solve(target - apply(white.x, v))
 
-    return project
+    return solve_and_refine
+
+
+class StartsAndDomain(NamedTuple):
+    """The result of `find_starts`.
+
+    Attributes:
+        starts: the three values of v.
+        e: the shift of eta that brings the best one inside the domain, shape (C, K). It is 0 if that is inside already.
+        baseline_in_domain: whether the model that is nearest to the baseline has a finite risk.
+    """
+
+    starts: Starts
+    e: Array
+    baseline_in_domain: Array
 
 
 def find_starts(
-    family: Family, white: Cells, project: Projection, naturals: Array, init: Array | None
-) -> tuple[Starts, Array, Array]:
-    """The starts; the e that brings the best one inside the domain; and whether the baseline's is inside.
+    family: Family, white: Cells, project: Projection, natural: Array, pooled_natural: Array, init_eta: Array | None
+) -> StartsAndDomain:
+    """Choose among the candidates.
 
-    `naturals` (2, C, K) are those of the nominal and of the pooled model. `init` is a predictor, which is the start
-    wherever its risk is finite.
+    Args:
+        family: the exponential family.
+        white: the cells, with x in the coordinates v.
+        project: the `projection` for those cells.
+        natural: the theta of the saturated model, shape (C, K).
+        pooled_natural: the theta of the model in which all cells share one, shape (C, K).
+        init_eta: the predictor of the user's start, shape (C, K), if there is one.
     """
-    offset, pooled = (
-        jnp.zeros_like(white.mean) if white.offset is None else white.offset,
-        family.predictor_at(naturals[1]),
+    offset = offset_or_zero(white)
+    pooled_eta = family.predictor_at(pooled_natural)
+    mean_offset = jnp.sum(weigh(white.p, offset), axis=0, keepdims=True)
+    targets = [pooled_eta - mean_offset, family.predictor_at(white.b(family)) - offset]
+    if init_eta is not None:
+        targets.append(init_eta - offset)
+    projected = jax.vmap(project)(jnp.stack(targets))
+    candidates = jnp.concatenate([least_squares(family, white, natural)[None], projected])
+    risks = jax.vmap(lambda v: _nominal_risk(family, white, v))(candidates)
+
+    chosen = jnp.argmin(risks)
+    if init_eta is not None:
+        chosen = jnp.where(risks[_USERS] < jnp.inf, _USERS, chosen)
+    in_domain = risks[chosen] < jnp.inf
+    best = jnp.where(in_domain, candidates[chosen], candidates[_NO_SLOPES])
+    to_pooled = pooled_eta - white.predictor(family, best)
+    level = candidates[_NO_SLOPES] if init_eta is None else best
+    return StartsAndDomain(
+        starts=Starts(best=best, level=level, baseline=candidates[_BASELINE]),
+        e=select(~in_domain & (white.p > 0), to_pooled, jnp.zeros_like(to_pooled)),
+        baseline_in_domain=risks[_BASELINE] < jnp.inf,
     )
-    level = pooled - jnp.sum(weigh(white.p, offset), axis=0, keepdims=True)
-    targets = [level, family.predictor_at(white.b(family)) - offset, *([] if init is None else [init - offset])]
-    starts = jnp.concatenate(
-        [least_squares(family, white, naturals[0], offset)[None], jax.vmap(project)(jnp.stack(targets))]
-    )
-
-    def risk(v: Array) -> Array:
-        natural = white.natural(family, v)
-        value = add_up(white.p * white.loss(family, natural, white.mean))
-        return jnp.where(jnp.isfinite(value) & jnp.all(jnp.isfinite(family.covariance(natural))), value, jnp.inf)
-
-    risks = jax.vmap(risk)(starts)
-    best = jnp.argmin(risks) if init is None else jnp.where(risks[-1] < jnp.inf, len(risks) - 1, jnp.argmin(risks))
-    found = risks[best] < jnp.inf
-    start = jnp.where(found, starts[best], starts[1])
-    e = weigh(~found & (white.p > 0), pooled - white.predictor(family, start))
-    return Starts(start, starts[1] if init is None else start, starts[2]), e, risks[2] < jnp.inf
 
 
-def find_collapse(family: Family, cells: Cells, used: Array, coordinates: Coordinates, project: Projection) -> Collapse:
-    """By iterative refinement, with rounding noise set to 0, so that w is exact wherever some w is."""
-    b_eta, peaks = family.predictor_at(cells.b(family)), coordinates.peaks
-    zero = jnp.zeros((len(peaks), *b_eta.shape[1:]), b_eta.dtype)
-    if cells.offset is None and cells.baseline is None:
-        return Collapse(zero, jnp.zeros_like(b_eta), jnp.bool_(True))
-    offset = jnp.zeros_like(b_eta) if cells.offset is None else cells.offset
-    noise = _NOISE_ULPS * machine_eps(b_eta) * jnp.max(weigh(used, jnp.abs(b_eta) + jnp.abs(offset)))
-
-    def miss(x: Array, used: Array, b_eta: Array, offset: Array, w: Array, peaks: Array) -> Array:
-        high, low = precise_parts(masked(x, used), w, peaks)
-        return weigh(used, ((high - b_eta) + offset) + low)
-
-    def refine(_: Array, last: tuple[Array, Array]) -> tuple[Array, Array]:
-        w = last[0] - matmul(coordinates.basis, project(last[1]))
-        w = jnp.where(expand(peaks, w) * jnp.abs(w) <= noise, 0, w)
-        return w, map_blocks(miss, (cells.x, used, b_eta, offset), w, peaks)
-
-    w, off = fori_loop(0, _REFINEMENTS, refine, (zero, weigh(used, offset - b_eta)))
-    through_link = machine_eps(b_eta) * jnp.abs(b_eta) * (not family.is_canonical)
-    return Collapse(w, jnp.abs(off) + through_link, jnp.max(jnp.abs(off)) <= noise)
-
-
-def natural_and_loss_size(family: Family, mean: Array) -> tuple[Array, Array]:
-    """natural(mean), with a mean on the boundary first moved a quarter of the way to the family's centre.
-
-    The size is |phi|, the loss of a perfect fit, and a term of the same order that does not vanish where phi does.
-    """
-    natural, interior = family.natural_inside(mean)
-    size = jnp.abs(family.phi_given(mean, natural, interior))
-    size += interior * family.quadratic(family.covariance(natural), natural) / 16
-    if family.has_boundary:
-        natural = select(interior, natural, family.natural(0.75 * mean + 0.25 * family.mean(natural)))
-    return natural, jnp.where(jnp.isfinite(size), size, 1)
-
-
-def information(family: Family, natural: Array) -> Array:
-    """Each cell's Fisher information on its predictor."""
-    covariance = family.covariance(natural)
-    return covariance if family.is_canonical else covariance * family.link_slopes(family.predictor_at(natural))[0] ** 2
-
-
-def least_squares(family: Family, cells: Cells, natural: Array, offset: Array) -> Array:
-    """The first step of iteratively reweighted least squares: exact if the model holds the nominal."""
-    weights, target = weigh(cells.p, information(family, natural)), family.predictor_at(natural) - offset
-    return factorise(gram(cells.x, weights)).solve(transpose_apply(cells.x, family.times(weights, target)))
+def _nominal_risk(family: Family, white: Cells, v: Array) -> Array:
+    """Return the risk of v under the nominal, or infinity if the loop could not take a step from there."""
+    natural = white.natural(family, v)
+    risk = add_up(white.p * white.loss(family, natural, white.mean))
+    can_step = jnp.isfinite(risk) & jnp.all(jnp.isfinite(family.covariance(natural)))
+    return jnp.where(can_step, risk, jnp.inf)
