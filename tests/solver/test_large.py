@@ -11,7 +11,9 @@ from experiments.common.baselines import minimise_smooth_dual
 from tests.cases import BERNOULLI
 
 pytestmark = pytest.mark.slow
-ROWS, COLUMNS, EPS = 60_001, 10, 0.01
+ROWS = 60_001
+COLUMNS = 10
+EPS = 0.01
 
 
 def rows():
@@ -25,7 +27,8 @@ def fit(x, y, p=None):
 
 
 def test_it_is_the_minimum_of_the_smooth_dual_whatever_the_padding_holds():
-    (x, y), used = rows(), np.arange(ROWS) % 7 > 0
+    x, y = rows()
+    used = np.arange(ROWS) % 7 > 0
     expected = minimise_smooth_dual(x[used], y[used], EPS, 1e-9)
     found = fit(np.where(used[:, None], x, np.nan), np.where(used, y, 5), 1.0 * used)
     assert found.converged
@@ -54,11 +57,15 @@ def test_nearly_collinear_columns_in_wild_units_change_nothing():
 @pytest.mark.parametrize(("labels", "status"), [((1, 1), dr.Status.NO_MINIMISER), ((0, 1), dr.Status.CONVERGED)])
 def test_a_rare_group_that_the_sample_misses_still_decides_separation(labels, status):
     x, y = rows()
-    x[:, -1], x[[1, 2], -1], y[[1, 2]] = 0, 1, labels
+    rare_rows = [1, 2]
+    x[:, -1] = 0
+    x[rare_rows, -1] = 1
+    y[rare_rows] = labels
     assert fit(x, y).status == status
 
 
 def test_scratch_memory_is_under_three_times_the_data():
-    x, column = (jax.ShapeDtypeStruct(shape, np.float64) for shape in ((10**6, 50), (10**6,)))
+    x = jax.ShapeDtypeStruct((10**6, 50), np.float64)
+    column = jax.ShapeDtypeStruct((10**6,), np.float64)
     program = jax.jit(dr.solve).lower(BERNOULLI, dr.Nominal(x, column, column), EPS, 0.001).compile()
     assert program.memory_analysis().temp_size_in_bytes < 3 * 8 * x.size

@@ -10,9 +10,11 @@ import drmle_jax as dr
 from experiments.common import exact
 from tests.cases import BERNOULLI, FAMILIES, GAUSSIAN, POISSON
 
-Status, PEER = dr.Status, sm.families.Poisson()
+Status = dr.Status
+PEER = sm.families.Poisson()
 STEPS = np.arange(25.0)
-BUMP, ONES = np.round(10 * np.exp(-(((STEPS - 12) / 7) ** 2))), np.ones(25)
+BUMP = np.round(10 * np.exp(-(((STEPS - 12) / 7) ** 2)))
+ONES = np.ones(25)
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +32,7 @@ def plain_fit(x, y=BUMP, family=POISSON, **options):
 
 
 def fitted(x, fit):
+    """Return the fit's means, from a product x w that is free of rounding."""
     return np.exp(exact.product(np.asarray(x, float)[None], np.asarray(fit.w, float)[None])[0])
 
 
@@ -46,7 +49,8 @@ def test_a_year_and_its_square_are_the_centred_fit():
 
 
 def test_a_small_penalty_does_not_hide_the_square():
-    x, l2 = powers(2000 + STEPS), np.array([0, 1e-9, 1e-9])
+    x = powers(2000 + STEPS)
+    l2 = np.array([0, 1e-9, 1e-9])
     fit = plain_fit(x, l2=l2)
     slopes = sm.GLM(BUMP, x, PEER).fit().params
     assert fit.converged
@@ -60,10 +64,9 @@ def test_timestamps_and_their_squares():
         with pytest.raises(ValueError, match=r"float32 cannot hold x.*column 2.*Centre"):
             call()
     rounded = x.astype(np.float32)
-    narrow, posed = (
-        plain_fit(rounded),
-        sm.GLM(BUMP, exact.well_scaled(rounded[None].astype(float))[0][0], PEER).fit().predict(),
-    )
+    narrow = plain_fit(rounded)
+    (well_scaled,), _ = exact.well_scaled(rounded[None].astype(float))
+    posed = sm.GLM(BUMP, well_scaled, PEER).fit().predict()
     assert narrow.status == Status.STALLED or np.isclose(narrow.value, np.mean(posed - BUMP * np.log(posed)), rtol=3e-5)
     line = plain_fit(x * [1, 1, 0], STEPS)
     assert_allclose(fitted(x, line), sm.GLM(STEPS, powers(STEPS)[:, :2], PEER).fit().predict(), rtol=0.05)
@@ -74,7 +77,8 @@ def test_timestamps_and_their_squares():
 
 
 def test_exactly_collinear_columns_converge_wherever_they_lie():
-    born, halves = 1950 + STEPS % 7, STEPS % 2
+    born = 1950 + STEPS % 7
+    halves = STEPS % 2
     shares = np.random.default_rng(0).dirichlet([1, 1, 1], 25)
     for columns in ([halves, 1 - halves, STEPS], [2000 + STEPS, born, 2000 + STEPS - born], list(shares.T)):
         x = np.column_stack([ONES, *columns])
@@ -105,15 +109,21 @@ def test_rows_that_round_to_one_keep_their_cells():
 def test_one_row_that_has_a_level_to_itself_and_no_event_leaves_no_minimiser(rows, family):
     rng = np.random.default_rng(0)
     x = np.column_stack([np.ones(30_000), rng.normal(size=(30_000, 2)), np.arange(30_000) > 0])
-    y, used = np.append(0, rng.poisson(3, 29_999) % (2 if family is BERNOULLI else 99)), np.arange(30_000) < rows
+    y = np.append(0, rng.poisson(3, 29_999))
+    if family is BERNOULLI:
+        y %= 2
+    used = np.arange(30_000) < rows
     assert dr.solve(family, dr.Nominal(x, used, y), 0, 0).status == Status.NO_MINIMISER
-    y[0], y[1], x[1, -1] = 0, 1, 0
+    # A second row of that level has an event.
+    x[1, -1] = 0
+    y[1] = 1
     assert dr.solve(family, dr.Nominal(x, used, y), 0, 0).converged
 
 
 @pytest.mark.slow
 def test_a_variance_that_is_lost_beside_its_mean():
-    family, x = FAMILIES["gaussian_mean_variance"], np.column_stack([np.ones(500), np.arange(500) % 2])
+    family = FAMILIES["gaussian_mean_variance"]
+    x = np.column_stack([np.ones(500), np.arange(500) % 2])
     noise = np.random.default_rng(0).normal(size=500)
     near, far = (dr.solve(family, dr.empirical_nominal(family, x, level + noise), 0, 0) for level in (0, 500))
     assert_allclose(near.value, 0.5 + np.log(noise.reshape(-1, 2).var(axis=0)).mean() / 2, rtol=3e-5)
