@@ -1,160 +1,253 @@
-"""The fit at a point: its exact value, a lower bound on the optimal one, and what rounding leaves unknown."""
+"""The certificate: how far the objective at given coefficients can be above the optimum.
+
+Let R(w) be the worst-case risk, and r(w) the risk under any one law in the ambiguity set. Then r <= R everywhere, so
+for any model w0,
+
+    R(w) - min R <= R(w) - min r = (R(w) - r(w0)) + (r(w0) - min r)
+
+The gap is the sum of three terms:
+
+1. |R(w) - r(w0)|. R(w) is found exactly, by root-finding that owes the solver nothing but a first guess.
+2. `possible_gain`, which bounds r(w0) - min r by duality.
+3. An estimate of the rounding in R(w), so that a loss which the dtype cannot resolve is never certified.
+
+A penalty is added to R, and its Lagrangian to r. The solver proposes w, w0 and the law. A poor proposal makes the gap
+large, but not wrong. Nothing here changes w.
+"""
 
 import functools
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
+from drmle_jax.ambiguity.conditional import IntervalBall, SimplexBall, SmoothBall
 from drmle_jax.ambiguity.worst_case import WorstCase, worst_law
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
-from drmle_jax.numerics.linalg import apply, factorise, transpose_apply
+from drmle_jax.numerics.linalg import factorise, transpose_apply
 from drmle_jax.numerics.reductions import largest, reduce_together, sums
 from drmle_jax.numerics.stable import expm1
 from drmle_jax.solver.interior_point.inputs import CheckedProblem
-from drmle_jax.solver.interior_point.kkt import Conditions, Point
-from drmle_jax.solver.interior_point.loop import State
-from drmle_jax.solver.result import Fit
+from drmle_jax.solver.interior_point.kkt import Iterate, KKTConditions, WeightsAndMeans
+from drmle_jax.solver.interior_point.regulariser import Regulariser
 
-_VALUE_ULPS, _GRADIENT_ULPS = 4, 8
+# Arbitrary: a gradient within this many roundings of its terms counts as 0.
+_GRADIENT_ULPS = 8
+# Arbitrary: up to this change in eta, the divergence through a link is taken to be near its quadratic model.
 _SHORT_STEP = 0.5
-"""The change in eta up to which a link's divergence is near its quadratic model."""
+# Arbitrary: lambda is surely in the domain if it is this many times its estimated error away from the ends.
 _ERRORS_FROM_THE_END = 4
 
 
-def certify(problem: CheckedProblem, point: Point, state: State, tol: Array) -> Fit:
-    """gap = |R(w) - the risk under the loop's law| + `possible_gain` + rounding, which decides `converged`."""
-    design, balls, shift, penalty, _, unit, conditions = problem
-    family, cells, regulariser, collapse = conditions.family, conditions.cells, conditions.penalty, design.collapse
-    q, mu = conditions.weights.feasible(point.y["weights"]), conditions.ball.feasible(point.y["ball"])
-    eta, b, exact = conditions.eta(point.v), cells.b(family), design.coordinates.coefficients(point.v)
-    w, lam = design.coordinates.polished(exact, bool(penalty)), family.natural_at(eta)
-    risk, baseline_risk = sums(q * cells.loss(family, lam, mu), q * cells.loss(family, b, mu))
-    gain = baseline_risk - risk
+class CandidateFit(NamedTuple):
+    """Coefficients, and the solver's evidence that they are optimal.
 
-    def lam_at(w: Array) -> Array:
-        # x w itself may lose every digit to cancellation. The small change from the loop's w does not.
-        return family.natural_at(cells.pad(family, eta + apply(design.x, exact.distance(w))))
-
-    if penalty and regulariser:
-        # Entries are put exactly on 0 or on a bound only if that moves neither the model nor the objective.
-        w, snapped = map(penalty.into_bounds, (w, regulariser.snap(point.y, w, conditions.size_of(eta), tol, unit)))
-        first_order = family.inner(family.mean(lam) - mu, lam_at(snapped) - lam_at(w))
-        moved, rise = sums(q * family.kl(lam, lam_at(snapped)), q * first_order)
-        rise += penalty.value(family, snapped) - penalty.value(family, w)
-        w = jnp.where((moved <= tol * unit / 10) & (rise <= tol * jnp.maximum(unit, jnp.abs(risk)) / 4), snapped, w)
-        gain += penalty.value(family, collapse.w) - penalty.value(family, w)
-
-    # The loop ends near the baseline, never on it. Return the baseline itself if it is as good.
-    margin = state.gap + state.infeasibility + _VALUE_ULPS * machine_eps(q) * jnp.abs(risk)
-    collapses = (gain <= margin) & state.settled & collapse.exists
-    w, risk = jnp.where(collapses, collapse.w, w), jnp.where(collapses, baseline_risk, risk)
-    lam, eta_for_bound = jnp.where(collapses, b, lam_at(w)), jnp.where(collapses, family.predictor_at(b), eta)
-    worst = worst_law(family, cells, balls, shift, lam, point.y["weights"].beta)
-    value = worst.value
-    if penalty and regulariser:
-        point = point._replace(v=jnp.where(collapses, design.starts.baseline, point.v))
-        value, risk = value + penalty.value(family, w), risk + regulariser.lagrangian(point.y, point.v)
-
-    error = jnp.where(collapses, collapse.miss, design.coordinates.predictor_error(cells.x, point.v, cells.offset))
-    error, inside = loss_error(family, cells, balls.conditional, lam, eta_for_bound, error)
-    gap = jnp.abs(value - risk) + possible_gain(conditions, point, eta_for_bound, q, mu)
-    gap = jnp.where(inside, gap + value_error(cells, worst, error), jnp.inf)
-    # With a link the gap is an estimate, which holds only near the optimum.
-    within = (gap <= tol * jnp.maximum(unit, jnp.abs(value))) & (state.settled | family.is_canonical)
-    remainder = jnp.where(collapses | bool(penalty), 0, -exact.distance(w))
-    multipliers = worst.alpha, worst.beta, worst.gamma
-    return Fit(w, value, gap, within, worst.status, state.iter_num, *multipliers, q, mu, collapses, remainder)
-
-
-def possible_gain(conditions: Conditions, point: Point, eta: Array, q: Array, mu: Array) -> Array:
-    """How much any w can lower the risk under the fixed law (q, mu), from the model eta.
-
-    For means m with sum q x (m - mu) = 0, duality bounds the gain by sum q KL(m||lambda). One Newton step
-    gives such an m. In a cell where it leaves the family's domain, which takes a mean within rounding of the
-    boundary or a model far from optimal, the cell is charged its whole divergence and its share of the step.
-    Whatever an ill-conditioned step leaves of that sum is charged at the size of v. A penalty enters
-    through its Lagrangian, which is quadratic, and whose multipliers take part in the step.
-    With a link there is no closed form for the divergence, and a short step is charged twice its quadratic one.
+    Attributes:
+        w, remainder, collapsed: as in `Fit`.
+        lam: the natural parameter that w gives, shape (C, K).
+        eta_error: about how far rounding may have moved the predictor behind `lam`, shape (C, K).
+        law: a law in the ambiguity set.
+        point: the loop's last point, for its v and its multipliers.
+        eta: the predictor of the model w0 from which the lower bound starts: the loop's, or else the baseline's.
+        risk: the risk of that model under `law`, without the penalty.
     """
-    family, penalty, x, (v, y, _) = conditions.family, conditions.penalty, conditions.cells.x, point
-    lam, chain = family.natural_at(eta), functools.partial(family.chain, eta)
-    g = family.mean(lam) - mu
+
+    w: Array
+    remainder: Array
+    collapsed: Array
+    lam: Array
+    eta_error: Array
+    law: WeightsAndMeans
+    point: Iterate
+    eta: Array
+    risk: Array
+
+
+class Certificate(NamedTuple):
+    """The exact objective at w, how far that can be above the optimum, and the worst case from which it comes."""
+
+    value: Array
+    gap: Array
+    worst: WorstCase
+
+
+class _PenalisedStep(NamedTuple):
+    """A Newton step dv; the gradient of the penalty's Lagrangian after it; and the penalty's term in the gain."""
+
+    dv: Array
+    gradient: Array
+    gain: Array
+
+
+def certify(problem: CheckedProblem, candidate: CandidateFit) -> Certificate:
+    """Measure the candidate's gap. It is infinite if rounding could take the model out of the family's domain."""
+    conditions = problem.conditions
+    family = conditions.family
+    cells = conditions.cells
+    point = candidate.point
+
+    worst = worst_law(family, cells, problem.balls, problem.shift, candidate.lam, point.weights.beta)
+    value = worst.value
+    under_law = candidate.risk
+    if conditions.regulariser is not None:
+        value += conditions.regulariser.penalty.value(family, candidate.w)
+        under_law += conditions.regulariser.lagrangian(point.y, point.v)
+
+    gain = possible_gain(conditions, point, candidate.eta, candidate.law)
+    ball = problem.balls.conditional
+    errors, is_inside = loss_error(family, cells, ball, candidate.lam, candidate.eta, candidate.eta_error)
+    gap = jnp.abs(value - under_law) + gain + value_error(cells, worst, errors)
+    return Certificate(value=value, gap=jnp.where(is_inside, gap, jnp.inf), worst=worst)
+
+
+def possible_gain(conditions: KKTConditions, point: Iterate, eta: Array, law: WeightsAndMeans) -> Array:
+    """Return how much any w can lower the risk under a fixed law (q, mu), from the model with the predictor eta.
+
+    For any means m with sum q x (m - mu) = 0, duality bounds the gain by sum q KL(m||lambda). One Newton step gives
+    such an m. If its matrix is ill-conditioned, the step leaves some of that sum, which is a gradient. Its entries are
+    then multiplied by how far v may be from the optimum, and added to the bound.
+
+    A penalty enters through its Lagrangian, which is quadratic, and whose multipliers take part in the step.
+    """
+    family = conditions.family
+    regulariser = conditions.regulariser
+    x = conditions.cells.x
+    q, mu = law
+    # With a link, each derivative in lambda takes one factor d lambda / d eta.
+    chain = functools.partial(family.chain, eta)
+
+    g = family.mean(family.natural_at(eta)) - mu
     curvature = family.loss_curvature(eta, g)
-    gradient, matrix = (
-        transpose_apply(x, chain(weigh(q, g))),
-        conditions.squares.gram(chain(chain(weigh(q, curvature)))),
-    )
-    if penalty:
-        dv = -factorise(matrix + penalty.matrix(y)).solve(gradient + penalty.gradient(y, v))
-        followed = penalty.follow(y, dv)
-        pull = penalty.gradient(followed, v, dv)
-        # The Lagrangian lies above its tangent at v + dv.
-        tangent = penalty.lagrangian(followed, v, dv) - jnp.sum(pull * dv)
-        gain, gradient = jnp.abs(penalty.lagrangian(y, v) - tangent), gradient + pull
+    gradient = transpose_apply(x, chain(weigh(q, g)))
+    hessian = conditions.squares.gram(chain(chain(weigh(q, curvature))))
+    if regulariser is None:
+        dv = -factorise(hessian).solve(gradient)
+        from_penalty = 0
     else:
-        gain, dv = 0, -factorise(matrix).solve(gradient)
+        dv, penalty_gradient, from_penalty = _penalised_step(regulariser, point, gradient, hessian)
+        gradient += penalty_gradient
 
-    d_eta = conditions.squares.apply(dv)
-    dm, charge = step_charge(family, eta, mu, curvature, d_eta)
-    terms = largest(jnp.abs(x).swapaxes(0, 1)) * family.total(jnp.abs(chain(g)))
-    charged, rounding = sums(jnp.where(q > 0, q * charge, 0), _GRADIENT_ULPS * machine_eps(q) * q * terms)
+    dm, cell_gains = step_charge(family, eta, mu, curvature, conditions.squares.apply(dv))
+    term_sizes = largest(jnp.abs(x).swapaxes(0, 1)) * family.total(jnp.abs(chain(g)))
+    from_cells, rounding = sums(jnp.where(q > 0, q * cell_gains, 0), _GRADIENT_ULPS * machine_eps(q) * q * term_sizes)
 
-    left, reach = jnp.abs(gradient + transpose_apply(x, chain(weigh(q, dm)))), jnp.abs(v)
-    if penalty:
-        rounding, reach = expand(~penalty.null, left) * rounding, penalty.reach(v, conditions.size_of(eta))
-    return gain + jnp.abs(charged) + jnp.sum(jnp.maximum(left - rounding, 0) * reach)
+    gradient_left = jnp.abs(gradient + transpose_apply(x, chain(weigh(q, dm))))
+    if regulariser is None:
+        distance = jnp.abs(point.v)
+    else:
+        distance = regulariser.distance_to_optimum(point.v, conditions.eta_size(eta))
+        # No cell has a term in the gradient along a null coordinate, so their rounding excuses nothing there.
+        rounding = jnp.where(expand(regulariser.null, gradient_left), 0, rounding)
+    from_gradient = jnp.sum(jnp.maximum(gradient_left - rounding, 0) * distance)
+    return from_penalty + jnp.abs(from_cells) + from_gradient
+
+
+def _penalised_step(regulariser: Regulariser, point: Iterate, gradient: Array, hessian: Array) -> _PenalisedStep:
+    """Return the Newton step on the risk, which has this gradient and Hessian, plus the penalty's Lagrangian."""
+    v, y, _ = point
+    dv = -factorise(hessian + regulariser.hessian(y)).solve(gradient + regulariser.gradient(y, v))
+    moved = regulariser.multipliers_after(y, dv)
+    penalty_gradient = regulariser.gradient(moved, v, dv)
+    # The Lagrangian lies above its tangent at v + dv. This is that tangent's value at v.
+    tangent = regulariser.lagrangian(moved, v, dv) - jnp.sum(penalty_gradient * dv)
+    return _PenalisedStep(dv=dv, gradient=penalty_gradient, gain=jnp.abs(regulariser.lagrangian(y, v) - tangent))
 
 
 def step_charge(family: Family, eta: Array, mu: Array, curvature: Array, d_eta: Array) -> tuple[Array, Array]:
-    """The change in each cell's mean that a Newton step makes, and that cell's term in `possible_gain`."""
-    lam, d_lam = family.natural_at(eta), family.chain(eta, d_eta)
+    """Return the change that a Newton step d_eta makes in each cell's mean, and the cell's term in `possible_gain`.
+
+    The term is KL(m||lambda) for the new mean m, with two exceptions:
+
+    - m may leave the family's domain, if a mean is within rounding of the boundary or the model is far from optimal.
+      The term is then the cell's whole divergence KL(mu||lambda), plus its part of the Newton decrement.
+    - With a link the divergence has no closed form. The term is twice its quadratic model, plus the cell's whole
+      divergence unless the step is short.
+    """
+    lam = family.natural_at(eta)
+    d_lam = family.chain(eta, d_eta)
     dm = family.times(curvature, d_lam)
     if not family.is_canonical:
-        return dm, d_lam * dm + jnp.where(jnp.abs(d_eta) < _SHORT_STEP, 0, family.kl_from_mean(mu, lam))
+        for_long_step = jnp.where(jnp.abs(d_eta) < _SHORT_STEP, 0, family.kl_from_mean(mu, lam))
+        return dm, d_lam * dm + for_long_step
     m = family.mean(lam) + dm
-    inside = family.contains(m)
-    return dm, family.kl_from_mean(select(inside, m, mu), lam) + jnp.where(inside, 0, family.inner(d_lam, dm))
+    is_inside = family.contains(m)
+    divergence = family.kl_from_mean(select(is_inside, m, mu), lam)
+    return dm, divergence + jnp.where(is_inside, 0, family.inner(d_lam, dm))
 
 
 def loss_error(
-    family: Family, cells: Cells, ball: Any, lam: Array, eta: Array, eta_error: Array
+    family: Family,
+    cells: Cells,
+    ball: IntervalBall | SimplexBall | SmoothBall,
+    lam: Array,
+    eta: Array,
+    eta_error: Array,
 ) -> tuple[Array, Array]:
-    """About how far rounding moves each cell's worst loss, shape (C,); and whether lambda is surely in the domain.
+    """Return about how far rounding moves each cell's worst loss, and whether lambda is surely in the domain.
 
-    Where Psi is finite at the end of its domain, a fit may come so near it that rounding decides the side.
+    The first has shape (C,). It adds the first- and second-order effects of the error in lambda to the rounding of the
+    loss's own terms.
     """
-    eps, means, used, u = machine_eps(lam), jnp.abs(cells.mean), cells.p > 0, cells.u(lam)
-    lam_error = eta_error
-    if not family.is_canonical:
-        lam_error = jnp.abs(family.chain(eta, eta_error + eps * jnp.abs(eta) / 2)) + 2 * eps * jnp.abs(lam)
-    elif cells.baseline is not None:
-        means = jnp.maximum(means, jnp.abs(family.mean(cells.baseline)))
-    variance = jnp.abs(family.quadratic(family.covariance(lam), lam_error))
-    if family.ball == "interval":
-        # Across a kink the worst mean jumps to the other end, which in a skewed family can be very far.
-        sides = (jnp.abs(family.mean(lam) - ball.worst(family, u + side)[0]) for side in (lam_error, -lam_error))
-        slope = jnp.maximum(*sides) * lam_error
+    eps = machine_eps(lam)
+    u = cells.u(lam)
+    used = cells.p > 0
+
+    if family.is_canonical:
+        lam_error = eta_error
     else:
-        slope = family.inner(jnp.abs(family.mean(lam) - cells.mean), lam_error) + jnp.sqrt(2 * ball.rho * variance)
-    error = slope + variance / 2 + eps * family.inner(means, jnp.abs(u)) / 2
-    (lower, upper), reach = (jnp.asarray(bound, lam.dtype) for bound in family.box), _ERRORS_FROM_THE_END * lam_error
-    inside = family.total((lam - reach > lower) & (lam + reach < upper), jnp.all)
-    return jnp.where(used, error, 0), jnp.all(inside | ~used, axis=0)
+        lam_error = jnp.abs(family.chain(eta, eta_error + eps * jnp.abs(eta) / 2)) + 2 * eps * jnp.abs(lam)
+    variance = jnp.abs(family.quadratic(family.covariance(lam), lam_error))
+
+    if isinstance(ball, IntervalBall):
+        # Across a kink the worst mean jumps to the other end, which in a skewed family can be very far.
+        mean_above, _ = ball.worst(family, u + lam_error)
+        mean_below, _ = ball.worst(family, u - lam_error)
+        slope = jnp.maximum(jnp.abs(family.mean(lam) - mean_above), jnp.abs(family.mean(lam) - mean_below))
+        first_order = slope * lam_error
+    else:
+        under_nominal = family.inner(jnp.abs(family.mean(lam) - cells.mean), lam_error)
+        first_order = under_nominal + jnp.sqrt(2 * ball.rho * variance)
+
+    mean_size = jnp.abs(cells.mean)
+    if family.is_canonical and cells.baseline is not None:
+        mean_size = jnp.maximum(mean_size, jnp.abs(family.mean(cells.baseline)))
+    error = first_order + variance / 2 + eps * family.inner(mean_size, jnp.abs(u)) / 2
+
+    is_inside = _is_surely_inside(family, lam, lam_error)
+    return jnp.where(used, error, 0), jnp.all(is_inside | ~used, axis=0)
+
+
+def _is_surely_inside(family: Family, lam: Array, lam_error: Array) -> Array:
+    """Return whether each cell's lambda is clear of the ends of the domain.
+
+    Where Psi is finite at an end, a fit may come so near it that rounding decides the side.
+    """
+    lower, upper = (jnp.asarray(end, lam.dtype) for end in family.box)
+    margin = _ERRORS_FROM_THE_END * lam_error
+    return family.total((lam - margin > lower) & (lam + margin < upper), jnp.all)
 
 
 def value_error(cells: Cells, worst: WorstCase, error: Array) -> Array:
-    """How far the worst case can move if each t does by its `error`. Where losses nearly tie, q follows the errors.
+    """Return how far the worst-case risk can move if each cell's worst loss t moves by its `error`.
 
-    By duality at the same beta it is at most beta log sum q exp(error / beta), and it is never above the largest t.
+    That is more than sum q error, because where losses nearly tie, the worst weights follow the errors. It is at most
+    each of:
+
+    - beta log sum q exp(error / beta), by duality at the same beta;
+    - the largest error;
+    - the largest t + error, less the risk.
     """
-    q, beta, reached = worst.q, worst.beta, jnp.where(cells.p > 0, worst.loss - worst.value + error, 0)
-    mean, growth, largest, highest, from_underflow = reduce_together(
+    q = worst.q
+    beta = worst.beta
+    above_risk = jnp.where(cells.p > 0, worst.loss - worst.value + error, 0)
+    mean_error, growth, largest_error, most_above_risk, from_underflow = reduce_together(
         beta.ndim,
         sums=[[q * error], [jnp.where(q > 0, q * expm1(error / beta), 0)]],
-        maxima=[[error], [reached], [jnp.where(q > 0, 0, reached)]],
+        maxima=[[error], [above_risk], [jnp.where(q > 0, 0, above_risk)]],
     )
-    dual = jnp.where(beta == jnp.inf, mean, jnp.maximum(beta * jnp.log1p(growth), from_underflow))
-    return jnp.maximum(mean, jnp.fmin(dual, jnp.minimum(largest, highest)))
+    # A cell whose q has underflowed to 0 is missing from the sum, but its error may still take it above the risk.
+    by_duality = jnp.maximum(beta * jnp.log1p(growth), from_underflow)
+    by_duality = jnp.where(beta == jnp.inf, mean_error, by_duality)
+    return jnp.maximum(mean_error, jnp.fmin(by_duality, jnp.minimum(largest_error, most_above_risk)))

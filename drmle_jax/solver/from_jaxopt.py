@@ -1,4 +1,7 @@
-"""What we use of jaxopt, imported without its notice that it gets no new features."""
+"""The parts of jaxopt that the solver uses.
+
+Importing jaxopt warns that it gets no new features. Importing this package must be silent, so that is done only here.
+"""
 
 import warnings
 

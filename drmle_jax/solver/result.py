@@ -1,4 +1,4 @@
-"""What a fit returns."""
+"""The record that `solve` and `sweep` return."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -43,7 +43,7 @@ class Fit(NamedTuple):
 
 
 PER_CELL = ("gamma", "q", "mean")
-"""The fields that have an entry for each cell."""
+"""The names of the fields of `Fit` that have an entry for each cell."""
 
 
 def map_per_cell(function: Callable[[list[Array]], list[Array]], fit: Fit) -> Fit:

@@ -1,73 +1,135 @@
-"""Where the interior-point loop starts, for one lane's radii and penalty."""
+"""Where the interior-point method starts, for one fit's radii and penalty.
 
-import functools
+1. Choose v from the design's starts, which all radii share.
+2. Estimate how far the objective there is above the optimum. That is the first tau.
+3. Start every block near its central path at that tau.
+"""
 
-import jax
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import machine_eps
+from drmle_jax.numerics.arrays import machine_eps, select
 from drmle_jax.numerics.linalg import apply
 from drmle_jax.numerics.reductions import add_up, sums
+from drmle_jax.solver.interior_point.blocks.base import ByBlock
+from drmle_jax.solver.interior_point.blocks.simplex import standardised_rise
 from drmle_jax.solver.interior_point.inputs import CheckedProblem
-from drmle_jax.solver.interior_point.kkt import Point
+from drmle_jax.solver.interior_point.kkt import Iterate
+from drmle_jax.solver.penalty import Penalty
 
-_LEAST_SCALE, _SCALE_ULPS = 1e-6, 100
-_MOST_RISE = 1e3
-"""Clipping a start to the bounds can raise its loss without limit, and a gap of that size would let w run away."""
+# Arbitrary: even if the start fits perfectly, the first gap is at least this fraction of the problem's `unit`.
+_LEAST_EXCESS = 1e-6
+# Arbitrary: it is also at least this many roundings of the loss.
+_LEAST_EXCESS_ULPS = 100
+# Arbitrary: the bounds add at most this many times the size of the loss to the first gap. Clipping a start to them can
+# raise its loss without limit, and a gap of that size would let w run away.
+_MOST_EXCESS_FROM_BOUNDS = 1e3
 
 
-def first_point(problem: CheckedProblem) -> tuple[Point, Array]:
-    """A point near the central path, and the size of the loss that the loop has to resolve."""
-    design, _, _, penalty, _, unit, conditions = problem
-    family, cells, p = conditions.family, conditions.cells, conditions.weights.p
-    v = design.starts.best if conditions.has_kinked_penalty else _shrunk(problem)
+class _PenalisedStart(NamedTuple):
+    """A start v; and the lambda, the penalty and the penalised nominal risk of the nearest w within the bounds."""
 
-    def within_bounds(v: Array) -> tuple[Array, Array, Array]:
-        """The lambda, penalty and risk of the nearest w that the bounds allow."""
-        assert penalty
-        w = penalty.into_bounds(apply(design.coordinates.basis, v))
-        lam = cells._replace(x=design.x).natural(family, w) if penalty.has_bounds else cells.natural(family, v)
-        risk = add_up(p * cells.loss(family, lam, cells.mean)) + penalty.value(family, w)
-        return lam, penalty.value(family, w), jnp.nan_to_num(risk, nan=jnp.inf, posinf=jnp.inf)
+    v: Array
+    lam: Array
+    penalty: Array
+    objective: Array
 
-    held = None
-    if penalty:
-        best, level = ((each, *within_bounds(each)) for each in (v, design.starts.level))
-        v, *held = jax.tree.map(functools.partial(jnp.where, level[-1] < best[-1]), level, best)
-    eta = conditions.eta(v, design.e)
-    lam = family.natural_at(eta)
-    u, loss, misfit = cells.u(lam), cells.loss(family, lam, cells.mean), family.kl_from_mean(cells.mean, lam)
-    misfit = jnp.where(jnp.isfinite(misfit), misfit, unit) + conditions.ball.rise(u)
-    risk, scale = sums(p * loss, p * (misfit + _SCALE_ULPS * machine_eps(p) * jnp.abs(loss)))
-    scale, deviation = scale + _LEAST_SCALE * unit, jnp.sqrt(add_up(p * (loss - risk) ** 2))
-    if held:
-        # Bounds may hold w far from the start, where the loss is of another size.
-        rise, size = add_up(p * family.kl(lam, held[0])), unit + scale + deviation
-        scale += jnp.fmin(rise, _MOST_RISE * size) + jnp.minimum(held[1], size)
 
-    # The first gap is about what the start is above the optimum, which at small radii is far less than the loss.
+def first_point(problem: CheckedProblem) -> tuple[Iterate, Array]:
+    """Return an iterate near the central path, and the size of the differences in the loss that the steps resolve."""
+    conditions = problem.conditions
+    family = conditions.family
     weights = conditions.weights
-    tau, scale = scale + jnp.where(weights.live, weights.reach, 0) * deviation, scale + deviation
-    y = {"ball": conditions.ball.start(u, tau)} | {name: b.start(lam, tau) for name, b in conditions.on_theta.items()}
-    t = conditions.t(y["ball"], cells.loss(family, lam, conditions.ball.maximiser(y["ball"])))
-    y["weights"] = weights.tilted(t, scale, tau)
-    if conditions.penalty:
-        y |= conditions.penalty.start(v, tau, conditions.size_of(eta))
-    return Point(v, y, design.e), scale
+
+    v = problem.design.starts.best if conditions.has_nonsmooth_penalty else _shrunk_towards_baseline(problem)
+    penalised = None
+    if problem.penalty is not None:
+        best = _penalised_start(problem, problem.penalty, v)
+        no_slopes = _penalised_start(problem, problem.penalty, problem.design.starts.level)
+        penalised = select(no_slopes.objective < best.objective, no_slopes, best)
+        v = penalised.v
+
+    eta = conditions.eta(v, problem.design.e)
+    lam = family.natural_at(eta)
+    excess, deviation = _excess_and_deviation(problem, lam, penalised)
+    # The first gap is about what the start is above the optimum, which at small radii is far less than the loss.
+    tau = excess + jnp.where(weights.has_interior, standardised_rise(weights.radius), 0) * deviation
+    loss_scale = excess + deviation
+
+    y: ByBlock = {name: block.start(lam, tau) for name, block in conditions.theta_bounds.items()}
+    y["ball"] = conditions.ball.start(conditions.cells.u(lam), tau)
+    loss = conditions.cells.loss(family, lam, conditions.ball.maximiser(y["ball"]))
+    y["weights"] = weights.tilted_start(conditions.t(y["ball"], loss), loss_scale, tau)
+    if conditions.regulariser is not None:
+        y |= conditions.regulariser.start(v, tau, conditions.eta_size(eta))
+    return Iterate(v=v, y=y, e=problem.design.e), loss_scale
 
 
-def _shrunk(problem: CheckedProblem) -> Array:
-    """The design's start, moved a share s of the way to the baseline.
+def _shrunk_towards_baseline(problem: CheckedProblem) -> Array:
+    """Return the design's best start, moved a fraction s of the way to the baseline.
 
-    That costs about s^2 of what the start gains on the baseline, and saves s of what the radii add to its risk.
+    That loses about s^2 of what the start gains on the baseline, and saves s of what the radii add to its risk.
+    So the best s is added / (2 gain).
     """
-    conditions, (best, level, baseline) = problem.conditions, problem.design.starts
-    family, cells, p = conditions.family, conditions.cells, conditions.weights.p
-    lam = family.natural_at(conditions.eta(best))
-    loss, rise = cells.loss(family, lam, cells.mean), conditions.ball.rise(cells.u(lam))
-    risk, added, at_baseline = sums(p * loss, p * rise, p * cells.loss(family, cells.b(family), cells.mean))
-    added += conditions.weights.rise(loss + rise)
-    # The two starts are one if the user gave it.
-    moves = problem.design.collapse.exists & (at_baseline > risk) & jnp.any(best != level)
-    return jnp.where(moves, best + jnp.fmin(added / (at_baseline - risk) / 2, 1) * (baseline - best), best)
+    conditions = problem.conditions
+    family = conditions.family
+    cells = conditions.cells
+    p = conditions.weights.p
+    starts = problem.design.starts
+
+    lam = family.natural_at(conditions.eta(starts.best))
+    loss = cells.loss(family, lam, cells.mean)
+    rise = conditions.ball.estimated_rise(cells.u(lam))
+    baseline_loss = cells.loss(family, cells.b(family), cells.mean)
+    risk, added_by_rho, baseline_risk = sums(p * loss, p * rise, p * baseline_loss)
+    added = added_by_rho + conditions.weights.estimated_rise(loss + rise)
+    fraction = jnp.fmin(added / (baseline_risk - risk) / 2, 1)
+
+    # A start that the user gave is left alone. It shows in that both of these starts are then the same.
+    is_our_start = jnp.any(starts.best != starts.level)
+    shrinks = problem.design.collapse.exists & (baseline_risk > risk) & is_our_start
+    return jnp.where(shrinks, starts.best + fraction * (starts.baseline - starts.best), starts.best)
+
+
+def _penalised_start(problem: CheckedProblem, penalty: Penalty, v: Array) -> _PenalisedStart:
+    """Return how good a start is once it has been clipped to the bounds."""
+    family = problem.conditions.family
+    cells = problem.conditions.cells
+    w = penalty.into_bounds(apply(problem.design.coordinates.basis, v))
+    if penalty.has_bounds:
+        on_users_columns = cells._replace(x=problem.design.x)
+        lam = on_users_columns.natural(family, w)
+    else:
+        lam = cells.natural(family, v)
+    penalty_value = penalty.value(family, w)
+    objective = add_up(problem.conditions.weights.p * cells.loss(family, lam, cells.mean)) + penalty_value
+    objective = jnp.nan_to_num(objective, nan=jnp.inf, posinf=jnp.inf)
+    return _PenalisedStart(v=v, lam=lam, penalty=penalty_value, objective=objective)
+
+
+def _excess_and_deviation(
+    problem: CheckedProblem, lam: Array, penalised: _PenalisedStart | None
+) -> tuple[Array, Array]:
+    """Return about how far the start is above the optimum at shift 0, and the standard deviation of its losses."""
+    conditions = problem.conditions
+    family = conditions.family
+    cells = conditions.cells
+    p = conditions.weights.p
+
+    loss = cells.loss(family, lam, cells.mean)
+    divergence = family.kl_from_mean(cells.mean, lam)
+    divergence = jnp.where(jnp.isfinite(divergence), divergence, problem.unit)
+    rounding = _LEAST_EXCESS_ULPS * machine_eps(p) * jnp.abs(loss)
+    cell_excess = divergence + conditions.ball.estimated_rise(cells.u(lam)) + rounding
+    risk, excess = sums(p * loss, p * cell_excess)
+    excess += _LEAST_EXCESS * problem.unit
+    deviation = jnp.sqrt(add_up(p * (loss - risk) ** 2))
+
+    if penalised is not None:
+        # Bounds may hold w far from the start, where the loss is of another size.
+        size = problem.unit + excess + deviation
+        from_bounds = jnp.fmin(add_up(p * family.kl(lam, penalised.lam)), _MOST_EXCESS_FROM_BOUNDS * size)
+        excess += from_bounds + jnp.minimum(penalised.penalty, size)
+    return excess, deviation

@@ -1,4 +1,4 @@
-"""The inputs of one fit, and the optimality conditions that they give."""
+"""The inputs of one interior-point fit, and the optimality conditions that they give."""
 
 import math
 from typing import NamedTuple
@@ -11,9 +11,9 @@ from drmle_jax.ambiguity.worst_case import Balls
 from drmle_jax.families import Family
 from drmle_jax.numerics.linalg import Squares
 from drmle_jax.numerics.reductions import add_up
-from drmle_jax.solver.interior_point.blocks import BALLS
-from drmle_jax.solver.interior_point.blocks.simplex import Simplex
-from drmle_jax.solver.interior_point.kkt import Conditions, theta_bounds
+from drmle_jax.solver.interior_point.blocks import ball_block
+from drmle_jax.solver.interior_point.blocks.simplex import SimplexBlock
+from drmle_jax.solver.interior_point.kkt import KKTConditions, theta_bound_blocks
 from drmle_jax.solver.interior_point.regulariser import Regulariser
 from drmle_jax.solver.penalty import Penalty
 from drmle_jax.solver.prepare.design import Design
@@ -21,7 +21,16 @@ from drmle_jax.status import first_fault
 
 
 class PreparedProblem(NamedTuple):
-    """What the earlier stages found for one fit."""
+    """One problem, with what the earlier stages found for it.
+
+    Attributes:
+        family: the exponential family.
+        design: the nominal in well-scaled coordinates, and where to start.
+        balls: the conditional balls, and the centre of the marginal ball.
+        radius: eps or shift, as the user gave it.
+        penalty: the penalties and bounds on w, as the user gave them, if there are any.
+        separable: the cells whose loss can fall for ever while no other's rises, shape (C,).
+    """
 
     family: Family
     design: Design
@@ -32,12 +41,15 @@ class PreparedProblem(NamedTuple):
 
 
 class CheckedProblem(NamedTuple):
-    """A lane, checked.
+    """A problem whose faulty inputs have been recorded in `status`, and replaced by harmless ones.
 
     Attributes:
-        shift, penalty: eps - eps_min and the penalty, harmless if they are faulty.
-        status: that of all the inputs.
-        unit: the size below which a loss counts as 0, relative to the tolerance.
+        design, balls: as in `PreparedProblem`.
+        shift: eps - eps_min.
+        penalty: the penalties and bounds, in the shape of the coefficients on which they act.
+        status: the first fault in any input, or VALID.
+        unit: the size of a loss, at most 1. The tolerance is relative to max(unit, |value|).
+        conditions: the optimality conditions.
     """
 
     design: Design
@@ -46,23 +58,29 @@ class CheckedProblem(NamedTuple):
     penalty: Penalty | None
     status: Array
     unit: Array
-    conditions: Conditions
+    conditions: KKTConditions
 
     @staticmethod
-    def of(lane: PreparedProblem) -> "CheckedProblem":
-        family, design, balls, radius, penalty, _ = lane
-        (shift, status), cells = balls.shift(radius), design.cells
-        if penalty:
-            penalty, fault = penalty.clean(family, design.collapse.w)
-            status = first_fault(status, fault)
-        conditions = Conditions(
+    def of(prepared: PreparedProblem) -> "CheckedProblem":
+        """Check the marginal radius and the penalty, and set up the conditions."""
+        family, design, balls, radius, penalty, _ = prepared
+        cells = design.cells
+        shift, status = balls.shift(radius)
+        regulariser = None
+        if penalty is not None:
+            penalty, penalty_status = penalty.clean(family, design.collapse.w)
+            status = first_fault(status, penalty_status)
+            regulariser = Regulariser.of(family, penalty, design)
+        conditions = KKTConditions(
             family=family,
             cells=cells,
             squares=Squares.of(cells.x, math.prod(family.shape_of_statistic)),
-            weights=Simplex.around(jnp.exp(balls.centre.log_p), shift),
-            ball=BALLS[family.ball](family, balls.conditional),
-            on_theta=theta_bounds(family, cells.p),
-            penalty=penalty and Regulariser.of(family, penalty, design),
+            weights=SimplexBlock.around(jnp.exp(balls.centre.log_p), shift),
+            ball=ball_block(family, balls.conditional),
+            theta_bounds=theta_bound_blocks(family, cells.p),
+            regulariser=regulariser,
         )
         unit = jnp.minimum(design.unit + add_up(cells.p * balls.conditional.rho), 1)
-        return CheckedProblem(design, balls, shift, penalty, status, unit, conditions)
+        return CheckedProblem(
+            design=design, balls=balls, shift=shift, penalty=penalty, status=status, unit=unit, conditions=conditions
+        )

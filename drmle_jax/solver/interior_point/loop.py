@@ -1,198 +1,198 @@
-"""Mehrotra's predictor and corrector. jaxopt gives the solver's protocol; the steps and the loop are ours."""
+"""The interior-point iteration: measure the point, change phase, and take a step unless the loop has stopped.
+
+The stopping rule is met when both of these hold, or are as near to it as rounding allows:
+
+    duality gap + infeasibility <= target max(unit, |value|)
+    the last step's squared Newton decrement is small
+
+The rule only ends the loop. Whether a fit has converged is for the certificate to say. `phases.py` has the other ways
+in which the loop stops and resumes, and `step.py` has the step. jaxopt gives the solver's protocol and nothing else.
+"""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import machine_eps, weigh
-from drmle_jax.numerics.reductions import add_up, reduce_together, together
-from drmle_jax.numerics.roots import backtrack
+from drmle_jax.numerics.arrays import expand, machine_eps, weigh
+from drmle_jax.numerics.reductions import reduce_together, together
 from drmle_jax.runtime.devices import on_cpu
 from drmle_jax.runtime.loops import cond, in_any_lane, while_any
 from drmle_jax.solver.from_jaxopt import IterativeSolver, OptStep
-from drmle_jax.solver.interior_point.blocks.base import Pair
-from drmle_jax.solver.interior_point.kkt import Conditions, Direction, Evaluation, Point
+from drmle_jax.solver.interior_point.kkt import Iterate, KKTConditions, KKTValues
+from drmle_jax.solver.interior_point.phases import (
+    Phase,
+    answers_refusal,
+    has_stopped,
+    only_cancels_gradient,
+    phase_after_measuring,
+    phase_after_step,
+)
+from drmle_jax.solver.interior_point.step import ROUNDING_ULPS, StepRequest, TakenStep, take_step
 
-_LEAST_CENTRING, _CENTRING_PER_INFEASIBILITY = 1e-3, 0.02
-_MOST_MARGIN = 0.03
-"""A step stops short of the nearest bound by the centring's share of the way, but at most by this."""
-_ROUNDING_ULPS = 4
-_RISE_PER_DECREMENT, _RISE_PER_GAP = 0.8, 0.25
-"""How far a step may raise the loss above its tangent."""
-_LONGEST_LAST_STEP = 30
-"""In targets. A step may be as long as the gap that it closes, but a long last one leaves its own error in w."""
+# Arbitrary: the last step's decrement may be as large as the gap that it closed, but at most this many times the
+# target. A long last step leaves an error of its own in w.
+_MOST_DECREMENT_PER_TARGET = 30
 
 
-class State(NamedTuple):
+class LoopState(NamedTuple):
     """Where the iteration stands.
 
     Attributes:
-        running: whether the point has moved since it was last measured.
-        settled, stalled: whether the stopping rule is met; and whether no step can be taken.
-        must_step: set at the start, and after the certificate has refused the point.
-        may_collapse: whether the loop may stop as soon as the model is the baseline, whatever the gap.
-        restoring: whether the last step, or after a refusal the next, only cancels the gradient in v.
-        refused_gap: the certificate's gap, if the next step is to centre the point as if that were infeasibility.
-        gap, infeasibility: of the point last measured.
-        decrement: sum q d lambda' V d lambda for the last direction.
+        iter_num: the number of steps so far. The name is jaxopt's.
+        phase: a `Phase` code.
+        gap, infeasibility: those of the point that was last measured, as in `_Measures`.
+        decrement: the squared Newton decrement of the last step.
     """
 
     iter_num: Array
-    running: Array
-    settled: Array
-    stalled: Array
-    must_step: Array
-    may_collapse: Array
-    restoring: Array
-    refused_gap: Array
+    phase: Array
     gap: Array
     infeasibility: Array
     decrement: Array
 
 
+class _Measures(NamedTuple):
+    """The numbers by which the loop judges a point.
+
+    Attributes:
+        gap: the duality gap, summed over all complementary pairs.
+        gap_per_tau: the duality gap of a point on the central path, divided by its tau.
+        infeasibility: the size of the blocks' residuals beyond rounding, in units of the loss.
+        goal: the gap that the stopping rule asks for.
+        rounding: the size of the rounding in the risk.
+        from_baseline: the squared distance of the model from the baseline, sum q u' V u.
+    """
+
+    gap: Array
+    gap_per_tau: Array
+    infeasibility: Array
+    goal: Array
+    rounding: Array
+    from_baseline: Array
+
+
 @dataclasses.dataclass(eq=False)
 class InteriorPoint(IterativeSolver):
-    """Follows the central path until the gap is below `target` max(unit, |value|)."""
+    """The solver that follows the central path of one fit's conditions.
 
-    conditions: Conditions
+    Attributes:
+        conditions: the optimality conditions.
+        target: the relative gap at which to stop.
+        unit: the size of a loss, at most 1.
+        maxiter: the limit on the number of steps. The name is jaxopt's.
+        may_stop_at_baseline: whether to stop as soon as the model is the baseline, whatever the gap.
+        refused_gap: the certificate's gap, if the loop is resuming after a refusal.
+    """
+
+    conditions: KKTConditions
     target: Array
     unit: Array
     maxiter: Array
+    may_stop_at_baseline: Array
+    refused_gap: Array
+    # These switch off what jaxopt would wrap around the steps.
     implicit_diff = False
     unroll = False
     jit = False
     verbose = False
 
-    def init_state(self, init_params: Point) -> State:
-        zero = jnp.zeros_like(init_params.y["weights"].beta)
-        yes, no = jnp.ones_like(zero, bool), jnp.zeros_like(zero, bool)
-        return State(jnp.zeros_like(zero, jnp.int32), yes, no, no, yes, no, no, zero, zero, zero, zero)
+    @staticmethod
+    def init_state(init_params: Iterate) -> LoopState:
+        """Return the state before the first step."""
+        zero = jnp.zeros_like(init_params.weights.beta)
+        return LoopState(
+            iter_num=jnp.zeros_like(zero, jnp.int32),
+            phase=jnp.full_like(zero, int(Phase.FORCED_STEP), jnp.int32),
+            gap=zero,
+            infeasibility=zero,
+            decrement=zero,
+        )
 
-    def run(self, init_params: Any, *args: Any, **kwargs: Any) -> OptStep:
-        """Iterate from an `OptStep`. jaxopt's own driver cannot resume, and compiles the first step twice."""
-        return while_any(lambda step: step.state.running, lambda step: self.update(*step), init_params)
+    def run_from(self, point: Iterate, state: LoopState) -> tuple[Iterate, LoopState]:
+        """Iterate until the loop stops. jaxopt's own `run` cannot resume, and compiles the first step twice."""
+        start = OptStep(params=point, state=state)
+        end = while_any(
+            lambda last: ~has_stopped(last.state.phase), lambda last: self.update(last.params, last.state), start
+        )
+        return end.params, end.state
 
-    def update(self, params: Point, state: State) -> OptStep:
-        """Measure the point, and unless it is the last, take one step. A finished lane stays as it is."""
-        conditions, at, q = self.conditions, self.conditions.evaluate(params), self.conditions.q(params)
-        pairs = _flat(conditions.pairs(params))
-        gap, shares, infeasibility, value, loss_size, g_size, apart, lam_size = reduce_together(
+    def update(self, params: Iterate, state: LoopState) -> OptStep:
+        """Do one iteration. If the loop has stopped, the point and the phase stay as they are."""
+        values = self.conditions.evaluate(params)
+        measures = self._measure(params, values)
+        phase = phase_after_measuring(
+            state.phase,
+            meets_rule=self._meets_stopping_rule(measures, state),
+            is_near_baseline=self.may_stop_at_baseline & (measures.from_baseline <= measures.goal),
+            is_stuck=~jnp.isfinite(measures.infeasibility) | (state.iter_num >= self.maxiter),
+        )
+        request = StepRequest(
+            gap=measures.gap,
+            gap_per_tau=measures.gap_per_tau,
+            infeasibility=jnp.where(answers_refusal(state.phase), self.refused_gap, measures.infeasibility),
+            goal=measures.goal,
+            least_goal=self.target * self.unit,
+            unit=self.unit,
+            gradient_only=only_cancels_gradient(state.phase, phase),
+            moves=~has_stopped(phase),
+        )
+        step = self._step_unless_all_stopped(params, values, request)
+        new_state = LoopState(
+            iter_num=jnp.where(request.moves, state.iter_num + 1, state.iter_num),
+            phase=phase_after_step(phase, step.length),
+            gap=measures.gap,
+            infeasibility=measures.infeasibility,
+            decrement=step.decrement,
+        )
+        return OptStep(params=step.point, state=together(new_state))
+
+    def _measure(self, point: Iterate, values: KKTValues) -> _Measures:
+        """Return the point's measures, which one joint reduction gathers."""
+        conditions = self.conditions
+        q = conditions.q(point)
+        pairs = [pair for own in conditions.pairs(point).values() for pair in own]
+        gap, total_share, infeasibility, risk, loss_size, g_size, from_baseline, lam_size = reduce_together(
             0,
             sums=[
                 [pair.gap for pair in pairs],
                 [jnp.broadcast_to(pair.weight * pair.share, pair.gap.shape) for pair in pairs],
-                conditions.infeasibility(params, at.residuals),
-                [q * at.loss],
-                [q * jnp.abs(at.loss)],
-                [weigh(q, jnp.abs(at.g))],
-                [q * conditions.family.quadratic(at.V, conditions.cells.u(at.lam))],
+                conditions.infeasibility(point, values.residuals),
+                [q * values.loss],
+                [q * jnp.abs(values.loss)],
+                [weigh(q, jnp.abs(values.g))],
+                [q * conditions.family.quadratic(values.V, conditions.cells.u(values.lam))],
             ],
-            maxima=[[weigh(q > 0, jnp.abs(at.lam))]],
+            maxima=[[jnp.where(expand(q > 0, values.lam), jnp.abs(values.lam), 0)]],
         )
+        noise = ROUNDING_ULPS * machine_eps(q)
         # Residuals at the level of the rounding in lambda cannot be removed, and must not hold the gap open.
-        ulps = _ROUNDING_ULPS * machine_eps(q)
-        infeasibility = jnp.maximum(infeasibility - ulps * (loss_size + g_size * lam_size), 0)
-        goal = self.target * jnp.maximum(self.unit, jnp.abs(value))
-        # The step is judged absolutely, so that large counts in some cells do not hide error in others.
-        short = self.unit * jnp.clip(state.gap / self.unit, self.target, _LONGEST_LAST_STEP * self.target)
-        meets = gap + infeasibility <= jnp.maximum(goal, ulps * loss_size)
-        meets &= state.decrement <= jnp.maximum(short, ulps * loss_size)
-        # At the baseline all laws have one risk, so any that leaves no gradient certifies it.
-        collapses = state.may_collapse & (apart <= goal) & ~state.must_step
-        meets = jnp.where(collapses, state.restoring, meets) & ~state.must_step & ~state.stalled
-        restoring = jnp.where(state.must_step, state.restoring, collapses)
-        settled, stalled = jnp.where(state.running, meets, state.settled), state.stalled | ~jnp.isfinite(infeasibility)
-        going = state.running & ~settled & ~stalled & (state.iter_num < self.maxiter)
-
-        def step() -> tuple[Point, Array, Array]:
-            doubt = jnp.where(state.refused_gap > 0, state.refused_gap, infeasibility)
-            total = jnp.where(shares > 0, shares, 1)
-            direction, falls, margin = self._direction(params, at, gap, total, doubt, goal, restoring)
-            length, decrement = self._length(params, at, direction.d_eta, falls, gap, jnp.where(going, 1 - margin, 0))
-            return together(conditions.advance(params, direction.change, length)), length, decrement
-
-        zero = jnp.zeros_like(gap)
-        # An accelerator would wait for the host at every branch, only to save the last step.
-        moved, length, decrement = (
-            cond(in_any_lane(jnp.any(going)), step, lambda: (params, zero, zero)) if on_cpu() else step()
-        )
-        stalled |= going & ~(length > 0)
-        flags = going, settled, stalled, jnp.zeros_like(going), state.may_collapse, restoring
-        return OptStep(moved, together(State(state.iter_num + going, *flags, zero, gap, infeasibility, decrement)))
-
-    def _direction(
-        self,
-        point: Point,
-        at: Evaluation,
-        gap: Array,
-        shares: Array,
-        infeasibility: Array,
-        goal: Array,
-        restoring: Array,
-    ) -> tuple[Direction, list[Array], Array]:
-        """The corrected direction, each pair's `_fall`, and how far short of the nearest bound to stop."""
-        conditions, pairs = self.conditions, self.conditions.pairs(point)
-        newton = conditions.linearise(point, at, gap=gap)
-        rates = newton(at.residuals, _each(lambda _: 1, pairs)).rates
-        bend, fall = reduce_together(
-            0,
-            sums=[_flat(_each(lambda pair, rate: pair.gap * rate * (1 + rate), pairs, rates))],
-            maxima=[_flat(_each(lambda rate: _fall(1, rate), rates))],
-        )
-        reach, positive_gap = 1 / jnp.maximum(1, fall), jnp.maximum(gap, jnp.finfo(gap.dtype).tiny)
-        left = 1 - reach - reach**2 * bend / positive_gap
-        centring = jnp.clip(
-            jnp.maximum(left**2, _CENTRING_PER_INFEASIBILITY * infeasibility / positive_gap), _LEAST_CENTRING, 1
-        )
-        # Closing the gap far below its goal would only cost digits.
-        tau = jnp.maximum(centring * gap, jnp.minimum(gap / 2, goal / 10)) / shares
-
-        def corrected(pair: Pair, rate: Array) -> Array:
-            product = 1 - jnp.sqrt(reach) * (rate + rate**2) - tau * pair.share / (pair.primal * pair.dual)
-            return jnp.where((pair.weight > 0) & ~restoring, product, 0)
-
-        products = together(_each(corrected, pairs, rates))
-        blocks = jax.tree.map(lambda residual: jnp.where(restoring, 0, residual), at.residuals.blocks)
-        direction = newton(at.residuals._replace(blocks=blocks), products)
-        return direction, _flat(_each(_fall, products, direction.rates)), jnp.minimum(centring, _MOST_MARGIN)
-
-    def _length(
-        self, point: Point, at: Evaluation, d_eta: Array, falls: list[Array], gap: Array, fraction: Array
-    ) -> tuple[Array, Array]:
-        """`fraction` of the way to the nearest bound, halved until the loss is near its model; and the decrement."""
-        family, q = self.conditions.family, self.conditions.q(point)
-        d_lam = family.chain(at.eta, d_eta)
-        decrement, fall, move = reduce_together(
-            0, sums=[[q * family.quadratic(at.V, d_lam)]], maxima=[falls, [jnp.abs(d_lam)]]
+        unavoidable = noise * (loss_size + g_size * lam_size)
+        return _Measures(
+            gap=gap,
+            # With zero radii and no bounds, no pair has any weight.
+            gap_per_tau=jnp.where(total_share > 0, total_share, 1),
+            infeasibility=jnp.maximum(infeasibility - unavoidable, 0),
+            goal=self.target * jnp.maximum(self.unit, jnp.abs(risk)),
+            rounding=noise * loss_size,
+            from_baseline=from_baseline,
         )
 
-        def trusted(length: Array) -> Array:
-            # Tied to the length, so that nothing is computed before a step is in doubt.
-            eta, length = jax.lax.optimization_barrier((at.eta, length))
-            start, lam = family.natural_at(eta), family.natural_at(eta + length * d_eta)
-            step, psi, reached = lam - start, family.psi(start), family.psi(lam)
-            rise = reached - psi - family.inner(family.mean(start), step)
-            rise -= _ROUNDING_ULPS * machine_eps(q) * (jnp.abs(psi) + jnp.abs(reached) + self.unit)
-            if not family.is_canonical:
-                rise += at.g * (step - length * d_lam)
-            allowed = _RISE_PER_DECREMENT * length * decrement + _RISE_PER_GAP * gap + self.target * self.unit / 10
-            return add_up(q * rise) <= allowed
+    def _meets_stopping_rule(self, measures: _Measures, state: LoopState) -> Array:
+        gap_is_closed = measures.gap + measures.infeasibility <= jnp.maximum(measures.goal, measures.rounding)
+        # The step is not judged relative to the value, so that large counts in some cells do not hide error in others.
+        relative_limit = jnp.clip(state.gap / self.unit, self.target, _MOST_DECREMENT_PER_TARGET * self.target)
+        step_was_short = state.decrement <= jnp.maximum(self.unit * relative_limit, measures.rounding)
+        return gap_is_closed & step_was_short
 
-        length = jnp.where(fraction > 0, fraction / jnp.maximum(fraction, fall), 0)
-        return backtrack(trusted, length, length * move < family.quadratic_range), decrement
+    def _step_unless_all_stopped(self, point: Iterate, values: KKTValues, request: StepRequest) -> TakenStep:
+        def step() -> TakenStep:
+            return take_step(self.conditions, point, values, request)
 
-
-def _each(fn: Any, *trees: dict[str, tuple[Any, ...]]) -> Any:
-    return jax.tree.map(fn, *trees, is_leaf=lambda node: isinstance(node, Pair))
-
-
-def _flat(pairs: dict[str, tuple[Any, ...]]) -> list[Any]:
-    return [pair for own in pairs.values() for pair in own]
-
-
-def _fall(product: Any, rate: Array) -> Array:
-    """The larger relative fall of a pair's two unknowns. A step of its inverse takes that one to 0."""
-    return jnp.maximum(-rate, product + rate)
+        if not on_cpu():
+            # An accelerator would wait for the host at every branch, only to save the last step.
+            return step()
+        zero = jnp.zeros_like(request.gap)
+        no_step = TakenStep(point=point, length=zero, decrement=zero)
+        return cond(in_any_lane(jnp.any(request.moves)), step, lambda: no_step)

@@ -1,7 +1,17 @@
-"""Penalties and bounds on w, as the interior-point method sees them. `y` holds the blocks' unknowns by name."""
+"""Penalties and bounds on w, as the interior-point method sees them.
+
+They act on the coefficients c of w = basis v, and add to the objective
+
+    sum l2 c^2 + sum stiffness (c - fixed_at)^2 + the blocks "l1", "lower" and "upper"
+
+The 1-norm is a block because l1 |c| is the maximum of m c over |m| <= l1. Bounds that meet would leave the method no
+interior, so a stiff square takes their place. In each block, n coefficients count 1/n each on the central path.
+
+Throughout, `y` holds the blocks' unknowns by name, and `eta_size` is the order of magnitude of the predictor.
+"""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,24 +19,45 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.numerics.arrays import divide_or_zero, expand, machine_eps
 from drmle_jax.numerics.linalg import apply, gram, transpose_apply
-from drmle_jax.solver.interior_point.blocks.base import step_along
-from drmle_jax.solver.interior_point.blocks.bound import Bound
-from drmle_jax.solver.interior_point.blocks.interval import Interval
+from drmle_jax.solver.interior_point.blocks.base import AnyBlock, ByBlock, step_along
+from drmle_jax.solver.interior_point.blocks.bound import LOWER_SIGN, UPPER_SIGN, BoundBlock
+from drmle_jax.solver.interior_point.blocks.interval import IntervalBlock
 from drmle_jax.solver.penalty import Penalty
 from drmle_jax.solver.prepare.design import Design
 
-_SIDES = {"lower": 1, "upper": -1}
-_DRIFT = 3
-"""How far a loose coordinate may drift in a step, in sizes of eta."""
+# Arbitrary: a bound's slack starts at no less than the change in c that moves eta by its size over this.
+_ETA_PER_LEAST_SLACK = 10
+# Derived: the gradient and the Hessian double the stiffness, and this leaves as much room again before overflow.
+_OVERFLOW_MARGIN = 4
+# Arbitrary: in one step, a coordinate that nothing else holds may drift by about this many times the size of eta.
+_MOST_DRIFT = 3
+# Arbitrary: a coefficient counts as part of a coordinate unless its part is this many times below the largest.
+_NEGLIGIBLE_PART = 100
+# Arbitrary: the factor by which each test for snapping a coefficient differs from the scale that `tol` gives it.
+_SNAP_MARGIN = 10
+
+
+class FixedCoefficients(NamedTuple):
+    """The term sum stiffness (c - fixed_at)^2. The stiffness is 0 except where the bounds leave c one value."""
+
+    stiffness: Array
+    fixed_at: Array
 
 
 class Regulariser(NamedTuple):
-    """sum l2 c^2 + sum pin (c - pinned_at)^2 and the blocks l1, lower and upper, for the coefficients c of basis v.
+    """One fit's penalties and bounds.
 
-    l1 |c| is the maximum of m c over |m| <= l1. A pin is a stiff stand-in for bounds that meet, which would leave the
-    loop no interior. Each block's n coefficients count 1/n each on the central path.
-
-    `scales` (d,) is the change in each coefficient that moves eta by about 1. `null` and `loose` are the coordinates'.
+    Attributes:
+        family: the exponential family.
+        penalty: the penalties and bounds, in the shape of c.
+        basis: the matrix with w = basis v.
+        scales: the change in each row of w that moves eta by about 1, shape (d,).
+        null: the coordinates that move no predictor, shape (d,).
+        loose: those of them that meet no l1 or l2 either.
+        l2: the weights of the squares, which are 0 if none were given.
+        l1_block: the block of the 1-norm, if there is one.
+        bound_blocks: the blocks "lower" and "upper", if there are such bounds.
+        fixed: the term for the bounds that meet, if there are any bounds.
     """
 
     family: Family
@@ -35,119 +66,182 @@ class Regulariser(NamedTuple):
     scales: Array
     null: Array
     loose: Array
-    pin: Array | None
-    pinned_at: Array | None
-    blocks: dict[str, Any]
+    l2: Array
+    l1_block: IntervalBlock | None
+    bound_blocks: dict[str, BoundBlock]
+    fixed: FixedCoefficients | None
 
     @staticmethod
     def of(family: Family, penalty: Penalty, design: Design) -> "Regulariser":
-        coordinates, (l1, _, lower, upper) = design.coordinates, penalty.filled()
-        scales, share = 1 / coordinates.sizes, 1 / l1.size
-        blocks: dict[str, Any] = (
-            {} if penalty.l1 is None else {"l1": Interval(-l1, 2 * l1, jnp.asarray(share, l1.dtype))}
-        )
-        pinned, pin, pinned_at = penalty.pinned(), None, None
-        for name, sign in _SIDES.items():
-            if (bound := getattr(penalty, name)) is not None:
-                finite = jnp.isfinite(bound) & ~pinned
-                weight, least = share * finite.astype(l1.dtype), expand(scales / 10, bound)
-                blocks[name] = Bound(jnp.asarray(sign, l1.dtype), jnp.where(finite, bound, 0), weight, least)
-        if penalty.has_bounds:
-            stiffest = jnp.minimum(design.curvature / scales**2 / machine_eps(l1), jnp.finfo(l1.dtype).max / 4)
-            pin, pinned_at = jnp.where(pinned, expand(stiffest, pinned), 0), jnp.where(lower == upper, lower, 0)
+        """Return the regulariser for a penalty that has been cleaned, in the coordinates of `design`."""
+        l1, l2, _, _ = penalty.filled()
+        scales = 1 / design.coordinates.sizes
+        share = 1 / l1.size
+
+        l1_block = None
+        if penalty.l1 is not None:
+            l1_block = IntervalBlock(lo=-l1, h=2 * l1, share=jnp.asarray(share, l1.dtype))
+        bound_blocks = {}
+        if penalty.lower is not None:
+            bound_blocks["lower"] = _bound_block(penalty, penalty.lower, LOWER_SIGN, share, scales)
+        if penalty.upper is not None:
+            bound_blocks["upper"] = _bound_block(penalty, penalty.upper, UPPER_SIGN, share, scales)
+
         return Regulariser(
-            family, penalty, coordinates.basis, scales, coordinates.null, coordinates.loose, pin, pinned_at, blocks
+            family=family,
+            penalty=penalty,
+            basis=design.coordinates.basis,
+            scales=scales,
+            null=design.coordinates.null,
+            loose=design.coordinates.loose,
+            l2=l2,
+            l1_block=l1_block,
+            bound_blocks=bound_blocks,
+            fixed=_fixed_coefficients(penalty, design.curvature / scales**2) if penalty.has_bounds else None,
         )
 
+    @property
+    def blocks(self) -> dict[str, AnyBlock]:
+        """All of the regulariser's blocks, by name. A ridge penalty alone has none."""
+        if self.l1_block is None:
+            return {**self.bound_blocks}
+        return {"l1": self.l1_block, **self.bound_blocks}
+
     def c(self, v: Array) -> Array:
-        """The coefficients on which the penalty acts."""
+        """Return the coefficients on which the penalty acts."""
         return self.penalty.coefficients(apply(self.basis, v))
 
     def pull_back(self, gradient: Array) -> Array:
-        """A gradient in c, as one in v."""
+        """Return a gradient in c as one in v."""
         return transpose_apply(self.basis, self.penalty.pull_back(gradient))
 
-    def start(self, v: Array, scale: Array, eta_size: Array) -> dict[str, Any]:
-        """A start at v, for a loss of the order of `scale`."""
-        bounds = {
-            name: block._replace(least_start=block.least_start * eta_size) for name, block in self._bounds.items()
-        }
-        return {name: block.start(self.c(v), scale) for name, block in (self.blocks | bounds).items()}
+    def start(self, v: Array, scale: Array, eta_size: Array) -> ByBlock:
+        """Return the blocks' first unknowns at v, for a duality gap of the size of `scale`."""
+        blocks = self.blocks
+        for name, block in self.bound_blocks.items():
+            blocks[name] = block._replace(least_start=block.least_start * eta_size)
+        return {name: block.start(self.c(v), scale) for name, block in blocks.items()}
 
-    def lagrangian(self, y: dict[str, Any], v: Array, dv: Array | None = None) -> Array:
-        """A quadratic in v that is nowhere above the penalty, within the bounds; at v + dv, if that is given."""
-        c, from_pin = self._moved(v, dv)
-        terms = self.penalty.filled()[1] * c**2 + (0 if self.pin is None else self.pin * from_pin**2)
-        for name, block in self.blocks.items():
-            terms += block.maximiser(y[name]) * (c - block.bound if name in _SIDES else c)
+    def lagrangian(self, y: ByBlock, v: Array, dv: Array | None = None) -> Array:
+        """Return the penalty's Lagrangian at v, or at v + dv.
+
+        It is a quadratic in v. For any valid multipliers y, it is nowhere above the penalty within the bounds.
+        """
+        c = self._c_less(None, v, dv)
+        terms = self.l2 * c**2
+        if self.fixed is not None:
+            terms += self.fixed.stiffness * self._c_less(self.fixed.fixed_at, v, dv) ** 2
+        if self.l1_block is not None:
+            terms += self.l1_block.maximiser(y["l1"]) * c
+        for name, block in self.bound_blocks.items():
+            terms += block.maximiser(y[name]) * (c - block.bound)
         return jnp.sum(terms)
 
-    def gradient(self, y: dict[str, Any], v: Array, dv: Array | None = None) -> Array:
-        """That of `lagrangian`."""
-        c, from_pin = self._moved(v, dv)
-        slope = 2 * self.penalty.filled()[1] * c + (0 if self.pin is None else 2 * self.pin * from_pin)
-        return self.pull_back(slope + sum(block.maximiser(y[name]) for name, block in self.blocks.items()))
+    def gradient(self, y: ByBlock, v: Array, dv: Array | None = None) -> Array:
+        """Return the gradient of `lagrangian` in v."""
+        of_squares = 2 * self.l2 * self._c_less(None, v, dv)
+        if self.fixed is not None:
+            of_squares += 2 * self.fixed.stiffness * self._c_less(self.fixed.fixed_at, v, dv)
+        of_blocks = sum(block.maximiser(y[name]) for name, block in self.blocks.items())
+        return self.pull_back(of_squares + of_blocks)
 
-    def matrix(self, y: dict[str, Any]) -> Array:
-        """The Hessian in v of the squares, with the blocks' W."""
-        diagonal = 2 * self.penalty.filled()[1] + (0 if self.pin is None else 2 * self.pin)
+    def hessian(self, y: ByBlock) -> Array:
+        """Return the penalty's part of the Newton matrix: the Hessian of the squares, and the blocks' W."""
+        diagonal = 2 * self.l2
+        if self.fixed is not None:
+            diagonal += 2 * self.fixed.stiffness
         diagonal += sum(block.linearise(y[name]).W for name, block in self.blocks.items())
         return gram(self.basis, self.penalty.pull_back_diagonal(self.family, diagonal))
 
-    def damping(self, gap: Array, eta_size: Array) -> Array | float:
-        """A matrix that holds the loose coordinates, which a bound on one side would push away for ever."""
-        if not self._bounds:
-            return 0
+    def damping(self, gap: Array, eta_size: Array) -> Array:
+        """Return a matrix that holds back the loose coordinates, which a bound on one side would push away for ever."""
         loose = jnp.repeat(self.loose, math.prod(self.family.shape_of_statistic))
-        return jnp.diag(jnp.where(loose, gap / (_DRIFT * eta_size) ** 2, 0))
+        return jnp.diag(jnp.where(loose, gap / (_MOST_DRIFT * eta_size) ** 2, 0))
 
-    def follow(self, y: dict[str, Any], dv: Array) -> dict[str, Any]:
-        """The multipliers after they have responded to a change in v, as far as they validly can."""
-        dc, followed = self.c(dv), {}
+    def multipliers_after(self, y: ByBlock, dv: Array) -> ByBlock:
+        """Return the blocks' unknowns after their linear response to dv, clipped so that the multipliers are valid."""
+        dc = self.c(dv)
+        moved: ByBlock = {}
         for name, block in self.blocks.items():
-            dy = block.linearise(y[name]).respond(0, (0, 0), dc).dy
-            moved = step_along(y[name], dy, jnp.ones((), dv.dtype))
-            valid = {"nu": jnp.maximum(moved.nu, 0)} if name in _SIDES else {"pi_hi": jnp.clip(moved.pi_hi, 0, 1)}
-            followed[name] = moved._replace(**valid)
-        return followed
+            no_pair_residuals = tuple(0 for _ in block.pairs(y[name]))
+            step = block.linearise(y[name]).solve(0, no_pair_residuals, dc)
+            moved[name] = step_along(y[name], step.dy, jnp.ones((), dv.dtype))
+        if self.l1_block is not None:
+            moved["l1"] = moved["l1"]._replace(pi_hi=jnp.clip(moved["l1"].pi_hi, 0, 1))
+        for name in self.bound_blocks:
+            moved[name] = moved[name]._replace(nu=jnp.maximum(moved[name].nu, 0))
+        return moved
 
-    def reach(self, v: Array, eta_size: Array) -> Array:
-        """How far each entry of v may be from the optimum.
+    def distance_to_optimum(self, v: Array, eta_size: Array) -> Array:
+        """Return about how far each entry of v may be from its optimal value.
 
-        Along a null coordinate only the penalty limits it, through the coefficient on which that is weakest.
+        Along a null coordinate only the penalty limits that, through the coefficient on which it is weakest.
         """
-        c, (l1, l2, _, _) = self.c(v), self.penalty.filled()
-        spent = 2 * jnp.sum(l1 * jnp.abs(c) + l2 * c**2)
-        far = self.family.total(divide_or_zero(spent, l1 + jnp.sqrt(l2 * spent)), jnp.max)
-        shares = jnp.abs(self.basis) / self.scales[:, None]
-        involved = (shares > jnp.max(shares, axis=0, keepdims=True) / 100) & self.null[None, :]
-        far = jnp.max(jnp.where(involved, far[:, None] / jnp.abs(self.basis), 0), axis=0)
-        return jnp.maximum(jnp.abs(v), expand(jnp.maximum(far, eta_size), v))
+        c = self.c(v)
+        l1, l2, _, _ = self.penalty.filled()
+        # No coefficient will go much further than to where it alone costs twice the present penalty.
+        budget = 2 * jnp.sum(l1 * jnp.abs(c) + l2 * c**2)
+        farthest_c = self.family.total(divide_or_zero(budget, l1 + jnp.sqrt(l2 * budget)), jnp.max)
 
-    def lean(self, y: dict[str, Any], v: Array) -> dict[str, Any]:
-        """y, with each 1-norm of weight 0 leaning as it would with a small positive weight."""
-        if "l1" not in self.blocks:
+        parts = jnp.abs(self.basis) / self.scales[:, None]
+        is_part = parts > jnp.max(parts, axis=0, keepdims=True) / _NEGLIGIBLE_PART
+        limits = jnp.where(is_part & self.null[None, :], farthest_c[:, None] / jnp.abs(self.basis), 0)
+        farthest_v = jnp.maximum(jnp.max(limits, axis=0), eta_size)
+        return jnp.maximum(jnp.abs(v), expand(farthest_v, v))
+
+    def with_signs_at_zero_l1(self, y: ByBlock, v: Array) -> ByBlock:
+        """Return y, with m = l1 sign(c) wherever l1 is 0, as it would be for a small positive l1.
+
+        The iteration leaves those unknowns where they started, but the derivative in l1 depends on them.
+        """
+        if self.l1_block is None:
             return y
-        pi_hi = jnp.where(self.blocks["l1"].h > 0, y["l1"].pi_hi, (1 + jnp.sign(self.c(v))) / 2)
+        pi_hi = jnp.where(self.l1_block.h > 0, y["l1"].pi_hi, (1 + jnp.sign(self.c(v))) / 2)
         return y | {"l1": y["l1"]._replace(pi_hi=pi_hi)}
 
-    def snap(self, y: dict[str, Any], w: Array, eta_size: Array, tol: Array, unit: Array) -> Array:
-        """w, with the entries that the loop was driving to 0 or to a bound put exactly there."""
+    def snap(self, y: ByBlock, w: Array, eta_size: Array, tol: Array, unit: Array) -> Array:
+        """Return w, with the coefficients that the iteration was driving to 0 or to a bound put exactly there."""
         c = self.penalty.coefficients(w)
-        near = expand(self.scales * eta_size * jnp.sqrt(tol) / 10, c)
-        if "l1" in self.blocks:
-            on_kink = jnp.minimum(y["l1"].pi_lo, y["l1"].pi_hi) > 10 * jnp.sqrt(tol)
-            w = self.penalty.put(w, (self.blocks["l1"].h > 0) & on_kink & (jnp.abs(c) < near), jnp.zeros_like(c))
-        for name, block in self._bounds.items():
-            pressed = (block.weight > 0) & (y[name].s < near) & (y[name].nu * near > tol * unit / 10)
-            w = self.penalty.put(w, pressed, block.bound)
+        # An error in c shows as its square in the value, so the tolerance resolves c to about its root.
+        near = expand(self.scales * eta_size * jnp.sqrt(tol) / _SNAP_MARGIN, c)
+        if self.l1_block is not None:
+            # Only at c = 0 can the subgradient be well inside (-l1, l1).
+            is_inside = jnp.minimum(y["l1"].pi_lo, y["l1"].pi_hi) > _SNAP_MARGIN * jnp.sqrt(tol)
+            is_zero = (self.l1_block.h > 0) & is_inside & (jnp.abs(c) < near)
+            w = self.penalty.put(w, is_zero, jnp.zeros_like(c))
+        for name, block in self.bound_blocks.items():
+            slack, multiplier = y[name]
+            is_active = (block.weight > 0) & (slack < near) & (multiplier * near > tol * unit / _SNAP_MARGIN)
+            w = self.penalty.put(w, is_active, block.bound)
         return w
 
-    @property
-    def _bounds(self) -> dict[str, Bound]:
-        return {name: block for name, block in self.blocks.items() if name in _SIDES}
+    def _c_less(self, origin: Array | None, v: Array, dv: Array | None) -> Array:
+        """Return c - origin at v + dv. The step is added last, as a stiff term feels one that c would round off."""
+        c = self.c(v)
+        if origin is not None:
+            c -= origin
+        if dv is not None:
+            c += self.c(dv)
+        return c
 
-    def _moved(self, v: Array, dv: Array | None) -> tuple[Array, Array]:
-        """c at v + dv, and its distance from the pins. A pin feels a step that v + dv would round away."""
-        c, dc = self.c(v), 0 if dv is None else self.c(dv)
-        return c + dc, (c - (0 if self.pinned_at is None else self.pinned_at)) + dc
+
+def _bound_block(penalty: Penalty, bound: Array, sign: int, share: float, scales: Array) -> BoundBlock:
+    """Return the block for one side's bounds, less those that are infinite or that meet the other side."""
+    is_used = jnp.isfinite(bound) & ~penalty.pinned()
+    return BoundBlock(
+        sign=jnp.asarray(sign, bound.dtype),
+        bound=jnp.where(is_used, bound, 0),
+        weight=share * is_used.astype(bound.dtype),
+        least_start=expand(scales / _ETA_PER_LEAST_SLACK, bound),
+    )
+
+
+def _fixed_coefficients(penalty: Penalty, curvature: Array) -> FixedCoefficients:
+    """Return a term beside which the loss's `curvature` in each row of w, shape (d,), is only rounding."""
+    _, _, lower, upper = penalty.filled()
+    is_fixed = penalty.pinned()
+    stiffness = jnp.minimum(curvature / machine_eps(lower), jnp.finfo(lower.dtype).max / _OVERFLOW_MARGIN)
+    return FixedCoefficients(
+        stiffness=jnp.where(is_fixed, expand(stiffness, is_fixed), 0),
+        fixed_at=jnp.where(lower == upper, lower, 0),
+    )

@@ -1,8 +1,19 @@
-"""The constraints of the inner maximisation, each as one `Block`."""
+"""The constraints of the inner maximisation, each as one `Block`. `base.py` says what a block is."""
 
-from drmle_jax.solver.interior_point.blocks.classes import Classes
-from drmle_jax.solver.interior_point.blocks.interval import Interval
-from drmle_jax.solver.interior_point.blocks.smooth import Smooth
+from drmle_jax.ambiguity.conditional import IntervalBall, SimplexBall, SmoothBall
+from drmle_jax.families import Family
+from drmle_jax.families.vector import Categorical
+from drmle_jax.solver.interior_point.blocks.base import BallBlock
+from drmle_jax.solver.interior_point.blocks.categorical import CategoricalBlock
+from drmle_jax.solver.interior_point.blocks.interval import IntervalBlock
+from drmle_jax.solver.interior_point.blocks.smooth import SmoothBlock
 
-BALLS = {"interval": Interval.of, "simplex": Classes.of, "smooth": Smooth.of}
-"""For each `Family.ball`, the block of the conditional balls, from the family and those balls."""
+
+def ball_block(family: Family, ball: IntervalBall | SimplexBall | SmoothBall) -> BallBlock:
+    """Return the block for the conditional balls of all cells, whichever shape they have."""
+    if isinstance(ball, IntervalBall):
+        return IntervalBlock.of(ball)
+    if isinstance(ball, SimplexBall):
+        assert isinstance(family, Categorical)
+        return CategoricalBlock.of(family, ball)
+    return SmoothBlock.of(family, ball)

@@ -1,9 +1,11 @@
-"""max q't over KL(q||p) <= radius, along the first axis: the cells' weights, and the classes within a cell.
+"""The block of max q't over KL(q||p) <= radius: the cells' weights, and the classes within a cell.
 
-With q = p ratio and L = log ratio, the conditions are
+The distributions lie along the first axis. With q = p ratio and L = log ratio, the conditions are
 
     t + z = a + beta L        sum q = 1        KL(q||p) + sigma = radius
     ratio z = tau             beta sigma = tau share
+
+Here a and beta are the multipliers of the two constraints, and z and sigma are slacks.
 """
 
 from typing import NamedTuple
@@ -15,14 +17,31 @@ from jax import Array
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.reductions import add_up, reduce_together, sums
 from drmle_jax.numerics.stable import divergence_of_ratio, expm1, log1p
-from drmle_jax.solver.interior_point.blocks.base import Linear, Pair, Products, Response, dual_change, step_along
+from drmle_jax.solver.interior_point.blocks.base import (
+    BlockStep,
+    ComplementaryPair,
+    Linearisation,
+    PairResiduals,
+    dual_change,
+    step_along,
+)
 
-POINT_ULPS = 16
-"""A ball whose means differ by no more roundings than this is a point."""
+# Arbitrary: a ball whose means differ by no more than about this many roundings counts as a point.
+_POINT_ULPS = 16
+
+
+def exceeds_rounding(radius: Array) -> Array:
+    """Return whether a KL ball of this radius holds laws that the dtype can tell from its centre."""
+    return radius > (_POINT_ULPS * machine_eps(radius)) ** 2
+
+
+def standardised_rise(radius: Array) -> Array:
+    """Return about how many standard deviations a KL ball of this radius can add to a mean, up to 1."""
+    return jnp.minimum(1, jnp.sqrt(2 * radius))
 
 
 class SimplexUnknowns(NamedTuple):
-    """L is kept beside the ratio, because it is the more accurate when the ball is tiny."""
+    """The unknowns of the conditions. L is kept beside the ratio, because it is the more accurate in a tiny ball."""
 
     ratio: Array
     L: Array
@@ -33,17 +52,21 @@ class SimplexUnknowns(NamedTuple):
 
 
 class SimplexResiduals(NamedTuple):
-    """Left minus right in the first three equations."""
+    """The left side minus the right in each of the first three conditions."""
 
     t: Array
     mass: Array
     divergence: Array
 
 
-class SimplexW(NamedTuple):
-    """W = diag(k) - k k'/mass - (k centred)(k centred)'/spread, for k = q / (z + beta).
+class SimplexMatrix(NamedTuple):
+    """The derivative of q in t: W = diag(k) - k k' / mass - (k centred)(k centred)' / spread.
 
-    `centred` is L less its mean under k, and spread = sum k centred^2 + sigma / beta.
+    Attributes:
+        k: q / (z + beta).
+        mass: sum k.
+        centred: L less its mean under the weights k.
+        spread: sum k centred^2 + sigma / beta.
     """
 
     k: Array
@@ -51,101 +74,150 @@ class SimplexW(NamedTuple):
     centred: Array
     spread: Array
 
-    @property
-    def removed(self) -> tuple[Array, Array]:
-        """The two vectors whose squares W takes from diag(k)."""
-        return self.k * jax.lax.rsqrt(self.mass), self.k * self.centred * jax.lax.rsqrt(self.spread)
+    def downdates(self) -> tuple[Array, Array]:
+        """Return the two vectors whose outer products W subtracts from diag(k)."""
+        for_mass = self.k * jax.lax.rsqrt(self.mass)
+        for_divergence = self.k * self.centred * jax.lax.rsqrt(self.spread)
+        return for_mass, for_divergence
 
 
-class Simplex(NamedTuple):
-    """Unless it is `live`, a ball is the point p, and takes no part in the iteration."""
+class SimplexBlock(NamedTuple):
+    """KL balls of distributions. The methods are those of `BallBlock`, with t in the place of u.
+
+    Attributes:
+        p: the centres, shape (n, ...).
+        radius: the radii, shape (...).
+        has_interior: whether a ball is more than the point p. If not, it takes no part in the iteration, and its
+            `radius` is a harmless 1.
+    """
 
     p: Array
     radius: Array
-    live: Array
+    has_interior: Array
 
     @staticmethod
-    def around(p: Array, radius: Array) -> "Simplex":
-        """The balls for p (n, ...) and radius (...). Past 1 - log min p, a ball is the whole simplex."""
-        count, minus_least = reduce_together(radius.ndim, [[(p > 0).astype(p.dtype)]], [[jnp.where(p > 0, -p, -1)]])
-        live = (radius > (POINT_ULPS * machine_eps(p)) ** 2) & (count > 1)
-        return Simplex(p, jnp.where(live, jnp.minimum(radius, 1 - jnp.log(-minus_least)), 1), live)
-
-    @property
-    def reach(self) -> Array:
-        """About how many standard deviations of t the ball can add to its mean."""
-        return jnp.minimum(1, jnp.sqrt(2 * self.radius))
+    def around(p: Array, radius: Array) -> "SimplexBlock":
+        """Return the block for these balls. A radius is capped at 1 - log min p, where the ball is all the simplex."""
+        support_size, minus_least_p = reduce_together(
+            radius.ndim, sums=[[(p > 0).astype(p.dtype)]], maxima=[[jnp.where(p > 0, -p, -1)]]
+        )
+        has_interior = exceeds_rounding(radius) & (support_size > 1)
+        capped = jnp.minimum(radius, 1 - jnp.log(-minus_least_p))
+        return SimplexBlock(p=p, radius=jnp.where(has_interior, capped, 1), has_interior=has_interior)
 
     def start(self, t: Array, scale: Array) -> SimplexUnknowns:
-        one, beta = jnp.ones_like(self.p), scale / self.reach
-        return SimplexUnknowns(one, one - 1, scale * one, add_up(self.p * t) + 2 * scale, beta, self.radius)
+        """Return a start at q = p."""
+        ones = jnp.ones_like(self.p)
+        return SimplexUnknowns(
+            ratio=ones,
+            L=jnp.zeros_like(self.p),
+            z=scale * ones,
+            a=add_up(self.p * t) + 2 * scale,
+            beta=scale / standardised_rise(self.radius),
+            sigma=self.radius,
+        )
 
-    def tilted(self, t: Array, spread: Array, tau: Array) -> SimplexUnknowns:
-        """A start whose q leans towards the larger t, which vary by `spread`. At q = p nothing would steer beta."""
-        beta = spread / self.reach
-        lean = jnp.where(self.live & (self.p > 0), jnp.clip((t - add_up(self.p * t)) / beta, -1, 1), 0)
-        log_ratio = lean - jnp.log1p(add_up(self.p * expm1(lean)))
+    def tilted_start(self, t: Array, scale: Array, tau: Array) -> SimplexUnknowns:
+        """Return a start near the central path at `tau`, whose q is tilted towards the larger t.
+
+        The t vary by about `scale`. At q = p the divergence has no slope, so nothing would steer beta.
+        """
+        beta = scale / standardised_rise(self.radius)
+        tilt = jnp.clip((t - add_up(self.p * t)) / beta, -1, 1)
+        tilt = jnp.where(self.has_interior & (self.p > 0), tilt, 0)
+        log_ratio = tilt - jnp.log1p(add_up(self.p * expm1(tilt)))
         ratio = jnp.exp(log_ratio)
-        a = add_up(self.p * ratio * (t - beta * log_ratio)) + tau
-        return SimplexUnknowns(ratio, log_ratio, tau / ratio, a, beta, self.radius * tau / spread)
+        return SimplexUnknowns(
+            ratio=ratio,
+            L=log_ratio,
+            z=tau / ratio,
+            a=add_up(self.p * ratio * (t - beta * log_ratio)) + tau,
+            beta=beta,
+            sigma=self.radius * tau / scale,
+        )
 
-    def rise(self, t: Array) -> Array:
-        """About how far the maximum is above p't."""
-        return jnp.where(self.live, self.reach * jnp.sqrt(add_up(self.p * (t - add_up(self.p * t)) ** 2)), 0)
+    def estimated_rise(self, t: Array) -> Array:
+        variance = add_up(self.p * (t - add_up(self.p * t)) ** 2)
+        return jnp.where(self.has_interior, standardised_rise(self.radius) * jnp.sqrt(variance), 0)
 
     def maximiser(self, y: SimplexUnknowns) -> Array:
         return self.p * y.ratio
 
     def feasible(self, y: SimplexUnknowns) -> Array:
-        """q, pulled towards p until it is in the ball."""
-        kept = jnp.minimum(1, self.radius / self._excess_and_divergence(y)[1])
+        """Return q, mixed with enough of p that it is in the ball. The divergence is convex along that line."""
+        _, divergence = self._excess_mass_and_divergence(y)
+        kept = jnp.minimum(1, self.radius / divergence)
         q = self.p * (1 + kept * (y.ratio - 1))
         return q / add_up(q)
 
-    def pairs(self, y: SimplexUnknowns) -> tuple[Pair, ...]:
-        return (
-            Pair(y.ratio, y.z, jnp.where(self.live, self.p, 0), 1.0),
-            Pair(y.beta, y.sigma, self.live.astype(self.p.dtype), self.radius / self.reach),
+    def pairs(self, y: SimplexUnknowns) -> tuple[ComplementaryPair, ...]:
+        masses = ComplementaryPair(primal=y.ratio, dual=y.z, weight=jnp.where(self.has_interior, self.p, 0), share=1.0)
+        divergence = ComplementaryPair(
+            primal=y.beta,
+            dual=y.sigma,
+            weight=self.has_interior.astype(self.p.dtype),
+            share=self.radius / standardised_rise(self.radius),
         )
+        return masses, divergence
 
     def residuals(self, y: SimplexUnknowns, t: Array) -> SimplexResiduals:
-        excess, divergence = self._excess_and_divergence(y)
-        residuals = jnp.where(self.p > 0, t + y.z - y.a - y.beta * y.L, 0), excess, divergence + y.sigma - self.radius
-        return SimplexResiduals._make(jnp.where(self.live, residual, 0) for residual in residuals)
+        excess_mass, divergence = self._excess_mass_and_divergence(y)
+        stationarity = jnp.where(self.p > 0, t + y.z - y.a - y.beta * y.L, 0)
+        return SimplexResiduals(
+            t=jnp.where(self.has_interior, stationarity, 0),
+            mass=jnp.where(self.has_interior, excess_mass, 0),
+            divergence=jnp.where(self.has_interior, divergence + y.sigma - self.radius, 0),
+        )
 
     def infeasibility(self, y: SimplexUnknowns, residuals: SimplexResiduals) -> tuple[Array, ...]:
         return self.maximiser(y) * jnp.abs(residuals.t), y.beta * jnp.abs(residuals.divergence)
 
-    def cost(self, y: SimplexUnknowns, residuals: SimplexResiduals) -> Array:
-        """What the Lagrangian takes off q't for the two constraints, up to the gap."""
+    def constraint_terms(self, y: SimplexUnknowns, residuals: SimplexResiduals) -> Array:
         return y.beta * residuals.divergence + y.a * residuals.mass
 
-    def linearise(self, y: SimplexUnknowns) -> Linear:
-        """The Newton equations, with a and beta eliminated. W is a `SimplexW`."""
+    def linearise(self, y: SimplexUnknowns) -> Linearisation[SimplexUnknowns, SimplexResiduals, SimplexMatrix]:
+        """Return the Newton equations, in the notation of `SimplexMatrix`.
+
+        Eliminating dz leaves (z + beta) dL = rhs - da - L d beta. The two constraints then give da and d beta, and
+        centring L separates those two equations.
+        """
         k_over_q = 1 / (y.z + y.beta)
         k = self.maximiser(y) * k_over_q
-        mass, moment = sums(k, k * y.L)
-        mean_log = moment / mass
+        mass, first_moment = sums(k, k * y.L)
+        mean_log = first_moment / mass
         centred = y.L - mean_log
-        spread, moving = add_up(k * centred**2) + y.sigma / y.beta, self.live & (self.p > 0)
+        spread = add_up(k * centred**2) + y.sigma / y.beta
+        can_move = self.has_interior & (self.p > 0)
 
-        def respond(residuals: SimplexResiduals, products: Products, dt: Array) -> Response:
-            push, r_sigma = dt + residuals.t - products[0] * y.z, products[1] * y.sigma
-            plain, tilted = sums(k * push, k * centred * push)
-            common = (plain + residuals.mass) / mass
-            d_beta = (tilted - mean_log * residuals.mass + residuals.divergence - r_sigma) / spread
-            d_log = jnp.where(moving, (push - common - centred * d_beta) * k_over_q, 0)
-            d_a, d_beta = (jnp.where(self.live, each, 0) for each in (common - mean_log * d_beta, d_beta))
-            rates = d_log, d_beta / y.beta
-            dz, d_sigma = map(dual_change, (y.z, y.sigma), products, rates)
-            dy = SimplexUnknowns(y.ratio * d_log, d_log, dz, d_a, d_beta, d_sigma)
-            return Response(dy, self.maximiser(dy), rates)
+        def solve(residuals: SimplexResiduals, pair_residuals: PairResiduals, dt: Array) -> BlockStep[SimplexUnknowns]:
+            r_z, r_sigma = pair_residuals
+            rhs = dt + residuals.t - r_z * y.z
+            rhs_total, rhs_moment = sums(k * rhs, k * centred * rhs)
+            # This is da + mean_log d beta.
+            d_level = (rhs_total + residuals.mass) / mass
+            d_beta = (rhs_moment - mean_log * residuals.mass + residuals.divergence - r_sigma * y.sigma) / spread
+            d_log = jnp.where(can_move, (rhs - d_level - centred * d_beta) * k_over_q, 0)
+            d_a = jnp.where(self.has_interior, d_level - mean_log * d_beta, 0)
+            d_beta = jnp.where(self.has_interior, d_beta, 0)
+            beta_rate = d_beta / y.beta
+            dy = SimplexUnknowns(
+                ratio=y.ratio * d_log,
+                L=d_log,
+                z=dual_change(y.z, r_z, d_log),
+                a=d_a,
+                beta=d_beta,
+                sigma=dual_change(y.sigma, r_sigma, beta_rate),
+            )
+            return BlockStep(dy=dy, dm=self.maximiser(dy), rates=(d_log, beta_rate))
 
-        return Linear(SimplexW(jnp.where(self.live, k, 0), mass, centred, spread), respond)
+        matrix = SimplexMatrix(k=jnp.where(self.has_interior, k, 0), mass=mass, centred=centred, spread=spread)
+        return Linearisation(W=matrix, solve=solve)
 
     def advance(self, y: SimplexUnknowns, dy: SimplexUnknowns, length: Array) -> SimplexUnknowns:
-        return step_along(y, dy, length)._replace(L=y.L + log1p(jnp.where(length > 0, length * dy.L, 0)))
+        """Return the unknowns after a step. The ratio moves along a line, and L stays its logarithm."""
+        relative_change = jnp.where(length > 0, length * dy.L, 0)
+        return step_along(y, dy, length)._replace(L=y.L + log1p(relative_change))
 
-    def _excess_and_divergence(self, y: SimplexUnknowns) -> list[Array]:
-        """sum q - 1, and KL(q||p)."""
+    def _excess_mass_and_divergence(self, y: SimplexUnknowns) -> list[Array]:
+        """Return sum q - 1 and KL(q||p)."""
         return sums(self.p * (y.ratio - 1), self.p * divergence_of_ratio(y.ratio, y.L))
