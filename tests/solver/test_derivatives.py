@@ -1,3 +1,5 @@
+"""The derivatives of a fit, against central differences and closed forms."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,23 +36,58 @@ def along(family, inputs, direction):
     return jax.jvp(lambda *inputs: outputs(family, *inputs), inputs, direction)[1]
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(c, id=c["id"], marks=[pytest.mark.slow] * (not c["id"].startswith("poisson/s")))
-        for c in SMOOTH
-        if c["family"] in CHECKED
-    ],
-)
+def outputs_with_law(nominal, eps, rho, **options):
+    fit = dr.solve(POISSON, nominal, eps, rho, **options)
+    return {"value": fit.value, "w": fit.w, "q": fit.q, "mean": fit.mean}
+
+
+# The quick tests share this one program. Reverse mode runs the forward rule and transposes it, so it tests both.
+_jacobians = jax.jit(jax.jacrev(outputs_with_law, argnums=(0, 1, 2)))
+
+
+def jacobians(nominal, eps, rho):
+    """Return, for each output by name, its derivatives in (nominal, eps, rho)."""
+    return _jacobians(nominal, np.float64(eps), rho)
+
+
+def contract(jacobian, direction):
+    """Return one output's derivative along a direction in the inputs."""
+    leaves = zip(jax.tree.leaves(jacobian), jax.tree.leaves(direction), strict=True)
+    return sum(np.tensordot(derivative, change, np.ndim(change)) for derivative, change in leaves)
+
+
+@pytest.mark.parametrize("output", ["value", "w", "q", "mean"])
+def test_each_output_matches_central_differences_in_every_input(output):
+    inputs = random_problem(POISSON, 0)
+    direction = relative_direction(inputs)
+    expected = central_difference(lambda *v: outputs_with_law(*v, tol=1e-12)[output], inputs, direction)
+    assert_allclose(contract(jacobians(*inputs)[output], direction), expected, rtol=1e-4, atol=1e-8)
+
+
+def test_a_failed_fit_has_nan_derivatives():
+    nominal, eps, rho = random_problem(POISSON, 0)
+    empty_set = (nominal, 0.0, rho)
+    no_minimiser = (nominal._replace(mean=0 * nominal.mean), eps, rho)
+    for problem in (empty_set, no_minimiser):
+        assert all(np.isnan(leaf).all() for leaf in jax.tree.leaves(jacobians(*problem)))
+
+
+def test_the_value_has_an_infinite_slope_at_zero_radii():
+    nominal, _, rho = random_problem(POISSON, 0)
+    _, in_eps, in_rho = jacobians(nominal, 0.0, 0 * rho)["value"]
+    assert in_eps == np.inf and np.all(in_rho == np.inf)
+
+
+@pytest.mark.parametrize("case", [case for case in SMOOTH if case["family"] in CHECKED], ids=lambda case: case["id"])
+@pytest.mark.slow
 def test_reference_problems_match_central_differences_in_every_input(case):
     family, nominal, eps, rho = reference_problem(case)
     inputs = (nominal, np.float64(eps), rho)
-    direction = relative_direction(inputs)
-    interior = family.natural_inside(jnp.asarray(nominal.mean))[1]
-    direction = (
-        direction[0]._replace(mean=(direction[0].mean.T * np.asarray(interior)[None]).T.reshape(nominal.mean.shape)),
-        *direction[1:],
-    )
+    d_nominal, d_eps, d_rho = relative_direction(inputs)
+    # A mean on the boundary cannot move both ways, so it stays.
+    _, is_interior = family.natural_inside(jnp.asarray(nominal.mean))
+    d_mean = (d_nominal.mean.T * np.asarray(is_interior)[None]).T.reshape(nominal.mean.shape)
+    direction = (d_nominal._replace(mean=d_mean), d_eps, d_rho)
     expected = central_difference(lambda *v: outputs(family, *v, tol=1e-12), inputs, direction)
     assert_allclose(along(family, inputs, direction), expected, rtol=1e-4, atol=1e-4 * np.abs(expected).max() + 1e-9)
 
@@ -60,7 +97,10 @@ def test_columns_with_condition_number_1e8():
     inputs = (nominal._replace(x=nominal.x * [1e-4, 1, 1e4]), eps, rho)
     direction = relative_direction(inputs)
     expected = central_difference(lambda *v: outputs(POISSON, *v, tol=1e-12), inputs, direction)
-    assert_allclose(along(POISSON, inputs, direction), expected, rtol=1e-4)
+    found = jacobians(*inputs)
+    assert_allclose(
+        np.append(contract(found["w"], direction), contract(found["value"], direction)), expected, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize(("mean", "slope"), [(0.3, 0), (10.3, 1)])
@@ -68,9 +108,11 @@ def test_columns_with_condition_number_1e8():
 def test_soft_thresholding_on_and_off_its_kink(mean, slope):
     nominal = dr.Nominal(np.eye(1, 3).repeat(CELLS, 0), np.eye(CELLS)[0], np.full(CELLS, mean))
     inputs = (nominal, np.float64(1), np.full(CELLS, 1 / 8))
-    zero = jax.tree.map(np.zeros_like, inputs)
-    assert_allclose(along(GAUSSIAN, inputs, (zero[0]._replace(mean=np.ones(CELLS)), *zero[1:]))[0], slope, atol=1e-8)
-    assert_allclose(along(GAUSSIAN, inputs, (*zero[:2], np.ones(CELLS)))[0], -2 * slope, atol=1e-8)
+    same_nominal, same_eps, same_rho = jax.tree.map(np.zeros_like, inputs)
+    in_mean = (same_nominal._replace(mean=np.ones(CELLS)), same_eps, same_rho)
+    in_rho = (same_nominal, same_eps, np.ones(CELLS))
+    assert_allclose(along(GAUSSIAN, inputs, in_mean)[0], slope, atol=1e-8)
+    assert_allclose(along(GAUSSIAN, inputs, in_rho)[0], -2 * slope, atol=1e-8)
 
 
 @jax.jit
@@ -91,8 +133,7 @@ def test_reverse_mode_under_vmap_with_zero_radii_and_failed_lanes():
     found = gradients(*stack(lanes))
     good, mle, *failed = (jax.tree.map(lambda leaf, i=i: np.asarray(leaf[i]), found) for i in range(4))
     direction = relative_direction(lanes[0])
-    reverse = sum(g.reshape(4, -1) @ np.ravel(d) for g, d in zip(*map(jax.tree.leaves, (good, direction)), strict=True))
-    assert_allclose(reverse, along(POISSON, lanes[0], direction), rtol=1e-6)
+    assert_allclose(contract(good, direction), along(POISSON, lanes[0], direction), rtol=1e-6)
     assert all(np.isnan(leaf).all() for leaf in jax.tree.leaves(failed))
 
     fitted = np.exp(nominal.x @ dr.solve(POISSON, *lanes[1]).w)

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
 
 import drmle_jax as dr
@@ -13,12 +14,11 @@ from tests.cases import BERNOULLI, CELLS, FAMILIES, POISSON, random_problem, sta
 Status = dr.Status
 
 
-@pytest.mark.slow
-def test_faults_stay_in_their_lanes_under_vmap():
+def faulty_problems():
+    """Return problems that each have one faulty input, as (status, nominal, eps, rho)."""
     nominal, eps, rho = random_problem(POISSON, 0)
     first = np.arange(CELLS) == 0
-    lanes = [
-        (Status.CONVERGED, nominal, eps, rho),
+    return [
         (Status.EMPTY_SET, nominal, 0.0, rho),
         (Status.NEGATIVE_RADIUS, nominal, -1.0, rho),
         (Status.NEGATIVE_RADIUS, nominal, eps, -rho),
@@ -26,6 +26,22 @@ def test_faults_stay_in_their_lanes_under_vmap():
         (Status.NOT_FINITE, nominal._replace(x=nominal.x * np.where(first, np.nan, 1)[:, None]), eps, rho),
         (Status.MEAN_OUTSIDE_DOMAIN, nominal._replace(mean=np.where(first, -1, nominal.mean)), eps, rho),
         (Status.INVALID_WEIGHTS, nominal._replace(p=np.where(first, -1, nominal.p)), eps, rho),
+    ]
+
+
+def test_faulty_input_gives_its_status_and_no_numbers():
+    for status, *problem in faulty_problems():
+        fit = dr.solve(POISSON, *problem)
+        assert fit.status == status and not fit.converged
+        assert all(np.isnan(field).all() for field in (fit.w, fit.value, fit.gap, fit.q, fit.mean))
+
+
+@pytest.mark.slow
+def test_faults_stay_in_their_lanes_under_vmap():
+    nominal, eps, rho = random_problem(POISSON, 0)
+    lanes = [
+        (Status.CONVERGED, nominal, eps, rho),
+        *faulty_problems(),
         (Status.NO_MINIMISER, nominal._replace(mean=0 * nominal.mean), eps, rho),
     ]
     statuses, *problems = stack(lanes)
@@ -49,9 +65,20 @@ def test_separation_is_told_from_a_narrow_overlap():
 
 def test_a_step_limit_gives_a_true_value_and_a_true_gap():
     problem = random_problem(POISSON, 0)
-    early, best = dr.solve(POISSON, *problem, max_steps=3), dr.solve(POISSON, *problem)
+    early = dr.solve(POISSON, *problem, max_steps=3)
+    best = dr.solve(POISSON, *problem)
     assert early.status == Status.MAX_STEPS and early.iterations == 3
     assert 0 < early.value - best.value <= early.gap
+
+
+def test_the_gap_bounds_what_a_better_w_would_gain():
+    # With zero radii the set holds one law, so all of the gap comes from w.
+    nominal, _, _ = random_problem(POISSON, 0)
+    mle = sm.GLM(nominal.mean, nominal.x, sm.families.Poisson(), var_weights=nominal.p).fit(tol=1e-13).params
+    optimum = nominal.p @ (np.exp(nominal.x @ mle) - nominal.mean * (nominal.x @ mle))
+    start = dr.solve(POISSON, nominal, 0.0, 0.0, max_steps=0)
+    assert start.status == Status.MAX_STEPS
+    assert start.gap / 2 < start.value - optimum <= start.gap
 
 
 def test_a_model_that_cannot_enter_the_domain_is_reported_and_one_that_can_is_found():

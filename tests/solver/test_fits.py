@@ -24,10 +24,19 @@ from tests.cases import (
     random_problem,
     reference,
     reference_problem,
+    slow,
+    slow_except,
     solve_reference_problem,
 )
 
-every_family = pytest.mark.parametrize("name", FAMILIES)
+every_family = pytest.mark.parametrize("name", slow_except(FAMILIES, "poisson", "bernoulli", "gaussian"))
+
+# The quick reference fits have each shape of ball, a domain with an end, and an offset and a baseline.
+QUICK_REFERENCES = ("poisson", "categorical", "gaussian_mean_variance", "exponential", "gamma")
+REFERENCE_FITS = [
+    pytest.param(case, id=case["id"]) if case["family"] in QUICK_REFERENCES else slow(case, id=case["id"])
+    for case in reference("fits")
+]
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +50,7 @@ def users_process():
         yield process
 
 
-@pytest.mark.parametrize("case", reference("fits"), ids=lambda case: case["id"])
+@pytest.mark.parametrize("case", REFERENCE_FITS)
 def test_reference_fits(case, users_process):
     fit = users_process.submit(solve_reference_problem, case).result()
     assert fit.converged
@@ -60,7 +69,7 @@ def test_a_family_from_psi_alone_solves_the_reference_fits(name):
             assert fit.value == pytest.approx(case["expected"]["value"], rel=1e-7, abs=1e-7)
 
 
-@pytest.mark.parametrize("name", ["poisson", "bernoulli", "gaussian", "exponential", "categorical"])
+@pytest.mark.parametrize("name", ["poisson", "bernoulli", "gaussian", slow("exponential"), slow("categorical")])
 def test_random_problems_agree_with_clarabel(name):
     for seed in range(6):
         nominal, eps, rho = random_problem(FAMILIES[name], seed)
@@ -105,9 +114,8 @@ def test_zero_radii_solve_the_score_equations_and_the_risk_rises_with_eps(name):
     mle = dr.solve(family, nominal, 0.0, 0.0)
     assert mle.converged
     assert_allclose((nominal.x.T * nominal.p) @ (family.mean(nominal.x @ mle.w) - nominal.mean), 0, atol=1e-7)
-    values = [
-        dr.solve(family, nominal, e, rho).value for e in (float(dr.min_eps(nominal, rho)), eps, 2 * eps, 9, np.inf)
-    ]
+    rising_eps = (float(dr.min_eps(nominal, rho)), eps, 2 * eps, 9, np.inf)
+    values = [dr.solve(family, nominal, each, rho).value for each in rising_eps]
     assert np.all(np.diff(values) > -1e-8)
     assert values[1] > values[0] + 1e-5
 
@@ -121,22 +129,32 @@ def test_zero_radii_give_statsmodels_mle(family, peer):
 
 @every_family
 def test_padding_order_and_units_leave_the_value_alone(name):
-    family, order = FAMILIES[name], np.random.default_rng(0).permutation(CELLS)
+    family = FAMILIES[name]
     nominal, eps, rho = random_problem(family, 8)
-    # Two cells are halves of one. They can be merged, which frees a place for padding.
-    x, p, mean = (np.array(field) for field in nominal[:3])
-    x[1], p[:2], mean[1], rho[1] = x[0], p[:2].mean(), mean[0], rho[0]
+    x = np.array(nominal.x)
+    p = np.array(nominal.p)
+    mean = np.array(nominal.mean)
+    # Make the first two cells the halves of one.
+    for field in (x, mean, rho):
+        field[1] = field[0]
+    p[:2] = p[:2].mean()
     expected = dr.solve(family, dr.Nominal(x, p, mean), eps, rho).value
-    x[1], p[:2], mean[1], rho[1] = np.nan, (2 * p[0], 0), -np.inf, np.nan
+
+    # Merge them, and fill the place that this frees with padding whose values are invalid.
+    p[:2] = (2 * p[0], 0)
+    x[1] = np.nan
+    mean[1] = -np.inf
+    rho[1] = np.nan
+    order = np.random.default_rng(0).permutation(CELLS)
     changed = dr.Nominal(x[order] * [1e-6, 1, 1e6], p[order], mean[order])
     assert_allclose(dr.solve(family, changed, eps, rho[order]).value, expected, rtol=1e-8, atol=1e-8)
 
 
 def test_collinear_columns_share_their_coefficient():
     nominal, eps, rho = random_problem(POISSON, 0)
-    single, double = (
-        dr.solve(POISSON, nominal._replace(x=nominal.x[:, [0, 1, 1]] * [1, 1, k]), eps, rho) for k in (0, 1)
-    )
+    repeated = nominal.x[:, [0, 1, 1]]
+    single = dr.solve(POISSON, nominal._replace(x=repeated * [1, 1, 0]), eps, rho)
+    double = dr.solve(POISSON, nominal._replace(x=repeated), eps, rho)
     assert double.converged
     assert_allclose(double.w, [single.w[0], single.w[1] / 2, single.w[1] / 2], atol=1e-6)
 
@@ -149,9 +167,11 @@ def test_one_gaussian_cell_is_soft_thresholded(mean, expected):
 
 def test_a_large_radius_collapses_exactly_to_the_baseline():
     nominal, _, _ = random_problem(POISSON, 0)
-    level, offset = np.log(nominal.p @ nominal.mean), np.zeros(CELLS)
-    fit = dr.solve(POISSON, nominal._replace(offset=offset, baseline=offset + level), 3.0, 1.0)
-    assert fit.converged and fit.value == 0
+    level = np.log(nominal.p @ nominal.mean)
+    nominal = nominal._replace(offset=np.zeros(CELLS), baseline=np.full(CELLS, level))
+    assert not dr.solve(POISSON, nominal, 1e-3, 1e-4).collapsed
+    fit = dr.solve(POISSON, nominal, 3.0, 1.0)
+    assert fit.converged and fit.collapsed and fit.value == 0
     assert_allclose(fit.w[0], level)
     assert_array_equal(fit.w[1:], 0)
 
@@ -164,15 +184,16 @@ def test_new_data_and_radii_do_not_recompile():
     assert compiled.count == 0 and fit.converged
 
 
-def test_a_start_changes_the_path_and_not_the_answer():
-    for family, outside in ((POISSON, [30.0, 0, 0]), (FAMILIES["exponential"], [1.0, 0, 0])):
-        problem = (family, *random_problem(family, 0))
-        plain = dr.solve(*problem)
-        for init in (plain.w, plain.w / 2, np.array(outside)):
-            started = dr.solve(*problem, init=init)
-            assert started.converged and started.value == pytest.approx(float(plain.value), abs=1e-7)
-        near, far = (dr.solve(*problem, init=share * plain.w, max_steps=1).value for share in (1, 3))
-        assert near < far
+@pytest.mark.parametrize(("name", "bad_start"), [("poisson", [30.0, 0, 0]), slow("exponential", [1.0, 0, 0])])
+def test_a_start_changes_the_path_and_not_the_answer(name, bad_start):
+    problem = (FAMILIES[name], *random_problem(FAMILIES[name], 0))
+    plain = dr.solve(*problem)
+    for init in (plain.w, plain.w / 2, np.array(bad_start)):
+        started = dr.solve(*problem, init=init)
+        assert started.converged and started.value == pytest.approx(float(plain.value), abs=1e-7)
+    near = dr.solve(*problem, init=plain.w, max_steps=1)
+    far = dr.solve(*problem, init=3 * plain.w, max_steps=1)
+    assert near.value < far.value
 
 
 def test_a_tolerance_below_rounding_stalls_at_the_optimum():

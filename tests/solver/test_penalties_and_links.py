@@ -1,3 +1,5 @@
+"""Fits with penalties, bounds and links, against Clarabel, statsmodels and direct search."""
+
 import cvxpy as cp
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from scipy.special import softmax
 
 import drmle_jax as dr
 from experiments.common.conic import Programme
-from tests.cases import BERNOULLI, CELLS, FAMILIES, POISSON, random_problem, random_rows
+from tests.cases import BERNOULLI, CELLS, FAMILIES, POISSON, random_problem, random_rows, slow_except
 
 LIMITS = {
     "l1": np.array([0, 0.02, 0.3]),
@@ -16,10 +18,11 @@ LIMITS = {
     "lower": np.array([-np.inf, -0.3, -1]),
     "upper": np.array([np.inf, 0.4, 1]),
 }
+# These change nothing. A fit that gives all four shares one compiled program with the others that do.
 NONE = {"l1": np.zeros(3), "l2": np.zeros(3), "lower": np.full(3, -np.inf), "upper": np.full(3, np.inf)}
 
 
-@pytest.mark.parametrize("name", ["poisson", "exponential", "categorical"])
+@pytest.mark.parametrize("name", slow_except(["poisson", "exponential", "categorical"], "poisson"))
 def test_penalised_and_bounded_fits_agree_with_clarabel(name):
     def extra(w):
         c = w @ (np.eye(2, 3) - 1 / 3) if name == "categorical" else w
@@ -44,25 +47,44 @@ def test_the_reference_class_does_not_matter():
     assert_allclose(first, second[:, ::-1], atol=1e-6)
 
 
+def solve_with(**penalty):
+    """Return the fit of one Poisson problem with these penalties or bounds."""
+    arrays = {name: np.array(values, float) for name, values in penalty.items()}
+    return dr.solve(POISSON, *random_problem(POISSON, 0), **(NONE | arrays))
+
+
+def test_a_large_l1_gives_exact_zeros():
+    fit = solve_with(l1=[0, 50, 50])
+    assert fit.converged
+    assert_array_equal(fit.w[1:], 0)
+
+
+def test_an_active_bound_is_met_exactly():
+    free = np.asarray(solve_with().w)
+    upper = free[1] - 0.3
+    lower = free[2] + 0.3
+    fit = solve_with(lower=[-9, -9, lower], upper=[9, upper, 9])
+    assert fit.converged
+    assert_array_equal(fit.w[1:], [upper, lower])
+
+
+def test_bounds_that_meet_fix_a_coefficient():
+    fit = solve_with(lower=[-9, 0.3, -9], upper=[9, 0.3, 9])
+    assert fit.converged and fit.w[1] == 0.3
+
+
+def test_invalid_penalties_are_reported():
+    assert solve_with(l1=[0, -1, -1]).status == dr.Status.INVALID_PENALTY
+    assert solve_with(lower=[1, 1, 1], upper=[0, 0, 0]).status == dr.Status.INVALID_PENALTY
+
+
+@pytest.mark.slow
 def test_penalties_are_swept_give_exact_zeros_and_report_faults():
-    nominal, eps, rho = random_problem(POISSON, 0)
     weights = np.array([[0.01], [50], [-1]]) * [0, 1, 1]
-    fit = dr.sweep(POISSON, nominal, eps, rho, l1=weights)
+    fit = dr.sweep(POISSON, *random_problem(POISSON, 0), l1=weights)
     assert_array_equal(fit.status, [0, 0, dr.Status.INVALID_PENALTY])
-    assert_allclose(fit.w[0], dr.solve(POISSON, nominal, eps, rho, **(NONE | {"l1": weights[0]})).w, atol=1e-6)
+    assert_allclose(fit.w[0], solve_with(l1=weights[0]).w, atol=1e-6)
     assert_array_equal(fit.w[1, 1:], 0)
-    assert (
-        dr.solve(POISSON, nominal, eps, rho, **(NONE | {"lower": np.ones(3), "upper": np.zeros(3)})).status
-        == dr.Status.INVALID_PENALTY
-    )
-    fixed = dr.solve(
-        POISSON,
-        nominal,
-        eps,
-        rho,
-        **(NONE | {"lower": np.array([-9, 0.3, -9]), "upper": np.array([9, 0.3, 9])}),
-    )
-    assert fixed.converged and fixed.w[1] == 0.3
 
 
 @pytest.mark.slow
@@ -75,7 +97,9 @@ def test_only_a_limit_in_the_right_direction_cures_separation():
         assert fit.status == (dr.Status.CONVERGED if cured else dr.Status.NO_MINIMISER)
 
 
-LOG, PROBIT = sm.families.links.Log(), sm.families.links.Probit()
+LOG = sm.families.links.Log()
+PROBIT = sm.families.links.Probit()
+# Each has our family, statsmodels', and a function that makes Poisson counts into a response for it.
 LINKED = {
     "gamma": (dr.families.gamma(2.0, "log"), sm.families.Gamma(LOG), lambda y: y + 0.5),
     "negative_binomial": (
@@ -88,8 +112,7 @@ LINKED = {
 }
 
 
-@pytest.mark.parametrize("name", LINKED)
-@pytest.mark.slow
+@pytest.mark.parametrize("name", slow_except(LINKED, "gamma"))
 def test_links_give_statsmodels_mle_and_a_robust_fit_that_search_cannot_beat(name):
     family, peer, response = LINKED[name]
     x, y = random_rows(0)
@@ -99,23 +122,22 @@ def test_links_give_statsmodels_mle_and_a_robust_fit_that_search_cannot_beat(nam
     assert_allclose(dr.solve(family, nominal, 0.0, 0.0).w, expected, atol=1e-7)
 
     def risk(w):
-        return float(
-            dr.worst_case(family, nominal, 0.03, 0.01, family.natural_at(nominal.x @ w + nominal.offset)).value
-        )
+        natural = family.natural_at(nominal.x @ w + nominal.offset)
+        return float(dr.worst_case(family, nominal, 0.03, 0.01, natural).value)
 
-    fit, rival = (
-        dr.solve(family, nominal, 0.03, 0.01),
-        minimize(risk, expected, method="Nelder-Mead", tol=1e-9),
-    )
+    fit = dr.solve(family, nominal, 0.03, 0.01)
+    rival = minimize(risk, expected, method="Nelder-Mead", tol=1e-9)
     assert fit.converged and fit.value == pytest.approx(risk(fit.w), abs=1e-12)
     assert rival.fun - 1e-4 < fit.value <= rival.fun + 1e-8
 
 
 @pytest.mark.slow
 def test_cells_with_their_own_trials():
-    rng, x = np.random.default_rng(0), random_problem(POISSON, 0)[0].x
+    rng = np.random.default_rng(0)
+    x = random_problem(POISSON, 0)[0].x
     trials = rng.integers(1, 30, CELLS)
-    family, y = dr.families.binomial(trials), rng.binomial(trials, 0.3)
+    family = dr.families.binomial(trials)
+    y = rng.binomial(trials, 0.3)
     nominal = dr.empirical_nominal(family, x, y)
     expected = sm.GLM(np.column_stack([y, trials - y]), x, sm.families.Binomial()).fit(tol=1e-13).params
     assert_allclose(dr.solve(family, nominal, 0.0, 0.0).w, expected, atol=1e-8)
