@@ -1,4 +1,7 @@
-"""The outcome of one lane of a computation."""
+"""The outcomes of a computation.
+
+Compiled code cannot raise an error, so it returns a status code. In a batch, each problem (a lane) has its own.
+"""
 
 import enum
 
@@ -7,7 +10,7 @@ from jax import Array
 
 
 class Status(enum.IntEnum):
-    """What happened in a lane. Results hold these as int32; `Status(int(code)).message` explains one."""
+    """What happened to one problem. Results hold these as int32, and `Status(int(code)).message` explains one."""
 
     CONVERGED = 0
     VALID = 0
@@ -27,7 +30,7 @@ class Status(enum.IntEnum):
 
     @property
     def message(self) -> str:
-        """The cause, and what to try."""
+        """A sentence or two that give the cause, and what to try."""
         return _MESSAGES[self]
 
 
@@ -65,10 +68,17 @@ _MESSAGES = {
 }
 
 
-def first_fault(*faults: tuple[Array, Status] | Array) -> Array:
-    """The first fault among status codes and (condition, status) pairs; VALID if there is none."""
+def first_fault(*checks: tuple[Array, Status] | Array) -> Array:
+    """Return the status of the first check that fails, or VALID if none does.
+
+    A check is either a pair (failed, status), or the status code of an earlier step, which fails unless it is VALID.
+    """
     status = jnp.int32(Status.VALID)
-    for fault in reversed(faults):
-        condition, code = fault if isinstance(fault, tuple) else (fault != Status.VALID, fault)
-        status = jnp.where(condition, jnp.int32(code), status)
+    for check in reversed(checks):
+        if isinstance(check, tuple):
+            failed, code = check
+        else:
+            failed = check != Status.VALID
+            code = check
+        status = jnp.where(failed, jnp.int32(code), status)
     return status

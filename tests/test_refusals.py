@@ -5,10 +5,13 @@ import numpy as np
 import pytest
 
 import drmle_jax as dr
+from drmle_jax.runtime.conversion import as_float
 from tests.cases import CELLS, POISSON, random_problem
 
 NOMINAL, _, _ = random_problem(POISSON, 0)
-X, Y, W = NOMINAL.x, np.arange(CELLS) % 5, np.zeros(3)
+X = NOMINAL.x
+Y = np.arange(CELLS) % 5
+W = np.zeros(3)
 TAKE_A_VECTOR = {
     "empirical_nominal y": lambda v: dr.empirical_nominal(POISSON, X, v),
     "empirical_nominal x": lambda v: dr.empirical_nominal(POISSON, v[:, None], Y),
@@ -36,7 +39,7 @@ TAKE_A_VECTOR = {
 
 
 @pytest.mark.parametrize("name", TAKE_A_VECTOR)
-def test_masked_entries_and_nat(name):
+def test_masked_entries_and_durations(name):
     with pytest.raises(ValueError, match="masked"):
         TAKE_A_VECTOR[name](np.ma.masked_equal(Y + 1, 1))
     with pytest.raises(ValueError, match="timedelta64"):
@@ -72,7 +75,7 @@ def test_negative_counts():
 def test_an_array_may_be_changed_as_soon_as_the_call_returns():
     for size in range(10**5, 10**5 + 20):
         values = np.ones(size)
-        found = dr.numerics.arrays.as_float(values, np.float64)
+        found = as_float(values, np.float64)
         values[:] = 2
         assert np.all(np.asarray(found) == 1)
 

@@ -1,1 +1,1 @@
-"""Cells, weights and means: the law around which the balls are drawn."""
+"""The nominal law, which is the centre of the ambiguity set, and how rows of data are pooled into its cells."""

@@ -1,4 +1,8 @@
-"""The nominal law as users give it, and as the kernels need it."""
+"""The nominal law in its two forms, and the two steps from one to the other.
+
+A `Nominal` is what users give. `as_arrays` checks its shapes, and raises an error if they are wrong. Then, inside a
+compiled program, `clean` checks its values and returns `Cells`, which is what the kernels compute with.
+"""
 
 from typing import NamedTuple
 
@@ -16,6 +20,7 @@ from drmle_jax.numerics.whitening import masked
 from drmle_jax.runtime.conversion import as_array, as_input, broadcast, float_dtype
 from drmle_jax.runtime.memory import require_memory
 from drmle_jax.runtime.padding import Padding
+from drmle_jax.runtime.types import Shape
 from drmle_jax.status import Status, first_fault
 
 
@@ -46,7 +51,13 @@ jax.export.register_namedtuple_serialization(Nominal, serialized_name="drmle_jax
 
 
 class Cells(NamedTuple):
-    """One nominal with its faults named in `status`, and harmless values in padding and faulty cells."""
+    """One nominal, made safe to compute with. Its weights sum to 1, and its fields are as in `Nominal`.
+
+    Cells of weight 0 hold harmless values. If the nominal has a fault, then `status` names it, and all cells do.
+
+    A caller may put None in `x` before it passes this record into or out of a program that does not read x. That
+    spares the program a copy of its largest array. Of the methods, only `predictor` and `natural` need x.
+    """
 
     x: Array
     p: Array
@@ -56,52 +67,69 @@ class Cells(NamedTuple):
     status: Array
 
     def predictor(self, family: Family, w: Array) -> Array:
-        """offset + x w, shape (C, K)."""
+        """Return eta = offset + x w, shape (C, K)."""
         return self.with_offset(family, apply(self.x, w))
 
     def with_offset(self, family: Family, linear: Array) -> Array:
-        """The `predictor`, given x w."""
-        return self.pad(family, linear if self.offset is None else linear + self.offset)
+        """Return the predictor, given the product x w."""
+        if self.offset is not None:
+            linear = linear + self.offset
+        return self.pad(family, linear)
 
     def natural(self, family: Family, w: Array) -> Array:
-        """The model's lambda, shape (C, K)."""
+        """Return the model's natural parameters lambda = link(offset + x w), shape (C, K)."""
         return family.natural_at(self.predictor(family, w))
 
     def pad(self, family: Family, natural: Array) -> Array:
-        """A model's parameters, with a harmless value in the padding."""
-        return select(self.p > 0, natural, jnp.broadcast_to(family.centre(natural.dtype), natural.shape))
+        """Return a model's parameters, with a value well inside the family's domain in the cells of weight 0."""
+        harmless = jnp.broadcast_to(family.centre(natural.dtype), natural.shape)
+        return select(self.p > 0, natural, harmless)
 
     def b(self, family: Family) -> Array:
-        """The lambda towards which a fit shrinks: the baseline, or else 0."""
+        """Return b, the lambda towards which a fit shrinks: the baseline, or else 0."""
         return self.pad(family, jnp.zeros_like(self.mean) if self.baseline is None else self.baseline)
 
     def u(self, natural: Array) -> Array:
-        """b - lambda: all that a conditional ball sees of the model."""
+        """Return u = b - lambda, the direction in which a move of the mean raises the loss."""
         return -natural if self.baseline is None else self.baseline - natural
 
     def loss(self, family: Family, natural: Array, mean: Array) -> Array:
-        """The expected loss of the model `natural` in each cell when E[T] = `mean`, shape (C,)."""
+        """Return the expected loss of the model lambda = `natural` in each cell when E[T] = `mean`, shape (C,).
+
+        Without a baseline it is Psi(lambda) - <mean, lambda>. With one it has two equal forms:
+
+            Psi(lambda) - Psi(b) - <mean, lambda - b>  =  KL(b||lambda) + <grad Psi(b) - mean, lambda - b>.
+
+        The second keeps its digits as lambda nears b.
+        """
         if self.baseline is None:
             return family.psi(natural) - family.inner(mean, natural)
-        drift = family.inner(family.mean(self.baseline) - mean, natural - self.baseline)
+        linear_term = family.inner(family.mean(self.baseline) - mean, natural - self.baseline)
         divergence = family.kl(self.baseline, natural)
         if family.is_canonical:
-            return divergence + drift
-        # Through a link lambda can go very far, where those two cancel and the plain form does not.
-        psi, level = family.psi(natural), family.psi(self.baseline)
-        plain = psi - level - family.inner(mean, natural - self.baseline)
-        return jnp.where(divergence > jnp.abs(psi) + jnp.abs(level), plain, divergence + drift)
+            return divergence + linear_term
+        # Through a link lambda can go very far from b, where the second form cancels and the first does not.
+        psi = family.psi(natural)
+        baseline_psi = family.psi(self.baseline)
+        first_form = psi - baseline_psi - family.inner(mean, natural - self.baseline)
+        far_from_baseline = divergence > jnp.abs(psi) + jnp.abs(baseline_psi)
+        return jnp.where(far_from_baseline, first_form, divergence + linear_term)
 
 
 def model_natural(family: Family, x: Array, w: Array, offset: Array | None, weights: Array) -> Array:
-    """link(offset + x w) for the user's own x, whose terms may nearly cancel. Rows of weight 0 count as x = 0."""
+    """Return link(offset + x w) for the user's own x, in which the terms of x w may nearly cancel.
+
+    Rows whose `weights` are 0 or False count as x = 0.
+    """
     x = masked(x, weights > 0)
-    linear = precise_product(x, w, jnp.max(jnp.abs(x), axis=0))
-    return family.natural_at(linear if offset is None else linear + offset)
+    predictor = precise_product(x, w, jnp.max(jnp.abs(x), axis=0))
+    if offset is not None:
+        predictor = predictor + offset
+    return family.natural_at(predictor)
 
 
-def as_arrays(family: Family, nominal: Nominal, linear: bool = True) -> tuple[Family, Nominal, tuple[int, ...]]:
-    """The family and nominal as arrays of the nominal's dtype, and the shape of its leading axes.
+def as_arrays(family: Family, nominal: Nominal, *, linear: bool = True) -> tuple[Family, Nominal, Shape]:
+    """Return the family and the nominal as arrays of the nominal's dtype, and the shape of its leading axes.
 
     Raises:
         ValueError: if the fields' shapes do not fit each other or the family; or, for a `linear` model, if
@@ -114,23 +142,60 @@ def as_arrays(family: Family, nominal: Nominal, linear: bool = True) -> tuple[Fa
     if np.ndim(x) < 2 or 0 in x.shape[-2:]:
         raise ValueError(f"x must have shape (cells, columns), with neither 0, but has shape {np.shape(x)}.")
     dtype = float_dtype(x, given["p"], given["mean"])
-    cores, fields, leading = core_shapes(family, x), {}, {}
-    for name, field in given.items():
-        require_memory(np.size(field) * dtype.itemsize, name, "Split the batch.")
-        core, field = cores[name], as_array(field, dtype)
-        if name in ("offset", "baseline") and field.shape in ((), family.shape_of_statistic):
-            field = broadcast(field, core)
-        if field.shape[-len(core) :] != core:
-            raise ValueError(
-                f"{name} must end in shape {core}, to match x of shape {x.shape} and the family "
-                f"{type(family).__name__}, but has shape {field.shape}."
-            )
-        fields[name], leading[name] = field, field.shape[: -len(core)]
+    fields = {name: _as_field(name, field, family, x, dtype) for name, field in given.items()}
     check_per_cell_parameters(family, x.shape[-2])
-    grid = broadcast_grid(leading)
+
+    shapes = core_shapes(family, x)
+    leading_axes = broadcast_grid({name: field.shape[: -len(shapes[name])] for name, field in fields.items()})
     if linear:
         check_narrowing(x, given["p"], dtype)
-    return family.astype(dtype), Nominal(**fields), grid
+    return family.astype(dtype), Nominal(**fields), leading_axes
+
+
+def _as_field(name: str, values: Array, family: Family, x: Array, dtype: np.dtype) -> Array:
+    """Return one field of a nominal as an array, or raise a ValueError if its last axes do not match x."""
+    require_memory(np.size(values) * dtype.itemsize, name, "Split the batch.")
+    field = as_array(values, dtype)
+    shape = core_shapes(family, x)[name]
+    same_for_all_cells = field.shape in ((), family.shape_of_statistic)
+    if name in ("offset", "baseline") and same_for_all_cells:
+        field = broadcast(field, shape)
+    if field.shape[-len(shape) :] != shape:
+        raise ValueError(
+            f"{name} must end in shape {shape}, to match x of shape {x.shape} and the family "
+            f"{type(family).__name__}, but has shape {field.shape}."
+        )
+    return field
+
+
+def as_single(family: Family, nominal: Nominal, *, linear: bool = True) -> tuple[Family, Nominal]:
+    """Do as `as_arrays` does, for a function that takes one nominal and not a batch."""
+    family, nominal, leading_axes = as_arrays(family, nominal, linear=linear)
+    if leading_axes:
+        raise ValueError(f"The nominal has leading axes {leading_axes}. Use dr.sweep or jax.vmap for a batch.")
+    return family, nominal
+
+
+def core_shapes(family: Family, x: Array) -> dict[str, Shape]:
+    """Return the shape that each field has in one nominal, which is without the leading axes of a batch."""
+    cells, columns = x.shape[-2:]
+    statistic_per_cell = (cells, *family.shape_of_statistic)
+    return {
+        "x": (cells, columns),
+        "p": (cells,),
+        "mean": statistic_per_cell,
+        "count": (cells,),
+        "offset": statistic_per_cell,
+        "baseline": statistic_per_cell,
+    }
+
+
+def broadcast_grid(shapes: dict[str, Shape]) -> Shape:
+    """Return the shape to which the arguments' leading axes broadcast, or raise a ValueError that names them."""
+    try:
+        return jnp.broadcast_shapes(*shapes.values())
+    except ValueError:
+        raise ValueError(f"These leading axes do not broadcast together: {shapes}.") from None
 
 
 def check_per_cell_parameters(family: Family, cells: int) -> None:
@@ -140,65 +205,47 @@ def check_per_cell_parameters(family: Family, cells: int) -> None:
 
 
 def padded_family(family: Family, padding: Padding) -> Family:
-    """The family, with harmless parameters for the cells that `padding` adds."""
+    """Return the family with one trial in each cell that `padding` adds, if each cell has its own number of trials."""
     return padding.pad(family, value=1) if family.cells else family
 
 
-def as_single(family: Family, nominal: Nominal, linear: bool = True) -> tuple[Family, Nominal]:
-    """`as_arrays` for the functions that take one nominal, not a batch."""
-    family, nominal, leading = as_arrays(family, nominal, linear)
-    if leading:
-        raise ValueError(f"The nominal has leading axes {leading}. Use dr.sweep or jax.vmap for a batch.")
-    return family, nominal
-
-
-def core_shapes(family: Family, x: Array) -> dict[str, tuple[int, ...]]:
-    """Each field's shape in one nominal."""
-    cells, columns = x.shape[-2:]
-    each = (cells, *family.shape_of_statistic)
-    return {
-        "x": (cells, columns),
-        "p": (cells,),
-        "mean": each,
-        "count": (cells,),
-        "offset": each,
-        "baseline": each,
-    }
-
-
-def broadcast_grid(shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
-    """The shape to which named leading axes broadcast."""
-    try:
-        return jnp.broadcast_shapes(*shapes.values())
-    except ValueError:
-        raise ValueError(f"These leading axes do not broadcast together: {shapes}.") from None
-
-
 def clean(family: Family, nominal: Nominal) -> Cells:
-    """Check the values of one nominal, and replace those that must not matter."""
+    """Check the values of one nominal, and replace those that must not matter by harmless ones."""
+    status = _status_of(family, nominal)
+    valid = status == Status.VALID
+    used = (nominal.p > 0) & valid
+    weights = jnp.where(valid, jnp.where(used, nominal.p, 0), 1)
+    harmless = jnp.broadcast_to(family.centre(nominal.mean.dtype), nominal.mean.shape)
+    return Cells(
+        x=select(used, nominal.x, jnp.zeros_like(nominal.x)),
+        p=weights / jnp.sum(weights),
+        mean=select(used, nominal.mean, family.mean(harmless)),
+        offset=None if nominal.offset is None else select(used, nominal.offset, harmless),
+        baseline=None if nominal.baseline is None else select(used, nominal.baseline, harmless),
+        status=status,
+    )
+
+
+def _status_of(family: Family, nominal: Nominal) -> Array:
+    """Return the first fault in a nominal's values, or VALID. Cells of weight 0 may hold anything."""
     x, p, mean, count, offset, baseline = nominal
     used = p > 0
-    finite = [cell_all(jnp.isfinite(field)) for field in (x, mean, offset, baseline) if field is not None]
-    parameters = [jnp.isfinite(leaf).all() for leaf in family.parameters]
-    all_finite = jnp.all(jnp.stack([jnp.all(flags | ~used) for flags in finite] + parameters))
-    baseline_inside = used if baseline is None else cell_all(jnp.isfinite(family.covariance(baseline)))
-    status = first_fault(
-        (~all_finite | ~jnp.all(jnp.isfinite(p)), Status.NOT_FINITE),
-        (
-            jnp.any((p < 0) if count is None else (p < 0) | (used & (count < 0))) | ~jnp.any(used),
-            Status.INVALID_WEIGHTS,
-        ),
-        (jnp.any(used & ~(family.contains(mean) & baseline_inside)), Status.MEAN_OUTSIDE_DOMAIN),
-    )
-    valid = status == Status.VALID
-    used &= valid
-    weights = jnp.where(valid, jnp.where(used, p, 0), 1)
-    centre = jnp.broadcast_to(family.centre(mean.dtype), mean.shape)
-    return Cells(
-        x=select(used, x, jnp.zeros_like(x)),
-        p=weights / jnp.sum(weights),
-        mean=select(used, mean, family.mean(centre)),
-        offset=None if offset is None else select(used, offset, centre),
-        baseline=None if baseline is None else select(used, baseline, centre),
-        status=status,
+
+    fields = [field for field in (x, mean, offset, baseline) if field is not None]
+    fields_finite = [jnp.all(cell_all(jnp.isfinite(field)) | ~used) for field in fields]
+    parameters_finite = [jnp.all(jnp.isfinite(parameter)) for parameter in family.parameters]
+    all_finite = jnp.all(jnp.stack(fields_finite + parameters_finite)) & jnp.all(jnp.isfinite(p))
+
+    negative = p < 0
+    if count is not None:
+        negative = negative | (used & (count < 0))
+
+    in_domain = family.contains(mean)
+    if baseline is not None:
+        in_domain = in_domain & cell_all(jnp.isfinite(family.covariance(baseline)))
+
+    return first_fault(
+        (~all_finite, Status.NOT_FINITE),
+        (jnp.any(negative) | ~jnp.any(used), Status.INVALID_WEIGHTS),
+        (jnp.any(used & ~in_domain), Status.MEAN_OUTSIDE_DOMAIN),
     )

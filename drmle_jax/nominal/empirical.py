@@ -1,4 +1,4 @@
-"""The nominal that the data themselves give."""
+"""The nominal that the data themselves give: rows are pooled into cells, and T(y) is averaged in each."""
 
 import jax
 import jax.numpy as jnp
@@ -8,14 +8,17 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.families.vector import Categorical, GaussianMeanVariance
 from drmle_jax.nominal.cells import Nominal
-from drmle_jax.nominal.pooling import first_equal_row
+from drmle_jax.nominal.pooling import cell_means, cell_sums, first_equal_row
 from drmle_jax.nominal.rows import Rows, as_rows
-from drmle_jax.numerics.arrays import divide_or_zero, expand, select, total, weigh
+from drmle_jax.numerics.arrays import select, total
 from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.conversion import as_input
 from drmle_jax.runtime.padding import Padding
 from drmle_jax.runtime.tracing import is_traced, runs_eagerly
-from drmle_jax.runtime.types import Numbers
+from drmle_jax.runtime.types import AnyArray, Numbers
+
+# Derived: one pass finds the mean, and a second removes the rounding of the first's long sum.
+_PASSES_FOR_A_MEAN = 2
 
 
 def empirical_nominal(
@@ -28,7 +31,7 @@ def empirical_nominal(
     baseline: Numbers | None = None,
     cells: int | None = None,
 ) -> Nominal:
-    """The empirical nominal of Example 2.2: p_c = N_c / N, and mu_c the average of T(y) in cell c.
+    """Return the empirical nominal of Example 2.2: p_c = N_c / N, and mu_c the average of T(y) in cell c.
 
     Rows share a cell if their x, offset and baseline match. Cells come in order of first appearance.
     If a binomial family has a number of trials for each row, each row stays a cell of its own.
@@ -48,36 +51,116 @@ def empirical_nominal(
     """
     family, rows = as_rows(family, x, y, weights, offset, baseline)
     if family.cells:
-        if cells not in (None, len(rows.x)):
-            raise ValueError("With a number of trials for each row, every row is a cell. Leave out cells.")
-        return jax.device_put(Nominal(rows.x, rows.weights / rows.weights.sum(), *rows[1:]))
-    # Rows are compared as they were given, before any rounding to the nominal's dtype.
-    pairs = zip((x, offset, baseline), (rows.x, rows.offset, rows.baseline), strict=True)
-    keys = [
-        as_input(key)
-        for key, own in pairs
-        if key is not None and own is not None and np.shape(as_input(key)) == own.shape
-    ]
-    used = jnp.not_equal(rows.weights, 0) if not runs_eagerly(rows.weights) else np.asarray(rows.weights) != 0
-    leader = first_equal_row(keys, used)
-    if not is_traced(leader):
-        needed = int(np.sum((leader == np.arange(len(leader))) & used))
-        if cells is not None and cells < needed:
-            raise ValueError(f"cells is {cells}, but the data have {needed} distinct rows. Raise cells.")
-        cells = cells or needed
-    row_padding, cell_padding = (Padding.of(size, (family, rows)) for size in (len(leader), cells or len(leader)))
-    nominal = cell_padding.cut(_pool(family, row_padding.pad(rows), row_padding.pad(leader), cell_padding.padded))
+        return _one_cell_per_row(rows, cells)
+
+    used = np.asarray(rows.weights) != 0 if runs_eagerly(rows.weights) else jnp.not_equal(rows.weights, 0)
+    first_equal = first_equal_row(_pooling_keys(rows, x, offset, baseline), used)
+    row_padding = Padding.of(len(rows.x), (family, rows))
+    cell_padding = Padding.of(_number_of_cells(cells, first_equal, used), (family, rows))
+    padded_nominal = _pool(family, row_padding.pad(rows), row_padding.pad(first_equal), cell_padding.padded)
+    nominal = cell_padding.cut(padded_nominal)
+
     if isinstance(family, GaussianMeanVariance) and not is_traced(nominal):
-        _check_variances(family, nominal, np.asarray(as_input(y)), leader, np.asarray(used))
+        _check_variances(family, nominal, np.asarray(as_input(y)), np.asarray(first_equal), np.asarray(used))
     return nominal
 
 
-def _check_variances(family: Family, nominal: Nominal, y: np.ndarray, leader: np.ndarray, used: np.ndarray) -> None:
-    """A cell's variance is the small difference of E[y^2] and E[y]^2. If it rounds to 0, no fit can know."""
-    cell = np.unique(leader[used], return_inverse=True)[1]
-    varies = np.flatnonzero(np.bincount(cell, (y != y[leader])[used]))
-    padding = Padding.of(len(nominal.p), nominal)
-    if not np.asarray(_is_interior(family, padding.pad(nominal.mean)))[varies].all():
+def _one_cell_per_row(rows: Rows, cells: int | None) -> Nominal:
+    if cells not in (None, len(rows.x)):
+        raise ValueError("With a number of trials for each row, every row is a cell. Leave out cells.")
+    nominal = Nominal(
+        x=rows.x,
+        p=rows.weights / rows.weights.sum(),
+        mean=rows.statistic,
+        count=rows.weights,
+        offset=rows.offset,
+        baseline=rows.baseline,
+    )
+    return jax.device_put(nominal)
+
+
+def _pooling_keys(rows: Rows, x: Numbers, offset: Numbers | None, baseline: Numbers | None) -> list[Array]:
+    """Return the arguments in which rows must match, as they were given: before any rounding to the nominal's dtype.
+
+    An offset or a baseline that was given once for all rows cannot tell them apart, and is left out.
+    """
+    keys = [as_input(x)]
+    for given in (offset, baseline):
+        if given is None:
+            continue
+        key = as_input(given)
+        if np.shape(key) == rows.statistic.shape:
+            keys.append(key)
+    return keys
+
+
+def _number_of_cells(requested: int | None, first_equal: AnyArray, used: AnyArray) -> int:
+    """Return C. Unless it was requested, it is the number of distinct rows, or under a trace that of all rows."""
+    if is_traced(first_equal):
+        return requested or len(first_equal)
+    starts_cell = used & (first_equal == np.arange(len(first_equal)))
+    distinct = int(np.sum(starts_cell))
+    if requested is not None and requested < distinct:
+        raise ValueError(f"cells is {requested}, but the data have {distinct} distinct rows. Raise cells.")
+    # If every weight is 0 and only y is traced, there are no distinct rows, and yet no error was raised.
+    return requested or distinct or len(first_equal)
+
+
+@program(static=("cells",), work=lambda rows, **_: rows.statistic.size)
+def _pool(family: Family, rows: Rows, first_equal: AnyArray, cells: int) -> Nominal:
+    """Return the nominal with so many `cells`, given each row's first equal row. Too few make its means NaN."""
+    used = rows.weights != 0
+    starts_cell = used & (first_equal == jnp.arange(len(used)))
+    # Rows of weight 0 get an index beyond the last cell, and so are dropped.
+    cell = jnp.where(used, jnp.cumsum(starts_cell)[first_equal] - 1, cells)
+    # Cells that get no rows copy the first row that is used.
+    first_row = jnp.full(cells, jnp.argmax(starts_cell)).at[cell].set(first_equal, mode="drop")
+    count = cell_sums(rows.weights, cell, cells)
+
+    statistic = select(used, rows.statistic, jnp.zeros_like(rows.statistic))
+    if isinstance(family, Categorical):
+        # The last class is averaged too, so that a cell without it gives it no mass.
+        masses = _refined_means(family.masses(statistic), rows.weights, cell, first_row)
+        mean = (masses / total(masses))[:, :-1]
+    else:
+        mean = _refined_means(statistic, rows.weights, cell, first_row)
+
+    return Nominal(
+        x=rows.x[first_row],
+        p=count / jnp.sum(count),
+        mean=jnp.where(jnp.sum(starts_cell) <= cells, mean, jnp.nan),
+        count=count,
+        offset=None if rows.offset is None else rows.offset[first_row],
+        baseline=None if rows.baseline is None else rows.baseline[first_row],
+    )
+
+
+def _refined_means(values: Array, weights: Array, cell: Array, first_row: Array) -> Array:
+    """Return the mean of `values` in each cell, by adding the mean of the residuals to an estimate.
+
+    The first estimate is one of the cell's own values, which keeps a mean on the boundary exactly there.
+    """
+    mean = values[first_row]
+    for _ in range(_PASSES_FOR_A_MEAN):
+        residuals = values - mean[cell]
+        mean += cell_means(residuals, weights, cell, len(first_row)).mean
+    return mean
+
+
+def _check_variances(
+    family: GaussianMeanVariance, nominal: Nominal, y: np.ndarray, first_equal: np.ndarray, used: np.ndarray
+) -> None:
+    """Raise a ValueError if y varies within a cell, but that cell's variance has rounded to 0.
+
+    The variance is the small difference of E[y^2] and E[y]^2. Once it is lost, no later step can know.
+    """
+    cells = len(nominal.p)
+    _, cell = np.unique(first_equal[used], return_inverse=True)
+    differs_from_first = (y != y[first_equal])[used]
+    varying_cells = np.flatnonzero(cell_sums(differs_from_first, cell, cells))
+    padding = Padding.of(cells, nominal)
+    has_variance = np.asarray(_is_interior(family, padding.pad(nominal.mean)))
+    if not has_variance[varying_cells].all():
         raise ValueError(
             f"{nominal.mean.dtype} cannot hold the variance of y beside its mean. Centre y, or use float64 with "
             "jax_enable_x64."
@@ -86,33 +169,5 @@ def _check_variances(family: Family, nominal: Nominal, y: np.ndarray, leader: np
 
 @program(work=lambda mean, **_: mean.size)
 def _is_interior(family: Family, mean: Array) -> Array:
-    return family.natural_inside(mean)[1]
-
-
-@program(static=("cells",), work=lambda rows, **_: rows.statistic.size)
-def _pool(family: Family, rows: Rows, leader: Array, cells: int) -> Nominal:
-    used = rows.weights != 0
-    leads = used & (leader == jnp.arange(len(used)))
-    cell = jnp.where(used, jnp.cumsum(leads)[leader] - 1, cells)
-    first = jnp.full(cells, jnp.argmax(leads)).at[cell].set(leader, mode="drop")
-    count = jax.ops.segment_sum(rows.weights, cell, cells)
-
-    values = select(used, rows.statistic, jnp.zeros_like(rows.statistic))
-    values = family.masses(values) if isinstance(family, Categorical) else values
-    # Starting from one of the cell's own values keeps a mean on the boundary exactly there.
-    # The second pass removes the rounding of a long sum.
-    mean = values[first]
-    for _ in range(2):
-        excess = jax.ops.segment_sum(weigh(rows.weights, values - mean[cell]), cell, cells)
-        mean += divide_or_zero(excess, expand(count, excess))
-    if isinstance(family, Categorical):
-        mean = (mean / total(mean))[:, :-1]
-
-    return Nominal(
-        x=rows.x[first],
-        p=count / jnp.sum(count),
-        mean=jnp.where(jnp.sum(leads) <= cells, mean, jnp.nan),
-        count=count,
-        offset=None if rows.offset is None else rows.offset[first],
-        baseline=None if rows.baseline is None else rows.baseline[first],
-    )
+    _, interior = family.natural_inside(mean)
+    return interior
