@@ -10,12 +10,15 @@ NAMED = FAMILIES | {"categorical3": FAMILIES["categorical"], "gaussian2": FAMILI
 
 
 def cases(kind):
-    return pytest.mark.parametrize(
-        "case", [c for c in reference("kernels") if c["kind"] == kind], ids=lambda c: c["id"]
-    )
+    """Parametrise a test over the reference cases of one kind."""
+    chosen = [case for case in reference("kernels") if case["kind"] == kind]
+    return pytest.mark.parametrize("case", chosen, ids=lambda case: case["id"])
 
 
 def check(got, case, field, tolerance="rtol"):
-    if case["tolerance"][tolerance] is not None:
-        expected = np.inf if case["expected"][field] is None else case["expected"][field]
-        assert_allclose(got, expected, rtol=case["tolerance"][tolerance], atol=case["tolerance"]["atol"])
+    """Compare with one field of a case. In the file, a null value is +inf, and a null tolerance means no comparison."""
+    rtol = case["tolerance"][tolerance]
+    if rtol is None:
+        return
+    expected = case["expected"][field]
+    assert_allclose(got, np.inf if expected is None else expected, rtol=rtol, atol=case["tolerance"]["atol"])

@@ -1,1 +1,1 @@
-"""The marginal ball, the conditional balls, and the worst case of a given model."""
+"""The ambiguity set, which is a ball of cell weights and a ball of means in each cell, and a model's worst case."""

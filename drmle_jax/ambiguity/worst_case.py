@@ -1,12 +1,16 @@
-"""The worst law for a given model, and the dual that bounds its risk."""
+"""The worst law for a given model, and the dual objective that bounds its risk.
 
-from typing import Any, NamedTuple
+The worst case splits into two steps (Proposition 3.1). First each cell finds its worst mean, within its conditional
+ball, and with it a worst expected loss t_c. Then the weights tilt towards the large t_c, within the marginal ball.
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.ambiguity.conditional import conditional_ball
+from drmle_jax.ambiguity.conditional import ConditionalBall, conditional_ball
 from drmle_jax.ambiguity.marginal import Centre, MarginalRadius, as_single_radii, centre_of, clean_rho
 from drmle_jax.ambiguity.tilt import tilt
 from drmle_jax.families import Family
@@ -48,45 +52,63 @@ jax.export.register_namedtuple_serialization(WorstCase, serialized_name="drmle_j
 
 
 class Balls(NamedTuple):
-    """All of the ambiguity set that rho settles, whatever eps and the model are."""
+    """The part of the ambiguity set that the nominal and rho settle, whatever eps and the model are.
 
-    conditional: Any
+    Attributes:
+        conditional: each cell's ball of means.
+        centre: the centre of the ball of weights, and eps_min.
+        status: the first fault of the nominal and rho, or VALID.
+    """
+
+    conditional: ConditionalBall
     centre: Centre
     status: Array
 
     def shift(self, radius: MarginalRadius) -> tuple[Array, Array]:
-        """eps - eps_min, and the status of all inputs so far."""
+        """Return eps - eps_min, and the first fault of the nominal, rho and `radius`."""
         shift, status = radius.beyond(self.centre.eps_min)
         return shift, first_fault(self.status, status)
 
 
 def find_balls(family: Family, cells: Cells, rho: Array) -> Balls:
-    """The conditional balls and the centre of the marginal one."""
+    """Return the conditional balls, and the centre of the marginal one."""
     rho, status = clean_rho(cells, rho)
-    return Balls(conditional_ball(family, cells.mean, rho), centre_of(cells.p, rho), status)
+    return Balls(conditional=conditional_ball(family, cells.mean, rho), centre=centre_of(cells.p, rho), status=status)
 
 
 def worst_law(
     family: Family, cells: Cells, balls: Balls, shift: Array, natural: Array, near_beta: Array | None = None
 ) -> WorstCase:
-    """The worst case over a set that is known to be valid. Only the model can be at fault."""
+    """Return the worst case over a set that is known to be valid. The status reports only a fault of the model.
+
+    The search for the weights starts from `near_beta`, if that is given.
+    """
     mean, gamma = balls.conditional.worst(family, cells.u(natural))
     loss = cells.loss(family, natural, mean)
-    found = tilt(balls.centre.log_p, loss, shift, near_beta)
-    alpha = found.a - found.beta * (1 + balls.centre.eps_min)
+    tilted = tilt(balls.centre.log_p, loss, shift, near_beta)
+    alpha = tilted.a - tilted.beta * (1 + balls.centre.eps_min)
     status = first_fault((~jnp.all(jnp.isfinite(loss), axis=0), Status.MODEL_OUTSIDE_DOMAIN))
-    return WorstCase(found.value, found.q, mean, loss, alpha, found.beta, gamma, status)
+    return WorstCase(
+        value=tilted.value, q=tilted.q, mean=mean, loss=loss, alpha=alpha, beta=tilted.beta, gamma=gamma, status=status
+    )
 
 
 def zero_radius_slopes(
     family: Family, cells: Cells, balls: Balls, radius: MarginalRadius, natural: Array, loss: Array
 ) -> Array:
-    """0, with an infinite slope in each radius that is 0 and from which the risk rises as a square root."""
-    ball, given, used = balls.conditional, jax.tree.leaves(radius)[0], cells.p > 0
-    fixed = jax.lax.stop_gradient((ball, family, cells.u(natural), loss))
-    moves = fixed[0].cumulant(fixed[1], fixed[2]) != 0
-    varies = jnp.any(used & (fixed[3] != fixed[3][jnp.argmax(used)]))
-    return jnp.sum(vertical(ball.rho, used & moves & (ball.rho == 0))) + vertical(given, varies & (given == 0))
+    """Return 0, with an infinite slope in each radius that is 0 and from which the risk rises as a square root.
+
+    The risk rises from rho_c = 0 if the loss varies with y in that cell, and from eps = 0 if it varies among the cells.
+    """
+    rho = balls.conditional.rho
+    used = cells.p > 0
+    ball, family, u, loss = jax.lax.stop_gradient((balls.conditional, family, cells.u(natural), loss))
+    varies_within_cell = ball.cumulant(family, u) != 0
+    first_loss = loss[jnp.argmax(used)]
+    varies_among_cells = jnp.any(used & (loss != first_loss))
+    steep_in_rho = vertical(rho, used & varies_within_cell & (rho == 0))
+    steep_in_eps = vertical(radius.given, varies_among_cells & (radius.given == 0))
+    return jnp.sum(steep_in_rho) + steep_in_eps
 
 
 def worst_case(
@@ -98,7 +120,7 @@ def worst_case(
     *,
     shift: Numbers | None = None,
 ) -> WorstCase:
-    """The worst-case risk of any model, and the law that attains it (Propositions 3.1, 3.2, Theorem 4.5).
+    """Return the worst-case risk of any model, and the law that attains it (Propositions 3.1, 3.2, Theorem 4.5).
 
         R = max over q in Q of sum_c q_c t_c,    t_c = max over mu in S_c of Psi(lambda_c) - <mu, lambda_c>
 
@@ -115,25 +137,29 @@ def worst_case(
     family, nominal = as_single(family, nominal, linear=False)
     natural = with_shape("natural", natural, nominal.mean.shape, nominal.p.dtype)
     radius, rho = as_single_radii(nominal, eps, rho, shift)
+
     padding = Padding.of(len(rho), (family, nominal, radius, rho, natural))
-    found = _worst_case(padded_family(family, padding), radius, *padding.pad((nominal, rho, natural)))
-    return found._replace(**padding.cut({name: getattr(found, name) for name in ("q", "mean", "loss", "gamma")}))
+    nominal, rho, natural = padding.pad((nominal, rho, natural))
+    worst = _worst_case(padded_family(family, padding), radius, nominal, rho, natural)
+    q, mean, loss, gamma = padding.cut((worst.q, worst.mean, worst.loss, worst.gamma))
+    return worst._replace(q=q, mean=mean, loss=loss, gamma=gamma)
 
 
 @program(work=lambda nominal, **_: nominal.mean.size)
 def _worst_case(family: Family, radius: MarginalRadius, nominal: Nominal, rho: Array, natural: Array) -> WorstCase:
+    inputs = (family, nominal, radius, rho, natural)
     cells = clean(family, nominal)
     balls = find_balls(family, cells, rho)
-    shift, status = balls.shift(radius)
-    inputs = (family, nominal, radius, rho, natural)
+    shift, set_status = balls.shift(radius)
     natural = cells.pad(family, natural)
-    found = worst_law(family, cells, balls, shift, natural)
-    status = first_fault(status, (~jnp.all(jnp.isfinite(natural)), Status.NOT_FINITE), found.status)
-    value = found.value + zero_radius_slopes(family, cells, balls, radius, natural, found.loss)
-    found = nan_unless(status == Status.VALID, found._replace(value=value, status=status))
-    return found._replace(
-        value=found.value + undefined_slope(status != Status.VALID, inputs, jax.tree.map(jnp.ndim, inputs))
-    )
+    worst = worst_law(family, cells, balls, shift, natural)
+    status = first_fault(set_status, (~jnp.all(jnp.isfinite(natural)), Status.NOT_FINITE), worst.status)
+
+    # The two terms added below are 0. They give the value its derivatives at a radius of 0, and after a fault.
+    value = worst.value + zero_radius_slopes(family, cells, balls, radius, natural, worst.loss)
+    worst = nan_unless(status == Status.VALID, worst._replace(value=value, status=status))
+    value = worst.value + undefined_slope(status != Status.VALID, inputs, jax.tree.map(jnp.ndim, inputs))
+    return worst._replace(value=value)
 
 
 def dual_objective(
@@ -146,7 +172,7 @@ def dual_objective(
     beta: Numbers,
     gamma: Numbers,
 ) -> Array:
-    """The objective of Theorem 3.3: an upper bound on R(w), which the best multipliers make tight.
+    """Return the objective of Theorem 3.3: an upper bound on R(w), which the best multipliers make tight.
 
         F = alpha + beta eps + beta sum_c p_c exp((G_c - alpha)/beta - rho_c - 1)
         G_c = gamma_c (rho_c - Psi(th_c)) + gamma_c Psi(th_c - lambda_c/gamma_c) + Psi(lambda_c)
@@ -156,15 +182,17 @@ def dual_objective(
     gamma are positive and lambda is in the domain, and NaN for an empty set or a faulty nominal.
     """
     family, nominal = as_single(family, nominal)
+    radius, rho = as_single_radii(nominal, eps, rho, shift=None)
     dtype = nominal.p.dtype
     return _dual_objective(
-        family,
-        nominal,
-        *as_single_radii(nominal, eps, rho, None),
-        with_shape("w", w, (nominal.x.shape[1], *family.shape_of_statistic), dtype),
-        with_shape("alpha", alpha, (), dtype),
-        with_shape("beta", beta, (), dtype),
-        with_shape("gamma", gamma, nominal.p.shape, dtype),
+        family=family,
+        nominal=nominal,
+        radius=radius,
+        rho=rho,
+        w=with_shape("w", w, (nominal.x.shape[1], *family.shape_of_statistic), dtype),
+        alpha=with_shape("alpha", alpha, (), dtype),
+        beta=with_shape("beta", beta, (), dtype),
+        gamma=with_shape("gamma", gamma, nominal.p.shape, dtype),
     )
 
 
@@ -179,18 +207,27 @@ def _dual_objective(
     beta: Array,
     gamma: Array,
 ) -> Array:
+    """Return F in the form that does not cancel. With a = alpha + beta (1 + eps_min), that is
+
+    F = a + beta (shift + sum_c centre_c expm1((G_c - a) / beta)),
+    G_c = the nominal loss + gamma_c (rho_c + cumulant_c(u_c / gamma_c)).
+    """
     cells = clean(family, nominal)
     balls = find_balls(family, cells, rho)
     shift, status = balls.shift(radius)
     natural = cells.pad(family, model_natural(family, cells.x, w, cells.offset, cells.p))
-    ball, used = balls.conditional, cells.p > 0
+    ball = balls.conditional
+    used = cells.p > 0
+
     # With rho = 0 the best gamma is infinite, and G is then the nominal loss.
-    in_play = used & ~((ball.rho == 0) & (gamma == jnp.inf))
-    gamma = jnp.where(in_play, gamma, 1)
-    rise = gamma * (ball.rho + ball.cumulant(family, weigh(1 / gamma, cells.u(natural))))
-    bound = cells.loss(family, natural, cells.mean) + jnp.where(in_play, rise, 0)
+    at_limit = (ball.rho == 0) & (gamma == jnp.inf)
+    has_premium = used & ~at_limit
+    gamma = jnp.where(has_premium, gamma, 1)
+    premium = gamma * (ball.rho + ball.cumulant(family, weigh(1 / gamma, cells.u(natural))))
+    G = cells.loss(family, natural, cells.mean) + jnp.where(has_premium, premium, 0)
+
     a = alpha + beta * (1 + balls.centre.eps_min)
-    excess = jnp.expm1((jnp.where(used, bound, a) - a) / beta)
+    excess = jnp.expm1((jnp.where(used, G, a) - a) / beta)
     value = a + beta * (shift + jnp.sum(jnp.exp(balls.centre.log_p) * excess))
-    outside = (beta <= 0) | jnp.any(gamma <= 0) | jnp.any(jnp.isinf(family.psi(natural)))
-    return nan_unless(status == Status.VALID, jnp.where(outside, jnp.inf, value))
+    outside_domain = (beta <= 0) | jnp.any(gamma <= 0) | jnp.any(jnp.isinf(family.psi(natural)))
+    return nan_unless(status == Status.VALID, jnp.where(outside_domain, jnp.inf, value))

@@ -1,4 +1,4 @@
-"""`worst_case` and `robust_mean` as losses."""
+"""`worst_case` as a loss to differentiate."""
 
 import jax
 import numpy as np
@@ -29,43 +29,33 @@ def test_the_gradient_in_every_input_also_with_padding_and_saturated_balls(name,
     family = FAMILIES[name]
     nominal, eps, rho = random_problem(family, 1)
     nominal = nominal._replace(p=nominal.p * (np.arange(CELLS) > 0))
-    inputs = (
-        nominal,
-        factor * (eps + rho.max()),
-        factor * rho,
-        random_naturals(family, np.random.default_rng(0), CELLS),
-    )
-    direction, (_, gradient) = (
-        jax.tree.map(lambda d: d / 10, relative_direction(inputs)),
-        risk_and_gradient(family, *inputs),
-    )
-    found = sum(np.sum(g * d) for g, d in zip(*map(jax.tree.leaves, (gradient, direction)), strict=True))
-    assert_allclose(
-        found, central_difference(lambda *v: risk_and_gradient(family, *v)[0], inputs, direction), rtol=1e-6
-    )
+    natural = random_naturals(family, np.random.default_rng(0), CELLS)
+    inputs = (nominal, factor * (eps + rho.max()), factor * rho, natural)
+    direction = jax.tree.map(lambda leaf: leaf / 10, relative_direction(inputs))
+
+    _, gradient = risk_and_gradient(family, *inputs)
+    slope = sum(jax.tree.leaves(jax.tree.map(np.vdot, gradient, direction)))
+    expected = central_difference(lambda *moved: risk_and_gradient(family, *moved)[0], inputs, direction)
+    assert_allclose(slope, expected, rtol=1e-6)
+
+
+def one_float32_cell(rho):
+    """Return the risk and its gradient for a Poisson cell with mean 100, at lambda = 4.5 and eps = 1."""
+    nominal = dr.Nominal(np.ones((1, 1)), np.ones(1), np.array([100.0]))
+    inputs = (nominal, 1.0, np.array([rho]), np.array([4.5]))
+    return risk_and_gradient(POISSON, *jax.tree.map(np.float32, inputs))
 
 
 def test_float32_keeps_a_tiny_balls_premium_and_its_gradient():
-    inputs = (
-        dr.Nominal(np.ones((1, 1)), np.ones(1), np.array([100.0])),
-        1.0,
-        np.array([1e-8]),
-        np.array([4.5]),
-    )
-    value, gradient = risk_and_gradient(POISSON, *jax.tree.map(np.float32, inputs))
-    assert value.dtype == gradient[3].dtype == np.float32
-    assert_allclose([value, gradient[3][0]], [-359.9765, np.exp(4.5) - 100 + np.sqrt(2e-6)], atol=1e-4)
+    value, (_, _, _, slope_in_natural) = one_float32_cell(rho=1e-8)
+    assert value.dtype == slope_in_natural.dtype == np.float32
+    assert_allclose([value, slope_in_natural[0]], [-359.9765, np.exp(4.5) - 100 + np.sqrt(2e-6)], atol=1e-4)
 
 
-def test_robust_means_gradient_is_the_worst_weights_and_masks_hide_anything():
-    losses, weights, mask = (
-        np.array([1.0, np.nan, 2, 4], np.float32),
-        np.array([2, 5, 1, 1]),
-        np.array([1, 0, 1, 1], bool),
-    )
-    gradient = jax.grad(lambda losses: dr.robust_mean(losses, 0.1, weights=weights, where=mask))(losses)
-    q, p = np.asarray(gradient)[mask], weights[mask] / 4
-    assert gradient.dtype == np.float32 and gradient[1] == 0
-    assert_allclose([q.sum(), q @ np.log(q / p)], [1, 0.1], rtol=1e-5)
-    assert_allclose(np.diff(np.log(q / p)) / np.diff(losses[mask]), np.log(q[1] / p[1] * p[0] / q[0]), rtol=1e-4)
-    assert_allclose(jax.grad(dr.robust_mean)(np.ones(4), 0.1), 0.25)
+def test_the_slope_is_infinite_at_rho_0_and_nan_after_a_fault():
+    _, (_, _, slope_in_rho, slope_in_natural) = one_float32_cell(rho=0)
+    assert slope_in_rho[0] == np.inf
+    assert_allclose(slope_in_natural, np.exp(4.5) - 100, atol=1e-4)
+
+    _, (_, *slopes) = one_float32_cell(rho=-1)
+    assert all(np.isnan(slope).all() for slope in slopes)

@@ -1,10 +1,13 @@
-"""The ambiguity kernels on their reference cases."""
+"""The ambiguity kernels on their reference cases.
+
+`worst_case` does not use x, so it has the usual number of columns here, and other tests share the programs.
+"""
 
 import numpy as np
 from numpy.testing import assert_allclose
 
 import drmle_jax as dr
-from tests.cases import FAMILIES, GAUSSIAN
+from tests.cases import COLUMNS, FAMILIES, GAUSSIAN
 from tests.reference_kernels import NAMED, cases, check
 
 
@@ -17,7 +20,7 @@ def test_kl(case):
 @cases("conditional")
 def test_conditional(case):
     inputs = case["inputs"]
-    nominal = dr.Nominal(np.ones((1, 1)), np.ones(1), np.array([inputs["nominal_mean"]]))
+    nominal = dr.Nominal(np.ones((1, COLUMNS)), np.ones(1), np.array([inputs["nominal_mean"]]))
     worst = dr.worst_case(NAMED[inputs["family"]], nominal, inputs["rho"], inputs["rho"], [inputs["lambda"]])
     check(worst.value, case, "value")
     check(worst.mean[0], case, "worst_mean")
@@ -29,7 +32,7 @@ def test_support(case):
     t, p, rho = (np.array(case["inputs"][key], float) for key in ("t", "p", "rho"))
     # A Poisson cell with mean 0 has a point for a ball and loses exp(lambda), whatever its rho.
     lift = 1 - t.min() if t.min() <= 0 else 0
-    nominal = dr.Nominal(np.ones((len(p), 1)), p, np.zeros(len(p)))
+    nominal = dr.Nominal(np.ones((len(p), COLUMNS)), p, np.zeros(len(p)))
     worst = dr.worst_case(FAMILIES["poisson"], nominal, case["inputs"]["eps"], rho, np.log(t + lift))
     check(dr.min_eps(nominal, rho), case, "eps_min")
     if case["expected"]["regime"] == "empty":
@@ -42,5 +45,5 @@ def test_support(case):
 
 
 def test_one_gaussian_cell_has_a_closed_form():
-    nominal = dr.Nominal(np.ones((1, 1)), np.ones(1), np.array([0.3]))
+    nominal = dr.Nominal(np.ones((1, COLUMNS)), np.ones(1), np.array([0.3]))
     assert_allclose(dr.worst_case(GAUSSIAN, nominal, 1 / 8, 1 / 8, [2.0]).value, 2 - (0.3 - 0.5) * 2)

@@ -1,4 +1,4 @@
-import cvxpy as cp
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -6,10 +6,12 @@ from scipy.optimize import brentq
 from scipy.special import kl_div, rel_entr
 
 import drmle_jax as dr
-from tests.cases import CELLS, FAMILIES, POISSON, random_naturals, random_problem
+from tests.cases import CELLS, FAMILIES, POISSON, CompileCounter, random_naturals, random_problem, slow_except
+
+QUICK_FAMILIES = ("gaussian", "poisson", "bernoulli", "exponential", "gamma", "categorical", "gaussian_mean_variance")
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", slow_except(FAMILIES, *QUICK_FAMILIES))
 def test_the_worst_law_is_feasible_and_attains_the_value(name):
     family = FAMILIES[name]
     for seed in range(5):
@@ -44,25 +46,39 @@ def test_an_eps_a_few_ulps_below_the_least_counts_as_the_least():
     assert worst.beta == np.inf
 
 
-@pytest.mark.parametrize("eps", [0.01, 0.5, 5.0])
-def test_robust_mean_agrees_with_cvxpy(eps):
-    losses, q = np.random.default_rng(0).normal(size=12), cp.Variable(12)
-    expected = cp.Problem(cp.Maximize(losses @ q), [cp.sum(q) == 1, cp.sum(cp.rel_entr(q, 1 / 12)) <= eps]).solve(
-        "CLARABEL"
-    )
-    assert_allclose(dr.robust_mean(losses.reshape(3, 4), eps), expected, atol=1e-7)
-
-
-def test_robust_mean_at_its_limits():
-    losses = np.array([1.0, 2.0, 6.0])
-    assert_allclose([dr.robust_mean(losses, eps) for eps in (0, np.inf)], [3, 6])
-    assert np.isnan(dr.robust_mean(losses, -1.0))
-    assert np.isnan(dr.robust_mean(losses * np.array([1, np.nan, 1]), 0.1))
-
-
 def test_the_ends_of_a_ball_keep_their_last_digits_at_large_counts():
     mean = np.geomspace(1e4, 1e6, 64, dtype=np.float32)
     nominal = dr.Nominal(np.ones((64, 1), np.float32), np.ones(64, np.float32), mean)
     found = dr.worst_case(dr.families.poisson(), nominal, None, 0.5, np.ones(64, np.float32), shift=0).mean
     exact = [brentq(lambda mu, m=m: kl_div(mu, m) - 0.5, m / 2, m) for m in mean.astype(float)]
-    np.testing.assert_allclose(found, exact, rtol=2 * np.finfo(np.float32).eps)
+    assert_allclose(found, exact, rtol=2 * np.finfo(np.float32).eps)
+
+
+def test_the_dual_objective_is_the_formula_of_theorem_3_3():
+    nominal, eps, rho = random_problem(POISSON, 0)
+    w = np.array([0.3, 0.2, -0.1])
+    alpha = 0.1
+    beta = 2.0
+    gamma = np.linspace(1, 3, CELLS)
+    lam = nominal.x @ w
+    G = gamma * (rho - nominal.mean) + gamma * nominal.mean * np.exp(-lam / gamma) + np.exp(lam)
+    expected = alpha + beta * eps + beta * nominal.p @ np.exp((G - alpha) / beta - rho - 1)
+    assert_allclose(dr.dual_objective(POISSON, nominal, eps, rho, w, alpha, beta, gamma), expected, rtol=1e-12)
+    assert dr.dual_objective(POISSON, nominal, eps, rho, w, alpha, -beta, gamma) == np.inf
+    assert np.isnan(dr.dual_objective(POISSON, nominal, 0.0, rho, w, alpha, beta, gamma))
+
+
+def test_min_eps_pads_its_cells_so_that_similar_numbers_compile_nothing():
+    def check(cells):
+        rng = np.random.default_rng(cells)
+        p = rng.dirichlet(np.ones(cells))
+        nominal = dr.Nominal(np.ones((cells, 1)), jax.device_put(3 * p), np.ones(cells))
+        for rho in (0.1, rng.uniform(size=(2, cells))):
+            expected = -np.log(np.sum(p[None] * np.exp(-rho), axis=-1))
+            assert_allclose(dr.min_eps(nominal, rho), expected.squeeze(), rtol=1e-13, strict=True)
+
+    check(40)
+    with CompileCounter() as programs:
+        for cells in (41, 57, 64):
+            check(cells)
+    assert programs.count == 0
