@@ -1,12 +1,17 @@
-"""The radii at which a robust fit gives up on the covariates and returns its baseline."""
+"""The collapse point: the least radius at which a robust fit gives up on the covariates and returns its baseline.
+
+The search keeps a bracket around that point, which starts as (0, inf). Each round fits at radii spaced geometrically
+across the bracket. The first one that collapses, and the one before it, are the next bracket.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from drmle_jax.ambiguity.marginal import as_single_radii
 from drmle_jax.families import Family
@@ -19,12 +24,20 @@ from drmle_jax.solver.problem import Problem, as_limits
 from drmle_jax.solver.result import Fit
 from drmle_jax.solver.stages import fit_in_stages
 
-_POINTS, _ROUNDS = 16, 5
-_SMALLEST, _LARGEST = 1e-10, 1e3
+_Array = TypeVar("_Array", Array, np.ndarray)
+
+# Arbitrary: a fit that collapses at this radius is taken to collapse at once.
+_SMALLEST_RADIUS = 1e-10
+# Arbitrary: a fit that has not collapsed at this radius is taken never to collapse.
+_LARGEST_RADIUS = 1e3
+# Arbitrary: the number of fits that a round solves as one batch.
+_RADII_PER_ROUND = 16
+# Derived: the log of the first bracket has width 30, and each round divides it by 15. Five leave 4e-5, below 1e-4.
+_ROUNDS = 5
 
 
 def collapse_radius(family: Family, nominal: Nominal, shift: Numbers = 0.0) -> Array:
-    """The least a at which the fit with rho_c = a / N_c is the baseline (Theorem 3.3's optimum is lambda = b).
+    """Return the least a at which the fit with rho_c = a / N_c is the baseline (Theorem 3.3's optimum is lambda = b).
 
     That happens once some law in the set has the baseline for its MLE. Useful radii lie below this point,
     which is early for a weak signal. Without `nominal.count`, N_c = 1. The result is right to about 1e-4 of
@@ -35,7 +48,7 @@ def collapse_radius(family: Family, nominal: Nominal, shift: Numbers = 0.0) -> A
 
 
 def collapse_shift(family: Family, nominal: Nominal, rho: Numbers = 0.0) -> Array:
-    """The least eps - eps_min at which the fit of Theorem 3.3 is the baseline, for `rho` a number or (C,).
+    """Return the least eps - eps_min at which the fit of Theorem 3.3 is the baseline, for `rho` a number or (C,).
 
     At rho = 0 it is near the MLE's gain in log likelihood per row over the baseline. See `collapse_radius`.
     """
@@ -45,43 +58,53 @@ def collapse_shift(family: Family, nominal: Nominal, rho: Numbers = 0.0) -> Arra
 
 @program(work=much_work)
 def _collapse_radius(family: Family, nominal: Nominal, shift: Array) -> Array:
+    """Search in the rho of the cell with the most rows, whose scale does not depend on the size of the sample."""
     count = jnp.ones_like(nominal.p) if nominal.count is None else nominal.count
-    size = jnp.max(jnp.where(nominal.p > 0, count, 0))
-    fit_fn = jax.vmap(lambda radius: _fit(family, nominal, shift, size * radius / count))
-    return size * _least_collapsing(fit_fn, shift.dtype)
+    largest_count = jnp.max(jnp.where(nominal.p > 0, count, 0))
+
+    def fit_at(least_rho: Array) -> Fit:
+        return _fit(family, nominal, shift=shift, rho=largest_count * least_rho / count)
+
+    return largest_count * _collapse_point(fit_at, shift.dtype)
 
 
 @program(work=much_work)
 def _collapse_shift(family: Family, nominal: Nominal, rho: Array) -> Array:
-    return _least_collapsing(jax.vmap(lambda shift: _fit(family, nominal, shift, rho)), rho.dtype)
+    return _collapse_point(lambda shift: _fit(family, nominal, shift=shift, rho=rho), rho.dtype)
 
 
 def _fit(family: Family, nominal: Nominal, shift: Array, rho: Array) -> Fit:
-    """`solve`, without the quasi-Newton steps, which are in vain near a collapse."""
-    radius, rho = as_single_radii(nominal, None, rho, shift)
+    """Do as `solve` does, but without its quasi-Newton steps, which are in vain near a collapse."""
+    radius, rho = as_single_radii(nominal, eps=None, rho=rho, shift=shift)
     limits = as_limits(rho.dtype)
     problem = Problem(family=family, nominal=nominal, radius=radius, rho=rho, penalty=None, limits=limits, init=None)
     return fit_in_stages(problem)
 
 
-def _least_collapsing(fit_fn: Callable[[Array], Fit], dtype: Any) -> Array:
-    def narrow_once(ends: Array, _: None) -> tuple[Array, Array]:
-        ends, fits = narrow(fit_fn, ends)
-        return ends, jnp.isnan(fits.value)
+def _collapse_point(fit_at: Callable[[Array], Fit], dtype: DTypeLike) -> Array:
+    """Return the least radius at which `fit_at` collapses. It is NaN if every fit reports faulty input."""
 
-    ends, faulty = scan(narrow_once, jnp.array([0, jnp.inf], dtype), length=_ROUNDS)
-    return jnp.where(jnp.all(faulty), jnp.nan, jnp.where(ends[0] == 0, 0, ends[1]))
+    def one_round(bracket: Array, _: None) -> tuple[Array, Array]:
+        bracket, fits = narrow(jax.vmap(fit_at), bracket)
+        return bracket, jnp.isnan(fits.value)
+
+    (below, above), faulty = scan(one_round, jnp.array([0, jnp.inf], dtype), length=_ROUNDS)
+    point = jnp.where(below == 0, 0, above)
+    return jnp.where(jnp.all(faulty), jnp.nan, point)
 
 
-def narrow(fit_fn: Callable[[Any], Any], ends: Any) -> tuple[Any, Any]:
-    """One round of the search for the collapse point: closer `ends` around it, and the round's fits.
+def narrow(fits_at: Callable[[_Array], Fit], bracket: _Array) -> tuple[_Array, Fit]:
+    """Take one round of the search, and return a closer bracket around the collapse point, and the round's fits.
 
-    `fit_fn` maps 16 radii to their fits. Start from ends (0, inf), as a NumPy or a JAX array. An end stays there
-    if the fit collapses at once, or never.
+    `fits_at` maps a vector of radii to their fits. Start from the bracket (0, inf), as a NumPy or a JAX array. Its
+    lower end stays at 0 if the fit collapses at once, and its upper end stays infinite if the fit never does.
     """
-    xp = ends.__array_namespace__()
-    low, high = xp.clip(ends, _SMALLEST, _LARGEST)
-    grid = low * (high / low) ** xp.linspace(0, 1, _POINTS, dtype=ends.dtype)
-    fits = fit_fn(grid)
-    first = xp.argmax(xp.append(fits.collapsed, True))
-    return xp.concat([ends[:1], grid, ends[1:]])[first + np.arange(2)], fits
+    xp = bracket.__array_namespace__()
+    low, high = xp.clip(bracket, _SMALLEST_RADIUS, _LARGEST_RADIUS)
+    radii = low * (high / low) ** xp.linspace(0, 1, _RADII_PER_ROUND, dtype=bracket.dtype)
+    fits = fits_at(radii)
+
+    # The old ends stand on either side of the radii, and the upper one counts as collapsed.
+    candidates = xp.concat([bracket[:1], radii, bracket[1:]])
+    last_not_collapsed = xp.argmax(xp.append(fits.collapsed, True))
+    return candidates[last_not_collapsed + np.arange(2)], fits

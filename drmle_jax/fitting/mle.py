@@ -11,7 +11,7 @@ from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.padding import Padding
 from drmle_jax.runtime.tracing import is_traced
 from drmle_jax.runtime.types import Numbers
-from drmle_jax.solver.result import PER_CELL, Fit
+from drmle_jax.solver.result import Fit
 from drmle_jax.solver.solve import solve
 from drmle_jax.status import Status
 
@@ -26,7 +26,7 @@ def mle_nominal(
     baseline: Numbers | None = None,
     cells: int | None = None,
 ) -> Nominal:
-    """The MLE nominal of Example 2.3: p_c = N_c / N and mu_c = grad Psi(lambda_c(w_MLE)).
+    """Return the MLE nominal of Example 2.3: p_c = N_c / N and mu_c = grad Psi(lambda_c(w_MLE)).
 
     The arguments and cells are those of `empirical_nominal`.
 
@@ -35,17 +35,27 @@ def mle_nominal(
             reports `Status.NOT_FINITE`.
     """
     nominal = empirical_nominal(family, x, y, weights=weights, offset=offset, baseline=baseline, cells=cells)
-    fit = solve(family, nominal, 0.0, 0.0)
+    fit = solve(family, nominal, eps=0.0, rho=0.0)
     if not is_traced(fit) and not fit.converged:
         raise ValueError(f"x and y have no MLE to use as the nominal. {Status(int(fit.status)).message}")
-    padding, family = Padding.of(len(nominal.p), (family, nominal)), family.astype(fit.w.dtype)
-    means = fitted_means(padded_family(family, padding), padding.pad(nominal), fit._replace(**dict.fromkeys(PER_CELL)))
+
+    padding = Padding.of(len(nominal.p), (family, nominal))
+    family = padded_family(family.astype(fit.w.dtype), padding)
+    # The fields with an entry for each cell are not needed, and their true length would call for a new program.
+    fit = fit._replace(gamma=None, q=None, mean=None)
+    means = fitted_means(family, padding.pad(nominal), fit)
     return nominal._replace(mean=padding.cut(means))
 
 
 @program(work=lambda nominal, **_: nominal.mean.size)
 def fitted_means(family: Family, nominal: Nominal, fit: Fit) -> Array:
-    """Each cell's mean under a fit, before its w was rounded, shape (C, K); NaN unless it converged."""
-    offset = apply(nominal.x, fit.remainder) + (0 if nominal.offset is None else nominal.offset)
-    natural = model_natural(family, nominal.x, fit.w, offset, jnp.isfinite(nominal.x).all(axis=1))
+    """Return each cell's mean under a fit, shape (C, K). All are NaN unless the fit converged.
+
+    They are the means before w was rounded to its dtype: what rounding took from it enters as an offset.
+    """
+    offset = apply(nominal.x, fit.remainder)
+    if nominal.offset is not None:
+        offset += nominal.offset
+    finite_rows = jnp.isfinite(nominal.x).all(axis=1)
+    natural = model_natural(family, nominal.x, fit.w, offset, finite_rows)
     return jnp.where(fit.converged, family.mean(natural), jnp.nan)

@@ -11,21 +11,29 @@ from tests.cases import CELLS, GAUSSIAN, POISSON, random_problem
 @pytest.mark.slow
 def test_the_collapse_shift_is_the_nearest_reweighting_whose_mle_is_the_baseline():
     nominal, _, _ = random_problem(POISSON, 0)
-    level, q = nominal.p @ nominal.mean, cp.Variable(CELLS)
+    level = nominal.p @ nominal.mean
+    q = cp.Variable(CELLS)
     balanced = [cp.sum(q) == 1, (nominal.x.T * (nominal.mean - level)) @ q == 0]
     expected = cp.Problem(cp.Minimize(cp.sum(cp.rel_entr(q, nominal.p))), balanced).solve("CLARABEL")
     assert_allclose(dr.collapse_shift(POISSON, nominal._replace(baseline=np.log(level))), expected, rtol=1e-3)
 
 
 def test_one_gaussian_cell_collapses_when_its_ball_reaches_zero():
-    def radius(mean, offset=0.0):
-        return dr.collapse_radius(
-            GAUSSIAN, dr.Nominal(np.ones((1, 1)), np.ones(1), np.array([mean]), np.array([40.0]), offset)
-        )
+    def radius(mean):
+        nominal = dr.Nominal(x=np.ones((1, 1)), p=np.ones(1), mean=np.array([mean]), count=np.array([40.0]), offset=0.0)
+        return jax.jit(dr.collapse_radius)(GAUSSIAN, nominal)
 
     assert_allclose(radius(0.3), 40 * 0.3**2 / 2, rtol=1e-3)
-    assert (radius(0.0), radius(1e3)) == (0, np.inf)
+    assert radius(0.0) == 0
+    assert radius(1e3) == np.inf
     assert np.isnan(radius(np.nan))
+
+
+def test_two_gaussian_cells_collapse_when_some_weights_bring_their_mean_to_zero():
+    nominal = dr.Nominal(x=np.ones((2, 1)), p=np.ones(2), mean=np.array([3.5, -0.5]))
+    # At rho = 1/8 each mean may fall by 1/2, and the weights (1/4, 3/4) then balance 3 and -1.
+    q = np.array([0.25, 0.75])
+    assert_allclose(jax.jit(dr.collapse_shift)(GAUSSIAN, nominal, 1 / 8), q @ np.log(2 * q), rtol=1e-3)
 
 
 @pytest.mark.slow
