@@ -124,5 +124,7 @@ def _lam_at(problem: CheckedProblem, last: _LastModel, w: Array) -> Array:
     The product x w itself may lose every digit to cancellation. The small change from the loop's predictor does not.
     """
     family = problem.conditions.family
-    eta = last.eta + apply(problem.design.x, last.w.distance(w))
+    x = problem.design.x
+    assert x is not None, "The stages put the user's x back into the design before the fit."
+    eta = last.eta + apply(x, last.w.distance(w))
     return family.natural_at(problem.conditions.cells.pad(family, eta))
