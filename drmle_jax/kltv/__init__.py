@@ -2,26 +2,23 @@
 
 The statements cited are those of Chan, Van Parys and Bennouna, "From Distributional Robustness to Robust
 Statistics". Their corruption level alpha is `eps` here, and TV(p, q) = sum |p - q| / 2.
+
+The modules of this folder compute the paper's quantities. Those of `intervals` build on them to give sets from raw
+data, with a coverage that holds at every sample size.
 """
 
 from drmle_jax.kltv.almost_sure import AlmostSure, almost_sure_radius, almost_sure_rate, equality_rate
-from drmle_jax.kltv.calibration import huber_radius, partition_rate, sign_rank
 from drmle_jax.kltv.expected_loss import worst_case_distribution, worst_case_loss
-from drmle_jax.kltv.huber import (
-    critical_rates,
-    huber_estimate,
-    huber_threshold,
-    least_favourable,
-    worst_case_radius,
-    worst_case_rate,
-)
-from drmle_jax.kltv.location import location_interval
-from drmle_jax.kltv.location_scale import location_scale_set, vector_location_set
-from drmle_jax.kltv.m_estimation import m_estimate
-from drmle_jax.kltv.mean_set import mean_set
+from drmle_jax.kltv.huber import critical_rates, huber_threshold, least_favourable, worst_case_radius, worst_case_rate
+from drmle_jax.kltv.intervals.calibration import huber_radius, sign_rank
+from drmle_jax.kltv.intervals.location import location_interval
+from drmle_jax.kltv.intervals.location_scale import location_scale_set, vector_location_set
+from drmle_jax.kltv.intervals.mean_set import mean_set
+from drmle_jax.kltv.intervals.partition import partition_rate
+from drmle_jax.kltv.intervals.result import Interval
+from drmle_jax.kltv.m_estimation import huber_estimate, m_estimate
 from drmle_jax.kltv.regions import Region, confidence_region
 from drmle_jax.kltv.resolution import resolution, resolution_minimisers
-from drmle_jax.kltv.result import Interval
 from drmle_jax.kltv.sets import ConfidenceSet, confidence_set, parametric_worst_case_loss
 from drmle_jax.kltv.smoothed import smoothed_resolution, smoothed_set
 

@@ -3,10 +3,8 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,7 +12,10 @@ from drmle_jax.kltv.resolution import resolution
 from drmle_jax.runtime.conversion import as_float, as_input
 from drmle_jax.runtime.types import Numbers
 
+# Arbitrary: this many numbers take 2 GB in float64.
 _MOST_NUMBERS = 2**28
+# Arbitrary: a printed set shows this many digits of its width.
+_DIGITS_OF_WIDTH = 4
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -44,44 +45,61 @@ class Region:
     @property
     def bounds(self) -> np.ndarray:
         """Each parameter's least and greatest value among the points inside, shape (D, 2); NaN if there is none."""
-        found = [axis[index] for axis, index in zip(self.axes, np.nonzero(self.inside), strict=True)]
-        return np.array([[np.nan] * 2 if self.empty else [each.min(), each.max()] for each in found])
+        if self.empty:
+            return np.full((len(self.axes), 2), np.nan)
+        values_inside = [axis[indices] for axis, indices in zip(self.axes, np.nonzero(self.inside), strict=True)]
+        return np.array([[values.min(), values.max()] for values in values_inside])
 
     @property
     def touches(self) -> np.ndarray:
         """Whether the set reaches each end of each axis of several points, and so may go on beyond; shape (D, 2)."""
-        return (self.bounds == [axis[[0, -1]] for axis in self.axes]) & [[len(axis) > 1] for axis in self.axes]
+        ends = np.array([axis[[0, -1]] for axis in self.axes])
+        has_several_points = np.array([len(axis) > 1 for axis in self.axes])
+        return (self.bounds == ends) & has_several_points[:, None]
 
     def __repr__(self) -> str:
         if self.empty:
             return "Empty on this grid: the model is wrong, more than eps is corrupted, or the grid is too coarse."
-        digits = 4 + np.log10(np.maximum(1, np.abs(self.bounds[:, 1]) / [np.ptp(a) or np.inf for a in self.axes]))
-        box = " by ".join(f"[{a:.{n}g}, {b:.{n}g}]" for (a, b), n in zip(self.bounds, digits.astype(int), strict=True))
-        return f"Confidence set within {box}." + " It reaches the end of the grid." * bool(self.touches.any())
+        sides = []
+        for axis, (lower, upper) in zip(self.axes, self.bounds, strict=True):
+            digits = digits_to_print(upper, width=np.ptp(axis))
+            sides.append(f"[{lower:.{digits}g}, {upper:.{digits}g}]")
+        text = f"Confidence set within {' by '.join(sides)}."
+        if self.touches.any():
+            text += " It reaches the end of the grid."
+        return text
+
+
+def digits_to_print(value: float, width: float) -> int:
+    """Return enough significant digits to tell apart the ends of a range of this width, however far it is from 0."""
+    if not 0 < width < np.inf:
+        return _DIGITS_OF_WIDTH
+    return _DIGITS_OF_WIDTH + int(np.log10(max(1, abs(value) / width)))
 
 
 def confidence_region(
     p_hat: Numbers, model: Callable[[Array], Array], axes: Sequence[Numbers], r: float, eps: float
 ) -> Region:
-    """The set (5) in any family with D parameters, such as an exponential family (Example 2.2), on a grid:
+    """Return the set (5) in any family with D parameters, such as an exponential family (Example 2.2), on a grid:
 
         {theta: resolution(p_hat, model(theta), eps) <= r}
 
     `model` is a JAX function from one theta (D,) to its probabilities (K,), up to a factor. `p_hat` has shape (K,),
     and `axes` lists the values of each parameter. For r, see `partition_rate`. It cannot be traced.
     """
-    values = tuple(as_axis("axes", axis) for axis in axes)
-    refuse_if_too_large(math.prod(map(len, values)) * np.size(as_input(p_hat)))
-    points = np.stack(np.meshgrid(*values, indexing="ij"), axis=-1)
+    sorted_axes = tuple(as_axis("axes", axis) for axis in axes)
+    grid_shape = tuple(len(axis) for axis in sorted_axes)
+    refuse_if_too_large(math.prod(grid_shape) * np.size(as_input(p_hat)))
+    thetas = np.stack(np.meshgrid(*sorted_axes, indexing="ij"), axis=-1).reshape(-1, len(sorted_axes))
     with jax.enable_x64(True):
-        found = resolution(p_hat, jax.vmap(model)(as_float(points.reshape(-1, len(values)))), eps)
-    if jnp.isnan(found).all():
+        resolutions = resolution(p_hat, jax.vmap(model)(as_float(thetas)), eps)
+    if np.isnan(resolutions).all():
         raise ValueError("p_hat, the model's probabilities and eps must be at least 0, and not NaN.")
-    return Region(values, np.asarray(found).reshape(points.shape[:-1]), float(r))
+    return Region(axes=sorted_axes, resolution=np.asarray(resolutions).reshape(grid_shape), rate=float(r))
 
 
-def as_axis(name: str, values: Any) -> np.ndarray:
-    """One parameter's values, sorted."""
+def as_axis(name: str, values: Numbers) -> np.ndarray:
+    """Return one parameter's values sorted and in float64, or raise a ValueError that names the argument."""
     axis = np.asarray(as_input(values, name), np.float64)
     if axis.ndim != 1 or not axis.size or not np.isfinite(axis).all():
         raise ValueError(f"{name} must list finite values for each parameter.")

@@ -1,4 +1,17 @@
-"""The resolution function: the least KL divergence between two total-variation balls."""
+"""The resolution function: the least KL divergence between two total-variation balls.
+
+For the data's law s and the model's law p, it is
+
+    R = min KL(s', q)  over  TV(s', s) <= eta  and  TV(q, p) <= eps.
+
+The minimisers clip the likelihood ratio s/p to an interval [a, b] around 1. With A any set of outcomes,
+
+    b   = max(1, max over A of (s(A) - eta) / (p(A) + eps))
+    1/a = max(1, max over A of (p(A) - eps) / (s(A) + eta))
+    R   = sum s log clip(s/p, a, b) + eta log(a/b).
+
+An outcome with s = p = 0 changes nothing, so that is how the outcomes are padded.
+"""
 
 from typing import NamedTuple
 
@@ -6,22 +19,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from drmle_jax.kltv.arguments import over_outcomes
 from drmle_jax.numerics.arrays import divide_or_zero, nan_unless, total
 from drmle_jax.runtime.compiling import program
-from drmle_jax.runtime.conversion import as_input, cast, float_dtype
 from drmle_jax.runtime.loops import while_loop
-from drmle_jax.runtime.types import Numbers
-
-
-class _Clip(NamedTuple):
-    """The level at which a likelihood ratio is clipped, and the cells above it."""
-
-    level: Array
-    cells: Array
+from drmle_jax.runtime.types import Numbers, Shape
 
 
 def resolution(p_hat: Numbers, p: Numbers, eps: Numbers, eta: Numbers = 0.0) -> Array:
-    """The resolution function, equation (6): min KL(p_hat, q) over TV(q, p) <= eps.
+    """Return the resolution function, equation (6): min KL(p_hat, q) over TV(q, p) <= eps.
 
     The ball surrounds the model p, and the data are KL's first argument. With `eta`, p_hat may move by that
     much in TV as well. The value is sum p_hat log c + eta log(a/b), where c is p_hat/p clipped to [a, b], and
@@ -31,83 +37,143 @@ def resolution(p_hat: Numbers, p: Numbers, eps: Numbers, eta: Numbers = 0.0) -> 
     `p_hat` and `p` have shape (..., K) and are divided by their sums; `eps` and `eta` have shape (...). All
     leading axes broadcast. A negative or NaN entry gives NaN.
     """
-    return _resolution(*as_masses(p_hat, p, eps, eta))
+    arrays, _ = over_outcomes(p_hat, p, eps, eta)
+    return _resolution(*arrays)
 
 
 def resolution_minimisers(p_hat: Numbers, p: Numbers, eps: Numbers, eta: Numbers = 0.0) -> tuple[Array, Array]:
-    """The laws (s, q) that attain `resolution`, equation (6): TV(s, p_hat) <= eta and TV(q, p) <= eps.
+    """Return the laws (s, q) that attain `resolution`, equation (6): TV(s, p_hat) <= eta and TV(q, p) <= eps.
 
-    Each has shape (..., K). Both move mass between the cells where p_hat/p is clipped above and below.
+    Each has shape (..., K). Both move mass between the outcomes where p_hat/p is clipped above and below.
     """
-    return _minimisers(*as_masses(p_hat, p, eps, eta))
+    arrays, padding = over_outcomes(p_hat, p, eps, eta)
+    return padding.cut(_minimisers(*arrays), axis=-1)
 
 
-def as_masses(first: Numbers, second: Numbers, *radii: Numbers) -> list[Array]:
-    """Two vectors over the same outcomes, and radii, as arrays of one dtype."""
-    arrays = [as_input(value) for value in (first, second, *radii)]
-    arrays = cast(arrays, float_dtype(arrays[:2]))
-    if arrays[0].shape[-1:] != arrays[1].shape[-1:] or arrays[0].shape[-1:] in ((), (0,)):
-        raise ValueError(
-            f"The first two arguments must end in one axis of outcomes, but have shapes {arrays[0].shape} and "
-            f"{arrays[1].shape}."
+class _TVBall(NamedTuple):
+    """The laws within total variation `radius` (..., 1) of the law `centre` (..., K)."""
+
+    centre: Array
+    radius: Array
+
+    @staticmethod
+    def around(masses: Array, radius: Array, leading: Shape) -> "_TVBall":
+        """Return the ball around the masses divided by their sum, broadcast to the `leading` axes."""
+        centre = masses * (1 / total(masses))
+        return _TVBall(
+            centre=jnp.broadcast_to(centre, (*leading, masses.shape[-1])),
+            radius=jnp.broadcast_to(radius, leading)[..., None],
         )
-    return arrays
+
+    @property
+    def is_valid(self) -> Array:
+        """Whether no mass or radius is negative or NaN, shape (..., 1)."""
+        return jnp.all(self.centre >= 0, axis=-1, keepdims=True) & (self.radius >= 0)
 
 
-def _prepare(s: Array, p: Array, eps: Array, eta: Array) -> tuple[Array, Array, Array, Array, Array]:
+def _balls(s: Array, p: Array, eps: Array, eta: Array) -> tuple[_TVBall, _TVBall]:
+    """Return the ball around the data and the ball around the model."""
     leading = jnp.broadcast_shapes(s.shape[:-1], p.shape[:-1], eps.shape, eta.shape)
-    s, p = (jnp.broadcast_to(v * (1 / total(v)), (*leading, v.shape[-1])) for v in (s, p))
-    eps, eta = (jnp.broadcast_to(v, leading)[..., None] for v in (eps, eta))
-    return s, p, eps, eta, jnp.all((s >= 0) & (p >= 0), axis=-1, keepdims=True) & (eps >= 0) & (eta >= 0)
-
-
-def _clip_above(s: Array, p: Array, gives: Array, takes: Array) -> _Clip:
-    """max(1, max over sets A of (s(A) - gives)/(p(A) + takes)).
-
-    The best A is the set where s/p exceeds the maximum itself, so Dinkelbach's iteration reaches it exactly,
-    in a few passes and without a sort.
-    """
-
-    def ratio(cells: Array, s: Array, p: Array, gives: Array, takes: Array) -> Array:
-        left = total(jnp.where(cells, s, 0)) - gives
-        mass = total(jnp.where(cells, p, 0)) + takes
-        return jnp.where(left > 0, jnp.where(mass > 0, left / jnp.where(mass > 0, mass, 1), jnp.inf), 0)
-
-    fixed = jax.lax.stop_gradient((s, p, gives, takes))
-
-    def improve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        last, level, _ = state
-        found = ratio(fixed[0] > level * fixed[1], *fixed)
-        better = found > level
-        return jnp.where(better, level, last), jnp.where(better, found, level), jnp.any(better)
-
-    one = jnp.ones(gives.shape, s.dtype)
-    last, level, _ = while_loop(lambda state: state[2], improve, (one, one, jnp.bool_(True)))
-    cells = s > last * p
-    return _Clip(jnp.where(level > 1, ratio(cells, s, p, gives, takes), 1), cells | (level == 1))
+    return _TVBall.around(s, eta, leading), _TVBall.around(p, eps, leading)
 
 
 @program()
 def _resolution(s: Array, p: Array, eps: Array, eta: Array) -> Array:
-    s, p, eps, eta, valid = _prepare(s, p, eps, eta)
-    top, bottom = _clip_above(s, p, eta, eps), _clip_above(p, s, eps, eta)
-    tiny = jnp.finfo(s.dtype).tiny
-    b, a = jnp.where(top.level < jnp.inf, top.level, 1), jnp.maximum(1 / bottom.level, tiny)
-    free = ~top.cells & ~bottom.cells & (s > 0) & (p > 0)
-    clipped = jnp.where(free, s / jnp.where(free, p, 1), jnp.where(top.cells, b, a))
-    value = total(s * jnp.log(clipped)) + eta * (jnp.log(a) - jnp.log(b))
-    value = jnp.where((top.level > 1) & (value > 0), value, 0)
-    return nan_unless(valid, jnp.where(top.level < jnp.inf, value, jnp.inf))[..., 0]
+    data, model = _balls(s, p, eps, eta)
+    s = data.centre
+    p = model.centre
+    upper = _clip_ratio(data, model)
+    lower = _clip_ratio(model, data)
+    is_finite = upper.level < jnp.inf
+    b = jnp.where(is_finite, upper.level, 1)
+    a = jnp.maximum(1 / lower.level, jnp.finfo(s.dtype).tiny)
+
+    unclipped = ~upper.clipped & ~lower.clipped & (s > 0) & (p > 0)
+    nearest_bound = jnp.where(upper.clipped, b, a)
+    ratio = jnp.where(unclipped, s / jnp.where(unclipped, p, 1), nearest_bound)
+    value = total(s * jnp.log(ratio)) + data.radius * (jnp.log(a) - jnp.log(b))
+
+    # The value is 0 if the balls meet, and rounding must not make it negative.
+    balls_are_apart = upper.level > 1
+    value = jnp.where(balls_are_apart & (value > 0), value, 0)
+    value = jnp.where(is_finite, value, jnp.inf)
+    return nan_unless(data.is_valid & model.is_valid, value)[..., 0]
 
 
 @program()
 def _minimisers(s: Array, p: Array, eps: Array, eta: Array) -> tuple[Array, Array]:
-    s, p, eps, eta, valid = _prepare(s, p, eps, eta)
-    b, a = _clip_above(s, p, eta, eps).level, 1 / _clip_above(p, s, eps, eta).level
-    top = jnp.where(p > 0, jnp.maximum(s - b * p, 0), s)
-    low = jnp.where(a > 0, jnp.maximum(a * p - s, 0), jnp.where(s == 0, p, 0))
-    move = divide_or_zero(top, total(top)) - divide_or_zero(low, total(low))
-    move = jnp.where((total(top) > 0) & (total(low) > 0), move, 0)
-    meeting = p + jnp.minimum(1, divide_or_zero(2 * eps, total(jnp.abs(s - p)))) * (s - p)
-    pair = (jnp.maximum(s - eta * move, 0), jnp.maximum(p + eps * move, 0))
-    return nan_unless(valid, tuple(jnp.where(b > 1, law, meeting) for law in pair))
+    data, model = _balls(s, p, eps, eta)
+    s = data.centre
+    p = model.centre
+    b = _clip_ratio(data, model).level
+    a = 1 / _clip_ratio(model, data).level
+
+    # The model moves mass from where s/p < a to where s/p > b, and the data move it the other way.
+    surplus = jnp.where(p > 0, jnp.maximum(s - b * p, 0), s)
+    unobserved = jnp.where(s == 0, p, 0)
+    deficit = jnp.where(a > 0, jnp.maximum(a * p - s, 0), unobserved)
+    move = divide_or_zero(surplus, total(surplus)) - divide_or_zero(deficit, total(deficit))
+    move = jnp.where((total(surplus) > 0) & (total(deficit) > 0), move, 0)
+    moved_data = jnp.maximum(s - data.radius * move, 0)
+    moved_model = jnp.maximum(p + model.radius * move, 0)
+
+    # If the balls meet, both minimisers are the model moved straight towards the data, as far as it may go.
+    share_of_the_way = jnp.minimum(1, divide_or_zero(2 * model.radius, total(jnp.abs(s - p))))
+    common_law = p + share_of_the_way * (s - p)
+    balls_are_apart = b > 1
+    minimisers = (
+        jnp.where(balls_are_apart, moved_data, common_law),
+        jnp.where(balls_are_apart, moved_model, common_law),
+    )
+    return nan_unless(data.is_valid & model.is_valid, minimisers)
+
+
+class _RatioClip(NamedTuple):
+    """The level (..., 1) at which a likelihood ratio is clipped from above, and which outcomes (..., K) it clips."""
+
+    level: Array
+    clipped: Array
+
+
+class _DinkelbachState(NamedTuple):
+    """The best ratio so far, the threshold whose set gave it, and whether the last pass raised it in any lane."""
+
+    level: Array
+    threshold: Array
+    improved: Array
+
+
+def _clip_ratio(numerator: _TVBall, denominator: _TVBall) -> _RatioClip:
+    """Return max(1, the largest `_ratio_on` any set of outcomes), and that set.
+
+    The best set is where the ratio of the centres exceeds the maximum itself. So Dinkelbach's iteration, which takes
+    the set above the best ratio so far, reaches it exactly, in a few passes and without a sort.
+    """
+    fixed_numerator, fixed_denominator = jax.lax.stop_gradient((numerator, denominator))
+
+    def improve(state: _DinkelbachState) -> _DinkelbachState:
+        above = fixed_numerator.centre > state.level * fixed_denominator.centre
+        ratio = _ratio_on(above, fixed_numerator, fixed_denominator)
+        is_better = ratio > state.level
+        return _DinkelbachState(
+            level=jnp.where(is_better, ratio, state.level),
+            threshold=jnp.where(is_better, state.level, state.threshold),
+            improved=jnp.any(is_better),
+        )
+
+    one = jnp.ones(numerator.radius.shape, numerator.centre.dtype)
+    start = _DinkelbachState(level=one, threshold=one, improved=jnp.bool_(True))
+    end = while_loop(lambda state: state.improved, improve, start)
+
+    # The level is computed again outside the loop, so that it has a derivative.
+    best_set = numerator.centre > end.threshold * denominator.centre
+    level = jnp.where(end.level > 1, _ratio_on(best_set, numerator, denominator), 1)
+    return _RatioClip(level=level, clipped=best_set | (end.level == 1))
+
+
+def _ratio_on(outcomes: Array, numerator: _TVBall, denominator: _TVBall) -> Array:
+    """Return the least mass that one ball's laws give to these outcomes, over the most that the other's do."""
+    least = total(jnp.where(outcomes, numerator.centre, 0)) - numerator.radius
+    most = total(jnp.where(outcomes, denominator.centre, 0)) + denominator.radius
+    ratio = jnp.where(most > 0, least / jnp.where(most > 0, most, 1), jnp.inf)
+    return jnp.where(least > 0, ratio, 0)

@@ -1,4 +1,8 @@
-"""The confidence set within a family that has one parameter."""
+"""The confidence set within a family that has one parameter.
+
+The set is {theta: resolution - r <= 0}, which may be empty, unbounded or in several pieces. That difference is
+evaluated on a grid, and each change of its sign is refined by bisection.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,13 +11,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.kltv.resolution import as_masses, resolution
+from drmle_jax.kltv.arguments import over_outcomes
+from drmle_jax.kltv.resolution import resolution
 from drmle_jax.numerics.roots import boundary, highest_point
 from drmle_jax.runtime.conversion import as_float
 from drmle_jax.runtime.types import Numbers
 
-PIECES = 4
+# Arbitrary: the sets of the paper's examples have at most two pieces.
+DEFAULT_PIECES = 4
+# Arbitrary: the grid is evaluated in batches that hold this many numbers, to bound the memory.
 _NUMBERS_AT_ONCE = 2**20
+# Arbitrary: each round of the search for the largest loss tries this many points in each piece of the set.
+_POINTS_PER_ROUND = 65
+# Derived: each round narrows the search 32 times, so four leave a millionth of the piece.
+_ROUNDS = 4
 
 
 class ConfidenceSet(NamedTuple):
@@ -32,30 +43,10 @@ class ConfidenceSet(NamedTuple):
 
     @property
     def radius(self) -> Array:
-        """Half the width of the hull; NaN for an empty set."""
-        return (jnp.nanmax(self.intervals[..., 1], axis=-1) - self.intervals[..., 0, 0]) / 2
-
-
-def sublevel_set(excess_fn: Callable[[Array], Array], grid: Array, pieces: int, size: int = 1) -> ConfidenceSet:
-    """{theta: excess(theta) <= 0}, with each change of sign on the grid refined by bisection.
-
-    `size` is how many numbers one evaluation holds, which sets how many run at once.
-    """
-    if grid.ndim != 1 or len(grid) < 2:
-        raise ValueError(f"grid must list at least two parameter values, but has shape {grid.shape}.")
-    grid = jnp.sort(grid)
-    excess = jax.lax.map(excess_fn, grid, batch_size=max(1, _NUMBERS_AT_ONCE // size))
-    padded = jnp.pad(excess <= 0, 1)
-    inside, last = padded[1:-1], len(grid) - 1
-    (starts,), (ends,) = (jnp.nonzero(inside & ~beside, size=pieces) for beside in (padded[:-2], padded[2:]))
-    count = jnp.sum(inside & ~padded[:-2])
-    ends = ends.at[-1].set(last - jnp.argmax(inside[::-1]))
-    within = jnp.concatenate([starts, ends])
-    beyond = jnp.clip(jnp.concatenate([starts - 1, ends + 1]), 0, last)
-    found = boundary(lambda thetas: jax.vmap(excess_fn)(thetas) <= 0, grid[beyond], grid[within])
-    count = jnp.where(jnp.all(jnp.isnan(excess)), -1, count)
-    intervals = jnp.where((jnp.arange(pieces) < count)[:, None], found.reshape(2, pieces).T, jnp.nan)
-    return ConfidenceSet(intervals, count, inside[jnp.array([0, last])])
+        """Half the width of the hull, or NaN for an empty set."""
+        lower = self.intervals[..., 0, 0]
+        upper = jnp.nanmax(self.intervals[..., 1], axis=-1)
+        return (upper - lower) / 2
 
 
 def confidence_set(
@@ -65,9 +56,9 @@ def confidence_set(
     r: Numbers,
     eps: Numbers,
     *,
-    pieces: int = PIECES,
+    pieces: int = DEFAULT_PIECES,
 ) -> ConfidenceSet:
-    """The KL-TV confidence set of Section 2 within a family: {theta: resolution(p_hat, model(theta), eps) <= r}.
+    """Return the KL-TV set of Section 2 within a family: {theta: resolution(p_hat, model(theta), eps) <= r}.
 
     Args:
         p_hat: the observed frequencies or counts, shape (K,).
@@ -79,28 +70,77 @@ def confidence_set(
     """
 
     def excess(theta: Array) -> Array:
-        s, p, rate, level = as_masses(p_hat, model(theta), r, eps)
-        distance = jnp.sum(jnp.abs(s / jnp.sum(s) - p / jnp.sum(p))) / 2
-        # At r = 0 the resolution has a double root, which TV locates better.
-        value = resolution(s, p, level)
-        return jnp.where(rate > 0, value - rate, jnp.where(jnp.isnan(value) | (rate != 0), jnp.nan, distance - level))
+        arrays, _ = over_outcomes(p_hat, model(theta), r, eps)
+        return _excess_resolution(*arrays)
 
-    return sublevel_set(excess, as_float(grid), pieces, as_float(p_hat).size)
+    return sublevel_set(excess, as_float(grid), pieces, numbers_per_point=as_float(p_hat).size)
+
+
+def _excess_resolution(p_hat: Array, p: Array, r: Array, eps: Array) -> Array:
+    """Return a number that is at most 0 exactly if the model p is in the set, or NaN for faulty input."""
+    value = resolution(p_hat, p, eps)
+    # At r = 0 the resolution has a double root, which TV locates better.
+    distance = jnp.sum(jnp.abs(p_hat / jnp.sum(p_hat) - p / jnp.sum(p))) / 2
+    excess_distance = jnp.where((r == 0) & ~jnp.isnan(value), distance - eps, jnp.nan)
+    return jnp.where(r > 0, value - r, excess_distance)
 
 
 def parametric_worst_case_loss(
     loss: Numbers, p_hat: Numbers, model: Callable[[Array], Array], grid: Numbers, r: Numbers, eps: Numbers
 ) -> tuple[Array, Array]:
-    """The largest E_theta[loss] over `confidence_set` (Section 2), and its theta. NaN if the set is empty.
+    """Return the largest E_theta[loss] over `confidence_set` (Section 2), and its theta; NaN if the set is empty.
 
     `loss` has shape (K,). Each piece of the set is searched on a grid of 65 points, refined around its best.
     """
 
-    def expected(theta: Array) -> Array:
+    def expected_loss(theta: Array) -> Array:
         p = model(theta)
         return jnp.sum(p * as_float(loss)) / jnp.sum(p)
 
+    def worst_in_piece(ends: Array) -> tuple[Array, Array]:
+        lower, upper = ends
+        return highest_point(expected_loss, lower, upper, _POINTS_PER_ROUND, _ROUNDS)
+
     intervals = confidence_set(p_hat, model, grid, r, eps).intervals
-    thetas, values = jax.vmap(lambda ends: highest_point(expected, ends[0], ends[1], 65, 4))(intervals)
-    best = jnp.argmax(jnp.where(jnp.isnan(values), -jnp.inf, values))
-    return values[best], thetas[best]
+    thetas, values = jax.vmap(worst_in_piece)(intervals)
+    worst = jnp.argmax(jnp.where(jnp.isnan(values), -jnp.inf, values))
+    return values[worst], thetas[worst]
+
+
+def sublevel_set(
+    excess_fn: Callable[[Array], Array], grid: Array, pieces: int, numbers_per_point: int = 1
+) -> ConfidenceSet:
+    """Return {theta: excess_fn(theta) <= 0}, with each change of sign on the grid refined by bisection.
+
+    `numbers_per_point` is how many numbers one evaluation holds, which sets how many run at once.
+    """
+    if grid.ndim != 1 or len(grid) < 2:
+        raise ValueError(f"grid must list at least two parameter values, but has shape {grid.shape}.")
+    grid = jnp.sort(grid)
+    last = len(grid) - 1
+    excess = jax.lax.map(excess_fn, grid, batch_size=max(1, _NUMBERS_AT_ONCE // numbers_per_point))
+    inside = excess <= 0
+    starts, ends, count = _runs(inside, pieces)
+
+    just_inside = jnp.concatenate([starts, ends])
+    just_outside = jnp.clip(jnp.concatenate([starts - 1, ends + 1]), 0, last)
+    edges = boundary(lambda thetas: jax.vmap(excess_fn)(thetas) <= 0, grid[just_outside], grid[just_inside])
+
+    count = jnp.where(jnp.all(jnp.isnan(excess)), -1, count)
+    is_piece = jnp.arange(pieces) < count
+    intervals = jnp.where(is_piece[:, None], edges.reshape(2, pieces).T, jnp.nan)
+    return ConfidenceSet(intervals=intervals, count=count, touches=inside[jnp.array([0, last])])
+
+
+def _runs(inside: Array, most: int) -> tuple[Array, Array, Array]:
+    """Return the first and the last index of each of up to `most` runs of True, and the number of runs.
+
+    If there are more runs than that, the last one returned spans all the rest.
+    """
+    bordered = jnp.pad(inside, 1)
+    is_start = inside & ~bordered[:-2]
+    is_end = inside & ~bordered[2:]
+    starts = jnp.flatnonzero(is_start, size=most)
+    ends = jnp.flatnonzero(is_end, size=most)
+    last_inside = len(inside) - 1 - jnp.argmax(inside[::-1])
+    return starts, ends.at[-1].set(last_inside), jnp.sum(is_start)

@@ -1,40 +1,53 @@
-"""The smoothed confidence set, which compares raw real data with a continuous model."""
+"""The smoothed confidence set, which compares raw real data with a continuous model.
+
+A law is within Levy-Prokhorov distance delta of the data if it comes from moving each point by at most delta, and then
+a further mass delta anywhere. The least resolution over those laws is found in four steps.
+
+1. The 2n knots x_i - delta and x_i + delta cut the line into 2n + 1 cells. The model gives these the masses p.
+2. At each knot, the moved points' cumulative mass must pass through a gate. It is at least the share of the points
+   that cannot move above the knot, and at most the share that can move below it.
+3. The taut string is the shortest path through the gates, drawn against the cumulative sum of p. Its increments s
+   minimise sum p f(s/p) for every convex f at once, and so they minimise the resolution.
+4. The result is `resolution(s, p, eps, eta=delta)`.
+
+Padded points lie at +inf. The cells that they add come last, and have no mass under s or p.
+"""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from drmle_jax.kltv.laws import law_named
-from drmle_jax.kltv.precision import in_float64
+from drmle_jax.kltv.arguments import on_padded_sample
+from drmle_jax.kltv.location_families import location_family
 from drmle_jax.kltv.resolution import resolution
-from drmle_jax.kltv.sets import PIECES, ConfidenceSet, sublevel_set
+from drmle_jax.kltv.sets import DEFAULT_PIECES, ConfidenceSet, sublevel_set
 from drmle_jax.numerics.arrays import nan_unless
 from drmle_jax.runtime.compiling import much_work, program
+from drmle_jax.runtime.conversion import as_input
 from drmle_jax.runtime.loops import while_loop
 from drmle_jax.runtime.types import Numbers
 
-MAX_POINTS = 5000
-
-
-class _Gates(NamedTuple):
-    """Knots, and the least and most cumulative mass that moving each point by delta can put below each."""
-
-    knots: Array
-    low: Array
-    high: Array
+# Arbitrary: the time grows with the square of the number of points.
+_MOST_POINTS = 5000
+# Arbitrary: the string passes over the points many times, so fewer are cheap to add than in other kernels.
+_CHEAP_POINTS = 256
+# Arbitrary: a cell's mass is at least this many times the smallest float, so that no slope of the string overflows.
+_LEAST_MASS_IN_TINIES = 1e8
 
 
 def smoothed_resolution(data: Numbers, theta: Numbers, eps: Numbers, delta: Numbers, family: str = "normal") -> Array:
-    """The least `resolution` against the location model at theta, over laws within delta of the data.
+    """Return the least `resolution` against the location model at theta, over laws within delta of the data.
 
     The distance is Levy-Prokhorov's (Theorem 2.8): any mass may move by delta, and a further mass delta
     anywhere. delta is both a length and a probability, so standardise the data first. `data` has shape (n,)
     with n at most 5,000, as the time grows with n^2; the rest are numbers. `family` is "normal", "laplace" or
     "logistic". Called eagerly, it computes in float64 and returns NumPy.
     """
-    return in_float64(_smoothed, data, theta, eps, delta, family=family)
+    sample = _as_sample(data)
+    return on_padded_sample(_smoothed_resolution, sample, theta, eps, delta, family=family, cheap_points=_CHEAP_POINTS)
 
 
 def smoothed_set(
@@ -45,70 +58,132 @@ def smoothed_set(
     delta: Numbers,
     family: str = "normal",
 ) -> ConfidenceSet:
-    """The set S^delta of Theorem 2.8, {theta: smoothed_resolution <= r}, searched on `grid` (G,).
+    """Return the set S^delta of Theorem 2.8, {theta: smoothed_resolution <= r}, searched on `grid` (G,).
 
     The theorem is asymptotic, and gives no r for a finite sample: for that, use `location_interval`.
     Called eagerly, it computes in float64 and returns NumPy.
     """
-    return in_float64(_smoothed_set, data, grid, r, eps, delta, family=family)
+    sample = _as_sample(data)
+    return on_padded_sample(_smoothed_set, sample, grid, r, eps, delta, family=family, cheap_points=_CHEAP_POINTS)
 
 
-@program(static=("family",), work=much_work)
-def _smoothed_set(data: Array, grid: Array, r: Array, eps: Array, delta: Array, family: str) -> ConfidenceSet:
-    return sublevel_set(lambda theta: _smoothed(data, theta, eps, delta, family) - r, grid, PIECES, 2 * data.size + 1)
-
-
-@program(static=("family",), work=much_work)
-def _smoothed(data: Array, theta: Array, eps: Array, delta: Array, family: str) -> Array:
-    if data.ndim != 1 or not 0 < data.size <= MAX_POINTS:
+def _as_sample(data: Numbers) -> Array:
+    sample = as_input(data)
+    if np.ndim(sample) != 1 or not 0 < sample.size <= _MOST_POINTS:
         raise ValueError(
-            f"data must have shape (n,) with 1 <= n <= {MAX_POINTS}, but has shape {data.shape}. Bin larger samples."
+            f"data must have shape (n,) with 1 <= n <= {_MOST_POINTS}, but has shape {np.shape(sample)}. "
+            "Bin larger samples."
         )
-    cdf, gates = law_named(family).cdf, _gates(data, delta)
-    edges = jnp.pad(gates.knots - theta, 1, constant_values=(-jnp.inf, jnp.inf))
-    p = jnp.where(edges[:-1] > 0, -jnp.diff(cdf(-edges)), jnp.diff(cdf(edges)))
-    p = jnp.maximum(p, jnp.finfo(p.dtype).tiny * 1e8)
+    return sample
+
+
+@program(static=("family",), work=much_work)
+def _smoothed_set(data: Array, grid: Array, r: Array, eps: Array, delta: Array, n: Array, family: str) -> ConfidenceSet:
+    def excess(theta: Array) -> Array:
+        return _smoothed_resolution(data, theta, eps, delta, n, family) - r
+
+    return sublevel_set(excess, grid, DEFAULT_PIECES, numbers_per_point=2 * data.size + 1)
+
+
+@program(static=("family",), work=much_work)
+def _smoothed_resolution(data: Array, theta: Array, eps: Array, delta: Array, n: Array, family: str) -> Array:
+    gates = _gates(data, delta, n)
+    p = _cell_masses(gates, theta, family)
     s = _taut_string(*jax.lax.stop_gradient((gates, p)))
     return nan_unless(~jnp.any(jnp.isnan(data)), resolution(s, p, eps, delta))
 
 
-def _gates(data: Array, delta: Array) -> _Gates:
-    left, right = jnp.sort(data) - delta, jnp.sort(data) + delta
-    knots = jnp.sort(jnp.concatenate([left, right]))
-    low, high = jnp.searchsorted(right, knots, "right"), jnp.searchsorted(left, knots, "left")
-    low, high = (jnp.append(count, len(data)).astype(data.dtype) / len(data) for count in (low, high))
+class _Gates(NamedTuple):
+    """The bounds on the cumulative mass at the upper end of each cell.
+
+    Attributes:
+        knots: the ends that the cells share, in rising order. There is one fewer than there are cells.
+        low, high: the least and the most mass that moving each point by delta can put in a cell or below it.
+        last: the index of the last real cell, which is 2n. Any later ones are padding.
+    """
+
+    knots: Array
+    low: Array
+    high: Array
+    last: Array
+
+
+def _gates(data: Array, delta: Array, n: Array) -> _Gates:
+    ordered = jnp.sort(data)
+    moved_down = ordered - delta
+    moved_up = ordered + delta
+    knots = jnp.sort(jnp.concatenate([moved_down, moved_up]))
+    last = 2 * n
+    cell = jnp.arange(len(knots) + 1)
+
+    def as_cumulative_mass(points_below: Array) -> Array:
+        # A knot at +inf also counts the padding.
+        share = jnp.minimum(jnp.append(points_below, n), n).astype(data.dtype) / n
+        return jnp.where(cell < last, share, 1)
+
+    low = as_cumulative_mass(jnp.searchsorted(moved_up, knots, "right"))
+    high = as_cumulative_mass(jnp.searchsorted(moved_down, knots, "left"))
     # A point that cannot move, being infinite or having delta = 0, sits in the empty cell between its two knots.
-    first_of_equals = jnp.append(knots[:-1] == knots[1:], jnp.zeros(2, bool))
-    low, high = (
-        jnp.where(first_of_equals, jnp.minimum(low, high), low),
-        jnp.where(first_of_equals, high, jnp.maximum(low, high)),
+    next_cell_is_empty = jnp.append(knots[:-1] == knots[1:], jnp.zeros(2, bool)) & (cell < last - 1)
+    return _Gates(
+        knots=knots,
+        low=jnp.where(next_cell_is_empty, jnp.minimum(low, high), low),
+        high=jnp.where(next_cell_is_empty, high, jnp.maximum(low, high)),
+        last=last,
     )
-    return _Gates(knots, low, high)
+
+
+def _cell_masses(gates: _Gates, theta: Array, family: str) -> Array:
+    """Return the mass of each cell under the model at theta."""
+    cdf = location_family(family).cdf
+    is_real_knot = jnp.arange(len(gates.knots)) < gates.last
+    edges = jnp.where(is_real_knot, gates.knots - theta, jnp.inf)
+    edges = jnp.pad(edges, 1, constant_values=(-jnp.inf, jnp.inf))
+    # Right of the centre, differences of the survival function keep their digits where those of the cdf do not.
+    p = jnp.where(edges[:-1] > 0, -jnp.diff(cdf(-edges)), jnp.diff(cdf(edges)))
+    p = jnp.maximum(p, jnp.finfo(p.dtype).tiny * _LEAST_MASS_IN_TINIES)
+    return jnp.where(jnp.arange(len(p)) <= gates.last, p, 0)
+
+
+class _String(NamedTuple):
+    """The taut string so far. It has reached `height` before the cell `start`, with the increments s."""
+
+    start: Array
+    height: Array
+    s: Array
 
 
 def _taut_string(gates: _Gates, p: Array) -> Array:
-    """The increments of the shortest path through the gates, drawn against the cumulative sum of p.
+    """Return the increments of the shortest path through the gates, drawn against the cumulative sum of p."""
+    start = _String(start=jnp.zeros((), int), height=jnp.zeros((), p.dtype), s=jnp.zeros_like(p))
+    end = while_loop(lambda string: string.start <= gates.last, lambda string: _extend(string, gates, p), start)
+    return jnp.maximum(end.s, 0)
 
-    They minimise sum p f(s/p) for every convex f at once, and so minimise the resolution.
-    """
-    index, last = jnp.arange(len(p)), len(p) - 1
 
-    def extend(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        start, height, s = state
-        ahead = index >= start
-        run = jnp.cumsum(jnp.where(ahead, p, 0))
-        least, most = (
-            jnp.where(ahead, (gates.low - height) / run, -jnp.inf),
-            jnp.where(ahead, (gates.high - height) / run, jnp.inf),
-        )
-        floor, ceiling = jax.lax.cummax(least), jax.lax.cummin(most)
-        crossed = floor > ceiling
-        gate = jnp.argmax(crossed)
-        bends_up = least[gate] > ceiling[gate - 1]
-        touching = (index < gate) & jnp.where(bends_up, most == ceiling[gate - 1], least == floor[gate - 1])
-        stop = jnp.where(jnp.any(crossed), jnp.maximum(last - jnp.argmax(touching[::-1]), start), last)
-        reached = jnp.where(bends_up, gates.high[stop], gates.low[stop])
-        return stop + 1, reached, jnp.where(ahead & (index <= stop), (reached - height) * (p / run[stop]), s)
+def _extend(string: _String, gates: _Gates, p: Array) -> _String:
+    """Extend the string in a straight line to its next bend, or to the last gate if it need not bend."""
+    cell = jnp.arange(len(p))
+    is_ahead = (cell >= string.start) & (cell <= gates.last)
+    run = jnp.cumsum(jnp.where(is_ahead, p, 0))
 
-    start = (jnp.zeros((), index.dtype), jnp.zeros((), p.dtype), jnp.zeros_like(p))
-    return jnp.maximum(while_loop(lambda state: state[0] <= last, extend, start)[2], 0)
+    # A line passes through a gate if its slope is between these two, and through all so far if within the next two.
+    least_slope = jnp.where(is_ahead, (gates.low - string.height) / run, -jnp.inf)
+    most_slope = jnp.where(is_ahead, (gates.high - string.height) / run, jnp.inf)
+    floor = jax.lax.cummax(least_slope)
+    ceiling = jax.lax.cummin(most_slope)
+    is_blocked = floor > ceiling
+    first_blocked = jnp.argmax(is_blocked)
+
+    # If the first gate that no line reaches is too high, the string bends up around the last gate that set the
+    # ceiling. Otherwise it bends down around the last that set the floor.
+    bends_up = least_slope[first_blocked] > ceiling[first_blocked - 1]
+    sets_ceiling = most_slope == ceiling[first_blocked - 1]
+    sets_floor = least_slope == floor[first_blocked - 1]
+    is_touched = (cell < first_blocked) & jnp.where(bends_up, sets_ceiling, sets_floor)
+    last_touched = len(p) - 1 - jnp.argmax(is_touched[::-1])
+    bend = jnp.clip(last_touched, string.start, gates.last)
+    stop = jnp.where(jnp.any(is_blocked), bend, gates.last)
+
+    height = jnp.where(bends_up, gates.high[stop], gates.low[stop])
+    increments = (height - string.height) * (p / run[stop])
+    return _String(start=stop + 1, height=height, s=jnp.where(is_ahead & (cell <= stop), increments, string.s))

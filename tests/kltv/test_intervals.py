@@ -1,3 +1,5 @@
+"""Intervals from raw data: their coverage, their ends and their messages."""
+
 import jax
 import numpy as np
 import pytest
@@ -5,16 +7,16 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
 from drmle_jax import kltv
-from drmle_jax.kltv.calibration import partition_rate, replaced_points
-from drmle_jax.kltv.partition import EDGES, partition_statistic
+from drmle_jax.kltv.intervals.calibration import replaced_points
+from drmle_jax.kltv.intervals.partition import EDGES, partition_statistic
 from experiments.studies.corruption import ATTACKS, corrupt
-from tests.cases import BERNOULLI, FAMILIES, POISSON
+from tests.cases import BERNOULLI, FAMILIES, GAUSSIAN, POISSON, slow, slow_except
 
 CLEAN = np.random.default_rng(0).normal(size=200)
 
 
 @pytest.mark.parametrize("scale", [1.0, None])
-@pytest.mark.parametrize("attack", ATTACKS)
+@pytest.mark.parametrize("attack", slow_except(ATTACKS, "replace", "inlier"))
 def test_coverage_under_every_attack(attack, scale):
     data = corrupt(attack, np.random.default_rng(1), 400, 200, 0.1)
     found = kltv.location_interval(data, 0.1, scale=scale)
@@ -22,6 +24,7 @@ def test_coverage_under_every_attack(attack, scale):
     assert np.nanmedian(found.upper - found.lower) < 1.5
 
 
+@pytest.mark.slow
 def test_outliers_that_use_up_the_budget_narrow_the_interval():
     data = corrupt("replace", np.random.default_rng(2), 20, 1000, 0.2)
     default, huber = (kltv.location_interval(data, 0.2, scale=1.0, method=method) for method in ("default", "huber"))
@@ -32,7 +35,8 @@ def test_outliers_that_use_up_the_budget_narrow_the_interval():
 def test_the_interval_moves_with_the_data_and_infinity_is_an_outlier(scale):
     data = np.round(np.append(CLEAN[:180], np.full(20, 1e3)), 1)
     base = kltv.location_interval(data, 0.1, scale=scale)
-    moved = kltv.location_interval(np.where(data > 9, np.inf, data) * 1e-3 + 7, 0.1, scale=scale and 1e-3)
+    moved_data = np.where(data > 9, np.inf, data) * 1e-3 + 7
+    moved = kltv.location_interval(moved_data, 0.1, scale=None if scale is None else 1e-3)
     assert_allclose(
         (np.array([moved.lower, moved.upper, moved.estimate]) - 7) * 1e3,
         [base.lower, base.upper, base.estimate],
@@ -109,6 +113,33 @@ def test_rounded_data_are_covered_at_the_cost_of_at_most_a_step(step, eps):
     assert np.all((found.lower <= truth[:5, 0]) & (truth[:5, 0] <= found.upper))
 
 
+def test_hubers_interval_grows_by_one_step_on_rounded_data():
+    step = 0.5
+    scale = 2.0
+    data = step * np.round(scale * CLEAN / step)
+    found = kltv.location_interval(data, 0.1, scale=scale, method="huber")
+    assert_allclose(found.upper - found.lower, 2 * scale * kltv.huber_radius(len(data), 0.1, 0.05) + step)
+
+
+def test_the_sign_interval_runs_between_order_statistics_even_with_a_scale():
+    rank = kltv.sign_rank(len(CLEAN), 0.1, 0.05)
+    ordered = np.sort(CLEAN)
+    found = kltv.location_interval(CLEAN, 0.1, scale=1.0, method="sign")
+    assert (found.lower, found.upper) == (ordered[rank - 1], ordered[-rank])
+    assert_allclose(found.estimate, np.median(CLEAN))
+
+
+def test_two_cells_of_rounded_data_give_the_set_of_a_coin():
+    # The data are whole numbers, so the edge 0.2 must act as 0.5. Without corruption the statistic is the plain KL.
+    data = np.round(CLEAN)
+    found = kltv.mean_set(GAUSSIAN, data, 0.0, edges=[0.2])
+    below = np.mean(data <= 0)
+    for end in (found.lower, found.upper):
+        chance = stats.norm.cdf(0.5 - end)
+        assert_allclose(stats.entropy([below, 1 - below], [chance, 1 - chance]), kltv.partition_rate(200, 2, 0.05))
+    assert found.lower < found.upper
+
+
 def test_impossible_values_use_up_the_corrupted_share():
     for family, data in (
         (BERNOULLI, [0] * 100 + [999] * 100),
@@ -136,17 +167,15 @@ def test_hubers_estimate_is_the_root_of_the_clipped_log_likelihood_ratio(name, l
         assert_allclose(kltv.huber_estimate(data, h, name, radius=1), expected, atol=1e-10)
 
 
-@pytest.mark.parametrize("n", [60, 3000])
+@pytest.mark.parametrize("n", [60, slow(3000)])
 def test_the_ends_are_the_outermost_locations_that_the_partition_test_accepts(n):
     data = np.random.default_rng(0).normal(size=n)
     data[: n // 10] = 50
-    found, outer = (
-        kltv.location_interval(data, 0.1, 0.95, 1.0),
-        kltv.location_interval(data, 0.1, 0.975, 1.0, method="huber"),
-    )
+    found = kltv.location_interval(data, 0.1, level=0.95, scale=1.0)
+    outer = kltv.location_interval(data, 0.1, level=0.975, scale=1.0, method="huber")
     thetas = np.linspace(outer.lower, outer.upper, 20_001)
     counts = np.diff(np.searchsorted(np.sort(data), thetas[:, None] + EDGES[None]), prepend=0, append=n)
     masses = np.diff(stats.norm.cdf(EDGES), prepend=0, append=1)
     statistic = partition_statistic(1.0 * counts, masses, 0.1, replaced_points(n, 0.1))
-    accepted = thetas[np.asarray(statistic) <= partition_rate(n, len(masses), 0.025)]
+    accepted = thetas[np.asarray(statistic) <= kltv.partition_rate(n, len(masses), 0.025)]
     np.testing.assert_allclose([found.lower, found.upper], accepted[[0, -1]], atol=2 * (thetas[1] - thetas[0]))

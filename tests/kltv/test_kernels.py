@@ -1,3 +1,5 @@
+"""The kernels against conic programs, differences and closed forms."""
+
 import cvxpy as cp
 import jax
 import jax.numpy as jnp
@@ -8,12 +10,13 @@ from scipy import stats
 from scipy.special import rel_entr
 
 from drmle_jax import kltv
+from tests.cases import slow
 
 CELLS = 6
 
 
 def random_case(seed):
-    """Small whole numbers, so that zeros and ties are common."""
+    """Return two laws, a loss and two radii. They come from small whole numbers, so that zeros and ties are common."""
     rng = np.random.default_rng(seed)
     s, p = (rng.integers(0, 4, CELLS) + np.eye(CELLS)[rng.integers(CELLS)] for _ in range(2))
     return s / s.sum(), p / p.sum(), rng.integers(-2, 3, CELLS) * 1.0, *rng.choice([0, 0.02, 0.1, 0.3], 2)
@@ -98,7 +101,7 @@ def test_the_smoothed_set_ends_where_the_smoothed_resolution_is_the_rate():
 
 
 @pytest.mark.parametrize(
-    ("family", "law"), [("normal", stats.norm), ("laplace", stats.laplace), ("logistic", stats.logistic)]
+    ("family", "law"), [("normal", stats.norm), slow("laplace", stats.laplace), slow("logistic", stats.logistic)]
 )
 @pytest.mark.parametrize("eps", [0, 0.1])
 def test_the_least_favourable_pair_attains_the_rate(family, law, eps):
@@ -112,6 +115,16 @@ def test_the_least_favourable_pair_attains_the_rate(family, law, eps):
     )
     assert_allclose(kltv.resolution(data, law.pdf(x + 1.5), eps), rate, atol=1e-6)
     assert_allclose(kltv.worst_case_radius(rate, eps, family), 1.5)
+
+
+def test_the_almost_sure_rate_at_the_papers_example():
+    # The reference cases give this radius for r = 0.9, where the best true location is not 0.
+    worst = kltv.almost_sure_rate(2.266494, 0.1)
+    assert_allclose(worst.rate, 0.9, atol=1e-5)
+    assert 0 <= worst.gap < 1e-6
+    step = worst.x[1] - worst.x[0]
+    distance_from_truth = step * np.abs(worst.density - stats.norm.pdf(worst.x - worst.theta)).sum() / 2
+    assert_allclose(distance_from_truth, 0.1, atol=1e-6)
 
 
 def test_float64_is_got_eagerly_without_the_global_setting():

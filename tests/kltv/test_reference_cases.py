@@ -7,7 +7,8 @@ from numpy.testing import assert_allclose
 
 import drmle_jax as dr
 from drmle_jax import kltv
-from tests.cases import reference
+from drmle_jax.kltv.intervals.partition import EDGES
+from tests.cases import reference, slow
 
 X = np.linspace(-16, 17, 40_001)
 
@@ -26,19 +27,22 @@ def pieces(density, r, eps):
 
 
 def default_interval(x, eps, beta, edges, **_):
-    assert edges == kltv.partition.EDGES.tolist()
+    assert edges == EDGES.tolist()
     found = kltv.location_interval(x, eps, 1 - beta, scale=1.0)
     return found.lower, found.upper
 
 
 def discrete_set(family, counts, eps, beta):
     top = len(counts) - 1
-    family, unit = (dr.families.poisson(), 1) if family == "poisson" else (dr.families.binomial(top), top)
+    # The binomial's reference is for the chance of a success.
+    unit = 1 if family == "poisson" else top
+    family = dr.families.poisson() if family == "poisson" else dr.families.binomial(top)
     found = kltv.mean_set(family, np.repeat(np.arange(top + 1), counts), eps, 1 - beta, edges=np.arange(top))
     return found.pieces[~np.isnan(found.pieces[:, 0])] / unit
 
 
-SEARCHED = ("almost_sure_radius", "least_favourable_set", "mixture_set", "discrete_set")
+SLOW_KINDS = ("almost_sure_radius", "least_favourable_set", "mixture_set", "discrete_set")
+SLOW_CASES = ("worst_case_radius-6",)
 KINDS = {
     "smoothed_resolution": lambda x, **rest: kltv.smoothed_resolution(x, **rest),
     "mixture_resolution": lambda weights, means, theta, eps: kltv.resolution(
@@ -53,9 +57,13 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param(c, id=c["id"], marks=[pytest.mark.slow] * (c["kind"] in SEARCHED)) for c in reference("kltv")]
-)
+def as_parameter(case):
+    if case["kind"] in SLOW_KINDS or case["id"] in SLOW_CASES:
+        return slow(case, id=case["id"])
+    return pytest.param(case, id=case["id"])
+
+
+@pytest.mark.parametrize("case", [as_parameter(case) for case in reference("kltv")])
 def test_reference_case(case):
     compute = KINDS.get(case["kind"]) or getattr(kltv, case["kind"])
     assert_allclose(compute(**case["inputs"]), np.array(case["expected"], float), rtol=0, atol=case["abs_tol"])

@@ -10,6 +10,7 @@ from scipy import optimize, special, stats
 
 from drmle_jax import kltv
 from experiments.studies.coverage_rate import EPS, RATE, exact_log_miss, smoothed_misses
+from tests.cases import slow
 
 DATA = np.append(np.random.default_rng(0).normal(size=37), [9, 30, 1e200])
 
@@ -54,7 +55,7 @@ def test_the_statistic_is_a_conic_programmes_on_cubes_counted_by_hand(dim, famil
         assert found.resolution[place] == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize("digits", [15, 0])
+@pytest.mark.parametrize("digits", [slow(15), 0])
 def test_the_truth_is_covered_under_attack_and_a_wrong_scale_is_not(digits):
     rng, inside = np.random.default_rng(1), []
     for _ in range(100):
