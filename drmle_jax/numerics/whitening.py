@@ -88,19 +88,19 @@ def whiten(x: Array, used: Array, ridge: Array | None = None) -> Whitening:
     highest, minus_lowest = over_blocks(_extremes, (x, used), join=jnp.maximum)
     peaks = jnp.maximum(highest, minus_lowest).clip(0)
     units = power_of_two(peaks)
-    root_n = jnp.sqrt(jnp.maximum(jnp.sum(used), 1).astype(x.dtype))
+    n = jnp.maximum(jnp.sum(used), 1).astype(x.dtype)
     errors = _relative_errors(x, peaks, ranges=highest + minus_lowest)
     columns = ScaledColumns(x=x, used=used, units=units, errors=errors)
 
     if ridge is not None:
-        found = orthogonalise(columns, ridge=jnp.minimum(ridge / units, _LARGEST_SCALED_RIDGE) * root_n)
+        found = orthogonalise(columns, ridge=jnp.minimum(ridge / units, _LARGEST_SCALED_RIDGE) * jnp.sqrt(n))
         identified = ~found.null
     elif x.shape[1] > max(len(x), _MOST_COLUMNS_OF_A_NARROW_X):
         found, identified = _orthogonalise_in_row_space(columns)
     else:
         found, identified = _remove_null_space(orthogonalise(columns))
 
-    basis = found.basis * (root_n / units[:, None])
+    basis = found.basis * (jnp.sqrt(n) / units[:, None])
     white = _times_basis(x, used, basis, peaks)
     if ridge is not None:
         white = jnp.where(found.null[None, :], 0, white)
@@ -109,7 +109,7 @@ def whiten(x: Array, used: Array, ridge: Array | None = None) -> Whitening:
         x=white,
         null=found.null,
         peaks=peaks,
-        sizes=found.column_norms * units / root_n,
+        sizes=found.column_norms * units / jnp.sqrt(n),
         midranges=jnp.where(peaks > 0, highest / 2 - minus_lowest / 2, 0),
         identified=identified,
         resolved=found.resolved,
