@@ -1,4 +1,4 @@
-"""How many lanes to solve at once."""
+"""How many lanes a tile holds. Users know that number as `chunk_size`."""
 
 import math
 

@@ -27,13 +27,13 @@ class Grid(NamedTuple):
         shape: the shape to which the arguments' leading axes broadcast.
         dataset_axes: the axes along which the nominal varies.
         rho_axes: the other axes along which rho varies.
-        lane_axes: the rest, along which only eps, the shift or the penalty varies.
+        other_axes: the rest, along which only eps, the shift or the penalty varies.
     """
 
     shape: Shape
     dataset_axes: tuple[int, ...]
     rho_axes: tuple[int, ...]
-    lane_axes: tuple[int, ...]
+    other_axes: tuple[int, ...]
 
     @staticmethod
     def of(shape: Shape, nominal_shape: Shape, rho_shape: Shape) -> "Grid":
@@ -47,7 +47,7 @@ class Grid(NamedTuple):
             shape=shape,
             dataset_axes=tuple(axis for axis in axes if nominal_shape[axis] > 1),
             rho_axes=tuple(axis for axis in axes if nominal_shape[axis] == 1 and rho_shape[axis] > 1),
-            lane_axes=tuple(axis for axis in axes if nominal_shape[axis] == 1 and rho_shape[axis] == 1),
+            other_axes=tuple(axis for axis in axes if nominal_shape[axis] == 1 and rho_shape[axis] == 1),
         )
 
     @property
@@ -58,7 +58,7 @@ class Grid(NamedTuple):
     @property
     def table_shape(self) -> tuple[int, int, int]:
         """The leading shape (D, R, L) of the table of fits."""
-        return self._length(self.dataset_axes), self._length(self.rho_axes), self._length(self.lane_axes)
+        return self._length(self.dataset_axes), self._length(self.rho_axes), self._length(self.other_axes)
 
     def to_table(self, rank: int, array: Array) -> Array:
         """Turn an input into a table. Its last `rank` axes belong to one problem."""
@@ -66,7 +66,7 @@ class Grid(NamedTuple):
         leading = _with_rank(array.shape[: array.ndim - rank], len(self.shape))
         spread = list(leading)
         table_shape = []
-        for axes in (self.dataset_axes, self.rho_axes, self.lane_axes):
+        for axes in (self.dataset_axes, self.rho_axes, self.other_axes):
             # The axes of a group become one, so an array that varies along any of them is spread along all.
             varies = any(leading[axis] > 1 for axis in axes)
             for axis in axes:
@@ -83,7 +83,7 @@ class Grid(NamedTuple):
 
     @property
     def _order(self) -> tuple[int, ...]:
-        return self.dataset_axes + self.rho_axes + self.lane_axes
+        return self.dataset_axes + self.rho_axes + self.other_axes
 
     def _length(self, axes: tuple[int, ...]) -> int:
         return math.prod(self.shape[axis] for axis in axes)

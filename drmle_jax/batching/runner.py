@@ -2,7 +2,7 @@
 
 `grid.py` describes the tables. Here their second and third axes are read as one, so that each row is a data set, and
 each column one of its lanes. A tile's entries are first gathered, and then given to the stage under `vmap`. The two
-steps are apart so that grids of any size share the stage's program, which is slow to compile.
+steps are apart so that the stage's program, which is slow to compile, depends only on the shape of a tile.
 """
 
 import functools

@@ -69,9 +69,9 @@ def score(
     return jnp.where(fit.converged, scores, jnp.nan) if isinstance(fit, Fit) else scores
 
 
-@program(work=lambda inputs, columns, **_: inputs.rows.statistic.size * len(columns))
-def _score_tile(inputs: _Inputs, _: Array, columns: Array) -> Array:
-    """Return some columns of the table of scores, which has one row, and a column for each fit."""
+@program(work=lambda inputs, fits, **_: inputs.rows.statistic.size * len(fits))
+def _score_tile(inputs: _Inputs, _: Array, fits: Array) -> Array:
+    """Return the scores of the fits with these indices, shape (1, fits)."""
     family, rows, every_w = inputs
 
     def mean_deviance(w: Array) -> Array:
@@ -79,4 +79,4 @@ def _score_tile(inputs: _Inputs, _: Array, columns: Array) -> Array:
         deviances = family.deviance(rows.statistic, natural)
         return jnp.sum(jnp.where(rows.weights > 0, rows.weights * deviances, 0)) / jnp.sum(rows.weights)
 
-    return jax.vmap(mean_deviance)(every_w[columns])[None]
+    return jax.vmap(mean_deviance)(every_w[fits])[None]

@@ -60,7 +60,8 @@ def sweep(
         shift: eps - min_eps(nominal, rho), shape (...), in place of eps.
         l1, l2, lower, upper: as in `solve`, with shape (..., d) or (..., 1).
         tol, max_steps, init: as in `solve`, shared by all lanes.
-        chunk_size: the most lanes to solve at once. It bounds the memory used beyond the results.
+        chunk_size: the most lanes in a tile. Each core solves one tile at a time, so this bounds the memory used
+            beyond the results.
         progress: whether a long run outside `jit` shows a progress bar.
         devices: such as `jax.devices()`, to share the lanes among them, in one program with no progress bar.
     """
@@ -88,10 +89,11 @@ def sweep(
         if mesh is None:
             chunk_size = balanced_chunk_size(chunk_size, grid.size, padding.padded)
     check_memory(problem)
-    check_sweep_memory(problem, grid.table_shape, lanes_at_once=chunk_size * thread_count())
     problem = problem.padded(padding)
+    one_by_one = mesh is None and runs_eagerly(problem) and suits_dual(family, problem.nominal.x, problem.penalty)
+    check_sweep_memory(problem, grid.table_shape, lanes_at_once=1 if one_by_one else chunk_size * thread_count())
 
-    if mesh is None and runs_eagerly(problem) and suits_dual(family, problem.nominal.x, problem.penalty):
+    if one_by_one:
         fit = _fit_one_by_one(problem, grid, progress)
     else:
         datasets = grid.table_shape[0]
@@ -103,7 +105,8 @@ def sweep(
         )
         fit_grid = _fit_in_tiles if mesh is None else _fit_in_one_program
         fit = fit_grid(problem, grid, runner)
-    return as_jax_arrays(map_per_cell(functools.partial(padding.cut, axis=len(grid.shape)), fit))
+    cut_cells = functools.partial(padding.cut, axis=len(grid.shape))
+    return as_jax_arrays(map_per_cell(cut_cells, fit))
 
 
 def _grid_of(problem: Problem, nominal_axes: Shape) -> Grid:
@@ -142,7 +145,8 @@ def _as_grid(fits: Fit, grid: Grid) -> Fit:
 
 def _fit_one_by_one(problem: Problem, grid: Grid, progress: bool) -> Fit:
     """Solve the lanes in turn, which suits data sets so large that one fit keeps the whole device busy."""
-    last_axis_shares_data = len(grid.shape) > 0 and len(grid.shape) - 1 not in grid.dataset_axes
+    last_axis = len(grid.shape) - 1
+    last_axis_shares_data = last_axis in grid.rho_axes + grid.other_axes
     fits: list[Fit] = []
     with progress_bar(grid.size, "fits" if progress else None) as bar:
         for position in np.ndindex(grid.shape):

@@ -4,6 +4,7 @@ A table has rows and columns, and a tile is a rectangle of them. Its corner is i
 have one shape, so that they share one program: the last tile overlaps its neighbour instead of being short.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -57,8 +58,8 @@ def fill(
 ) -> Tree:
     """Return the table whose entries at some rows and columns are `compute(inputs, rows, columns)`.
 
-    The memory needed is that of the table and a few tiles. Under a trace the tiles run in a compiled loop, and the
-    last three arguments have no effect.
+    The memory needed is that of the table, and of the tiles that are running or waiting to be written. Under a trace
+    the tiles run in a compiled loop, and the last three arguments have no effect.
 
     Args:
         compute: takes the indices of a tile's rows and columns. Each leaf of its result starts with those two axes.
@@ -87,9 +88,13 @@ def fill(
     def compute_and_wait(corner: Array) -> Tree:
         return jax.block_until_ready(compute_tile(corner))
 
-    parts = map_in_threads(compute_and_wait, list(corners)) if in_threads else map(compute_tile, corners)
+    if in_threads:
+        parts = map_in_threads(compute_and_wait, list(corners))
+    else:
+        parts = (compute_tile(corner) for corner in corners)
     table = None
-    with progress_bar(math.prod(shape), label) as bar:
+    # Closing stops the threads if this loop is interrupted.
+    with contextlib.closing(parts), progress_bar(math.prod(shape), label) as bar:
         for corner, part in zip(corners, parts, strict=True):
             if table is None:
                 table = _empty_table(part, shape, np.empty if in_numpy else jnp.empty)

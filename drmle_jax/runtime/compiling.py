@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
 from typing import Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
@@ -27,10 +28,12 @@ _Result = TypeVar("_Result")
 _Arguments = dict[str, PyTree]
 
 Work = Callable[..., int]
-"""A function of a program's arguments, which it gets by keyword. It returns the number of cells in all the lanes."""
+"""A function of a program's arguments, which it gets by keyword. It returns the rough size of the job, such as
+the number of cells in all its lanes, to be compared with `LEAST_WORK_TO_OPTIMISE`.
+"""
 
-# Derived: a program holds up to a thousand memory maps, and Linux ends a process that has 65,530. So each function
-# keeps the programs of only this many shapes.
+# Arbitrary: each function keeps the programs of only this many shapes. There must be a limit, because the largest
+# programs hold a thousand memory maps each, and Linux ends a process that has 65,530.
 PROGRAMS_KEPT = 24
 
 
@@ -112,7 +115,7 @@ class Program(Generic[_Parameters, _Result]):
 
     def _select_variant(self, args: tuple[PyTree, ...], kwargs: _Arguments) -> tuple[_Variant, _Arguments, _Arguments]:
         """Return the variant for these arguments, those that it may overwrite, and its other arrays."""
-        arguments = dict(zip(self._names, args, strict=False)) | kwargs
+        arguments = dict(zip(self._names[: len(args)], args, strict=True), **kwargs)
         static = tuple((name, arguments[name]) for name in self._static if name in arguments)
         arrays = {name: value for name, value in arguments.items() if name not in self._static}
         options: tuple[Option, ...] = ()
@@ -160,6 +163,8 @@ def once_per_shape(
     Its other arguments must be hashable. It does not run under a trace, where the programs become part of the
     caller's, nor for arrays that were placed on a device, whose programs depend on more than shapes.
     """
+    # Threads that meet a new shape together would otherwise each compile it.
+    lock = threading.Lock()
 
     @functools.lru_cache(PROGRAMS_KEPT)
     def for_signature(signature: _Signature, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> None:
@@ -167,6 +172,7 @@ def once_per_shape(
 
     def for_arrays(arrays: Tree, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> None:
         if can_use_numpy(arrays):
-            for_signature(_Signature.of(arrays), *args, **kwargs)
+            with lock:
+                for_signature(_Signature.of(arrays), *args, **kwargs)
 
     return for_arrays

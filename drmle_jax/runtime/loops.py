@@ -76,7 +76,10 @@ def cond(holds: Array, true_fn: Callable[[], _State], false_fn: Callable[[], _St
 
 
 def unless(done: Array, result: _State, else_fn: Callable[[], _State]) -> _State:
-    """Return `result` if every lane is done, and otherwise `else_fn()`, which outside a trace may never compile."""
+    """Return `result` if every lane is done, and otherwise `else_fn()`, which outside a trace may never compile.
+
+    Under `vmap`, one unfinished lane makes all lanes take `else_fn()`.
+    """
     if not is_traced(done):
         return result if done else else_fn()
     return cond(in_any_lane(~done), else_fn, lambda: result)

@@ -16,7 +16,7 @@ from drmle_jax.runtime.types import PyTree, Tree
 CHEAP_ROWS_IN_A_KERNEL = 2**10
 # Arbitrary: an estimator or a screening takes several seconds to compile, which is worth far more idle rows.
 CHEAP_ROWS_IN_A_PIPELINE = 2**15
-# Arbitrary: all data with fewer rows share one program.
+# Arbitrary: where this many rows are cheap, all shorter data share one program.
 _SHORTEST_LENGTH = 64
 # Arbitrary: a job this many times below its cheap size can afford four times its rows.
 _MARGIN_FOR_QUADRUPLING = 32
@@ -38,7 +38,7 @@ def padded_length(length: int, cheap_rows: int) -> int:
         return power_of_4
     if 2**doublings <= cheap_rows:
         return 2**doublings
-    power_below = 2 ** (length - 1).bit_length() // 2
+    power_below = (2 ** (length - 1).bit_length()) // 2
     return round_up(length, max(1, power_below // _LENGTHS_PER_DOUBLING))
 
 
@@ -52,6 +52,7 @@ class Padding(NamedTuple):
     def of(length: int, inputs: PyTree, *, lanes: int = 1, cheap_rows: int = CHEAP_ROWS_IN_A_KERNEL) -> "Padding":
         """Choose the padding for a job on `inputs`, which passes over `length` rows in each of its `lanes`.
 
+        The lanes share `cheap_rows` among them.
         Nothing is added under a trace, to arrays that the user placed on a device, or to a very large job.
         """
         leaves = jax.tree.leaves(inputs)

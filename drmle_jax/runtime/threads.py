@@ -8,15 +8,16 @@ import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 import joblib
 
 from drmle_jax.runtime.devices import on_cpu
 
+_Parameters = ParamSpec("_Parameters")
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -29,6 +30,7 @@ _JAX_SETTINGS = (
     jax.default_matmul_precision,
     jax.numpy_dtype_promotion,
     jax.numpy_rank_promotion,
+    jax.threefry_partitionable,
     jax.log_compiles,
 )
 # Derived: one thread keeps an accelerator busy, while a second queues its next program.
@@ -44,24 +46,17 @@ def thread_count() -> int:
 
 def in_background(task: Callable[[], _Result]) -> Future[_Result]:
     """Start `task` in a new thread that has the caller's JAX settings."""
-    settings = [(setting, setting.value) for setting in _JAX_SETTINGS]
-    mesh = jax.sharding.get_mesh()
-
-    def with_callers_settings() -> _Result:
-        with contextlib.ExitStack() as stack:
-            for setting, value in settings:
-                stack.enter_context(setting(value))
-            if not mesh.empty:
-                stack.enter_context(jax.set_mesh(mesh))
-            return task()
-
     future: Future[_Result] = Future()
-    threading.Thread(target=_resolve, args=(future, with_callers_settings)).start()
+    threading.Thread(target=_resolve, args=(future, _with_callers_settings(task))).start()
     return future
 
 
-def map_in_threads(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> Iterator[_Result]:
-    """Yield `function(item)` for each item in order, while `thread_count()` threads compute the next ones."""
+def map_in_threads(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> Generator[_Result, None, None]:
+    """Yield `function(item)` for each item in order, while `thread_count()` threads compute the next ones.
+
+    Once the generator has raised an error or been closed, no further item is started.
+    """
+    function = _with_callers_settings(function)
     results: collections.deque[Future[_Result]] = collections.deque(Future() for _ in items)
     waiting = collections.deque(zip(items, results, strict=True))
 
@@ -74,12 +69,27 @@ def map_in_threads(function: Callable[[_Item], _Result], items: Sequence[_Item])
 
     try:
         for _ in range(min(thread_count(), len(items))):
-            in_background(work)
+            threading.Thread(target=work).start()
         while results:
             yield results.popleft().result()
     finally:
-        # After an error or an interrupt, no further item is started.
         waiting.clear()
+
+
+def _with_callers_settings(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Return a function that computes in any thread as `function` would in this one."""
+    settings = [(setting, setting.value) for setting in _JAX_SETTINGS]
+    mesh = jax.sharding.get_mesh()
+
+    def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        with contextlib.ExitStack() as stack:
+            for setting, value in settings:
+                stack.enter_context(setting(value))
+            if not mesh.empty:
+                stack.enter_context(jax.set_mesh(mesh))
+            return function(*args, **kwargs)
+
+    return call
 
 
 def _resolve(future: Future[_Result], task: Callable[[], _Result]) -> None:

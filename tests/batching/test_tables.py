@@ -1,6 +1,7 @@
 """The indexing of a sweep, checked against NumPy's broadcasting with a stage that needs no solver."""
 
 import itertools
+import time
 
 import jax
 import numpy as np
@@ -76,3 +77,20 @@ def test_tiles_may_fill_tables_of_their_own():
         return fill(lambda _, __, own: (10 * rows + own)[None], None, shape=(1, len(columns)), tile=(1, 1))
 
     assert_array_equal(fill(row, None, shape=(40, 3), tile=(1, 3)), 10 * np.arange(40)[:, None] + np.arange(3))
+
+
+def test_an_error_while_the_table_is_written_stops_the_other_tiles():
+    started = []
+
+    def misshapen_after_the_first(_, rows, columns):
+        started.append(rows)
+        time.sleep(0.01)
+        return np.zeros((1, 1, 2 if rows[0] == 0 else 3))
+
+    with pytest.raises(ValueError, match="broadcast") as error:
+        fill(misshapen_after_the_first, None, shape=(2000, 1), tile=(1, 1), in_numpy=True)
+    time.sleep(0.1)
+    so_far = len(started)
+    time.sleep(0.1)
+    # The traceback is still held, as it is in a notebook.
+    assert error.traceback and len(started) == so_far < 2000
