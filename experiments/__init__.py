@@ -1,1 +1,1 @@
-"""The studies and benchmarks. They use the library's public names only."""
+"""The studies, the benchmarks and the stress test. The studies and benchmarks use only the library's public names."""

@@ -4,16 +4,19 @@ import argparse
 import multiprocessing
 import os
 import shutil
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import jax
 
 from experiments.common.labelled_data import exit_unless_usable
-from experiments.common.study import Study
+from experiments.common.study import Study, checkpoint_folder
 from experiments.report import write_report
-from experiments.runner import run
+from experiments.runner import module_of, run
 
+# The studies that run by default, in the order of the report.
 STUDIES = (
     "poisson",
     "doctor_visits",
@@ -31,11 +34,38 @@ STUDIES = (
 )
 ON_REQUEST = ("defaults", "intervals")
 KNOWN = STUDIES + ON_REQUEST
+# These start first, so that no core waits at the end.
 _LONGEST = ("poisson_cv", "logistic", "outliers", "corruption", "consistency")
-"""These start first, so that no core waits at the end."""
+# Arbitrary: much of a study is compiling, which uses one core, so more than one study runs at a time.
+_STUDIES_AT_ONCE = 2
 
 
 def main() -> None:
+    """Run the studies that the command line names, and rewrite the report as each one ends."""
+    parser = _parser()
+    args = parser.parse_args()
+    unknown = set(args.studies) - set(KNOWN)
+    if unknown:
+        parser.error(f"no study is called {', '.join(sorted(unknown))}. Choose from {', '.join(KNOWN)}.")
+    exit_unless_usable(args.data)
+
+    names = args.studies or STUDIES
+    args.results.mkdir(parents=True, exist_ok=True)
+    _set_environment_of_studies()
+    failed = []
+    for process in _run_in_processes(names, Study(folder=args.results, full=args.full, data=args.data)):
+        if process.exitcode != 0:
+            failed.append(process.name)
+        write_report(args.results, KNOWN)
+    if failed:
+        parser.exit(1, f"These studies did not finish: {', '.join(failed)}.\n")
+
+    for name in names:
+        shutil.rmtree(checkpoint_folder(args.results, module_of(name)), ignore_errors=True)
+    print(f"\nThe report is {args.results / 'report.html'}")
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m experiments", description=__doc__)
     parser.add_argument(
         "studies", nargs="*", metavar="STUDY", help=f"any of {', '.join(KNOWN)}; by default all but the last two"
@@ -43,35 +73,38 @@ def main() -> None:
     parser.add_argument("--full", action="store_true", help="many more repeats")
     parser.add_argument("--data", type=Path, help="a folder of CSV files for the logistic and defaults studies")
     parser.add_argument("--results", type=Path, default=Path("results"), help="where to write")
-    args = parser.parse_args()
-    if unknown := set(args.studies) - set(KNOWN):
-        parser.error(f"no study is called {', '.join(sorted(unknown))}. Choose from {', '.join(KNOWN)}.")
-    exit_unless_usable(args.data)
+    return parser
 
-    args.results.mkdir(parents=True, exist_ok=True)
-    # Much of a study is compiling, which uses one core, so two run at once. Each has a new process, which
-    # returns its memory, and takes only what it needs of a GPU's.
+
+def _set_environment_of_studies() -> None:
+    # The studies share any GPU, so each takes only the memory that it needs.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    # Our own calls of jit compile as the package's programs do, in a third of the time.
+    # The studies' own calls of jit then compile as the package's programs do, in a third of the time.
     if jax.__version_info__ < (0, 11):
         os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+
+def _run_in_processes(names: Sequence[str], blank: Study) -> Iterator[BaseProcess]:
+    """Run each study on its own copy of `blank`, and yield its process when that has ended.
+
+    Each study has a new process, so that its memory is returned.
+    """
     context = multiprocessing.get_context("spawn")
-    waiting, running, failed = sorted(args.studies or STUDIES, key=lambda name: name not in _LONGEST), {}, []
+    waiting = [name for name in names if name in _LONGEST]
+    waiting += [name for name in names if name not in _LONGEST]
+    running: list[BaseProcess] = []
     while waiting or running:
-        while waiting and len(running) < 2:
-            name, study = waiting.pop(0), Study(args.results, args.full, args.data)
-            process = context.Process(target=run, args=(name, study), name=name, daemon=True)
+        while waiting and len(running) < _STUDIES_AT_ONCE:
+            name = waiting.pop(0)
+            process = context.Process(target=run, args=(name, blank), name=name, daemon=True)
             process.start()
-            running[process.sentinel] = process
-        for process in map(running.pop, wait(list(running))):
+            running.append(process)
+        ready = wait([process.sentinel for process in running])
+        ended = [process for process in running if process.sentinel in ready]
+        for process in ended:
+            running.remove(process)
             process.join()
-            failed += [process.name] if process.exitcode else []
-            write_report(args.results, KNOWN)
-    if failed:
-        parser.exit(1, f"These studies did not finish: {', '.join(failed)}.\n")
-    for name in args.studies or STUDIES:
-        shutil.rmtree(args.results / "unfinished" / f"experiments.studies.{name}", ignore_errors=True)
-    print(f"\nThe report is {args.results / 'report.html'}")
+            yield process
 
 
 if __name__ == "__main__":

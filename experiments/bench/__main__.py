@@ -5,13 +5,13 @@ import importlib
 import json
 import os
 from pathlib import Path
-from typing import Any
 
 import jax
 import pandas as pd
 
-from experiments.bench.chart import draw_chart
+from experiments.bench.chart import draw_chart, stored_path
 from experiments.common.labelled_data import exit_unless_usable
+from experiments.common.study import Table
 
 BENCHMARKS = (
     "first_call",
@@ -30,20 +30,12 @@ BENCHMARKS = (
 )
 
 
-def _as_text(table: list[dict[str, Any]]) -> str:
-    rows = [
-        {key: f"{value:g}" if isinstance(value, float) else str(value) for key, value in row.items()} for row in table
-    ]
-    return pd.DataFrame(rows).fillna("").to_string(index=False)
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m experiments.bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="BENCHMARK", help=f"any of {', '.join(BENCHMARKS)}; by default all")
-    parser.add_argument("--data", type=Path, help="a folder of CSV files for the logistic benchmark")
-    parser.add_argument("--results", type=Path, default=Path("results"), help="where to write")
+    """Run the benchmarks that the command line names, print and store their tables, and redraw the chart."""
+    parser = _parser()
     args = parser.parse_args()
-    if unknown := set(args.names) - set(BENCHMARKS):
+    unknown = set(args.names) - set(BENCHMARKS)
+    if unknown:
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}. Choose from {', '.join(BENCHMARKS)}.")
     exit_unless_usable(args.data)
 
@@ -52,16 +44,36 @@ def main() -> None:
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_enable_compilation_cache", False)
     args.results.mkdir(parents=True, exist_ok=True)
-    machine = (
-        f"jax {jax.__version__} on {jax.device_count()} {jax.devices()[0].device_kind}, with {os.cpu_count()} CPU cores"
-    )
+    machine = _describe_machine()
     print(machine)
     for name in args.names or BENCHMARKS:
         module = importlib.import_module(f"experiments.bench.{name}")
         table = module.run(args.data)
-        print(f"\n{module.__doc__}\n{_as_text(table)}", flush=True)
-        (args.results / f"bench_{name}.json").write_text(json.dumps({"machine": machine, "table": table}, indent=1))
+        caption, *_ = str(module.__doc__).splitlines()
+        print(f"\n{caption}\n{_as_text(table)}", flush=True)
+        stored_path(args.results, name).write_text(json.dumps({"machine": machine, "table": table}, indent=1))
     draw_chart(args.results)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m experiments.bench", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="BENCHMARK", help=f"any of {', '.join(BENCHMARKS)}; by default all")
+    parser.add_argument("--data", type=Path, help="a folder of CSV files for the logistic benchmark")
+    parser.add_argument("--results", type=Path, default=Path("results"), help="where to write")
+    return parser
+
+
+def _describe_machine() -> str:
+    devices = f"{jax.device_count()} {jax.devices()[0].device_kind}"
+    return f"jax {jax.__version__} on {devices}, with {os.cpu_count()} CPU cores"
+
+
+def _as_text(table: Table) -> str:
+    def as_entry(value: object) -> str:
+        return f"{value:g}" if isinstance(value, float) else str(value)
+
+    rows = [{column: as_entry(value) for column, value in row.items()} for row in table]
+    return pd.DataFrame(rows).fillna("").to_string(index=False)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """The default estimator: its first fit in a process, and later ones, beside scikit-learn's cross-validated ridge."""
 
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,24 +10,29 @@ from sklearn.preprocessing import scale
 
 from drmle_jax.estimators import RobustGLM
 from experiments.bench.timing import figures, timed
-from experiments.common.poisson_design import draw_truth
-from experiments.studies.doctor_visits import load
+from experiments.common.poisson_design import Counts, draw_truth
+from experiments.common.study import Row, Table
+from experiments.studies import doctor_visits
+
+# Arbitrary: the peer's grid.
+_RIDGE_WEIGHTS = np.logspace(-4, 1, 15)
 
 
-def run(_: Path | None) -> list[dict[str, Any]]:
-    rng, table = np.random.default_rng(0), []
+def run(_: Path | None) -> Table:
+    rng = np.random.default_rng(0)
+    small = draw_truth(rng).sample(rng, 50)
     jax.clear_caches()
-    for name, (x, y) in {"50 by 10": draw_truth(rng).sample(rng, 50), "randhie, 20,190 by 9": load()}.items():
-        ours = timed(lambda x=x, y=y: RobustGLM().fit(x[:, 1:], y), 3)
-        search = GridSearchCV(PoissonRegressor(solver="newton-cholesky"), {"alpha": np.logspace(-4, 1, 15)})
-        peer = timed(lambda x=x, y=y, search=search: search.fit(scale(x[:, 1:]), y), 1)
-        first = round(ours.seconds + ours.compile_seconds, 1)
-        table.append(
-            {
-                "data": name,
-                "first fit s": first,
-                "later fits s": figures(ours.seconds),
-                "ridge search s": figures(peer.seconds),
-            }
-        )
-    return table
+    return [_compare("50 by 10", small), _compare("randhie, 20,190 by 9", doctor_visits.load())]
+
+
+def _compare(name: str, data: Counts) -> Row:
+    features = data.x[:, 1:]
+    ours = timed(lambda: RobustGLM().fit(features, data.y), repeats=3)
+    search = GridSearchCV(PoissonRegressor(solver="newton-cholesky"), {"alpha": _RIDGE_WEIGHTS})
+    peer = timed(lambda: search.fit(scale(features), data.y), repeats=1)
+    return {
+        "data": name,
+        "first fit s": round(ours.first_call_seconds, 1),
+        "later fits s": figures(ours.seconds),
+        "ridge search s": figures(peer.seconds),
+    }

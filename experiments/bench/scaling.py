@@ -1,7 +1,11 @@
-"""Ten times the cells, and ten times the grid."""
+"""Ten times the cells, and ten times the grid.
 
+Each row times a job and one that is ten times its size, in turns. Linear growth makes the second ten times as long.
+"""
+
+import functools
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,31 +14,51 @@ import drmle_jax as dr
 from experiments.bench import large
 from experiments.bench.timing import figures, in_turns
 from experiments.common import poisson_design
+from experiments.common.study import Row, Table
+
+# Arbitrary: the sizes of the smaller jobs, and how many times larger the others are.
+CELL_COUNTS = (20_000, 100_000)
+GRID_SIZE = 4000
+_GROWTH = 10
+# Arbitrary: the columns of a large fit, and the values of rho in a grid.
+_COLUMNS = 20
+_RHO_COUNT = 20
+
+_Job = Callable[[], dr.Fit]
 
 
-def run(_: Path | None) -> list[dict[str, Any]]:
-    rng, family = np.random.default_rng(0), poisson_design.FAMILY
-    nominal = dr.mle_nominal(family, *poisson_design.draw_truth(rng).sample(rng, 500))
-
-    def cells(count: int) -> Any:
-        data = large.on_device(*large.sample(count, 20))
-        return lambda: dr.solve(large.FAMILY, data, large.EPS, large.RHO)
-
-    def grid(count: int) -> Any:
-        radii = jax.device_put((np.geomspace(1e-4, 1, count // 20), np.geomspace(1e-4, 1, 20)[:, None, None]))
-        return lambda: dr.sweep(family, nominal, shift=radii[0], rho=radii[1], progress=False)
-
-    table = []
-    for name, make, count in (
-        ("cells", cells, 20_000),
-        ("cells", cells, 100_000),
-        ("fits", grid, 4000),
-    ):
-        pair = make(count), make(10 * count)
-        failed = sum(int(np.sum(~np.asarray(call().converged))) for call in pair)
-        small, big = in_turns(*pair, turns=3, calls=1)
-        work = f"{count:,} to {10 * count:,} {name}"
-        table.append(
-            {"work": work, "seconds before": figures(small), "times as long": figures(big / small), "failed": failed}
-        )
+def run(_: Path | None) -> Table:
+    table = [_compare("cells", _one_large_fit, cells) for cells in CELL_COUNTS]
+    table.append(_compare("fits", _grid_of_small_fits, GRID_SIZE))
     return table
+
+
+def _one_large_fit(cells: int) -> _Job:
+    nominal = large.on_device(*large.sample(cells, _COLUMNS))
+    return functools.partial(dr.solve, large.FAMILY, nominal, large.EPS, large.RHO)
+
+
+def _grid_of_small_fits(fits: int) -> _Job:
+    rng = np.random.default_rng(0)
+    x, y = poisson_design.draw_truth(rng).sample(rng, 500)
+    nominal = dr.mle_nominal(poisson_design.FAMILY, x, y)
+    shift = jax.device_put(np.geomspace(1e-4, 1, fits // _RHO_COUNT))
+    rho = jax.device_put(np.geomspace(1e-4, 1, _RHO_COUNT)[:, None, None])
+    return functools.partial(dr.sweep, poisson_design.FAMILY, nominal, shift=shift, rho=rho, progress=False)
+
+
+def _compare(unit: str, job_of_size: Callable[[int], _Job], size: int) -> Row:
+    smaller = job_of_size(size)
+    larger = job_of_size(_GROWTH * size)
+    failed = _count_failures(smaller()) + _count_failures(larger())
+    smaller_seconds, larger_seconds = in_turns(smaller, larger, turns=3, calls=1)
+    return {
+        "work": f"{size:,} to {_GROWTH * size:,} {unit}",
+        "seconds before": figures(smaller_seconds),
+        "times as long": figures(larger_seconds / smaller_seconds),
+        "failed": failed,
+    }
+
+
+def _count_failures(fit: dr.Fit) -> int:
+    return int(np.count_nonzero(~np.asarray(fit.converged)))

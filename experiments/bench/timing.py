@@ -1,61 +1,79 @@
-"""Measuring time and memory."""
+"""Measure time and memory, and round the results."""
 
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, SupportsFloat, TypeVar
 
 import jax
 import numpy as np
 
-_PRINT_PEAK = """
+# Arbitrary: this many seconds let a rival's idle threads stop spinning.
+_PAUSE_BETWEEN_TURNS = 0.3
+
+# A statement that prints the peak resident memory of its process so far, in MB. macOS counts bytes, and Linux kB.
+PRINT_PEAK = """
 import resource, sys
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
 """
 # A child inherits its parent's peak memory, so a small process stands between the two.
 _RELAY = "import subprocess, sys; subprocess.run([sys.executable, '-c', *sys.argv[1:]], check=True)"
 
+_Result = TypeVar("_Result")
 
-class Timing(NamedTuple):
-    """The result, the median time of a warm call, and how much longer the first call took."""
 
-    result: Any
+class Timing(NamedTuple, Generic[_Result]):
+    """A call's result, the median time of a warm call, and how much longer the first call took."""
+
+    result: _Result
     seconds: float
     compile_seconds: float
 
-
-def timed(fn: Callable[[], Any], repeats: int = 11) -> Timing:
-    """Call `fn` once cold and `repeats` times warm."""
-    times, result = [], None
-    for _ in range(repeats + 1):
-        start = time.perf_counter()
-        result = jax.block_until_ready(fn())
-        times.append(time.perf_counter() - start)
-    warm = float(np.median(times[1:] or times))
-    return Timing(result, warm, max(times[0] - warm, 0))
+    @property
+    def first_call_seconds(self) -> float:
+        return self.seconds + self.compile_seconds
 
 
-def in_turns(*fns: Callable[[], Any], turns: int, calls: int = 0) -> list[float]:
-    """Each function's median time when they take turns, so that a slow spell of the machine falls on all.
+def timed(call: Callable[[], _Result], repeats: int = 11) -> Timing[_Result]:
+    """Make the call once cold and `repeats` times warm. With no repeats, `seconds` is the time of the cold call."""
+    result, cold = _time_once(call)
+    warm_times = []
+    for _ in range(repeats):
+        result, seconds = _time_once(call)
+        warm_times.append(seconds)
+    warm = float(np.median(warm_times)) if warm_times else cold
+    return Timing(result=result, seconds=warm, compile_seconds=max(cold - warm, 0))
 
-    A turn is one call, or `calls` more after a warm-up. It waits for the rival's idle threads to stop spinning.
+
+def _time_once(call: Callable[[], _Result]) -> tuple[_Result, float]:
+    start = time.perf_counter()
+    result = jax.block_until_ready(call())
+    return result, time.perf_counter() - start
+
+
+def in_turns(*rivals: Callable[[], object], turns: int, calls: int = 0) -> list[float]:
+    """Return each rival's median time when they take turns, so that a slow spell of the machine falls on all.
+
+    A turn is one call, or `calls` more after a warm-up.
     """
 
-    def turn(fn: Callable[[], Any]) -> float:
-        time.sleep(0.3)
-        return timed(fn, calls).seconds
+    def take_turn(rival: Callable[[], object]) -> float:
+        time.sleep(_PAUSE_BETWEEN_TURNS)
+        return timed(rival, repeats=calls).seconds
 
-    return np.median([[turn(fn) for fn in fns] for _ in range(turns)], axis=0).tolist()
+    seconds = [[take_turn(rival) for rival in rivals] for _ in range(turns)]
+    return np.median(seconds, axis=0).tolist()
 
 
 def peak_megabytes(script: str, *args: str) -> tuple[float, list[str]]:
-    """The peak resident memory of a script in a new process, and the words that it printed."""
-    command = [sys.executable, "-c", _RELAY, script + _PRINT_PEAK, *args]
-    *printed, peak = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.split()
+    """Run a script in a new process, and return its peak resident memory and the words that it printed."""
+    command = [sys.executable, "-c", _RELAY, script + PRINT_PEAK, *args]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    *printed, peak = output.split()
     return float(peak), printed
 
 
-def figures(value: Any, digits: int = 3) -> float:
-    """`value` to a few significant figures."""
-    return float(f"{value:.{digits}g}")
+def figures(value: SupportsFloat, digits: int = 3) -> float:
+    """Round a value to a few significant figures."""
+    return float(f"{float(value):.{digits}g}")

@@ -1,1 +1,1 @@
-"""What the studies, the benchmarks and the stress test share: designs, data, peers and figures."""
+"""The designs, data, peers and figures that the studies, the benchmarks and the stress test share."""

@@ -1,49 +1,106 @@
-"""Linear algebra in twice float64's digits, by Dekker's and Knuth's error-free steps: the stress test's judge."""
+"""Linear algebra in double-double arithmetic, which has twice the digits of float64. The stress test judges with it.
+
+A number is held as the unevaluated sum high + low of two floats. Dekker's product and Knuth's two-sum give the
+rounding error of a b and of a + b exactly, and those errors are collected in `low`.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-_Pair = tuple[np.ndarray, np.ndarray]
+# Derived: Veltkamp's factor, which splits the 53 bits of a float64 into halves whose products are exact.
+_SPLITTER = 2.0**27 + 1
+# Arbitrary: each pass of Gram-Schmidt leaves the rounding of its float64 coefficients, which the next pass removes.
+_GRAM_SCHMIDT_PASSES = 3
+# Arbitrary: a residual this much smaller than its column is rounding, so the column depends on the earlier ones.
+_DEPENDENT_BELOW = 1e-24
+# Arbitrary: this keeps a column of zeros from giving 0 / 0.
+_LEAST_SQUARED_NORM = 1e-300
 
 
-def _halves(a: np.ndarray) -> _Pair:
-    spread = a * (2.0**27 + 1)
-    high = spread - (spread - a)
-    return high, a - high
+class _DoubleDouble(NamedTuple):
+    high: np.ndarray
+    low: np.ndarray
 
 
-def _add_product(total: _Pair, a: np.ndarray, b: np.ndarray) -> _Pair:
-    """total + a b, where a total is the sum of its two parts."""
-    (a1, a2), (b1, b2), product = _halves(a), _halves(b), a * b
-    lost = ((a1 * b1 - product) + a1 * b2 + a2 * b1) + a2 * b2
-    high = total[0] + product
-    taken = high - total[0]
-    return high, total[1] + lost + (total[0] - (high - taken)) + (product - taken)
+class Orthogonalised(NamedTuple):
+    """Orthogonal columns with the same span as x, for each of P problems.
+
+    Attributes:
+        columns: shape (P, C, d). Each has a mean square of 1, or is 0 if its column of x depends on earlier ones.
+        basis: shape (P, d, d), with columns = x basis. It maps coefficients on `columns` to coefficients on x.
+    """
+
+    columns: np.ndarray
+    basis: np.ndarray
 
 
 def product(x: np.ndarray, w: np.ndarray) -> np.ndarray:
-    """x w for each problem, with x (P, C, d) and w (P, d, ...)."""
+    """Return x w for each problem, rounded only at the end. x has shape (P, C, d), and w has shape (P, d, ...)."""
     x = x.reshape(x.shape + (1,) * (w.ndim - 2))
-    total = np.zeros(()), np.zeros(())
+    total = _DoubleDouble(high=np.zeros(()), low=np.zeros(()))
     with np.errstate(all="ignore"):
         for j in range(x.shape[2]):
             total = _add_product(total, x[:, :, j], w[:, None, j])
-        return total[0] + total[1]
+        return total.high + total.low
 
 
-def well_scaled(x: np.ndarray) -> _Pair:
-    """Orthogonal columns (P, C, d), of mean square 1 or 0, that span those of x; and the map from their w to x's."""
-    done, change = [], np.tile(np.eye(x.shape[2]), (len(x), 1, 1))
-    for j in range(x.shape[2]):
-        column = x[:, :, j], np.zeros(x.shape[:2])
-        for _ in range(3):
-            for k, (high, low) in enumerate(done):
-                share = np.sum(high * sum(column), 1, keepdims=True) / np.sum(high**2, 1, keepdims=True).clip(1e-300)
-                column = _add_product(_add_product(column, high, -share), low, -share)
-                change[:, :, j] -= share * change[:, :, k]
-        column = _add_product((column[0], np.zeros(())), column[1], np.ones(()))
-        real = np.abs(column[0]).max(axis=1, keepdims=True) > 1e-24 * np.abs(x[:, :, j]).max(axis=1, keepdims=True)
-        done.append((column[0] * real, column[1] * real))
-    columns = np.stack([high for high, _ in done], axis=2)
-    size = np.sqrt(np.mean(columns**2, axis=1, keepdims=True))
-    scale = (size > 0) / np.where(size > 0, size, 1)
-    return columns * scale, change * scale
+def well_scaled(x: np.ndarray) -> Orthogonalised:
+    """Orthogonalise the columns of x, shape (P, C, d), by repeated Gram-Schmidt."""
+    problems, cells, d = x.shape
+    basis = np.tile(np.eye(d), (problems, 1, 1))
+    finished: list[_DoubleDouble] = []
+    for j in range(d):
+        residual = _DoubleDouble(high=x[:, :, j], low=np.zeros((problems, cells)))
+        for _ in range(_GRAM_SCHMIDT_PASSES):
+            for k, earlier in enumerate(finished):
+                coefficient = _projection_coefficient(residual, earlier)
+                residual = _add_product(residual, earlier.high, -coefficient)
+                residual = _add_product(residual, earlier.low, -coefficient)
+                basis[:, :, j] -= coefficient * basis[:, :, k]
+        finished.append(_zero_if_dependent(_renormalised(residual), x[:, :, j]))
+
+    columns = np.stack([column.high for column in finished], axis=2)
+    root_mean_square = np.sqrt(np.mean(columns**2, axis=1, keepdims=True))
+    scale = np.divide(1, root_mean_square, out=np.zeros_like(root_mean_square), where=root_mean_square > 0)
+    return Orthogonalised(columns=columns * scale, basis=basis * scale)
+
+
+def _projection_coefficient(column: _DoubleDouble, onto: _DoubleDouble) -> np.ndarray:
+    inner_product = np.sum(onto.high * (column.high + column.low), axis=1, keepdims=True)
+    squared_norm = np.sum(onto.high**2, axis=1, keepdims=True)
+    return inner_product / squared_norm.clip(_LEAST_SQUARED_NORM)
+
+
+def _zero_if_dependent(residual: _DoubleDouble, original: np.ndarray) -> _DoubleDouble:
+    residual_size = np.abs(residual.high).max(axis=1, keepdims=True)
+    original_size = np.abs(original).max(axis=1, keepdims=True)
+    independent = residual_size > _DEPENDENT_BELOW * original_size
+    return _DoubleDouble(high=np.where(independent, residual.high, 0), low=np.where(independent, residual.low, 0))
+
+
+def _renormalised(number: _DoubleDouble) -> _DoubleDouble:
+    """Return the same number, with as much of it as possible in `high`."""
+    high_alone = _DoubleDouble(high=number.high, low=np.zeros(()))
+    return _add_product(high_alone, number.low, np.ones(()))
+
+
+def _add_product(total: _DoubleDouble, a: np.ndarray, b: np.ndarray) -> _DoubleDouble:
+    """Return total + a b."""
+    rounded = a * b
+    a_high, a_low = _split(a)
+    b_high, b_low = _split(b)
+    product_error = ((a_high * b_high - rounded) + a_high * b_low + a_low * b_high) + a_low * b_low
+
+    high = total.high + rounded
+    added = high - total.high
+    lost_from_total = total.high - (high - added)
+    lost_from_product = rounded - added
+    return _DoubleDouble(high=high, low=total.low + product_error + lost_from_total + lost_from_product)
+
+
+def _split(a: np.ndarray) -> _DoubleDouble:
+    """Return the leading and the trailing half of the bits of a."""
+    scaled = a * _SPLITTER
+    high = scaled - (scaled - a)
+    return _DoubleDouble(high=high, low=a - high)

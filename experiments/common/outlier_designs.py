@@ -1,19 +1,32 @@
-"""Regressions with correlated normal columns, the attacks on them, and the score of a fit."""
+"""Regressions with correlated normal columns, the attacks on them, and the score of a fit.
 
-from typing import Any, NamedTuple
+Each row starts as a standard normal vector z and a standard normal score s. Its columns are a fixed linear map of z,
+and its y is the quantile of the true conditional law at s. An attack changes a share of the rows:
+
+| Attack | What it does to a bad row |
+|---|---|
+| "gross" | makes y 20 times too large, or flips a label |
+| "zeros" | sets y to 0 |
+| "lever" | sends x far out, where y follows the opposite slopes |
+| "flip" | makes y follow the opposite slopes. The bad rows are those of largest mean |
+| a `Cluster` | moves z and s to near one point |
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special, stats
 
 import drmle_jax as dr
-
-FAR, FIXED = ("gross", "lever"), ("gross", "lever", "zeros", "flip")
+from drmle_jax.families import Family
+from experiments.common.arrays import with_intercept
 
 
 class Cluster(NamedTuple):
-    """Bad rows at a `distance` in whitened x, with y at a normal `score`, both give or take `spread`.
+    """Bad rows at a `distance` from 0 in z, with y at a normal `score`. Both have the standard deviation `spread`.
 
-    For labels the score is the angle to the true slopes, in degrees, and every bad y is 0.
+    For labels the score is instead the angle to the true slopes, in degrees, and every bad y is 0.
     """
 
     distance: float
@@ -21,8 +34,55 @@ class Cluster(NamedTuple):
     spread: float
 
 
-class Design(NamedTuple):
-    """A family by its estimator's name, the true intercept, the deviation of the predictor, and the dispersion."""
+Attack = str | Cluster | None
+"""One of `FIXED_ATTACKS`, a cluster, or None for clean data."""
+
+FIXED_ATTACKS = ("gross", "lever", "zeros", "flip")
+
+# Arbitrary: neighbouring columns have this correlation, and those k apart have its k-th power.
+_CORRELATION = 0.5
+# Arbitrary: the sizes of the attacks.
+_GROSS_FACTOR = 20
+_LEVER = Cluster(distance=10, score=0, spread=0.5)
+_CLUSTER_DEGREES = 45
+# Arbitrary: a gamma response must be positive, so this stands for 0.
+_GAMMA_ZERO = 1e-3
+# Arbitrary: this score is so low that its label is 0 at any mean.
+_SCORE_OF_LABEL_0 = -40
+# Arbitrary: beyond this score, the normal cdf has too few digits left to find a Poisson quantile.
+_LARGEST_EXACT_SCORE = 7
+# Arbitrary: the clean rows on which fits are scored.
+_TEST_ROWS = 2000
+_TEST_SEED = 99
+# Arbitrary: a wild fit's error in the predictor is clipped here, so that its exponential is finite.
+_LARGEST_PREDICTOR_ERROR = 200
+
+# Arbitrary: the grids of clusters in which the worst attack is sought.
+_LABEL_DISTANCES = (1, 2, 3, 4.5, 7)
+_LABEL_ANGLES = (0, 45, 75)
+_LABEL_SPREADS = (0.1, 1)
+_DISTANCES_AND_SPREADS = ((1.5, 0.1), (3, 0.1), (4.5, 0.1), (7, 0.1), (3, 1), (4.5, 1))
+_HIGH_SCORES = (2, 3, 4, 5.5, 7.5, 11)
+_LOW_SCORES = (-2, -3.5, -6)
+
+
+class AttackedSample(NamedTuple):
+    """The columns x with an intercept first, the response y, and the mask of the rows that were left clean."""
+
+    x: np.ndarray
+    y: np.ndarray
+    clean: np.ndarray
+
+
+class Regression(NamedTuple):
+    """A true model, for any number of columns.
+
+    Attributes:
+        name: the family, as `RobustGLM` names it.
+        intercept: the true intercept.
+        signal: the standard deviation of the true predictor.
+        dispersion: the variance of a Gaussian response, or 1 / shape for a gamma one.
+    """
 
     name: str
     intercept: float
@@ -30,85 +90,136 @@ class Design(NamedTuple):
     dispersion: float = 1
 
     @property
-    def family(self) -> Any:
-        """Its predictor is the usual one, whatever the dispersion."""
-        return dr.families.gamma(1, "log") if self.name == "gamma" else getattr(dr.families, self.name)()
+    def family(self) -> Family:
+        """The family at a dispersion of 1, so that its predictor is the usual one."""
+        if self.name == "gamma":
+            return dr.families.gamma(1, "log")
+        return getattr(dr.families, self.name)()
+
+    @property
+    def has_labels(self) -> bool:
+        return self.name == "bernoulli"
+
+    @property
+    def far_attacks(self) -> tuple[str, ...]:
+        """The attacks whose rows lie far from the model. A label that is flipped at random does not."""
+        return ("lever",) if self.has_labels else ("gross", "lever")
 
     @property
     def clusters(self) -> list[Cluster]:
-        """The near attacks among which the worst is sought."""
-        if self.name == "bernoulli":
-            return [Cluster(k, angle, s) for k in (1, 2, 3, 4.5, 7) for angle in (0, 45, 75) for s in (0.1, 1)]
-        scores = (2, 3, 4, 5.5, 7.5, 11) + (-2, -3.5, -6) * (self.name != "gaussian")
-        places = [(k, 0.1) for k in (1.5, 3, 4.5, 7)] + [(3, 1), (4.5, 1)]
-        return [Cluster(k, score, s) for k, s in places for score in scores]
+        """The attacks near the model, among which the worst is sought."""
+        if self.has_labels:
+            return [
+                Cluster(distance=distance, score=angle, spread=spread)
+                for distance in _LABEL_DISTANCES
+                for angle in _LABEL_ANGLES
+                for spread in _LABEL_SPREADS
+            ]
+        # The Gaussian law is symmetric, so its low scores are left out.
+        scores = _HIGH_SCORES if self.name == "gaussian" else _HIGH_SCORES + _LOW_SCORES
+        return [
+            Cluster(distance=distance, score=score, spread=spread)
+            for distance, spread in _DISTANCES_AND_SPREADS
+            for score in scores
+        ]
 
     def truth(self, d: int) -> np.ndarray:
-        """The intercept and slopes."""
-        root, directions = _geometry(d)
-        return np.append(self.intercept, np.linalg.solve(root.T, self.signal * directions[0]))
+        """Return the intercept and the d slopes."""
+        along_slopes, _ = _directions(d)
+        slopes = np.linalg.solve(_correlation_root(d).T, self.signal * along_slopes)
+        return np.append(self.intercept, slopes)
 
-    def sample(self, n: int, d: int, attack: Any, seed: Any, share: float = 0.1) -> tuple[np.ndarray, ...]:
-        """x with an intercept column, y, and which rows are clean.
+    def sample(self, n: int, d: int, attack: Attack, seed: int | Sequence[int], share: float = 0.1) -> AttackedSample:
+        """Draw n rows with d columns, and attack a `share` of them."""
+        rng = np.random.default_rng(seed)
+        z = rng.normal(size=(n, d))
+        score = rng.normal(size=n)
+        bad = _choose_bad_rows(z, attack, share)
 
-        "gross" makes y 20 times too large, or flips a label. "zeros" sets it to 0. "lever" sends x far out and "flip"
-        takes the rows of largest mean, and in both y then follows the opposite slopes.
-        """
-        rng, (root, directions), labels = np.random.default_rng(seed), _geometry(d), self.name == "bernoulli"
-        white, score = rng.normal(size=(n, d)), rng.normal(size=n)
-        place = stats.rankdata(-white @ directions[0]) - 1 if attack == "flip" else np.arange(n)
-        bad = place < (round(share * n) if attack else 0)
-        if isinstance(cluster := Cluster(10, 0, 0.5) if attack == "lever" else attack, Cluster):
-            angle = np.radians(cluster.score if labels else 45)
-            white[bad] = cluster.distance * ([np.cos(angle), np.sin(angle)] @ directions) + cluster.spread * white[bad]
-            score[bad] = -40 if labels else cluster.score + cluster.spread * score[bad]
-        x = np.column_stack([np.ones(n), white @ root.T])
+        cluster = _LEVER if attack == "lever" else attack
+        if isinstance(cluster, Cluster):
+            z[bad] = self._centre(cluster, d) + cluster.spread * z[bad]
+            score[bad] = _SCORE_OF_LABEL_0 if self.has_labels else cluster.score + cluster.spread * score[bad]
+
+        x = with_intercept(z @ _correlation_root(d).T)
         eta = x @ self.truth(d)
-        y = self._quantile(np.where(bad & (attack in ("lever", "flip")), 2 * self.intercept - eta, eta), score)
+        if attack in ("lever", "flip"):
+            eta[bad] = 2 * self.intercept - eta[bad]
+
+        y = self._quantile(eta, score)
         if attack == "gross":
-            y[bad] = 1 - y[bad] if labels else 20 * (np.abs(y[bad]) + y.mean())
-        if attack == "zeros":
-            y[bad] = 1e-3 * (self.name == "gamma")
-        return x, y, ~bad
+            y[bad] = 1 - y[bad] if self.has_labels else _GROSS_FACTOR * (np.abs(y[bad]) + y.mean())
+        elif attack == "zeros":
+            y[bad] = _GAMMA_ZERO if self.name == "gamma" else 0
+        return AttackedSample(x=x, y=y, clean=~bad)
+
+    def divergence(self, w: np.ndarray) -> np.ndarray:
+        """Return the mean KL divergence from the truth to each fit w, shape (..., 1 + d), on fixed clean rows."""
+        d = w.shape[-1] - 1
+        x = self.sample(_TEST_ROWS, d, attack=None, seed=_TEST_SEED).x
+        eta = x @ self.truth(d)
+        error = (w @ x.T - eta).clip(-_LARGEST_PREDICTOR_ERROR, _LARGEST_PREDICTOR_ERROR)
+        return self._unit_divergence(eta, error).mean(axis=-1) / self.dispersion
+
+    def _centre(self, cluster: Cluster, d: int) -> np.ndarray:
+        """Return the z around which a cluster lies."""
+        angle = np.radians(cluster.score if self.has_labels else _CLUSTER_DEGREES)
+        return cluster.distance * ([np.cos(angle), np.sin(angle)] @ _directions(d))
 
     def _quantile(self, eta: np.ndarray, score: np.ndarray) -> np.ndarray:
+        """Return the y that has the given normal score under the law with the predictor eta."""
         if self.name == "gaussian":
             return eta + np.sqrt(self.dispersion) * score
         if self.name == "bernoulli":
-            return 1.0 * (special.expit(eta) > special.ndtr(-score))
+            return (special.expit(eta) > special.ndtr(-score)).astype(float)
         if self.name == "gamma":
-            law, tail = stats.gamma(1 / self.dispersion, scale=self.dispersion), special.ndtr(-np.abs(score))
+            law = stats.gamma(1 / self.dispersion, scale=self.dispersion)
+            tail = special.ndtr(-np.abs(score))
             return np.exp(eta) * np.where(score > 0, law.isf(tail), law.ppf(tail))
-        # Far out, where the quantile has no digits left, the root of a count goes on as a normal of deviation 1/2.
-        near = score.clip(-7, 7)
-        root = np.sqrt(stats.poisson.ppf(special.ndtr(near), np.exp(eta))) + (score - near) / 2
+        # Beyond the exact scores, the square root of a count goes on as a normal of standard deviation 1/2.
+        exact_score = score.clip(-_LARGEST_EXACT_SCORE, _LARGEST_EXACT_SCORE)
+        count = stats.poisson.ppf(special.ndtr(exact_score), np.exp(eta))
+        root = np.sqrt(count) + (score - exact_score) / 2
         return np.round(root.clip(0) ** 2)
 
-    def divergence(self, w: np.ndarray) -> np.ndarray:
-        """The mean KL from the truth to each fit (..., 1 + d), on 2,000 clean rows."""
-        d = w.shape[-1] - 1
-        x = self.sample(2000, d, None, 99)[0]
-        eta = x @ self.truth(d)
-        miss = (w @ x.T - eta).clip(-200, 200)
-        each = {
-            "gaussian": lambda: miss**2 / 2,
-            "poisson": lambda: np.exp(eta) * (np.expm1(miss) - miss),
-            "gamma": lambda: np.expm1(-miss) + miss,
-            "bernoulli": lambda: np.logaddexp(0, eta + miss) - np.logaddexp(0, eta) - special.expit(eta) * miss,
-        }
-        return each[self.name]().mean(axis=-1) / self.dispersion
+    def _unit_divergence(self, eta: np.ndarray, error: np.ndarray) -> np.ndarray:
+        """Return the KL divergence from the law at eta to the law at eta + error, for a dispersion of 1."""
+        if self.name == "gaussian":
+            return error**2 / 2
+        if self.name == "bernoulli":
+            return np.logaddexp(0, eta + error) - np.logaddexp(0, eta) - special.expit(eta) * error
+        if self.name == "gamma":
+            return np.expm1(-error) + error
+        return np.exp(eta) * (np.expm1(error) - error)
 
 
-def _geometry(d: int) -> tuple[np.ndarray, np.ndarray]:
-    """The root of the columns' correlations, 0.5^|i - j|; and two orthogonal directions, the slopes' first."""
-    root = np.linalg.cholesky(0.5 ** np.abs(np.subtract.outer(np.arange(d), np.arange(d))))
-    return root, np.linalg.qr(np.random.default_rng(d).normal(size=(d, 2)))[0].T
+def _choose_bad_rows(z: np.ndarray, attack: Attack, share: float) -> np.ndarray:
+    """Return the mask of the rows to attack: those of largest mean for "flip", and otherwise the first."""
+    n, d = z.shape
+    count = 0 if attack is None else round(share * n)
+    if attack == "flip":
+        along_slopes, _ = _directions(d)
+        return stats.rankdata(-z @ along_slopes) - 1 < count
+    return np.arange(n) < count
 
 
+def _correlation_root(d: int) -> np.ndarray:
+    """Return the Cholesky factor of the columns' correlation matrix."""
+    lags = np.abs(np.subtract.outer(np.arange(d), np.arange(d)))
+    return np.linalg.cholesky(_CORRELATION**lags)
+
+
+def _directions(d: int) -> np.ndarray:
+    """Return two orthonormal directions in z, shape (2, d). The true predictor rises along the first."""
+    orthonormal, _ = np.linalg.qr(np.random.default_rng(d).normal(size=(d, 2)))
+    return orthonormal.T
+
+
+# Arbitrary: a model for each family, and for both small and large counts.
 DESIGNS = {
-    "Gaussian": Design("gaussian", 5, 2, 2.25),
-    "Poisson near 2": Design("poisson", 0.5, 0.5),
-    "Poisson near 60": Design("poisson", 4, 0.5),
-    "logistic": Design("bernoulli", 0, 2),
-    "gamma": Design("gamma", 1, 0.5, 1 / 3),
+    "Gaussian": Regression(name="gaussian", intercept=5, signal=2, dispersion=2.25),
+    "Poisson near 2": Regression(name="poisson", intercept=0.5, signal=0.5),
+    "Poisson near 60": Regression(name="poisson", intercept=4, signal=0.5),
+    "logistic": Regression(name="bernoulli", intercept=0, signal=2),
+    "gamma": Regression(name="gamma", intercept=1, signal=0.5, dispersion=1 / 3),
 }

@@ -1,4 +1,4 @@
-"""Three small populations with the same three cells and a large one, for the large-sample studies."""
+"""Known populations for the large-sample studies: three with the same three cells, and one with 200."""
 
 from typing import NamedTuple
 
@@ -6,27 +6,48 @@ import numpy as np
 
 import drmle_jax as dr
 from drmle_jax.families import Family
-
-X = np.array([[1.0, -1.0], [1.0, 0.0], [1.0, 1.0]])
-P = np.array([0.25, 0.5, 0.25])
+from experiments.common.arrays import with_intercept
 
 
 class Population(NamedTuple):
+    """A true model. The fields are in the order in which `dr.consistency.simulate` and `dr.theory` take them.
+
+    Attributes:
+        family: the law of y given x.
+        x: each cell's covariates, shape (C, d).
+        p: each cell's probability, shape (C,).
+        w0: the true coefficients, shape (d, K).
+    """
+
     family: Family
     x: np.ndarray
     p: np.ndarray
     w0: np.ndarray
 
 
+# Arbitrary: an intercept, and one covariate with three values.
+_X = np.array([[1.0, -1.0], [1.0, 0.0], [1.0, 1.0]])
+_P = np.array([0.25, 0.5, 0.25])
+
 POPULATIONS = {
-    "Poisson": Population(dr.families.poisson(), X, P, np.array([0.5, 1.0])),
-    "Bernoulli": Population(dr.families.bernoulli(), X, P, np.array([0.5, 1.0])),
-    "categorical": Population(dr.families.categorical(3), X, P, np.array([[0.5, -0.4], [1.0, 0.6]])),
+    "Poisson": Population(family=dr.families.poisson(), x=_X, p=_P, w0=np.array([0.5, 1.0])),
+    "Bernoulli": Population(family=dr.families.bernoulli(), x=_X, p=_P, w0=np.array([0.5, 1.0])),
+    "categorical": Population(family=dr.families.categorical(3), x=_X, p=_P, w0=np.array([[0.5, -0.4], [1.0, 0.6]])),
 }
+
+# Arbitrary: the large population's seed, shape and coefficients.
+_LARGE_SEED = 200
+_LARGE_CELLS = 200
+_LARGE_SLOPES = 19
+_LARGE_INTERCEPT = 1.5
+_LARGE_SLOPE_SIZE = 0.08
 
 
 def large_population() -> Population:
-    """200 unequally likely Poisson cells, with an intercept and 19 normal columns."""
-    rng = np.random.default_rng(200)
-    x, p = np.column_stack([np.ones(200), rng.normal(size=(200, 19))]), rng.uniform(1, 3, 200)
-    return Population(dr.families.poisson(), x, p / p.sum(), np.append(1.5, rng.choice([-0.08, 0.08], 19)))
+    """Return 200 unequally likely Poisson cells, with an intercept and 19 normal columns."""
+    rng = np.random.default_rng(_LARGE_SEED)
+    x = with_intercept(rng.normal(size=(_LARGE_CELLS, _LARGE_SLOPES)))
+    weights = rng.uniform(1, 3, _LARGE_CELLS)
+    slopes = rng.choice([-_LARGE_SLOPE_SIZE, _LARGE_SLOPE_SIZE], _LARGE_SLOPES)
+    w0 = np.append(_LARGE_INTERCEPT, slopes)
+    return Population(family=dr.families.poisson(), x=x, p=weights / weights.sum(), w0=w0)

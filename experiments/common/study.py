@@ -1,39 +1,55 @@
-"""What a study is given, and what it hands back."""
+"""A study's settings and findings, and the Monte Carlo errors with which it reports them."""
 
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import ParamSpec, TypeVar, cast
 
 import joblib
-import matplotlib as mpl
 import numpy as np
-from cycler import cycler
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from drmle_jax import Status
 
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-"""Okabe and Ito's palette, which people with any common colour blindness can tell apart."""
-MARKERS = ("o", "s", "^", "D", "v", "P", "X")
+Row = dict[str, object]
+"""One row of a table, by column name. The values are text or numbers that JSON can store."""
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+Table = list[Row]
+
+# Derived: the 97.5% point of the normal law, so that this many standard errors make a 95% interval.
+Z_95 = 1.96
+# Arbitrary.
+_DOTS_PER_INCH = 130
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 @dataclasses.dataclass
 class Finding:
-    """One claim, beside what was measured."""
+    """One claim, beside what was measured. `figure` is the name of a file in the study's folder."""
 
     title: str
     claim: str
     measured: str
-    table: list[dict[str, Any]]
+    table: Table
     figure: str | None = None
 
 
 @dataclasses.dataclass
 class Study:
-    """A study's settings, and the findings and fits that it has recorded so far."""
+    """A study's settings, and the findings and fits that it has recorded so far.
+
+    Attributes:
+        folder: where the results are written.
+        full: whether to make many more repeats.
+        data: the user's folder of CSV files, if there is one.
+        findings: the sections that the study adds to the report.
+        fits: the number of fits counted.
+        failed: how many of those stopped short, other than for want of a minimiser.
+        no_minimiser: how many had no finite minimiser to find.
+    """
 
     folder: Path
     full: bool = False
@@ -43,48 +59,55 @@ class Study:
     failed: int = 0
     no_minimiser: int = 0
 
-    def count(self, *statuses: Any) -> dict[str, int]:
-        """Record batches of fits. Returns how many had no finite minimiser to find, and how many others failed."""
+    def count(self, *statuses: ArrayLike) -> Row:
+        """Add batches of fits to the totals, and return their own counts of failures as columns for a table."""
         status = np.concatenate([np.ravel(batch) for batch in statuses])
-        missing = int(np.sum(status == Status.NO_MINIMISER))
-        failed = int(np.sum(status != Status.CONVERGED)) - missing
+        no_minimiser = int(np.count_nonzero(status == Status.NO_MINIMISER))
+        failed = int(np.count_nonzero(status != Status.CONVERGED)) - no_minimiser
         self.fits += len(status)
-        self.failed, self.no_minimiser = self.failed + failed, self.no_minimiser + missing
-        return {"no minimiser": missing, "failed": failed}
+        self.failed += failed
+        self.no_minimiser += no_minimiser
+        return {"no minimiser": no_minimiser, "failed": failed}
 
-    def count_flags(self, converged: Any) -> None:
-        """`count`, for fits that say only whether they converged."""
+    def count_flags(self, converged: ArrayLike) -> None:
+        """Add fits that say only whether they converged to the totals."""
         self.count(np.where(converged, Status.CONVERGED, Status.STALLED))
 
-    def resumable(self, fn: _Function) -> _Function:
-        """`fn`, with its results kept on disk until the run ends, so that a killed run need not repeat them."""
-        return cast(_Function, joblib.Memory(self.folder / "unfinished" / fn.__module__, verbose=0).cache(fn))
+    def resumable(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        """Return `function` with its results kept on disk until the run ends, so that a killed run can resume."""
+        memory = joblib.Memory(checkpoint_folder(self.folder, function.__module__), verbose=0)
+        return cast(Callable[_Arguments, _Result], memory.cache(function))
 
     def save(self, figure: Figure, name: str) -> str:
         """Write a figure, and return its file name."""
-        figure.savefig(self.folder / f"{name}.png", dpi=130)
-        return f"{name}.png"
+        file_name = f"{name}.png"
+        figure.savefig(self.folder / file_name, dpi=_DOTS_PER_INCH)
+        return file_name
 
 
-def panels(columns: int = 1, rows: int = 1, height: float = 3.3, **shared: Any) -> tuple[Figure, list[Any]]:
-    """A figure whose text stays readable at the width of a README, and its axes."""
-    style = {
-        "axes.prop_cycle": cycler(color=COLOURS),
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-    }
-    with mpl.rc_context(cast(Any, style)):
-        figure = Figure(figsize=(min(9.6, 2.4 + 3.2 * columns), height * rows), layout="constrained")
-        return figure, list(figure.subplots(rows, columns, squeeze=False, **shared).ravel())
+def checkpoint_folder(results: Path, module: str) -> Path:
+    """Return the folder in which the `resumable` functions of a module keep their results."""
+    return results / "unfinished" / module
 
 
-def ratio_draws(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """Draws whose mean is the ratio of two paired samples' means, and whose spread gives its standard error."""
-    ratio = ours.mean() / theirs.mean()
-    return ratio + (ours - ratio * theirs) / theirs.mean()
+def ratio_draws(numerators: ArrayLike, denominators: ArrayLike) -> np.ndarray:
+    """Return draws whose mean is the ratio of two paired samples' means, and whose spread gives its standard error.
+
+    This is the delta method. For samples a and b with r = mean(a) / mean(b), the draws are r + (a - r b) / mean(b).
+    """
+    a = np.asarray(numerators)
+    b = np.asarray(denominators)
+    ratio = a.mean() / b.mean()
+    return ratio + (a - ratio * b) / b.mean()
 
 
-def with_error(values: Any, digits: int = 3, spread: float = 1) -> str:
-    """The mean of independent draws, plus or minus `spread` standard errors."""
-    values = np.asarray(values, float)
-    return f"{values.mean():.{digits}f} ± {spread * values.std(ddof=1) / np.sqrt(len(values)):.{digits}f}"
+def standard_error(draws: np.ndarray) -> float:
+    """Return the standard error of the mean of independent draws."""
+    return draws.std(ddof=1) / np.sqrt(len(draws))
+
+
+def with_error(draws: ArrayLike, digits: int = 3, standard_errors: float = 1) -> str:
+    """Return the mean of independent draws as text, plus or minus some standard errors."""
+    values = np.asarray(draws, float)
+    margin = standard_errors * standard_error(values)
+    return f"{values.mean():.{digits}f} ± {margin:.{digits}f}"

@@ -1,1 +1,1 @@
-"""The solver on random hard problems, beside an independent judge."""
+"""The stress test runs the solver on random hard problems, and an independent judge checks each fit."""

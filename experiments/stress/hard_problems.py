@@ -1,21 +1,36 @@
-"""Random problems for every family, with raw or badly scaled columns, padded to one shape."""
+"""Random hard problems for every family, padded to one shape.
 
-from typing import Any, NamedTuple
+A problem's layout says which options it has. Any problem may have offsets.
+
+| Layout | Has |
+|---|---|
+| plain | nothing more |
+| baseline | a baseline |
+| penalised | a baseline, and at least one of an l1 penalty, an l2 penalty and bounds |
+| many cells | a baseline, and perhaps an l2 penalty. It is meant to be `spread_out` |
+
+The ranges of the draws are arbitrary. Their order is fixed, so that a seed gives the same problems in every release.
+"""
+
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from scipy.special import expit, softmax
 
 import drmle_jax as dr
+from experiments.common.arrays import numpy_nominal
+from experiments.stress.hard_columns import CELLS, COLUMNS, KIND_CHANCES, KINDS, draw_columns
 
-CELLS, COLUMNS = 24, 8
-
+# Arbitrary: the families' parameters.
+BINOMIAL_TRIALS = 1000
+CLASSES = 3
 FAMILIES = {
     "gaussian": dr.families.gaussian(2.0),
     "poisson": dr.families.poisson(),
     "bernoulli": dr.families.bernoulli(),
     "bernoulli, probit": dr.families.bernoulli("probit"),
-    "binomial": dr.families.binomial(1000),
+    "binomial": dr.families.binomial(BINOMIAL_TRIALS),
     "exponential": dr.families.exponential(),
     "gamma": dr.families.gamma(3.0),
     "gamma, log": dr.families.gamma(3.0, "log"),
@@ -23,167 +38,284 @@ FAMILIES = {
     "negative_binomial, log": dr.families.negative_binomial(2.0, "log"),
     "tweedie, log": dr.families.tweedie(1.5, 1.0, "log"),
     "inverse_gaussian": dr.families.inverse_gaussian(2.0),
-    "categorical": dr.families.categorical(3),
+    "categorical": dr.families.categorical(CLASSES),
     "gaussian_mean_variance": dr.families.gaussian_mean_variance(),
 }
+COUNT_FAMILIES = ("poisson", "negative_binomial", "tweedie")
+TRIALS = {"bernoulli": 1, "binomial": BINOMIAL_TRIALS}
+
 MANY_CELLS = "many cells"
 LAYOUTS = ("plain", "baseline", "penalised", MANY_CELLS)
-"""Any problem may have offsets, and all but plain ones have a baseline. A penalised one has any of l1, l2 and bounds.
 
-One for `MANY_CELLS` may have a ridge, and is meant to be `spread_out`.
-"""
-_RAW = {
-    "years": (2000, 4, 60),
-    "dates": (19_000, 30, 3000),
-    "timestamps": (1.7e9, 1e3, 1e8),
-    "incomes": (2e4, 1e4, 1e6),
-}
-"""Whole-number columns: where each starts, and its least and greatest range."""
+# The value of each of the penalty's keywords at which it has no effect.
+NO_PENALTY = {"l1": 0.0, "l2": 0.0, "lower": -np.inf, "upper": np.inf}
+
+# Arbitrary: how often each difficulty occurs.
+_FEWER_CELLS_THAN_COLUMNS_CHANCE = 0.15
+_OFFSET_CHANCE = 0.4
+_EQUAL_RHO_CHANCE = 0.5
+_SAMPLE_MEANS_CHANCE = 0.5
+_TINY_MEANS_CHANCE = 0.1
+_SCALE_AWARE_PENALTY_CHANCE = 0.7
+_FURTHER_PENALTY_CHANCE = 0.3
+_PENALISED_INTERCEPT_CHANCE = 0.2
+_BOUNDED_SLOPE_CHANCE = 0.5
+
+# Arbitrary: a larger pooled logit means that a class is all but absent, so it makes no baseline.
+_LARGEST_POOLED_LOGIT = 10
+# Arbitrary: offsets stay within the pooled natural parameter divided by this, where the predictor has a unit.
+_OFFSET_DIVISOR = 4
+# Arbitrary: a column whose standard deviation is this small beside its largest entry is constant.
+_CONSTANT_BELOW = 1e-12
+# Arbitrary: the square of this is finite in float32.
+_LARGEST_RIDGE_UNIT = 1e15
+# Arbitrary.
+_LARGEST_COUNT_MEAN = 1e6
+# Derived: float32 holds the multiples of 2^-20 in [0, 1] exactly, so the last class's share is the same in both dtypes.
+_SHARE_GRID = 2**20
 
 
 class Problems(NamedTuple):
-    """A batch in float64, whose every number the dtype under test holds exactly.
+    """A batch of P problems in float64, whose every number the dtype under test holds exactly.
+
+    The first five fields are those of a `Nominal`, with a leading axis of problems.
 
     Attributes:
+        shift: the marginal radius, shape (P,).
+        rho: the conditional radii, shape (P, C).
+        penalty: the keywords l1, l2, lower and upper of `dr.sweep`; or no keywords.
         derived: the columns that are sums of others up to rounding, shape (P, d).
-        size: the order of the losses where those are all tiny, and otherwise 1.
+        loss_scale: the order of the losses where those are all tiny, and otherwise 1.
         kind: what the problem's columns are, as an index into `KINDS`.
     """
 
-    nominal: dr.Nominal
+    x: np.ndarray
+    p: np.ndarray
+    mean: np.ndarray
+    offset: np.ndarray
+    baseline: np.ndarray | None
     shift: np.ndarray
     rho: np.ndarray
     penalty: dict[str, np.ndarray]
     derived: np.ndarray
-    size: np.ndarray
+    loss_scale: np.ndarray
     kind: np.ndarray
 
-
-KINDS = ("scaled", "near copies", "dummies", *_RAW)
-
-
-def draw(name: str, layout: str, dtype: Any, count: int, seed: int) -> Problems:
-    """`count` problems of the family `name`."""
-    rng = np.random.default_rng([seed, list(FAMILIES).index(name), LAYOUTS.index(layout), np.finfo(dtype).bits])
-    each = [_draw_one(name, layout, float(np.finfo(dtype).eps), rng) for _ in range(count)]
-    problems = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
-    (x, p, mean, _, offset, _), family = problems.nominal, FAMILIES[name]
-    pooled = np.einsum("pc,pc...->p...", p, mean)[:, None]
-    level = np.asarray(family.natural(pooled))
-    level = np.where(
-        np.abs(level) < (10 if name == "categorical" else np.inf),
-        level,
-        np.asarray(family.centre(np.dtype(float)))[None, None],
-    )
-    # Where the predictor has a unit, the offsets take it.
-    if name.startswith("gaussian") or not family.is_unconstrained:
-        offset = offset * np.abs(level) / 4
-    baseline = None if layout == "plain" else np.broadcast_to(level, mean.shape)
-    problems = problems._replace(nominal=dr.Nominal._make([x, p, mean, None, offset, baseline]))
-    return jax.tree.map(lambda leaf: leaf.astype(dtype).astype(float) if leaf.dtype == float else leaf, problems)
+    @property
+    def nominal(self) -> dr.Nominal:
+        return numpy_nominal(x=self.x, p=self.p, mean=self.mean, offset=self.offset, baseline=self.baseline)
 
 
-def spread_out(problems: Problems, index: int, cells: int, rng: np.random.Generator) -> tuple[dr.Nominal, Any]:
-    """One of the problems, with each cell's weight shared among copies that stand in a row, to fool a sample.
+def without_link(name: str) -> str:
+    """Return a name from `FAMILIES` without any link that it gives."""
+    return name.split(",")[0]
 
-    Some cells have thousands of copies and some have one, which makes for rare columns and a few huge weights.
+
+def draw(name: str, layout: str, dtype: str, count: int, seed: int) -> Problems:
+    """Draw `count` problems for the family `name`."""
+    precision = np.finfo(dtype)
+    rng = np.random.default_rng([seed, list(FAMILIES).index(name), LAYOUTS.index(layout), precision.bits])
+    singles = [_draw_one(name, layout, float(precision.eps), rng) for _ in range(count)]
+    problems: Problems = jax.tree.map(lambda *leaves: np.stack(leaves), *singles)
+
+    pooled = _pooled_natural(name, problems)
+    predictor_has_unit = name.startswith("gaussian") or not FAMILIES[name].is_unconstrained
+    if predictor_has_unit:
+        problems = problems._replace(offset=problems.offset * np.abs(pooled) / _OFFSET_DIVISOR)
+    if layout != "plain":
+        problems = problems._replace(baseline=np.broadcast_to(pooled, problems.mean.shape))
+
+    def round_to_dtype(leaf: np.ndarray) -> np.ndarray:
+        return leaf.astype(dtype).astype(float) if leaf.dtype == float else leaf
+
+    return jax.tree.map(round_to_dtype, problems)
+
+
+def spread_out(problems: Problems, index: int, cells: int, rng: np.random.Generator) -> tuple[dr.Nominal, np.ndarray]:
+    """Return the nominal and rho of one problem, with each cell's weight shared among adjacent copies of it.
+
+    Some cells have thousands of copies and some have one. A sample of the cells may then miss rare columns and
+    a few huge weights.
     """
-    nominal, rho = jax.tree.map(lambda leaf: leaf[index], (problems.nominal, problems.rho))
-    copies = 1 + rng.multinomial(cells - CELLS, rng.dirichlet(np.full(CELLS, rng.choice([0.1, 1, 10]))))
-    return jax.tree.map(lambda leaf: np.repeat(leaf, copies, axis=0), (nominal._replace(p=nominal.p / copies), rho))
+    concentration = rng.choice([0.1, 1, 10])
+    shares = rng.dirichlet(np.full(CELLS, concentration))
+    copies = 1 + rng.multinomial(cells - CELLS, shares)
+
+    def repeat(field: np.ndarray) -> np.ndarray:
+        return np.repeat(field[index], copies, axis=0)
+
+    nominal = problems._replace(p=problems.p / copies).nominal
+    return jax.tree.map(repeat, nominal), repeat(problems.rho)
 
 
-def _draw_one(name: str, layout: str, eps: float, rng: np.random.Generator) -> Problems:
-    cells = rng.integers(1, COLUMNS) if rng.random() < 0.15 else rng.integers(COLUMNS, CELLS + 1)
-    kind = rng.choice(len(KINDS), p=[0.4] + [0.1] * 6)
-    x, plain, derived = _columns(KINDS[kind], eps, rng)
-    counts = np.floor(10 ** rng.uniform(0, rng.choice([0.5, 2, 6]), CELLS)) * (np.arange(CELLS) < cells)
-    signal = plain @ rng.normal(size=(COLUMNS, 2)) / np.sqrt(plain.any(axis=0).sum()) * rng.choice([0.1, 1, 2])
-    signal += rng.normal(size=(CELLS, 2)) * rng.choice([0, 0.1, 1])
-    mean, size = _means(name.split(",")[0], rng, signal, np.maximum(counts, 1))
-    rho = size * _radius(rng) * (np.ones(CELLS) if rng.random() < 0.5 else 1 / np.maximum(counts, 1))
-    rho[rng.random(CELLS) < rng.choice([0, 0.3])] = 0
-    offset = rng.uniform(-1, 1, mean.shape) * (rng.random() < 0.4)
-    nominal: Any = (x, counts / counts.sum(), mean, None, offset)
-    penalty = _penalty(rng, x, size) if layout == "penalised" else {}
-    if layout == MANY_CELLS:
-        free = np.full(COLUMNS, np.inf)
-        penalty = {"l1": np.zeros(COLUMNS), "l2": _penalty(rng, x, size)["l2"], "lower": -free, "upper": free}
-    penalty = {key: field[:, None] if name == "gaussian_mean_variance" else field for key, field in penalty.items()}
-    return Problems(dr.Nominal(*nominal), np.array(_radius(rng)), rho, penalty, derived, np.array(size), np.array(kind))
+def _pooled_natural(name: str, problems: Problems) -> np.ndarray:
+    """Return the natural parameter of each pooled mean, shape (P, 1, K), or a central one if that is extreme."""
+    family = FAMILIES[name]
+    pooled_mean = np.einsum("pc,pc...->p...", problems.p, problems.mean)[:, None]
+    natural = np.asarray(family.natural(pooled_mean))
+    centre = np.asarray(family.centre(np.dtype(float)))[None, None]
+    limit = _LARGEST_POOLED_LOGIT if name == "categorical" else np.inf
+    return np.where(np.abs(natural) < limit, natural, centre)
 
 
-def _columns(kind: str, eps: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """x, whose first column is constant; columns of size 1 that carry the signal; and those of x that are derived."""
-    rank, derived = rng.integers(1 if kind == "scaled" else 5, COLUMNS + 1), np.zeros(COLUMNS, bool)
-    plain = rng.normal(size=(CELLS, COLUMNS))
-    plain[:, rng.random(COLUMNS) < 0.2] = rng.integers(2, size=(CELLS, 1))
-    plain[:, 0], plain[:, rank:] = 1, 0
-    x = plain.copy()
-    if kind == "scaled":
-        if rng.random() < 0.4:
-            x[:, rank:], derived[rank:] = plain[:, :rank] @ rng.integers(-2, 3, size=(rank, COLUMNS - rank)), True
-        x *= 10 ** rng.uniform(-6, 6, COLUMNS)
-    elif kind == "near copies":
-        plain[:, 1:3] = rng.normal(size=(CELLS, 2))
-        x[:, 1], x[:, 2] = plain[:, 1], plain[:, 1] + 10 ** rng.uniform(0.7 * np.log10(eps), -2) * plain[:, 2]
-    elif kind == "dummies":
-        x[:, 1:5] = plain[:, 1:5] = np.eye(4)[rng.integers(4, size=CELLS)]
+def _draw_one(name: str, layout: str, machine_eps: float, rng: np.random.Generator) -> Problems:
+    """Draw one problem, with no leading axis, no baseline, and offsets of size 1."""
+    if rng.random() < _FEWER_CELLS_THAN_COLUMNS_CHANCE:
+        cells = rng.integers(1, COLUMNS)
     else:
-        start, *ranges = _RAW[kind]
-        width, degree = int(10 ** rng.uniform(*np.log10(ranges))), rng.choice([1, 2, 3], p=[0.5, 0.4, 0.1])
-        steps, powers = rng.integers(width, size=(CELLS, 1)), np.arange(1, degree + 1)
-        x[:, powers], plain[:, powers] = (1.0 * start + steps) ** powers[None], (2 * steps / width - 1) ** powers[None]
-    return x, plain, derived
+        cells = rng.integers(COLUMNS, CELLS + 1)
+    kind = rng.choice(len(KINDS), p=KIND_CHANCES)
+    columns = draw_columns(KINDS[kind], machine_eps, rng)
 
+    decades = rng.choice([0.5, 2, 6])
+    counts = np.floor(10 ** rng.uniform(0, decades, CELLS))
+    counts[cells:] = 0
+    positive_counts = np.maximum(counts, 1)
 
-def _penalty(rng: np.random.Generator, x: np.ndarray, size: float) -> dict[str, np.ndarray]:
-    """Penalties in the columns' own units or blind to them, and bounds that leave the intercept free."""
-    spread, slopes = x.std(axis=0), np.arange(COLUMNS) > 0
-    peak = np.abs(x).max(axis=0)
-    spread = np.where(spread > 1e-12 * peak, spread, np.where(peak > 0, peak, 1))
-    unit, on = spread if rng.random() < 0.7 else np.ones(COLUMNS), rng.permutation([True, *(rng.random(2) < 0.3)])
-    penalised = size * (slopes | (rng.random() < 0.2))
-    lower, upper = (
-        np.where(on[2] & slopes & (rng.random(COLUMNS) < 0.5), rng.choice([0, 0.1, 1], COLUMNS) / spread, np.inf)
-        for _ in range(2)
+    signal = _draw_signal(columns.latent, rng)
+    mean, loss_scale = _draw_means(without_link(name), signal, positive_counts, rng)
+    rho = _draw_rho(loss_scale, positive_counts, rng)
+    offset = _draw_offset(mean.shape, rng)
+    penalty = _penalty_for_layout(layout, columns.x, loss_scale, rng)
+    if name == "gaussian_mean_variance":
+        # This family takes a penalty for each coordinate of T.
+        penalty = {key: field[:, None] for key, field in penalty.items()}
+    shift = _draw_radius(rng)
+    return Problems(
+        x=columns.x,
+        p=counts / counts.sum(),
+        mean=mean,
+        offset=offset,
+        baseline=None,
+        shift=np.array(shift),
+        rho=rho,
+        penalty=penalty,
+        derived=columns.derived,
+        loss_scale=np.array(loss_scale),
+        kind=np.array(kind),
     )
+
+
+def _draw_signal(latent: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Draw two noisy linear functions of the latent columns, shape (CELLS, 2)."""
+    rank = np.count_nonzero(latent.any(axis=0))
+    linear = latent @ rng.normal(size=(COLUMNS, 2)) / np.sqrt(rank)
+    strength = rng.choice([0.1, 1, 2])
+    noise = rng.normal(size=(CELLS, 2))
+    noise_level = rng.choice([0, 0.1, 1])
+    return linear * strength + noise * noise_level
+
+
+def _draw_radius(rng: np.random.Generator) -> float:
+    """Draw a radius that is exactly 0, tiny, or up to 10."""
+    tiny = 10 ** rng.uniform(-16, -6)
+    ordinary = 10 ** rng.uniform(-6, 1)
+    return rng.choice([0, tiny, ordinary], p=[0.15, 0.1, 0.75])
+
+
+def _draw_rho(loss_scale: float, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Draw conditional radii that are equal or of the form a / N_c, and perhaps set some of them to 0."""
+    a = loss_scale * _draw_radius(rng)
+    per_cell = np.ones(CELLS) if rng.random() < _EQUAL_RHO_CHANCE else 1 / counts
+    uniforms = rng.random(CELLS)
+    share_of_zeros = rng.choice([0, 0.3])
+    return np.where(uniforms < share_of_zeros, 0, a * per_cell)
+
+
+def _draw_offset(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    offset = rng.uniform(-1, 1, shape)
+    return offset if rng.random() < _OFFSET_CHANCE else np.zeros(shape)
+
+
+def _penalty_for_layout(
+    layout: str, x: np.ndarray, loss_scale: float, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    if layout == "penalised":
+        return _draw_penalty(x, loss_scale, rng)
+    if layout == MANY_CELLS:
+        penalty = {key: np.full(COLUMNS, value) for key, value in NO_PENALTY.items()}
+        penalty["l2"] = _draw_penalty(x, loss_scale, rng)["l2"]
+        return penalty
+    return {}
+
+
+def _draw_penalty(x: np.ndarray, loss_scale: float, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Draw penalties that follow the columns' scales or ignore them, and bounds that leave the intercept free."""
+    scales = _column_scales(x)
+    unit = scales if rng.random() < _SCALE_AWARE_PENALTY_CHANCE else np.ones(COLUMNS)
+    further_terms = rng.random(2) < _FURTHER_PENALTY_CHANCE
+    has_l1, has_l2, has_bounds = rng.permutation([True, *further_terms])
+    is_slope = np.arange(COLUMNS) > 0
+    is_penalised = is_slope | (rng.random() < _PENALISED_INTERCEPT_CHANCE)
+
+    def draw_bound() -> np.ndarray:
+        is_bounded = rng.random(COLUMNS) < _BOUNDED_SLOPE_CHANCE
+        distance = rng.choice([0, 0.1, 1], COLUMNS) / scales
+        return np.where(has_bounds & is_slope & is_bounded, distance, np.inf)
+
+    lower = -draw_bound()
+    upper = draw_bound()
+    l1 = loss_scale * unit * 10 ** rng.uniform(-6, 0)
+    l2 = loss_scale * unit.clip(0, _LARGEST_RIDGE_UNIT) ** 2 * 10 ** rng.uniform(-8, 1)
     return {
-        "l1": on[0] * penalised * unit * 10 ** rng.uniform(-6, 0),
-        "l2": on[1] * penalised * unit.clip(0, 1e15) ** 2 * 10 ** rng.uniform(-8, 1),
-        "lower": -lower,
+        "l1": np.where(has_l1 & is_penalised, l1, 0),
+        "l2": np.where(has_l2 & is_penalised, l2, 0),
+        "lower": lower,
         "upper": upper,
     }
 
 
-def _radius(rng: np.random.Generator) -> float:
-    """Exactly 0, tiny, or up to 10."""
-    return rng.choice([0, 10 ** rng.uniform(-16, -6), 10 ** rng.uniform(-6, 1)], p=[0.15, 0.1, 0.75])
+def _column_scales(x: np.ndarray) -> np.ndarray:
+    """Return each column's standard deviation, or its size if it is constant, or 1 if it is 0."""
+    deviation = x.std(axis=0)
+    largest = np.abs(x).max(axis=0)
+    size = np.where(largest > 0, largest, 1)
+    return np.where(deviation > _CONSTANT_BELOW * largest, deviation, size)
 
 
-def _means(name: str, rng: np.random.Generator, signal: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, float]:
-    """Fitted means or, half of the time for discrete families, sample means; and `Problems.size`."""
-    first, sampled, draws = signal[:, 0], rng.random() < 0.5, counts.astype(int)
-    if name in ("gaussian", "poisson", "bernoulli") and rng.random() < 0.1:
-        tiny = 10 ** rng.uniform(-12, -4)
-        mean = first * tiny**0.5 if name == "gaussian" else np.exp(first.clip(-3, 3)) * tiny
-        return mean, min(1.0, 100 * float(np.max(mean**2 if name == "gaussian" else mean)))
+def _draw_means(
+    name: str, signal: np.ndarray, counts: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, float]:
+    """Draw the nominal means, and return them with the problem's `loss_scale`."""
+    sampled = rng.random() < _SAMPLE_MEANS_CHANCE
+    if name in ("gaussian", "poisson", "bernoulli") and rng.random() < _TINY_MEANS_CHANCE:
+        return _tiny_means(name, signal[:, 0], rng)
+    return _ordinary_means(name, signal, counts if sampled else None, rng), 1.0
+
+
+def _tiny_means(name: str, eta: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+    tiny = 10 ** rng.uniform(-12, -4)
     if name == "gaussian":
-        mean = first * 10 ** rng.uniform(-3, 6)
-    elif name in ("poisson", "negative_binomial", "tweedie"):
-        mean = np.minimum(np.exp(first) * 10 ** rng.uniform(-2, 6), 1e6)
-        mean = rng.poisson(mean * counts) / counts if sampled else mean
-    elif name in ("bernoulli", "binomial"):
-        trials, chance = 1 if name == "bernoulli" else 1000, expit(first + 2 * rng.normal())
-        mean = rng.binomial(draws * trials, chance) / counts if sampled else trials * chance
-    elif name == "categorical":
-        masses = softmax(np.column_stack([signal, np.zeros(CELLS)]), axis=1)
-        masses = rng.multinomial(draws, masses) / counts[:, None] if sampled else masses
-        # On this grid the last class's share is the same in both dtypes.
-        mean = np.diff(np.round(masses.cumsum(axis=1)[:, :2] * 2**20), prepend=0) / 2**20
-    elif name == "gaussian_mean_variance":
-        unit, first = 10 ** rng.uniform(-3, 3), first + rng.choice([0, 100], p=[0.9, 0.1])
-        mean = np.column_stack([unit * first, unit**2 * (first**2 + np.exp(signal[:, 1].clip(-3)))])
+        mean = eta * tiny**0.5
+        loss = mean**2
     else:
-        mean = np.exp(first) * 10 ** rng.uniform(-3, 6)
-    return mean, 1.0
+        mean = np.exp(eta.clip(-3, 3)) * tiny
+        loss = mean
+    return mean, min(1.0, 100 * float(np.max(loss)))
+
+
+def _ordinary_means(name: str, signal: np.ndarray, counts: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
+    """Draw a model's means. Given `counts`, a discrete family has instead the means of samples of those sizes."""
+    eta, second_eta = signal.T
+    if name == "gaussian":
+        return eta * 10 ** rng.uniform(-3, 6)
+    if name in COUNT_FAMILIES:
+        mean = np.minimum(np.exp(eta) * 10 ** rng.uniform(-2, 6), _LARGEST_COUNT_MEAN)
+        return mean if counts is None else rng.poisson(mean * counts) / counts
+    if name in TRIALS:
+        chance = expit(eta + 2 * rng.normal())
+        if counts is None:
+            return TRIALS[name] * chance
+        return rng.binomial(counts.astype(int) * TRIALS[name], chance) / counts
+    if name == "categorical":
+        masses = softmax(np.column_stack([signal, np.zeros(CELLS)]), axis=1)
+        if counts is not None:
+            masses = rng.multinomial(counts.astype(int), masses) / counts[:, None]
+        cumulative = np.round(masses.cumsum(axis=1)[:, :-1] * _SHARE_GRID)
+        return np.diff(cumulative, prepend=0) / _SHARE_GRID
+    if name == "gaussian_mean_variance":
+        unit = 10 ** rng.uniform(-3, 3)
+        location = eta + rng.choice([0, 100], p=[0.9, 0.1])
+        variance = np.exp(second_eta.clip(-3))
+        return np.column_stack([unit * location, unit**2 * (location**2 + variance)])
+    return np.exp(eta) * 10 ** rng.uniform(-3, 6)

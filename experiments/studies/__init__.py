@@ -1,1 +1,1 @@
-"""One module for each study. Its `run(study)` records findings for the report."""
+"""Each module is one study. Its `run(study)` records findings for the report."""

@@ -1,9 +1,19 @@
-"""The estimators' defaults beside cross-validated ridge regression and the MLE."""
+"""Test the estimators' defaults against cross-validated ridge regression and the MLE. Neither paper does this.
 
+Each comparison repeats a pair of fits, and reports the ratio of their mean losses:
+
+1. The default against ridge, in small samples of simulated counts and of real labels.
+2. A fit with a shift against the MLE, when a hidden minority of the rows has one slope reversed.
+3. The default against the MLE, on many rare counts with a weak signal.
+"""
+
+import functools
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+from matplotlib.figure import Figure
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegressionCV
 from sklearn.metrics import log_loss
@@ -15,157 +25,262 @@ from tqdm.auto import tqdm
 import drmle_jax as dr
 from drmle_jax.estimators import RobustGLM, RobustLogisticRegression
 from experiments.common import labelled_data
+from experiments.common.arrays import numpy_nominal, with_intercept
+from experiments.common.figures import panels
 from experiments.common.poisson_design import FAMILY, draw_truth
-from experiments.common.study import Finding, Study, panels, ratio_draws
+from experiments.common.study import Finding, Study, Table, ratio_draws, standard_error, with_error
 
-DESIGNS = {
+# Arbitrary: the variations of the first paper's Poisson population, as keywords of `draw_truth`.
+DESIGNS: dict[str, dict[str, float]] = {
     "the authors'": {},
     "intercept 2": {"intercept": 2},
     "intercept -1": {"intercept": -1},
     "1-norm of slopes 3": {"norm": 3},
     "columns correlated at 0.8": {"correlation": 0.8},
 }
-RIDGE_WEIGHTS, FOLDS, SHIFT = np.logspace(-3, 2, 20), 5, 0.03
+# Arbitrary: the repeats of each comparison. A full run makes this many times more.
+POISSON_REPEATS = 200
+LOGISTIC_REPEATS = 10
+MINORITY_REPEATS = 4
+RARE_REPEATS = 2
+_FULL_FACTOR = 2
+
+# Arbitrary: the small samples, and the ridge fits to them.
+_POISSON_SEED = 6
+_POISSON_ROWS = 50
+_LOGISTIC_ROWS = (50, 200)
+_LEAST_TEST_ROWS = 50
+_RIDGE_WEIGHTS = np.logspace(-3, 2, 20)
+_FOLDS = 5
+
+# Arbitrary: the design with a hidden minority. Labels carry less information than counts, so their slopes are steeper.
+SHIFT = 0.03
+_MINORITY_SEED = 7
+_MINORITY_INTERCEPT = 0.5
+_MINORITY_SLOPES = np.array([0.5, 0.3, -0.3])
+_STEEPER_FOR_LABELS = 3
+_MINORITY_SHARE = 0.1
+_MINORITY_ROWS = 2000
+_MINORITY_TEST_ROWS = 20_000
+
+# Arbitrary: the design with rare counts.
+_RARE_SEED = 8
+_RARE_MEAN = 0.06
+_RARE_SLOPES = np.array([0.3, -0.2, 0.15, 0.1, 0.05, 0, 0, 0])
+_RARE_ROWS = 20_000
+_RARE_TEST_ROWS = 200_000
 
 
-def poisson_ridge(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The ridge fit with the least held-out deviance over five folds."""
-    fold = np.arange(len(y)) * FOLDS // len(y)
-    train: Any = 1.0 * (fold != np.arange(FOLDS + 1)[:, None])
-    rows: Any = (x, train, y)
-    w = np.asarray(
-        dr.sweep(FAMILY, dr.Nominal(*rows), 0, 0, l2=RIDGE_WEIGHTS[:, None, None] * (np.arange(x.shape[1]) > 0)).w
-    )
-    natural = w @ x.T
-    return w[np.nansum((1 - train) * (np.exp(natural) - y * natural), axis=(1, 2)).argmin(), FOLDS]
+class RidgeTrial(NamedTuple):
+    """The losses of the default and of ridge on one small sample, and whether the default converged."""
+
+    default: float
+    ridge: float
+    converged: bool
 
 
-def small_poisson(design: str, repeats: int) -> np.ndarray:
-    """For each repeat at N = 50: the default's and ridge's scores, and convergence."""
-    rows = []
-    for repeat in range(repeats):
-        rng = np.random.default_rng([6, repeat])
-        truth = draw_truth(rng, **DESIGNS[design])
-        x, y = truth.sample(rng, 50)
-        model = RobustGLM().fit(x[:, 1:], y)
-        fits = np.array([np.append(model.intercept_, model.coef_), poisson_ridge(x, y)])
-        rows.append([*np.asarray(truth.divergence(fits)), model.converged_])
-    return np.array(rows)
+class MinorityTrial(NamedTuple):
+    """The deviances of the fit with a shift and of the MLE, and whether the first converged.
+
+    They are measured on a population in which the minority has grown to half, and on the original one.
+    """
+
+    shifted_on_half: float
+    mle_on_half: float
+    shifted_on_original: float
+    mle_on_original: float
+    converged: bool
 
 
-def small_logistic(x: np.ndarray, y: np.ndarray, n: int, repeats: int) -> np.ndarray:
-    """For each repeat: the default's and ridge's held-out log loss, and convergence."""
-    rows = []
-    for seed in range(repeats):
-        train, test = train_test_split(np.arange(len(y)), train_size=n, stratify=y, random_state=seed)
-        ridge = LogisticRegressionCV(Cs=20, scoring="neg_log_loss", max_iter=1000)
-        ridge.set_params(l1_ratios=(0,), use_legacy_attributes=False)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The least populated class")
-            models: Any = [
-                model.fit(x[train], y[train])
-                for model in (RobustLogisticRegression(), make_pipeline(StandardScaler(), ridge))
-            ]
-        rows.append([*(log_loss(y[test], model.predict_proba(x[test])) for model in models), models[0].converged_])
-    return np.array(rows)
+class RareTrial(NamedTuple):
+    """The held-out deviances of the default and of the MLE, and the default's predicted total over the observed one."""
 
-
-def hidden_minority(family: str, repeats: int) -> np.ndarray:
-    """For each repeat: deviances with a shift and of the MLE, on a half-and-half population and on the original."""
-    law, rows = dr.families.poisson() if family == "poisson" else dr.families.bernoulli(), []
-    slopes = np.array([0.5, 0.3, -0.3]) * (1 if family == "poisson" else 3)
-
-    def sample(rng: np.random.Generator, n: int, share: float) -> tuple[np.ndarray, np.ndarray]:
-        x = rng.normal(size=(n, 3))
-        natural = 0.5 + x @ slopes - 2 * slopes[0] * x[:, 0] * (rng.random(n) < share)
-        return x, 1.0 * (rng.poisson(np.exp(natural)) if family == "poisson" else rng.random(n) < expit(natural))
-
-    for repeat in range(repeats):
-        rng = np.random.default_rng([7, repeat])
-        data = sample(rng, 2000, 0.1)
-        models = [model.fit(*data) for model in (RobustGLM(family, shift=SHIFT), RobustGLM(family, radius=0))]
-        w = np.array([np.append(model.intercept_, model.coef_) for model in models])
-        scores = [
-            dr.score(law, w, np.insert(x, 0, 1, axis=1), y)
-            for x, y in (sample(rng, 20_000, share) for share in (0.5, 0.1))
-        ]
-        rows.append([*np.concatenate(scores), models[0].converged_])
-    return np.array(rows)
-
-
-def rare_counts(repeats: int) -> np.ndarray:
-    """For each repeat of 20,000 rows with mean 0.06: held-out deviances of the default and the MLE, and totals."""
-    slopes, rows = np.array([0.3, -0.2, 0.15, 0.1, 0.05, 0, 0, 0]), []
-    for repeat in range(repeats):
-        rng = np.random.default_rng([8, repeat])
-        x = rng.normal(size=(220_000, len(slopes)))
-        y = 1.0 * rng.poisson(0.06 * np.exp(x @ slopes - slopes @ slopes / 2))
-        models = [model.fit(x[:20_000], y[:20_000]) for model in (RobustGLM(), RobustGLM(radius=0))]
-        deviances = [model.stress_curve(x[20_000:], y[20_000:], shifts=[0])["deviance"][0] for model in models]
-        rows.append([*deviances, models[0].predicted_total_ / models[0].observed_total_, models[0].converged_])
-    return np.array(rows)
-
-
-def _ratio(study: Study, rows: np.ndarray, column: int = 0) -> tuple[float, float]:
-    """The ratio of two columns' means, and its standard error."""
-    draws = ratio_draws(rows[:, column], rows[:, column + 1])
-    study.count_flags(rows[: 0 if column else None, -1] == 1)
-    return draws.mean(), draws.std(ddof=1) / np.sqrt(len(draws))
+    default: float
+    mle: float
+    total_ratio: float
+    converged: bool
 
 
 def run(study: Study) -> None:
-    size, kept = 2 if study.full else 1, study.resumable
-    data = labelled_data.read_folder(study.data) if study.data else labelled_data.installed()
-    cases: list[Any] = [(f"Poisson, {design}", small_poisson, (design, 200 * size)) for design in DESIGNS]
-    cases += [
-        (f"{name}, {n} rows", small_logistic, (x, y, n, 10 * size))
-        for name, (x, y) in data.items()
-        for n in (50, 200)
-        if len(y) >= n + 50
-    ]
-    ratios = {
-        name: _ratio(study, kept(measure)(*args)) for name, measure, args in tqdm(cases, "small samples", leave=False)
-    }
+    factor = _FULL_FACTOR if study.full else 1
+    study.findings.append(_small_samples(study, factor * POISSON_REPEATS, factor * LOGISTIC_REPEATS))
+    study.findings.append(_shift_and_rare_counts(study, factor * MINORITY_REPEATS, factor * RARE_REPEATS))
+
+
+def _small_samples(study: Study, poisson_repeats: int, logistic_repeats: int) -> Finding:
+    problems: dict[str, Callable[[], list[RidgeTrial]]] = {}
+    for design in DESIGNS:
+        problems[f"Poisson, {design}"] = functools.partial(study.resumable(small_poisson), design, poisson_repeats)
+    for name, (x, y) in labelled_data.load(study.data).items():
+        for n in _LOGISTIC_ROWS:
+            if len(y) >= n + _LEAST_TEST_ROWS:
+                measure = functools.partial(study.resumable(small_logistic), x, y, n, logistic_repeats)
+                problems[f"{name}, {n} rows"] = measure
+
+    ratios: dict[str, np.ndarray] = {}
+    for name, measure in tqdm(problems.items(), "small samples", leave=False):
+        default, ridge, converged = zip(*measure(), strict=True)
+        study.count_flags(converged)
+        ratios[name] = ratio_draws(default, ridge)
+
+    losses = [name for name, draws in ratios.items() if draws.mean() > 1]
+    return Finding(
+        title="The estimators' default in small samples",
+        claim="Not in the paper: the default should be no worse than cross-validated ridge regression.",
+        measured=f"Mean loss over ridge's, with one standard error: the true KL at N = {_POISSON_ROWS} over "
+        f"{poisson_repeats} Poisson problems, and held-out log loss over {logistic_repeats} splits. It loses on: "
+        f"{'; '.join(losses) or 'none'}.",
+        table=[{"problem": name, "default / ridge": with_error(draws)} for name, draws in ratios.items()],
+        figure=study.save(_plot_ratios(ratios), "defaults"),
+    )
+
+
+def small_poisson(design: str, repeats: int) -> list[RidgeTrial]:
+    """Score both fits by their true KL divergence, on a new population and sample in each repeat."""
+    trials = []
+    for repeat in range(repeats):
+        rng = np.random.default_rng([_POISSON_SEED, repeat])
+        truth = draw_truth(rng, **DESIGNS[design])
+        x, y = truth.sample(rng, _POISSON_ROWS)
+        model = RobustGLM().fit(x[:, 1:], y)
+        default, ridge = np.asarray(truth.divergence(np.array([_coefficients(model), poisson_ridge(x, y)])))
+        trials.append(RidgeTrial(default=default, ridge=ridge, converged=model.converged_))
+    return trials
+
+
+def poisson_ridge(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Return the ridge fit whose weight has the least held-out deviance over the folds."""
+    # There is one data set without each fold, and then the whole sample.
+    fold_of_row = np.arange(len(y)) * _FOLDS // len(y)
+    held_out = fold_of_row == np.arange(_FOLDS + 1)[:, None]
+    nominal = numpy_nominal(x=x, p=np.where(held_out, 0.0, 1.0), mean=y)
+    is_slope = np.arange(x.shape[1]) > 0
+    l2 = np.where(is_slope, _RIDGE_WEIGHTS[:, None, None], 0)
+    w = np.asarray(dr.sweep(FAMILY, nominal, eps=0, rho=0, l2=l2).w)
+
+    natural = w @ x.T
+    held_out_loss = np.nansum(np.where(held_out, np.exp(natural) - y * natural, 0), axis=(1, 2))
+    return w[held_out_loss.argmin(), _FOLDS]
+
+
+def small_logistic(x: np.ndarray, y: np.ndarray, n: int, repeats: int) -> list[RidgeTrial]:
+    """Fit both to n of the rows, and score them by their log loss on the rest."""
+    trials = []
+    for seed in range(repeats):
+        train, test = train_test_split(np.arange(len(y)), train_size=n, stratify=y, random_state=seed)
+        search = LogisticRegressionCV(Cs=20, scoring="neg_log_loss", max_iter=1000)
+        search.set_params(l1_ratios=(0,), use_legacy_attributes=False)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The least populated class")
+            default = RobustLogisticRegression().fit(x[train], y[train])
+            ridge = make_pipeline(StandardScaler(), search).fit(x[train], y[train])
+        trial = RidgeTrial(
+            default=log_loss(y[test], default.predict_proba(x[test])),
+            ridge=log_loss(y[test], ridge.predict_proba(x[test])),
+            converged=default.converged_,
+        )
+        trials.append(trial)
+    return trials
+
+
+def _plot_ratios(ratios: dict[str, np.ndarray]) -> Figure:
     figure, (ax,) = panels(height=1.2 + 0.27 * len(ratios))
-    values, errors = np.transpose(list(ratios.values()))
-    ax.errorbar(values, range(len(ratios)), xerr=errors, fmt="o")
+    means = [draws.mean() for draws in ratios.values()]
+    errors = [standard_error(draws) for draws in ratios.values()]
+    ax.errorbar(means, range(len(ratios)), xerr=errors, fmt="o")
     ax.set_yticks(range(len(ratios)), list(ratios), parse_math=False)
     ax.axvline(1, color="black", linewidth=1)
     ax.set(xlabel="default's loss / ridge's", ylim=(len(ratios), -1))
-    losses = [name for name, (ratio, _) in ratios.items() if ratio > 1]
-    study.findings.append(
-        Finding(
-            "The estimators' default in small samples",
-            "Not in the paper: the default should be no worse than cross-validated ridge regression.",
-            f"Mean loss over ridge's, with one standard error: the true KL at N = 50 over {200 * size} Poisson "
-            f"problems, and held-out log loss over {10 * size} splits. It loses on: {'; '.join(losses) or 'none'}.",
-            [{"problem": name, "default / ridge": "{:.3f} ± {:.3f}".format(*ratio)} for name, ratio in ratios.items()],
-            study.save(figure, "defaults"),
-        )
+    return figure
+
+
+def _shift_and_rare_counts(study: Study, minority_repeats: int, rare_repeats: int) -> Finding:
+    values = {}
+    for family in ("poisson", "bernoulli"):
+        trials = study.resumable(hidden_minority)(family, minority_repeats)
+        shifted_on_half, mle_on_half, shifted_on_original, mle_on_original, converged = zip(*trials, strict=True)
+        study.count_flags(converged)
+        measure = f"{family}, shift {SHIFT}: deviance / MLE's"
+        values[f"{measure}, half-and-half"] = with_error(ratio_draws(shifted_on_half, mle_on_half))
+        values[f"{measure}, unshifted"] = with_error(ratio_draws(shifted_on_original, mle_on_original))
+
+    default, mle, total_ratios, converged = zip(*study.resumable(rare_counts)(rare_repeats), strict=True)
+    study.count_flags(converged)
+    values["rare counts: default's deviance / MLE's"] = with_error(ratio_draws(default, mle), digits=5)
+    values["rare counts: largest error in the total"] = f"{np.abs(np.array(total_ratios) - 1).max():.2%}"
+
+    table: Table = [{"measure": measure, "value": value} for measure, value in values.items()]
+    return Finding(
+        title="The estimators under a shift, and on rare counts",
+        claim="Not in the paper: a shift should protect against a changed population, and the default should keep a "
+        "weak signal.",
+        measured=f"In the shifted design a hidden tenth of {_MINORITY_ROWS:,} rows has one slope reversed. The rare "
+        f"counts are {_RARE_ROWS:,} rows with mean {_RARE_MEAN}. Errors are one standard error.",
+        table=table,
     )
 
-    table = []
-    for family in ("poisson", "bernoulli"):
-        rows = kept(hidden_minority)(family, 4 * size)
-        for population, column in (("half-and-half", 0), ("unshifted", 2)):
-            table.append(
-                {
-                    "measure": f"{family}, shift {SHIFT}: deviance / MLE's, {population}",
-                    "value": "{:.3f} ± {:.3f}".format(*_ratio(study, rows, column)),
-                }
-            )
-    rows = kept(rare_counts)(2 * size)
-    table.append(
-        {"measure": "rare counts: default's deviance / MLE's", "value": "{:.5f} ± {:.5f}".format(*_ratio(study, rows))}
-    )
-    table.append({"measure": "rare counts: largest error in the total", "value": f"{np.abs(rows[:, 2] - 1).max():.2%}"})
-    study.findings.append(
-        Finding(
-            "The estimators under a shift, and on rare counts",
-            "Not in the paper: a shift should protect against a changed population, and the default should keep a "
-            "weak signal.",
-            "In the shifted design a hidden tenth of 2,000 rows has one slope reversed. The rare counts are 20,000 "
-            "rows with mean 0.06. Errors are one standard error.",
-            table,
+
+def hidden_minority(family: str, repeats: int) -> list[MinorityTrial]:
+    """Fit with a shift and by maximum likelihood, for the family "poisson" or "bernoulli", and score both."""
+    law = dr.families.poisson() if family == "poisson" else dr.families.bernoulli()
+
+    def deviances(w: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
+        x, y = _draw_with_minority(family, _MINORITY_TEST_ROWS, share, rng)
+        return np.asarray(dr.score(law, w, with_intercept(x), y))
+
+    trials = []
+    for repeat in range(repeats):
+        rng = np.random.default_rng([_MINORITY_SEED, repeat])
+        x, y = _draw_with_minority(family, _MINORITY_ROWS, _MINORITY_SHARE, rng)
+        shifted = RobustGLM(family, shift=SHIFT).fit(x, y)
+        mle = RobustGLM(family, radius=0).fit(x, y)
+        w = np.array([_coefficients(shifted), _coefficients(mle)])
+        shifted_on_half, mle_on_half = deviances(w, 0.5, rng)
+        shifted_on_original, mle_on_original = deviances(w, _MINORITY_SHARE, rng)
+        trial = MinorityTrial(
+            shifted_on_half=shifted_on_half,
+            mle_on_half=mle_on_half,
+            shifted_on_original=shifted_on_original,
+            mle_on_original=mle_on_original,
+            converged=shifted.converged_,
         )
-    )
+        trials.append(trial)
+    return trials
+
+
+def _draw_with_minority(family: str, n: int, share: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Draw x and y, with the first slope reversed in a random `share` of the rows."""
+    slopes = _MINORITY_SLOPES if family == "poisson" else _STEEPER_FOR_LABELS * _MINORITY_SLOPES
+    x = rng.normal(size=(n, len(slopes)))
+    minority = rng.random(n) < share
+    natural = _MINORITY_INTERCEPT + x @ slopes
+    natural[minority] -= 2 * slopes[0] * x[minority, 0]
+    y = rng.poisson(np.exp(natural)) if family == "poisson" else rng.random(n) < expit(natural)
+    return x, y.astype(float)
+
+
+def rare_counts(repeats: int) -> list[RareTrial]:
+    """Fit the default and the MLE to the first rows of each sample, and score them on the rest."""
+    trials = []
+    for repeat in range(repeats):
+        rng = np.random.default_rng([_RARE_SEED, repeat])
+        x = rng.normal(size=(_RARE_ROWS + _RARE_TEST_ROWS, len(_RARE_SLOPES)))
+        # This lognormal factor has a mean of 1.
+        relative_risk = np.exp(x @ _RARE_SLOPES - _RARE_SLOPES @ _RARE_SLOPES / 2)
+        y = rng.poisson(_RARE_MEAN * relative_risk).astype(float)
+        x_train, x_test = np.split(x, [_RARE_ROWS])
+        y_train, y_test = np.split(y, [_RARE_ROWS])
+
+        default = RobustGLM().fit(x_train, y_train)
+        mle = RobustGLM(radius=0).fit(x_train, y_train)
+        (default_deviance,) = default.stress_curve(x_test, y_test, shifts=[0])["deviance"]
+        (mle_deviance,) = mle.stress_curve(x_test, y_test, shifts=[0])["deviance"]
+        total_ratio = default.predicted_total_ / default.observed_total_
+        trials.append(
+            RareTrial(default=default_deviance, mle=mle_deviance, total_ratio=total_ratio, converged=default.converged_)
+        )
+    return trials
+
+
+def _coefficients(model: RobustGLM) -> np.ndarray:
+    return np.append(model.intercept_, model.coef_)

@@ -1,82 +1,131 @@
-"""A sweep over both radii on the RAND Health Insurance Experiment's counts of doctor visits."""
+"""Test whether robustness helps a small real sample of counts, and costs a large one little. Neither paper does this.
 
-from typing import Any
+The data are the RAND Health Insurance Experiment's counts of doctor visits.
+
+1. Set aside one part of the rows for tuning, and another for testing.
+2. For a small and a large training set, sweep both radii around the empirical nominal. The baseline is the
+   intercept-only fit, and the grid's first point is the MLE.
+3. Choose the radii of least deviance on the tuning rows, and compare with the MLE on the test rows.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import statsmodels.datasets.randhie as randhie
+from matplotlib.axes import Axes
 from matplotlib.colors import TwoSlopeNorm
+from matplotlib.figure import Figure
 
 import drmle_jax as dr
-from experiments.common.study import Finding, Study, panels, with_error
+from experiments.common.arrays import with_intercept
+from experiments.common.figures import panels
+from experiments.common.poisson_design import FAMILY, Counts
+from experiments.common.study import Finding, Study, Table, with_error
 
-FAMILY = dr.families.poisson()
+# Arbitrary: the grid, the sizes of the parts, and the seed that splits the rows.
 SHIFTS = np.concatenate([[0], np.logspace(-4, 0, 9)])
 RADII = np.concatenate([[0], np.logspace(-4, 0, 9)])
-SIZES = (500, 10_000)
+TRAINING_SIZES = (500, 10_000)
 HELD_OUT = 5000
+_SEED = 1
 
 
-def load() -> tuple[np.ndarray, np.ndarray]:
-    """The 20,190 rows: covariates after an intercept column, and counts."""
-    frame: Any = randhie.load_pandas().data
-    y = frame.pop("mdvis").to_numpy(float)
-    return np.column_stack([np.ones(len(y)), frame.to_numpy(float)]), y
+class _GridPoint(NamedTuple):
+    """An index into `SHIFTS` and one into `RADII`."""
+
+    shift: int
+    radius: int
+
+
+_MLE = _GridPoint(shift=0, radius=0)
 
 
 def run(study: Study) -> None:
-    x, y = load()
-    order = np.random.default_rng(1).permutation(len(y))
-    tune, test, pool = np.split(order, [HELD_OUT, 2 * HELD_OUT])
-    table, (figure, axes) = [], panels(2, height=3.8)
-    for n, ax in zip(SIZES, axes, strict=True):
-        train = pool[:n]
-        nominal = dr.empirical_nominal(FAMILY, x[train], y[train], baseline=np.log(y[train].mean()))
-        assert nominal.count is not None
-        fit = dr.sweep(FAMILY, nominal, shift=SHIFTS[:, None], rho=RADII[:, None] / nominal.count)
-        tuning, testing = (np.asarray(dr.score(FAMILY, fit, x[rows], y[rows])) for rows in (tune, test))
-        best = np.unravel_index(np.nanargmin(tuning), tuning.shape)
-        chosen, mle = (FAMILY.kl_from_mean(y[test], x[test] @ fit.w[at]) for at in (best, (0, 0)))
+    data = load()
+    order = np.random.default_rng(_SEED).permutation(len(data.y))
+    tuning_rows, test_rows, training_pool = np.split(order, [HELD_OUT, 2 * HELD_OUT])
+    tuning = _take(data, tuning_rows)
+    test = _take(data, test_rows)
+
+    table: Table = []
+    verdicts = []
+    figure, axes = panels(len(TRAINING_SIZES), height=3.8)
+    for n, ax in zip(TRAINING_SIZES, axes, strict=True):
+        fit = _sweep_radii(_take(data, training_pool[:n]))
+        tuned = _least(np.asarray(dr.score(FAMILY, fit, tuning.x, tuning.y)))
+        deviance = np.asarray(dr.score(FAMILY, fit, test.x, test.y))
+        robust_deviance = round(float(deviance[tuned]), 3)
+        mle_deviance = round(float(deviance[_MLE]), 3)
+        robust_kl = FAMILY.kl_from_mean(test.y, test.x @ fit.w[tuned])
+        mle_kl = FAMILY.kl_from_mean(test.y, test.x @ fit.w[_MLE])
         table.append(
             {
                 "training rows": n,
-                "cells": len(nominal.p),
-                "tuned shift": float(f"{SHIFTS[best[0]]:.2g}"),
-                "tuned a": float(f"{RADII[best[1]]:.2g}"),
-                "test deviance, MLE": round(float(testing[0, 0]), 3),
-                "robust": round(float(testing[best]), 3),
-                "difference": with_error(2 * (chosen - mle)),
+                "cells": fit.q.shape[-1],
+                "tuned shift": float(f"{SHIFTS[tuned.shift]:.2g}"),
+                "tuned a": float(f"{RADII[tuned.radius]:.2g}"),
+                "test deviance, MLE": mle_deviance,
+                "robust": robust_deviance,
+                "difference": with_error(2 * (robust_kl - mle_kl)),
                 **study.count(fit.status),
             }
         )
-        ratio = testing / testing[0, 0]
-        reach = np.nanmax(np.abs(ratio - 1))
-        image = ax.imshow(ratio, origin="lower", cmap="RdBu_r", norm=TwoSlopeNorm(1, 1 - reach, 1 + reach))
-        ax.plot(best[1], best[0], "k*", markersize=12)
-        ax.set_xticks(range(1, 10, 2), [f"{a:g}" for a in RADII[1::2]])
-        ax.set_yticks(range(1, 10, 2), [f"{shift:g}" for shift in SHIFTS[1::2]])
-        ax.set(
-            xlabel="a, in rho = a / N_c (first column: 0)",
-            ylabel="eps - eps_min (first row: 0)",
-            title=f"{n:,} rows; ★ is the tuned point",
-        )
-        figure.colorbar(image, ax=ax, label="test deviance / the MLE's", shrink=0.8)
+        verdicts.append(f"with {n:,} rows the tuned robust fit {_verb(robust_deviance, mle_deviance)} the MLE")
+        _plot_grid(figure, ax, n, deviance / deviance[_MLE], tuned)
 
-    verdicts = [
-        f"with {row['training rows']:,} rows the tuned robust fit "
-        + ["loses to", "ties with", "beats"][int(np.sign(row["test deviance, MLE"] - row["robust"])) + 1]
-        + " the MLE"
-        for row in table
-    ]
-    study.findings.append(
-        Finding(
-            title="Doctor visits (RAND Health Insurance Experiment)",
-            claim="Not in the paper: robustness should help a small real sample, and cost a large one little.",
-            measured=(
-                "Poisson regression from the empirical nominal, with the intercept-only fit as baseline. The radii "
-                f"are tuned on {HELD_OUT:,} rows and scored on {HELD_OUT:,} others, with one standard error over "
-                f"those rows: {'; '.join(verdicts)}."
-            ),
-            table=table,
-            figure=study.save(figure, "doctor_visits"),
-        )
+    finding = Finding(
+        title="Doctor visits (RAND Health Insurance Experiment)",
+        claim="Not in the paper: robustness should help a small real sample, and cost a large one little.",
+        measured="Poisson regression from the empirical nominal, with the intercept-only fit as baseline. The radii "
+        f"are tuned on {HELD_OUT:,} rows and scored on {HELD_OUT:,} others, with one standard error over "
+        f"those rows: {'; '.join(verdicts)}.",
+        table=table,
+        figure=study.save(figure, "doctor_visits"),
     )
+    study.findings.append(finding)
+
+
+def load() -> Counts:
+    """Return all 20,190 rows."""
+    frame = pd.DataFrame(randhie.load_pandas().data)
+    visits = frame.pop("mdvis")
+    return Counts(x=with_intercept(frame.to_numpy(float)), y=visits.to_numpy(float))
+
+
+def _take(data: Counts, rows: np.ndarray) -> Counts:
+    return Counts(x=data.x[rows], y=data.y[rows])
+
+
+def _sweep_radii(training: Counts) -> dr.Fit:
+    nominal = dr.empirical_nominal(FAMILY, training.x, training.y, baseline=np.log(training.y.mean()))
+    assert nominal.count is not None
+    return dr.sweep(FAMILY, nominal, shift=SHIFTS[:, None], rho=RADII[:, None] / nominal.count)
+
+
+def _least(deviance: np.ndarray) -> _GridPoint:
+    shift, radius = np.unravel_index(np.nanargmin(deviance), deviance.shape)
+    return _GridPoint(shift=int(shift), radius=int(radius))
+
+
+def _verb(robust_deviance: float, mle_deviance: float) -> str:
+    if robust_deviance < mle_deviance:
+        return "beats"
+    if robust_deviance > mle_deviance:
+        return "loses to"
+    return "ties with"
+
+
+def _plot_grid(figure: Figure, ax: Axes, n: int, ratio: np.ndarray, tuned: _GridPoint) -> None:
+    half_range = np.nanmax(np.abs(ratio - 1))
+    norm = TwoSlopeNorm(vcenter=1, vmin=1 - half_range, vmax=1 + half_range)
+    image = ax.imshow(ratio, origin="lower", cmap="RdBu_r", norm=norm)
+    ax.plot(tuned.radius, tuned.shift, "k*", markersize=12)
+    ax.set_xticks(range(1, len(RADII), 2), [f"{a:g}" for a in RADII[1::2]])
+    ax.set_yticks(range(1, len(SHIFTS), 2), [f"{shift:g}" for shift in SHIFTS[1::2]])
+    ax.set(
+        xlabel="a, in rho = a / N_c (first column: 0)",
+        ylabel="eps - eps_min (first row: 0)",
+        title=f"{n:,} rows; ★ is the tuned point",
+    )
+    figure.colorbar(image, ax=ax, label="test deviance / the MLE's", shrink=0.8)

@@ -1,71 +1,134 @@
-"""What `shift="cv"` does for a site that the fit has not seen."""
+"""Test whether `shift="cv"` finds a shift when groups differ, and none when they do not. Neither paper does this.
 
-from typing import Any
+Each comparison fits `RobustGLM` to some groups, with the shift chosen and with none, and scores both on a new group.
+The groups are simulated sites, which differ or are alike, and the firms or periods of Grunfeld's investment data.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import statsmodels.datasets.grunfeld as grunfeld
 
 from drmle_jax.estimators import RobustGLM
-from experiments.common.study import Finding, Study, ratio_draws, with_error
+from experiments.common.study import Finding, Row, Study, ratio_draws, with_error
 
-SIZES, IS_MINORITY = np.array([900, 900, 70, 70, 70]), np.array([0, 0, 1, 1, 1])
-
-
-def draw_sites(rng: np.random.Generator, sizes: np.ndarray, differ: bool) -> tuple[np.ndarray, ...]:
-    """Columns, counts and each row's site. If the sites differ, the first slope is reversed in the small ones."""
-    site = np.repeat(np.arange(len(sizes)), sizes)
-    x = rng.normal(size=(len(site), 3))
-    return x, rng.poisson(np.exp(0.5 + x @ [0.5, 0.3, -0.3] - differ * IS_MINORITY[site] * x[:, 0])), site
-
-
-def _compare(family: str, x: np.ndarray, y: np.ndarray, groups: np.ndarray, *new: np.ndarray) -> list[float]:
-    """The deviance on new rows with the shift chosen and with none, the shift, and whether both fits converged."""
-    models = [RobustGLM(family, shift=shift).fit(x, y, groups=groups) for shift in ("cv", 0)]
-    deviances = [model.stress_curve(*new, shifts=[0])["deviance"][0] * model.dispersion_ for model in models]
-    return [*deviances, models[0].shift_, all(model.converged_ for model in models)]
-
-
-def simulated(differ: bool, repeat: int) -> list[float]:
-    """`_compare` on new sites, which are like any of the five with equal chance."""
-    rng = np.random.default_rng([15, repeat])
-    return _compare("poisson", *draw_sites(rng, SIZES, differ), *draw_sites(rng, np.full(5, 800), differ)[:2])
+# Arbitrary: two large sites, and three small ones that hold a tenth of the rows.
+SIZES = np.array([900, 900, 70, 70, 70])
+IS_MINORITY = np.array([False, False, True, True, True])
+# Arbitrary: the new rows come equally from five sites like those.
+_NEW_SIZES = np.full(len(SIZES), 800)
+# Arbitrary: the true model, the seed and the numbers of repeats.
+_INTERCEPT = 0.5
+_SLOPES = np.array([0.5, 0.3, -0.3])
+_SEED = 15
+REPEATS = 5
+FULL_REPEATS = 40
+# Derived: Grunfeld's data begin in this year.
+_FIRST_YEAR = 1935
+# Arbitrary: this cuts their 20 years into five periods.
+_YEARS_PER_PERIOD = 4
 
 
-def investment(by: str) -> list[list[float]]:
-    """`_compare` for each firm or period of Grunfeld's data, from the others."""
-    data: Any = grunfeld.load_pandas().data
-    x, y = np.log(data[["value", "capital"]].to_numpy()), np.log(data["invest"].to_numpy())
-    groups = np.asarray(data["firm"] if by == "firm" else (data["year"] - 1935) // 4)
-    held_out = [groups == group for group in np.unique(groups)]
-    return [_compare("gaussian", x[~new], y[~new], groups[~new], x[new], y[new]) for new in held_out]
+class Grouped(NamedTuple):
+    """Rows of features and responses, with each row's group."""
+
+    x: np.ndarray
+    y: np.ndarray
+    group: np.ndarray
+
+    def where(self, mask: np.ndarray) -> "Grouped":
+        """Return the rows at which the mask is true."""
+        return Grouped(x=self.x[mask], y=self.y[mask], group=self.group[mask])
+
+
+class ShiftTrial(NamedTuple):
+    """The deviance on new rows with the chosen shift and with none, that shift, and whether both fits converged."""
+
+    tuned_deviance: float
+    unshifted_deviance: float
+    shift: float
+    converged: bool
 
 
 def run(study: Study) -> None:
-    repeats, table = 40 if study.full else 5, []
-    results = {
-        f"five sites that {name}": [study.resumable(simulated)(differ, repeat) for repeat in range(repeats)]
-        for name, differ in (("differ", True), ("are alike", False))
-    } | {f"Grunfeld's investment, a new {by}": study.resumable(investment)(by) for by in ("period", "firm")}
-    for name, rows in results.items():
-        ours, plain, shift, converged = np.transpose(rows)
-        study.count_flags(converged == 1)
-        table.append(
-            {
-                "data": name,
-                "deviance / that at shift 0": with_error(ratio_draws(ours, plain)),
-                "a shift was chosen": f"{np.sum(shift > 0)} of {len(shift)}",
-                "median shift": float(np.median(shift)),
-            }
-        )
-    study.findings.append(
-        Finding(
-            "Choosing the shift for a new site",
-            "Not in the papers: leaving out one group at a time should find a shift when groups differ, and none when "
-            "they do not.",
-            f"Poisson regression on five sites, over {repeats} repeats. Where they differ, three small sites with a "
-            "tenth of the rows have one slope reversed. Grunfeld's data are 11 firms over five periods of four years, "
-            "with log investment on log value and log capital; each group in turn is new. Errors are one standard "
-            "error.",
-            table,
-        )
+    repeats = FULL_REPEATS if study.full else REPEATS
+    simulate = study.resumable(simulated)
+    trials = {
+        "five sites that differ": [simulate(differ=True, repeat=repeat) for repeat in range(repeats)],
+        "five sites that are alike": [simulate(differ=False, repeat=repeat) for repeat in range(repeats)],
+        "Grunfeld's investment, a new period": study.resumable(investment)("period"),
+        "Grunfeld's investment, a new firm": study.resumable(investment)("firm"),
+    }
+    study.count_flags([trial.converged for same_data in trials.values() for trial in same_data])
+    finding = Finding(
+        title="Choosing the shift for a new site",
+        claim="Not in the papers: leaving out one group at a time should find a shift when groups differ, and none "
+        "when they do not.",
+        measured=f"Poisson regression on five sites, over {repeats} repeats. Where they differ, three small sites with "
+        "a tenth of the rows have one slope reversed. Grunfeld's data are 11 firms over five periods of four years, "
+        "with log investment on log value and log capital; each group in turn is new. Errors are one standard error.",
+        table=[_row(name, same_data) for name, same_data in trials.items()],
     )
+    study.findings.append(finding)
+
+
+def draw_sites(rng: np.random.Generator, sizes: np.ndarray, differ: bool) -> Grouped:
+    """Draw counts at five sites. If the sites differ, the first slope is reversed in the minority."""
+    site = np.repeat(np.arange(len(sizes)), sizes)
+    x = rng.normal(size=(len(site), len(_SLOPES)))
+    eta = _INTERCEPT + x @ _SLOPES
+    if differ:
+        minority = IS_MINORITY[site]
+        eta[minority] -= 2 * _SLOPES[0] * x[minority, 0]
+    return Grouped(x=x, y=rng.poisson(np.exp(eta)), group=site)
+
+
+def simulated(differ: bool, repeat: int) -> ShiftTrial:
+    """Fit to five simulated sites, and score on new rows that are like any of the five with equal chance."""
+    rng = np.random.default_rng([_SEED, repeat])
+    seen = draw_sites(rng, SIZES, differ)
+    new = draw_sites(rng, _NEW_SIZES, differ)
+    return _compare("poisson", seen, new)
+
+
+def investment(by: str) -> list[ShiftTrial]:
+    """Hold out each "firm" or each "period" of Grunfeld's data in turn, and fit to the others."""
+    frame = pd.DataFrame(grunfeld.load_pandas().data)
+    group = frame["firm"] if by == "firm" else (frame["year"] - _FIRST_YEAR) // _YEARS_PER_PERIOD
+    data = Grouped(
+        x=np.log(frame[["value", "capital"]].to_numpy()), y=np.log(frame["invest"].to_numpy()), group=np.asarray(group)
+    )
+    return [
+        _compare("gaussian", seen=data.where(data.group != label), new=data.where(data.group == label))
+        for label in np.unique(data.group)
+    ]
+
+
+def _compare(family: str, seen: Grouped, new: Grouped) -> ShiftTrial:
+    tuned = RobustGLM(family, shift="cv").fit(seen.x, seen.y, groups=seen.group)
+    unshifted = RobustGLM(family, shift=0).fit(seen.x, seen.y, groups=seen.group)
+    return ShiftTrial(
+        tuned_deviance=_unscaled_deviance(tuned, new),
+        unshifted_deviance=_unscaled_deviance(unshifted, new),
+        shift=tuned.shift_,
+        converged=tuned.converged_ and unshifted.converged_,
+    )
+
+
+def _unscaled_deviance(model: RobustGLM, new: Grouped) -> float:
+    """Return the mean deviance in units that do not depend on the model's own estimate of the dispersion."""
+    (deviance,) = model.stress_curve(new.x, new.y, shifts=[0])["deviance"]
+    return deviance * model.dispersion_
+
+
+def _row(name: str, trials: list[ShiftTrial]) -> Row:
+    tuned = [trial.tuned_deviance for trial in trials]
+    unshifted = [trial.unshifted_deviance for trial in trials]
+    shifts = np.array([trial.shift for trial in trials])
+    return {
+        "data": name,
+        "deviance / that at shift 0": with_error(ratio_draws(tuned, unshifted)),
+        "a shift was chosen": f"{np.count_nonzero(shifts > 0)} of {len(shifts)}",
+        "median shift": float(np.median(shifts)),
+    }

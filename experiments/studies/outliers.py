@@ -1,140 +1,233 @@
-"""Regression with a tenth of the rows corrupted, beside the MLE and the usual resistant fits."""
+"""Test whether a regression with `corruption=0.1` resists bad y and bad x, and costs little on clean data.
+
+Neither paper does this. A method's score is its mean KL divergence from the truth, over that of the MLE on the clean
+rows. For each design, with a tenth of the rows corrupted, and for ours, the MLE and the usual resistant fits:
+
+1. Search a grid of clusters of bad rows for those that hurt the method most.
+2. On new samples, score it under those clusters, under four fixed attacks, and on clean data.
+3. In a full run, also measure the coverage of our intervals.
+"""
 
 import warnings
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import jax
 import numpy as np
 import statsmodels.api as sm
+from matplotlib.figure import Figure
 from sklearn.linear_model import HuberRegressor
 from tqdm.auto import tqdm
 
 import drmle_jax as dr
 from drmle_jax.estimators import RobustGLM
 from experiments.common import robustbase
-from experiments.common.outlier_designs import DESIGNS, FAR, FIXED, Design
-from experiments.common.study import MARKERS, Finding, Study, panels
-
-OURS, CORRUPTION, WORST_KEPT = "corruption=0.1", 0.1, 3
-_SEARCH_SEED, _SCORE_SEED = 1, 2
-
-
-def _samples(design: Design, n: int, d: int, attacks: list[Any], seed: int, repeats: int) -> list[np.ndarray]:
-    drawn = [design.sample(n, d, attack, [seed, n, repeat]) for attack in attacks for repeat in range(repeats)]
-    return [np.array(part) for part in zip(*drawn, strict=True)]
+from experiments.common.arrays import numpy_nominal
+from experiments.common.figures import MARKERS, panels
+from experiments.common.outlier_designs import DESIGNS, FIXED_ATTACKS, Attack, AttackedSample, Regression
+from experiments.common.study import Finding, Row, Study, Table
 
 
-def _weighted_mle(design: Design, *fields: Any) -> Any:
-    return jax.device_get(dr.sweep(design.family, dr.Nominal(*fields), 0, 0, chunk_size=8, progress=False))
+class _Plan(NamedTuple):
+    """The pairs of n and d, and the samples for each attack in the search and in the scoring."""
+
+    shapes: tuple[tuple[int, int], ...]
+    search_repeats: int
+    repeats: int
 
 
-def _fits(method: str, design: Design, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The coefficients for each data set, and the statuses of those that are our solver's."""
-    if method in (OURS, "MLE"):
-        weights = np.ones_like(y)
-        if method == OURS:
-            found = [dr.outliers.screen(design.family, *rows, CORRUPTION) for rows in zip(x, y, strict=True)]
-            y, weights = np.array([each.y for each in found]), np.array([each.weights for each in found])
-        fit = _weighted_mle(design, x, weights, y)
-        return fit.w, fit.status
-    if method == "robustbase":
-        return robustbase.fit_each(design.name, x, y)[0], np.zeros(0)
-    with warnings.catch_warnings(action="ignore"):
-        w = [
-            sm.RLM(y, x).fit().params if method == "RLM" else HuberRegressor(fit_intercept=False).fit(x, y).coef_
-            for x, y in zip(x, y, strict=True)
-        ]
-    return np.array(w), np.zeros(0)
+# Arbitrary: the sizes of a default run and of a full one. Clean data get this many times the repeats of an attack.
+PLAN = _Plan(shapes=((100, 3),), search_repeats=1, repeats=20)
+FULL_PLAN = _Plan(shapes=((100, 3), (500, 10)), search_repeats=3, repeats=100)
+_CLEAN_REPEATS_FACTOR = 3
+# Arbitrary: the share of bad rows that our fit allows for, and the number of clusters that the search keeps.
+CORRUPTION = 0.1
+WORST_KEPT = 3
+# Arbitrary: the clusters are chosen on samples of their own, so that chance does not inflate their scores.
+_SEARCH_SEED = 1
+_SCORE_SEED = 2
+# Arbitrary: with one chunk size, any number of samples uses the same compiled sweep.
+_CHUNK_SIZE = 8
+
+OURS = f"corruption={CORRUPTION}"
+_GAUSSIAN_ONLY = ("RLM", "HuberRegressor")
 
 
-def measure(name: str, n: int, d: int, method: str, searches: int, repeats: int) -> tuple[dict[str, float], Any]:
-    """A method's mean KL over that of the MLE on the clean rows: on clean data, the worse far attack and the worst."""
-    design = DESIGNS[name]
-
-    def ratios(attacks: list[Any], seed: int, repeats: int) -> tuple[np.ndarray, np.ndarray]:
-        x, y, clean = _samples(design, n, d, attacks, seed, repeats)
-        (w, status), oracle = _fits(method, design, x, y), _weighted_mle(design, x, 1.0 * clean, y).w
-        # A peer's fit that failed is left out.
-        own, best = (np.nanmean(design.divergence(each).reshape(len(attacks), -1), axis=1) for each in (w, oracle))
-        return own / best, status
-
-    # The worst clusters are chosen on data of their own, so that their scores are not flattered by chance.
-    worst = np.argsort(-ratios(design.clusters, _SEARCH_SEED, searches)[0])[:WORST_KEPT]
-    found, status = ratios([*FIXED, *(design.clusters[k] for k in worst)], _SCORE_SEED, repeats)
-    far = [found[FIXED.index(attack)] for attack in _far_attacks(design)]
-    return {"clean": ratios([None], _SCORE_SEED, 3 * repeats)[0][0], "far": max(far), "worst": found.max()}, status
+class _Case(NamedTuple):
+    design: str
+    n: int
+    d: int
+    method: str
 
 
-def _far_attacks(design: Design) -> tuple[str, ...]:
-    """A label that is flipped at random is not far from its mean."""
-    return FAR[1:] if design.name == "bernoulli" else FAR
+class _Fits(NamedTuple):
+    """The coefficients for each sample, and the statuses if the solver was ours. A peer's statuses are empty."""
+
+    w: np.ndarray
+    status: np.ndarray
 
 
-def coverage(name: str, n: int, d: int, attack: str | None, repeats: int) -> float:
-    """The share of the true coefficients that `conf_int` covers."""
-    design, hits = DESIGNS[name], []
-    for x, y, _ in zip(*_samples(design, n, d, [attack], _SCORE_SEED, repeats), strict=True):
-        with warnings.catch_warnings(action="ignore"):
-            table = RobustGLM(design.name, radius=0, corruption=CORRUPTION).fit(x[:, 1:], y).conf_int()
-        hits.append((table["lower"] <= design.truth(d)) & (design.truth(d) <= table["upper"]))
-    return float(np.mean(hits))
+class LossRatios(NamedTuple):
+    """A method's score on clean data, under the worse far attack and under the worst attack found.
+
+    `status` holds the statuses of its fits under attack.
+    """
+
+    clean: float
+    far: float
+    worst: float
+    status: np.ndarray
 
 
 def run(study: Study) -> None:
-    sizes, searches, repeats = (((100, 3), (500, 10)), 3, 100) if study.full else (((100, 3),), 1, 20)
-    methods = [OURS, "MLE", "RLM", "HuberRegressor", *["robustbase"] * robustbase.is_installed()]
-    runs = [
-        (name, n, d, method)
-        for n, d in sizes
-        for name in DESIGNS
+    plan = FULL_PLAN if study.full else PLAN
+    methods = [OURS, "MLE", *_GAUSSIAN_ONLY]
+    if robustbase.is_installed():
+        methods.append("robustbase")
+    cases = [
+        _Case(design=design, n=n, d=d, method=method)
+        for n, d in plan.shapes
+        for design in DESIGNS
         for method in methods
-        if name == "Gaussian" or method not in ("RLM", "HuberRegressor")
+        if design == "Gaussian" or method not in _GAUSSIAN_ONLY
     ]
-    results = {at: study.resumable(measure)(*at, searches, repeats) for at in tqdm(runs, "outliers", leave=False)}
-    table, (figure, axes) = [], panels(len(sizes), height=3.6, sharey=True)
-    for (name, n, d, method), (ratios, status) in results.items():
-        study.count(status)
-        table.append({"design": name, "n": n, "d": d, "method": method} | {k: f"{v:,.2f}" for k, v in ratios.items()})
-        place = methods.index(method)
-        style = {"color": f"C{place}", "label": method if name == "Gaussian" and n == sizes[0][0] else None}
-        axes[sizes.index((n, d))].semilogx(ratios["worst"], list(DESIGNS).index(name), MARKERS[place], **style)
-    for (n, d), ax in zip(sizes, axes, strict=True):
+    results: dict[_Case, LossRatios] = {}
+    for case in tqdm(cases, "outliers", leave=False):
+        results[case] = study.resumable(measure)(case, plan.search_repeats, plan.repeats)
+        study.count(results[case].status)
+
+    study.findings.append(_losses(study, plan, methods, results))
+    if study.full:
+        study.findings.append(_interval_coverage(study, plan))
+
+
+def measure(case: _Case, search_repeats: int, repeats: int) -> LossRatios:
+    """Find the clusters that hurt a method most, and then score it."""
+    design = DESIGNS[case.design]
+    search_ratios, _ = _loss_ratios(case, design.clusters, _SEARCH_SEED, search_repeats)
+    worst_clusters = [design.clusters[k] for k in np.argsort(-search_ratios)[:WORST_KEPT]]
+
+    ratios, status = _loss_ratios(case, [*FIXED_ATTACKS, *worst_clusters], _SCORE_SEED, repeats)
+    far = max(ratios[FIXED_ATTACKS.index(attack)] for attack in design.far_attacks)
+    (clean,), _ = _loss_ratios(case, [None], _SCORE_SEED, _CLEAN_REPEATS_FACTOR * repeats)
+    return LossRatios(clean=clean, far=far, worst=ratios.max(), status=status)
+
+
+def _loss_ratios(case: _Case, attacks: Sequence[Attack], seed: int, repeats: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the method's score under each attack, and the statuses of its fits."""
+    design = DESIGNS[case.design]
+    samples = [sample for attack in attacks for sample in _draw(design, case.n, case.d, attack, seed, repeats)]
+    x = np.array([sample.x for sample in samples])
+    y = np.array([sample.y for sample in samples])
+    clean = np.array([sample.clean for sample in samples])
+    fits = _fit_each(case.method, design, x, y)
+    oracle = _weighted_mle(design, x, y, weights=clean.astype(float))
+
+    def mean_divergence(w: np.ndarray) -> np.ndarray:
+        # A peer's fit that failed is NaN, and is left out.
+        return np.nanmean(design.divergence(w).reshape(len(attacks), repeats), axis=1)
+
+    return mean_divergence(fits.w) / mean_divergence(oracle.w), fits.status
+
+
+def _draw(design: Regression, n: int, d: int, attack: Attack, seed: int, repeats: int) -> list[AttackedSample]:
+    return [design.sample(n, d, attack, seed=[seed, n, repeat]) for repeat in range(repeats)]
+
+
+def _fit_each(method: str, design: Regression, x: np.ndarray, y: np.ndarray) -> _Fits:
+    """Fit every sample along the first axis."""
+    if method == OURS:
+        screened = [dr.outliers.screen(design.family, *sample, CORRUPTION) for sample in zip(x, y, strict=True)]
+        screened_y = np.array([sample.y for sample in screened])
+        weights = np.array([sample.weights for sample in screened])
+        return _weighted_mle(design, x, screened_y, weights)
+    if method == "MLE":
+        return _weighted_mle(design, x, y, weights=np.ones_like(y))
+    if method == "robustbase":
+        w = robustbase.fit_each(design.name, x, y).w
+    else:
+        w = np.array([_fit_gaussian_peer(method, *sample) for sample in zip(x, y, strict=True)])
+    return _Fits(w=w, status=np.zeros(0))
+
+
+def _weighted_mle(design: Regression, x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> _Fits:
+    nominal = numpy_nominal(x=x, p=weights, mean=y)
+    fit = dr.sweep(design.family, nominal, eps=0, rho=0, chunk_size=_CHUNK_SIZE, progress=False)
+    return _Fits(w=np.asarray(fit.w), status=np.asarray(fit.status))
+
+
+def _fit_gaussian_peer(method: str, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    with warnings.catch_warnings(action="ignore"):
+        if method == "RLM":
+            return sm.RLM(y, x).fit().params
+        return HuberRegressor(fit_intercept=False).fit(x, y).coef_
+
+
+def _losses(study: Study, plan: _Plan, methods: list[str], results: dict[_Case, LossRatios]) -> Finding:
+    table: Table = [
+        {
+            **case._asdict(),
+            "clean": f"{ratios.clean:,.2f}",
+            "far": f"{ratios.far:,.2f}",
+            "worst": f"{ratios.worst:,.2f}",
+        }
+        for case, ratios in results.items()
+    ]
+    uncertainty = "" if study.full else ", so ratios are uncertain by 0.1 or more"
+    absence = "" if "robustbase" in methods else ", which is not installed here"
+    return Finding(
+        title="Regression with corrupted rows",
+        claim="Not in the papers: a regression should resist bad y and bad x, and cost little on clean data.",
+        measured="Mean test KL over that of the MLE on the clean rows, with a tenth of the rows corrupted; "
+        f"{plan.repeats} repeats, and {_CLEAN_REPEATS_FACTOR * plan.repeats} on clean data{uncertainty}. Far: the "
+        "worse of gross errors in y and of distant rows with the opposite slope; for labels, only the second. Worst: "
+        f"of four fixed attacks and each method's worst {WORST_KEPT} among 30 to 54 clusters, so a lower bound. "
+        f"robustbase is R's lmrob or glmrob{absence}.",
+        table=table,
+        figure=study.save(_plot_worst(plan, methods, results), "outliers"),
+    )
+
+
+def _plot_worst(plan: _Plan, methods: list[str], results: dict[_Case, LossRatios]) -> Figure:
+    figure, axes = panels(len(plan.shapes), height=3.6, sharey=True)
+    for case, ratios in results.items():
+        panel = plan.shapes.index((case.n, case.d))
+        k = methods.index(case.method)
+        # Every method is fitted to the Gaussian design, so its first panel gives the legend.
+        label = case.method if case.design == "Gaussian" and panel == 0 else None
+        axes[panel].semilogx(ratios.worst, list(DESIGNS).index(case.design), MARKERS[k], color=f"C{k}", label=label)
+    for (n, d), ax in zip(plan.shapes, axes, strict=True):
         ax.set_yticks(range(len(DESIGNS)), list(DESIGNS))
         ax.set(title=f"n = {n}, d = {d}", xlabel="worst attack's KL / the clean MLE's", xlim=(1, None))
     axes[0].invert_yaxis()
     figure.legend(loc="outside lower center", ncols=3)
-    study.findings.append(
-        Finding(
-            "Regression with corrupted rows",
-            "Not in the papers: a regression should resist bad y and bad x, and cost little on clean data.",
-            "Mean test KL over that of the MLE on the clean rows, with a tenth of the rows corrupted; "
-            f"{repeats} repeats, and {3 * repeats} on clean data"
-            + (". " if study.full else ", so ratios are uncertain by 0.1 or more. ")
-            + "Far: the worse of gross errors in y and of distant "
-            "rows with the opposite slope; for labels, only the second. Worst: of four fixed attacks and each method's "
-            f"worst {WORST_KEPT} among 30 to 54 clusters, so a lower bound. robustbase is R's lmrob or glmrob"
-            + ("." if robustbase.is_installed() else ", which is not installed here."),
-            table,
-            study.save(figure, "outliers"),
-        )
-    )
-    if study.full:
-        study.findings.append(_coverage(study, sizes, repeats))
+    return figure
 
 
-def _coverage(study: Study, sizes: Any, repeats: int) -> Finding:
-    table = [
-        {"design": name, "n": n, "d": d}
-        | {
-            attack or "clean": f"{study.resumable(coverage)(name, n, d, attack, repeats):.3f}"
-            for attack in (None, *_far_attacks(design))
-        }
-        for n, d in sizes
-        for name, design in DESIGNS.items()
-    ]
+def _interval_coverage(study: Study, plan: _Plan) -> Finding:
+    table: Table = []
+    for n, d in plan.shapes:
+        for name, design in DESIGNS.items():
+            row: Row = {"design": name, "n": n, "d": d}
+            for attack in (None, *design.far_attacks):
+                column = "clean" if attack is None else attack
+                row[column] = f"{study.resumable(coverage)(name, n, d, attack, plan.repeats):.3f}"
+            table.append(row)
     return Finding(
-        "Intervals with corrupted rows",
-        "Not in the papers: conf_int should keep its level on clean data and under far attacks.",
-        f"The coverage of 95% intervals, over all coefficients and {repeats} repeats.",
-        table,
+        title="Intervals with corrupted rows",
+        claim="Not in the papers: conf_int should keep its level on clean data and under far attacks.",
+        measured=f"The coverage of 95% intervals, over all coefficients and {plan.repeats} repeats.",
+        table=table,
     )
+
+
+def coverage(name: str, n: int, d: int, attack: Attack, repeats: int) -> float:
+    """Return the share of the true coefficients that `conf_int` covers in the named design."""
+    design = DESIGNS[name]
+    truth = design.truth(d)
+    hits = []
+    for sample in _draw(design, n, d, attack, _SCORE_SEED, repeats):
+        with warnings.catch_warnings(action="ignore"):
+            model = RobustGLM(design.name, radius=0, corruption=CORRUPTION).fit(sample.x[:, 1:], sample.y)
+            intervals = model.conf_int()
+        hits.append((intervals["lower"] <= truth) & (truth <= intervals["upper"]))
+    return float(np.mean(hits))

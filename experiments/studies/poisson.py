@@ -1,80 +1,107 @@
-"""The authors' Poisson study in full: 120,000 robust fits, tuned as they tune them."""
+"""Test the first paper's claim that, in small Poisson samples, the robust fit is nearer the truth than its baselines.
+
+The protocol is the authors', and makes 120,000 robust fits:
+
+1. Draw one population of 100 cells in 10 dimensions, and 100 samples from it at each size.
+2. Fit each sample at 400 pairs of radii around its MLE nominal, and fit each penalised baseline at 20 weights.
+3. Score every fit by its expected KL divergence from the truth, and keep each method's best score in each sample.
+"""
+
+import math
 
 import jax
 import numpy as np
+from jax import Array
+from matplotlib.axes import Axes
 from tqdm.auto import tqdm
 
 import drmle_jax as dr
-from experiments.common.baselines import mle_path, one_norm_path, two_norm_path
-from experiments.common.poisson_design import CELLS, FAMILY, RADII, Truth, draw_truth, paper_grid
-from experiments.common.study import Finding, Study, panels, with_error
+from experiments.common.baselines import BASELINES, baseline_paths
+from experiments.common.figures import panels
+from experiments.common.poisson_design import (
+    CELLS,
+    FAMILY,
+    RADII,
+    SAMPLE_SIZES,
+    TRUTH_SEED,
+    Truth,
+    draw_truth,
+    paper_grid,
+)
+from experiments.common.study import Z_95, Finding, Row, Study, Table, with_error
 
-SIZES, REPEATS = (50, 100, 500), 100
-BASELINES = ("MLE", "1-norm", "2-norm")
-
-
-def draw_nominals(truth: Truth, rng: np.random.Generator, n: int, repeats: int) -> dr.Nominal:
-    """The MLE nominals of `repeats` samples, padded to the number of cells in the population."""
-    # Rows of weight 0 give every n the same shape, and so one compilation.
-    rows = np.arange(max(SIZES))
-    x, y = (np.stack(part)[:, rows % n] for part in zip(*(truth.sample(rng, n) for _ in range(repeats)), strict=True))
-    return _mle_nominals(x, y, 1.0 * (rows < n))
-
-
-@jax.jit
-def _mle_nominals(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> dr.Nominal:
-    return jax.vmap(lambda x, y: dr.mle_nominal(FAMILY, x, y, weights=weights, cells=CELLS))(x, y)
+# Derived: from the authors' protocol.
+REPEATS = 100
+# Arbitrary: the CVaR is the mean of this percentage of the scores, the worst ones.
+_CVAR_PERCENT = 5
 
 
 def run(study: Study) -> None:
-    rng = np.random.default_rng(2020)
-    truth, table = draw_truth(rng), []
-    figure, axes = panels(3, sharey=True)
-    for n, ax in zip(tqdm(SIZES, "sample sizes", leave=False), axes, strict=True):
-        nominal = draw_nominals(truth, rng, n, REPEATS)
-        fits = {
-            "robust": dr.sweep(FAMILY, nominal, *paper_grid(nominal)),
-            # The MLE nominal has the same score equations as the data, so these are fits to the data.
-            "MLE": mle_path(FAMILY, nominal, RADII),
-            "1-norm": one_norm_path(FAMILY, nominal, RADII),
-            "2-norm": two_norm_path(FAMILY, nominal, RADII),
-        }
-        counts = study.count(*(fit.status for fit in fits.values()))
-        scores = {name: np.where(fit.converged, truth.divergence(fit.w), np.nan) for name, fit in fits.items()}
-        best = {name: np.nanmin(score.reshape(-1, REPEATS), axis=0) for name, score in scores.items()}
-        gains = {
-            f"% better than {name}": with_error(100 * (1 - best["robust"] / best[name]), 1, 1.96) for name in BASELINES
-        }
-        tails = {
-            f"CVaR {name}": round(float(np.sort(score)[-REPEATS // 20 :].mean()), 4) for name, score in best.items()
-        }
-        table.append({"N": n, **gains, **tails, **counts})
+    rng = np.random.default_rng(TRUTH_SEED)
+    truth = draw_truth(rng)
+    table: Table = []
+    losses = []
+    figure, axes = panels(len(SAMPLE_SIZES), sharey=True)
+    for n, ax in zip(tqdm(SAMPLE_SIZES, "sample sizes", leave=False), axes, strict=True):
+        scores, failures = _score_methods(study, truth, draw_nominals(truth, rng, n, REPEATS))
+        best = {method: np.nanmin(score.reshape(-1, REPEATS), axis=0) for method, score in scores.items()}
 
-        low, median, high = np.nanpercentile(scores["robust"][:, -1], [10, 50, 90], axis=-1)
-        ax.fill_between(RADII, low, high, alpha=0.25, label="robust, 10-90%")
-        ax.plot(RADII, median, label="robust, median")
-        ax.axhline(np.median(best["MLE"]), color="black", linestyle="--", label="MLE, median")
-        ax.set(xscale="log", yscale="log", xlabel="a, in rho = a / N_c", title=f"N = {n}, eps = 1")
+        row: Row = {"N": n}
+        for baseline in BASELINES:
+            gains = 100 * (1 - best["robust"] / best[baseline])
+            row[f"% better than {baseline}"] = with_error(gains, digits=1, standard_errors=Z_95)
+            if gains.mean() < 0:
+                losses.append(f"{baseline} at N = {n}")
+        for method, score in best.items():
+            row[f"CVaR {method}"] = round(_cvar(score), 4)
+        table.append(row | failures)
+        _plot_scores(ax, n, robust_at_eps_1=scores["robust"][:, -1], mle=best["MLE"])
     axes[0].set_ylabel("expected KL from the truth")
     axes[-1].legend(loc="upper left")
 
-    losses = [
-        f"{name} at N = {row['N']}"
-        for row in table
-        for name in BASELINES
-        if row[f"% better than {name}"].startswith("-")
-    ]
-    study.findings.append(
-        Finding(
-            title="Poisson regression, tuned by the true score",
-            claim="In small samples the robust fit is nearer the truth than the MLE and its penalised forms.",
-            measured=(
-                f"{REPEATS} repeats per N, with 95% intervals; CVaR is the mean of the worst 5% of scores. Every "
-                "method gets the best point of its grid by the true score, which no user can do, and the robust "
-                "fit has 400 points to the others' 20. "
-                + (f"It loses to {', '.join(losses)}." if losses else "It loses to no baseline on average.")
-            ),
-            table=table,
-            figure=study.save(figure, "poisson"),
-        )
+    verdict = f"It loses to {', '.join(losses)}." if losses else "It loses to no baseline on average."
+    finding = Finding(
+        title="Poisson regression, tuned by the true score",
+        claim="In small samples the robust fit is nearer the truth than the MLE and its penalised forms.",
+        measured=f"{REPEATS} repeats per N, with 95% intervals; CVaR is the mean of the worst {_CVAR_PERCENT}% of "
+        "scores. Every method gets the best point of its grid by the true score, which no user can do, and the "
+        f"robust fit has 400 points to the others' 20. {verdict}",
+        table=table,
+        figure=study.save(figure, "poisson"),
     )
+    study.findings.append(finding)
+
+
+def draw_nominals(truth: Truth, rng: np.random.Generator, n: int, repeats: int) -> dr.Nominal:
+    """Return the MLE nominals of `repeats` samples of n rows, padded to the number of cells in the population."""
+    x, y = truth.padded_samples(rng, n, repeats)
+    is_real_row = np.arange(y.shape[-1]) < n
+    return _mle_nominals(x, y, is_real_row.astype(float))
+
+
+@jax.jit
+def _mle_nominals(x: Array, y: Array, weights: Array) -> dr.Nominal:
+    return jax.vmap(lambda x, y: dr.mle_nominal(FAMILY, x, y, weights=weights, cells=CELLS))(x, y)
+
+
+def _score_methods(study: Study, truth: Truth, nominal: dr.Nominal) -> tuple[dict[str, np.ndarray], Row]:
+    """Return each method's true scores by grid point and sample, NaN where a fit failed, and the failures' counts."""
+    robust = dr.sweep(FAMILY, nominal, *paper_grid(nominal))
+    # The MLE nominal has the same score equations as the data, so the baselines are fits to the data.
+    fits = {"robust": robust, **baseline_paths(FAMILY, nominal, RADII)}
+    failures = study.count(*(fit.status for fit in fits.values()))
+    scores = {method: np.where(fit.converged, truth.divergence(fit.w), np.nan) for method, fit in fits.items()}
+    return scores, failures
+
+
+def _cvar(scores: np.ndarray) -> float:
+    worst_count = math.ceil(len(scores) * _CVAR_PERCENT / 100)
+    return float(np.sort(scores)[-worst_count:].mean())
+
+
+def _plot_scores(ax: Axes, n: int, robust_at_eps_1: np.ndarray, mle: np.ndarray) -> None:
+    low, median, high = np.nanpercentile(robust_at_eps_1, [10, 50, 90], axis=-1)
+    ax.fill_between(RADII, low, high, alpha=0.25, label="robust, 10-90%")
+    ax.plot(RADII, median, label="robust, median")
+    ax.axhline(float(np.median(mle)), color="black", linestyle="--", label="MLE, median")
+    ax.set(xscale="log", yscale="log", xlabel="a, in rho = a / N_c", title=f"N = {n}, eps = 1")
