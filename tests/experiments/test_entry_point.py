@@ -1,41 +1,44 @@
 """`python -m experiments`, which is what `make experiments` runs."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-STORED_BY_0_2_0 = {
-    "full": True,
-    "fits": 1200,
-    "failed": 57,
-    "seconds": 3.5,
-    "findings": [{"title": "Kept", "claim": "c", "measured": "m", "table": [{"N": 50, "failed": 57}], "figure": None}],
-}
+from experiments.__main__ import main
 
-
-def run(*args):
-    return subprocess.run(
-        [sys.executable, "-m", "experiments", *map(str, args)], cwd=ROOT, capture_output=True, text=True
-    )
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
 
 
 @pytest.mark.slow
 def test_one_study_joins_the_stored_results_of_an_earlier_release_in_the_report(tmp_path):
-    (tmp_path / "poisson.json").write_text(json.dumps(STORED_BY_0_2_0))
-    done = run("--results", tmp_path, "doctor_visits")
+    shutil.copy(HERE / "stored" / "version_1.json", tmp_path / "poisson.json")
+    command = [sys.executable, "-m", "experiments", "--results", tmp_path, "doctor_visits"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    summary, page = (
-        json.loads((tmp_path / "doctor_visits.json").read_text()),
-        (tmp_path / "report.html").read_text("utf-8"),
-    )
+
+    summary = json.loads((tmp_path / "doctor_visits.json").read_text())
     assert (summary["fits"], summary["failed"], summary["no_minimiser"]) == (200, 0, 0)
-    assert all(text in page for text in ("Doctor visits", "Kept", "1,200", "counted as failed", "data:image/png"))
+    page = (tmp_path / "report.html").read_text("utf-8")
+    for text in ("Doctor visits", "Errors by N", "1,200", "counted as failed", "data:image/png"):
+        assert text in page
 
 
-def test_an_unknown_study_is_refused_by_name():
-    done = run("poison")
-    assert done.returncode == 2 and "no study is called poison" in done.stderr
+def test_an_unknown_study_is_refused_by_name(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["experiments", "poison"])
+    with pytest.raises(SystemExit) as stopped:
+        main()
+    assert stopped.value.code == 2
+    assert "no study is called poison" in capsys.readouterr().err
+
+
+def test_unusable_data_are_refused_before_any_study_starts(tmp_path, monkeypatch):
+    results = tmp_path / "results"
+    monkeypatch.setattr(sys, "argv", ["experiments", "--data", str(tmp_path), "--results", str(results), "logistic"])
+    with pytest.raises(SystemExit, match=r"holds no \.csv file"):
+        main()
+    assert not results.exists()
