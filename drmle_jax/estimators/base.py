@@ -1,54 +1,46 @@
-"""What the regressor and the classifier share: reading the input, fitting, and the fitted attributes."""
+"""What the regressor and the classifier share: `fit`, and the ways to look at a fit."""
 
 import abc
-import dataclasses
-from numbers import Integral
-from typing import Any
+from typing import Self
 
 import jax
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, clone
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from drmle_jax.estimators.columns import Coding, as_table
-from drmle_jax.estimators.corrupted import screened
-from drmle_jax.estimators.dispersion import null_response
-from drmle_jax.estimators.engine import Engine
-from drmle_jax.estimators.folds import Folds, dealt_folds, users_folds
-from drmle_jax.estimators.parameters import check_parameters
-from drmle_jax.estimators.plan import Plan
-from drmle_jax.estimators.response import Response
-from drmle_jax.estimators.robust_fit import Outcome, fit_robustly
-from drmle_jax.estimators.rows import Rows, as_offset, as_weights, one_per_row, warn_if_misaligned
-from drmle_jax.estimators.sample import Sample, read_sample
-from drmle_jax.estimators.shift import choose_shift
-from drmle_jax.estimators.table import Table, tabulate
-from drmle_jax.outliers.screening import DISTRUSTED_BELOW
+from drmle_jax.ambiguity.robust_mean import robust_mean
+from drmle_jax.estimators.fitted import FittedModel
+from drmle_jax.estimators.inference.bootstrap import RandomStateLike, bootstrap_intervals
+from drmle_jax.estimators.inference.intervals import infer, warn_if_not_identified
+from drmle_jax.estimators.inputs.columns import Coding, RawTable, as_table, shape_of
+from drmle_jax.estimators.inputs.rows import InputRows, Target, as_offset, as_weights, read_rows, warn_if_misaligned
+from drmle_jax.estimators.inputs.sample import centre_y, pool
+from drmle_jax.estimators.inputs.screening import screen
+from drmle_jax.estimators.inputs.standardising import standardise
+from drmle_jax.estimators.interface import TableLike, ValuesLike
+from drmle_jax.estimators.model.observations import Sample
+from drmle_jax.estimators.report import FitReport, build_model, build_report, summarise
+from drmle_jax.estimators.settings import Settings, check_arguments, resolve_settings
+from drmle_jax.estimators.tuning.final_fit import fit_at
+from drmle_jax.estimators.tuning.radius import RADIUS_FRACTIONS
+from drmle_jax.estimators.tuning.tune import tune
+from drmle_jax.runtime.padding import CHEAP_ROWS_IN_A_PIPELINE, pad, padded_length
+
+# Arbitrary: a stress curve has no shift, and then four shifts in each decade up to 1.
+_STRESS_SHIFTS = np.append(0, np.geomspace(1e-3, 1, 13))
 
 
 class RobustEstimator(BaseEstimator, abc.ABC):
-    """A linear model fitted against the worst law near the data."""
+    """A linear model fitted against the worst law near the data. A subclass says how y is read, and predicts."""
 
-    radius: Any
-    shift: Any
-    corruption: float
-    nominal: str
-    cv: Any
-    l1: float
-    l2: float | None
-    coverage: float
-    fit_intercept: bool
-    shrink_to: str
+    _model: FittedModel
+    _report: FitReport
 
     @abc.abstractmethod
-    def _read_y(self, y: Any, weights: np.ndarray, reset: bool) -> tuple[np.ndarray, np.ndarray, Response]:
-        """y, T(y) and the response."""
-
-    @abc.abstractmethod
-    def _present(self, values: np.ndarray) -> np.ndarray:
-        """Coefficients (1 + d, K) in the layout that users see."""
+    def _read_target(self, y: ValuesLike, weights: np.ndarray, model: FittedModel | None) -> Target:
+        """Return the checked y and its distribution, for a fitted `model`, or for training if that is None."""
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -58,7 +50,14 @@ class RobustEstimator(BaseEstimator, abc.ABC):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "coef_")
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None, groups: Any = None) -> Any:
+    def fit(
+        self,
+        X: TableLike,
+        y: ValuesLike,
+        sample_weight: ValuesLike = None,
+        offset: ValuesLike = None,
+        groups: ValuesLike = None,
+    ) -> Self:
         """Fit the model.
 
         Args:
@@ -71,140 +70,211 @@ class RobustEstimator(BaseEstimator, abc.ABC):
             groups: labels of clusters, shape (N,). Folds hold out whole groups, and intervals allow for them.
                 shift="cv" needs them: they stand for the sites or periods whose like will come next.
         """
-        check_parameters(self)
-        # A fit that fails must not leave the last one's coefficients beside its own coding.
+        check_arguments(self)
+        # A fit that fails must not leave the last one's coefficients beside the names of its own columns.
         vars(self).pop("coef_", None)
-        rows = self._read(X, y, sample_weight, offset, groups, reset=True)
-        plan = Plan.of(self, rows, 0 if self.shift == "cv" else self.shift)
-        rows, sample, trust = self._sample(rows, groups)
 
-        def folds(by_event: bool) -> Folds:
-            if self.cv is None or isinstance(self.cv, Integral):
-                return dealt_folds(int(self.cv or 5), sample, engine.table.x, rows.response, by_event)
-            return users_folds(self.cv, rows, sample, groups)
-
-        if self.shift == "cv" and np.ptp(sample.observations.group) == 0:
-            raise ValueError(
-                'shift="cv" needs groups=, with more than 1 group, such as sites or periods. Rows held out at random '
-                "come from the same population as the rest, so they would always prefer no shift."
-            )
+        settings = resolve_settings(self)
+        rows = self._read_training_rows(X, y, sample_weight, offset, groups, settings)
+        sample, trust = _prepare_sample(rows, settings)
+        design = standardise(sample, fit_intercept=settings.fit_intercept, rotate=not settings.l1)
         with jax.enable_x64(True):
-            engine = Engine(sample, self._table(sample, rotate=not self.l1), rows.response, None)
-            if not np.isfinite(rows.response.predictor(sample.pooled[None])).all():
-                raise ValueError(
-                    f"Every {'trusted ' * bool(self.corruption)}y is {rows.y[rows.weights > 0][0]}, at the edge of the "
-                    "family's range, so no finite model fits best."
-                )
-            if plan.estimate_scale or plan.estimate_spread:
-                engine = dataclasses.replace(engine, response=null_response(engine))
-            if self.l1:
-                engine = dataclasses.replace(engine, l1=self.l1 / engine.information**0.5)
-            outcome = fit_robustly(engine, plan, folds)
-            if self.shift == "cv":
-                shift, table = choose_shift(outcome.engine, outcome.plan._replace(radius=plan.radius or 0.0))
-                outcome = fit_robustly(engine, Plan.of(self, rows, shift), folds) if shift else outcome
-                outcome = outcome._replace(tables=[table, *outcome.tables])
-            self._record(rows, outcome)
-        self.row_weight_, self.distrusted_ = trust, trust < DISTRUSTED_BELOW
+            tuning = tune(rows, sample, design, settings)
+            fit = fit_at(tuning)
+        model = build_model(settings, rows, design, tuning, fit)
+        self._store(model, build_report(model, rows, trust, design, tuning, fit))
         return self
 
-    def _require_offset(self, offset: Any) -> None:
+    def summary(self, level: float = 0.95) -> str:
+        """Return the settings, the totals of y, and the shrunken fit beside the table of `conf_int`, as text."""
         check_is_fitted(self)
-        if self._has_offset and offset is None:
+        return summarise(type(self).__name__, self._model, self._report, level)
+
+    def conf_int(self, level: float = 0.95) -> pd.DataFrame:
+        """Return intervals for the true coefficients: estimate ± t std_error, from the training data.
+
+        `estimate` is not `coef_`, which is shrunken on purpose. It is Firth's bias-reduced MLE, which does not
+        depend on the radius, the shift or the penalties. The errors allow for overdispersion and unequal variances,
+        and for the `groups` given to `fit`. Each level of a category is measured from the mean of its levels.
+
+        Returns:
+            One row for each coefficient, intercept first, with estimate, std_error, lower, upper and the two-sided
+            p_value against 0. A coefficient that collinear columns leave open is NaN, with a warning.
+
+        Raises:
+            ValueError: if no slope is identified, as with more columns than rows.
+        """
+        check_is_fitted(self)
+        table = infer(self._model, self._model.sample, level).table
+        warn_if_not_identified(table)
+        return table
+
+    def bootstrap(
+        self,
+        X: TableLike,
+        y: ValuesLike,
+        sample_weight: ValuesLike = None,
+        offset: ValuesLike = None,
+        groups: ValuesLike = None,
+        *,
+        level: float = 0.95,
+        repeats: int = 400,
+        random_state: RandomStateLike = 0,
+    ) -> pd.DataFrame:
+        """Return intervals for the true coefficients that can be skewed, from refits of `conf_int`'s estimate.
+
+        Each refit gives these observations, or their groups, random weights, which `random_state` seeds. Percentile
+        intervals alone are too short in small samples, so each end is at least as far out as that of `conf_int`.
+
+        Returns:
+            One row for each coefficient, with estimate, lower, upper and the number of refits that failed.
+        """
+        if repeats < 2:
+            raise ValueError(f"repeats must be at least 2, but is {repeats}.")
+        rows = self._read_new_rows(X, y, sample_weight, offset, groups)
+        sample, _ = _prepare_sample(rows, self._model.settings)
+        table = bootstrap_intervals(self._model, sample, level, repeats, random_state)
+        warn_if_not_identified(table)
+        return table
+
+    def stress_curve(
+        self,
+        X: TableLike,
+        y: ValuesLike,
+        sample_weight: ValuesLike = None,
+        offset: ValuesLike = None,
+        *,
+        shifts: ValuesLike = None,
+    ) -> pd.DataFrame:
+        """Return the model's mean deviance on these rows under their worst reweighting within each KL `shift`."""
+        shifts = _STRESS_SHIFTS if shifts is None else np.asarray(shifts, float).ravel()
+        if not np.all(shifts >= 0):
+            raise ValueError(f"shifts must be at least 0, but are {shifts}.")
+        rows = self._read_new_rows(X, y, sample_weight, offset)
+        used = rows.weights > 0
+        length = padded_length(int(used.sum()), CHEAP_ROWS_IN_A_PIPELINE)
+        deviance = pad(self._deviances(rows), 0, length)
+        weights = pad(rows.weights[used], 0, length)
+        with jax.enable_x64(True):
+            worst = [float(robust_mean(deviance, shift, weights=weights)) for shift in shifts]
+        return pd.DataFrame({"shift": shifts, "deviance": worst})
+
+    def validation_surface(
+        self,
+        X: TableLike,
+        y: ValuesLike,
+        sample_weight: ValuesLike = None,
+        offset: ValuesLike = None,
+        groups: ValuesLike = None,
+        *,
+        shifts: ValuesLike = (0, 0.003, 0.01, 0.03, 0.1),
+    ) -> pd.DataFrame:
+        """Return the held-out deviance at each shift and each radius, given as a fraction of the largest tried.
+
+        Held-out rows come from the same population, so this shows the price of a shift, and not its benefit.
+        """
+        if self.__sklearn_is_fitted__():
+            self._require_offset(offset)
+        tables = []
+        for shift in shifts:
+            estimator = clone(self)
+            assert isinstance(estimator, RobustEstimator)
+            estimator.set_params(shift=shift, radius="cv").fit(X, y, sample_weight, offset, groups)
+            assert estimator.cv_results_ is not None
+            by_radius = estimator.cv_results_.tail(len(RADIUS_FRACTIONS))
+            columns = {
+                "shift": shift,
+                "radius": by_radius["value"],
+                "fraction": RADIUS_FRACTIONS,
+                "deviance": by_radius["deviance"],
+            }
+            tables.append(pd.DataFrame(columns))
+        return pd.concat(tables, ignore_index=True)
+
+    def _read_training_rows(
+        self,
+        X: TableLike,
+        y: ValuesLike,
+        sample_weight: ValuesLike,
+        offset: ValuesLike,
+        groups: ValuesLike,
+        settings: Settings,
+    ) -> InputRows:
+        """Check the arguments of `fit`, and learn the coding of the columns from them."""
+        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight, offset=offset, groups=groups)
+        table = self._read_table(X, reset=True)
+        weights = as_weights(sample_weight, shape_of(table)[0])
+        target = self._read_target(y, weights, model=None)
+        coding = Coding.learn(table, weights > 0, settings.exposure)
+        return read_rows(table, coding, target, weights, offset, groups)
+
+    def _read_new_rows(
+        self, X: TableLike, y: ValuesLike, sample_weight: ValuesLike, offset: ValuesLike, groups: ValuesLike = None
+    ) -> InputRows:
+        """Check rows that the fitted model is to be compared with, and code them as in training."""
+        self._require_offset(offset)
+        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight, offset=offset, groups=groups)
+        table = self._read_table(X, reset=False)
+        weights = as_weights(sample_weight, shape_of(table)[0])
+        target = self._read_target(y, weights, self._model)
+        return read_rows(table, self._model.coding, target, weights, offset, groups)
+
+    def _read_table(self, X: TableLike, *, reset: bool) -> RawTable:
+        """Return X as a table. scikit-learn records its columns' names and number if `reset`, and else checks them."""
+        table: TableLike = as_table(X)
+        validate_data(self, table, reset=reset, skip_check_array=True)
+        return table
+
+    def _require_offset(self, offset: ValuesLike) -> None:
+        check_is_fitted(self)
+        if self._model.has_offset and offset is None:
             raise ValueError(
                 "The model was fitted with an offset, so comparing it with y needs one too. Pass offset=, or make "
                 "the exposure a column of X and name it with exposure=, which every scorer respects."
             )
 
-    def _read(self, X: Any, y: Any, sample_weight: Any, offset: Any, groups: Any = None, reset: bool = False) -> Rows:
-        if not reset:
-            self._require_offset(offset)
-        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight, offset=offset, groups=groups)
-        table = validate_data(self, as_table(X), reset=reset, skip_check_array=True)
-        weights = as_weights(sample_weight, np.shape(table)[0])
-        y, statistic, response = self._read_y(y, weights, reset)
-        if reset:
-            self._coding = Coding.of(table, weights > 0, getattr(self, "exposure", None))
-            self._has_offset = offset is not None and bool(np.any(offset))
-        x, exposure = self._coding.apply(table, weights > 0)
-        offset = as_offset(offset, exposure, len(y), 1 + statistic[0].size)
-        # A count of 0 from no exposure says nothing.
-        if response.link == "log":
-            weights = np.where(np.isinf(offset) & (y == 0), 0, weights)
-        if not (weights.any() and np.isfinite(offset[weights > 0]).all()):
-            raise ValueError(
-                "The exposure is 0, or the offset -inf, in a row whose y is not 0, or in every row. An event needs "
-                "some exposure."
-            )
-        return Rows(x, y, statistic, weights, offset, response)
+    def _store(self, model: FittedModel, report: FitReport) -> None:
+        """Set the fitted attributes."""
+        self._model = model
+        self._report = report
+        self.coef_ = report.coef
+        self.intercept_ = report.intercept
+        self.coef_names_ = report.coef_names
+        self.radius_ = report.radius
+        self.shift_ = report.shift
+        self.l2_ = report.l2
+        self.dispersion_ = report.dispersion
+        self.row_weight_ = report.row_weight
+        self.distrusted_ = report.distrusted
+        self.converged_ = report.converged
+        self.n_iter_ = report.n_iter
+        self.cv_results_ = report.cv_results
+        self.coef_path_ = report.coef_path
+        self.collapse_radius_ = report.collapse_radius
+        self.nominal_weight_ = report.nominal_weight
+        self.worst_weight_ = report.worst_weight
+        self.nominal_mean_ = report.nominal_mean
+        self.worst_mean_ = report.worst_mean
+        self.observed_total_ = report.observed_total
+        self.predicted_total_ = report.predicted_total
 
-    def _sample(self, rows: Rows, groups: Any) -> tuple[Rows, Sample, np.ndarray]:
-        """The rows, with weight 0 in any that `corruption` leaves out; their sample; and the trust in each row."""
-        group = None if groups is None else pd.factorize(one_per_row("groups", groups, len(rows.y)), sort=True)[0]
-        baseline = self.shrink_to == "baseline"
-        sample = read_sample(rows, group, rescale=baseline and not self.corruption)
-        used, trust = rows.weights > 0, np.where(rows.weights > 0, 1, np.nan)
-        if self.corruption:
-            sample, trust[used], used[used] = screened(sample, rows.response, self.corruption)
-        recentre = baseline and self.fit_intercept and rows.response.link == "identity"
-        return rows._replace(weights=rows.weights * used), sample.recentred() if recentre else sample, trust
-
-    def _table(self, sample: Sample, rotate: bool = True) -> Table:
-        count = np.bincount(sample.observations.cell, sample.observations.weight)
-        return tabulate(sample.x, count / count.sum(), self.fit_intercept, rotate)
-
-    def _record(self, rows: Rows, outcome: Outcome) -> None:
-        engine, fit, sample = outcome.engine, outcome.fit, outcome.engine.sample
-
-        def to_user(w: np.ndarray) -> np.ndarray:
-            coefficients = engine.table.to_user @ w
-            coefficients[0] += sample.origin
-            return coefficients if self.l1 else engine.table.centred(coefficients)
-
-        self._training, self._response, self._settled = sample, engine.response, outcome.plan
-        self._weights, self.coef_names_ = to_user(fit.w), np.array(self._coding.names, object)
-        shown = self._present(self._weights)
-        self.intercept_, self.coef_ = shown[0], shown[1:].T
-        self.radius_, self.l2_, self.dispersion_ = outcome.plan.radius, outcome.plan.l2, engine.response.dispersion
-        self.shift_, self.converged_, self.n_iter_ = outcome.plan.shift, outcome.converged, int(fit.iterations)
-        self.cv_results_ = pd.concat(map(pd.DataFrame, outcome.tables), ignore_index=True) if outcome.tables else None
-        self.collapse_radius_, self.coef_path_ = None, None
-        if tuned := outcome.tuned_radius:
-            path = [self._present(to_user(w)).ravel() for w in tuned.path]
-            self.coef_path_ = pd.DataFrame(path, pd.Index(tuned.table["value"], name="radius"), self._labels())
-            self.collapse_radius_ = tuned.largest
-
-        kept, (cell, _, weight, _, _) = rows.weights > 0, sample.rows
-
-        def per_row(values: np.ndarray, missing: float) -> np.ndarray:
-            result = np.full((len(kept), *values.shape[1:]), missing)
-            result[kept] = values
-            return result
-
-        def mean_of_y(mean: np.ndarray) -> np.ndarray:
-            return self._show_mean((mean[cell].T / sample.scale).T + sample.origin)
-
-        self.nominal_weight_ = per_row(weight / weight.sum(), 0.0)
-        self.worst_weight_ = per_row(fit.q[cell] * weight / np.bincount(cell, weight)[cell], 0.0)
-        self.nominal_mean_, self.worst_mean_ = (per_row(mean_of_y(m), np.nan) for m in (outcome.nominal_mean, fit.mean))
-        self.observed_total_ = rows.weights[kept] @ self._show_mean(rows.statistic[kept])
-        self.predicted_total_ = rows.weights[kept] @ mean_of_y(engine.response.mean(engine.eta(fit.w[None])[0]))
-
-    def _show_mean(self, mean: np.ndarray) -> np.ndarray:
-        """Means of T, with the last class's share added for three or more classes."""
-        return mean if mean.ndim == 1 else np.column_stack([mean, 1 - mean.sum(axis=1)])
-
-    def _labels(self) -> pd.Index:
-        names = ["intercept", *self.coef_names_]
-        return (
-            pd.Index(names) if self._weights.ndim == 1 else pd.MultiIndex.from_product([names, vars(self)["classes_"]])
-        )
-
-    def _eta(self, x: Any, offset: np.ndarray) -> np.ndarray:
-        return self._weights[:1] + x @ self._weights[1:] + offset
-
-    def _predictor(self, X: Any, offset: Any) -> np.ndarray:
+    def _predictor(self, X: TableLike, offset: ValuesLike) -> np.ndarray:
+        """Return the fitted model's eta for new rows, shape (N, K)."""
         check_is_fitted(self)
         warn_if_misaligned(X=X, offset=offset)
-        x, exposure = self._coding.apply(validate_data(self, as_table(X), reset=False, skip_check_array=True))
-        return self._eta(x, as_offset(offset, exposure, x.shape[0], 1 + self._weights[0].size))
+        coded = self._model.coding.apply(self._read_table(X, reset=False))
+        total_offset = as_offset(offset, coded.exposure, shape_of(coded.x)[0], self._model.dim)
+        return self._model.predictor(coded.x, total_offset)
+
+    def _deviances(self, rows: InputRows) -> np.ndarray:
+        """Return the fitted model's deviance on each row of positive weight."""
+        used = rows.weights > 0
+        eta = self._model.predictor(rows.x, rows.offset)
+        return self._model.response.deviance(rows.target.statistic[used], eta[used])
+
+
+def _prepare_sample(rows: InputRows, settings: Settings) -> tuple[Sample, np.ndarray]:
+    """Return the sample that a fit to these rows sees, and the trust in each row."""
+    response = rows.target.response
+    screened, trust = screen(pool(rows, settings), response, settings.corruption)
+    return centre_y(screened, response, settings), trust

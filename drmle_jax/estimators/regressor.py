@@ -1,19 +1,23 @@
 """The robust generalised linear model."""
 
-import warnings
-from typing import Any
-
 import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
-from drmle_jax.estimators.inspection import InspectableEstimator
-from drmle_jax.estimators.intercept import null_intercept
-from drmle_jax.estimators.response import DISPERSED, LINKS, Response
-from drmle_jax.estimators.rows import number_per_row
+from drmle_jax.estimators.base import RobustEstimator
+from drmle_jax.estimators.fitted import FittedModel
+from drmle_jax.estimators.inputs.rows import InputRows, Target, number_per_row
+from drmle_jax.estimators.interface import SplitsLike, TableLike, ValuesLike, warn_user
+from drmle_jax.estimators.model.intercept import null_intercept
+from drmle_jax.estimators.model.observations import CellMeans
+from drmle_jax.estimators.model.response import FAMILIES_WITH_DISPERSION, LINKS, ResponseDistribution
+from drmle_jax.families import ScalarFamily
+
+# Arbitrary: a mean deviance below this, from residuals of about 1e-10, is that of a perfect fit.
+_NEGLIGIBLE_DEVIANCE = 1e-20
 
 
-class RobustGLM(RegressorMixin, InspectableEstimator):
+class RobustGLM(RegressorMixin, RobustEstimator):
     """A generalised linear model fitted against the worst law within KL radii of the data (Theorem 3.3).
 
     The loss is measured from the intercept-only fit, so the model shrinks towards that, and predictions do not
@@ -28,13 +32,13 @@ class RobustGLM(RegressorMixin, InspectableEstimator):
             `groups` given to `fit`, one at a time.
         nominal: "empirical", "mle" or "ridge" (a cross-validated ridge fit). "auto" is "empirical" if
             shift > 0, and otherwise "ridge" for a tuned radius and "mle" for a given one.
-        cv: a number of folds, to which the observations are dealt at random whatever the order of the rows; or a
-            splitter or a list of splits, which is used as it is.
+        cv: a number of folds, to which the observations are assigned at random whatever the order of the rows; or
+            a splitter or a list of splits, which is used as it is.
         corruption: the largest share of the rows that may be arbitrary, in y or in X. `outliers.screen` weighs them
             down, and all else acts on the result. It is not for the Tweedie, inverse Gaussian or a custom family.
         exposure: the name or position of a column of X that multiplies the mean, and is not a feature. It needs
             the log link.
-        link: "auto" is log for counts and amounts, logit for proportions, and otherwise canonical. Proportions
+        link: "auto" is log for counts and positive y, logit for proportions, and otherwise canonical. Proportions
             also take "probit", and exponential and gamma "inverse".
         dispersion: s in Var(y) = s mu^power, or in mu + s mu^2 for the negative binomial. None estimates it.
         power: the Tweedie power, between 1 and 2.
@@ -65,11 +69,11 @@ class RobustGLM(RegressorMixin, InspectableEstimator):
 
     def __init__(
         self,
-        family: Any = "poisson",
+        family: str | ScalarFamily = "poisson",
         radius: float | str = "cv",
         shift: float | str = 0.0,
         nominal: str = "auto",
-        cv: Any = 5,
+        cv: SplitsLike = 5,
         *,
         corruption: float = 0.0,
         exposure: str | int | None = None,
@@ -83,56 +87,89 @@ class RobustGLM(RegressorMixin, InspectableEstimator):
         fit_intercept: bool = True,
         shrink_to: str = "baseline",
     ) -> None:
-        self.family, self.link, self.dispersion, self.power, self.trials = family, link, dispersion, power, trials
-        self.corruption, self.exposure = corruption, exposure
-        self.radius, self.shift, self.nominal, self.cv, self.coverage = radius, shift, nominal, cv, coverage
-        self.l1, self.l2, self.fit_intercept, self.shrink_to = l1, l2, fit_intercept, shrink_to
+        self.family = family
+        self.radius = radius
+        self.shift = shift
+        self.nominal = nominal
+        self.cv = cv
+        self.corruption = corruption
+        self.exposure = exposure
+        self.link = link
+        self.dispersion = dispersion
+        self.power = power
+        self.trials = trials
+        self.l1 = l1
+        self.l2 = l2
+        self.coverage = coverage
+        self.fit_intercept = fit_intercept
+        self.shrink_to = shrink_to
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.positive_only = self.family != "gaussian"
         return tags
 
-    def _new_response(self) -> Response:
+    def predict(self, X: TableLike, offset: ValuesLike = None) -> np.ndarray:
+        """Return the mean of y, shape (N,). With no offset and no exposure column, it is for one unit of exposure."""
+        eta = self._predictor(X, offset)
+        response = self._model.response
+        mean = response.mean(eta)
+        if not np.all(np.isfinite(mean)):
+            warn_user("Some rows are so far from the training data that the link gives no finite mean.", RuntimeWarning)
+        # Past the end of an inverse link's range the mean is infinite. With no exposure it is the least possible.
+        mean = np.where(np.isnan(mean), np.inf, mean)
+        least_mean, _ = response.bounds
+        return np.where(eta == -np.inf, least_mean, mean)
+
+    def score(self, X: TableLike, y: ValuesLike, sample_weight: ValuesLike = None, offset: ValuesLike = None) -> float:
+        """Return D^2 = 1 - deviance / null deviance. The null model has these rows' best intercept and their offset."""
+        rows = self._read_new_rows(X, y, sample_weight, offset)
+        weights = rows.weights[rows.weights > 0]
+        deviance = weights @ self._deviances(rows)
+        null_deviance = _null_deviance(self._model.response, rows)
+        negligible = _NEGLIGIBLE_DEVIANCE * weights.sum()
+        if null_deviance > negligible:
+            return float(1 - deviance / null_deviance)
+        # As in scikit-learn, a y that the null model fits perfectly scores 1 or 0.
+        return 1.0 if deviance <= negligible else 0.0
+
+    def _read_target(self, y: ValuesLike, weights: np.ndarray, model: FittedModel | None) -> Target:
+        y = number_per_row("y", y, len(weights))
+        response = self._stated_response() if model is None else model.response
+        response.check(y[weights > 0])
+        return Target(y=y, statistic=y, response=response)
+
+    def _stated_response(self) -> ResponseDistribution:
+        """Return the distribution that the arguments state. A dispersion that is to be estimated is 1 in it."""
         links = LINKS[self.family] if isinstance(self.family, str) else ("own",)
         if self.link not in ("auto", *links):
             raise ValueError(
                 f"link must be 'auto' or one of {links} for the family {self.family}, but is {self.link!r}."
             )
-        if self.dispersion is not None and self.family not in DISPERSED:
-            raise ValueError(f"The family {self.family} has no dispersion to set. These have: {', '.join(DISPERSED)}.")
+        if self.dispersion is not None and self.family not in FAMILIES_WITH_DISPERSION:
+            raise ValueError(
+                f"The family {self.family} has no dispersion to set. These have: {', '.join(FAMILIES_WITH_DISPERSION)}."
+            )
         link = links[0] if self.link == "auto" else self.link
         if self.exposure is not None and link != "log":
             raise ValueError(f"exposure multiplies the mean, so it needs the log link, but the link is {link!r}.")
-        size = self.trials if self.family == "binomial" else 1
-        return Response(self.family, link, self.dispersion or 1.0, self.power, size)
+        return ResponseDistribution(
+            name=self.family,
+            link=link,
+            dispersion=1.0 if self.dispersion is None else self.dispersion,
+            power=self.power,
+            size=self.trials if self.family == "binomial" else 1,
+        )
 
-    def _read_y(self, y: Any, weights: np.ndarray, reset: bool) -> tuple[np.ndarray, np.ndarray, Response]:
-        y, response = number_per_row("y", y, len(weights)), self._new_response() if reset else self._response
-        response.check(y[weights > 0])
-        return y, y, response
 
-    def _present(self, values: np.ndarray) -> np.ndarray:
-        return values
-
-    def predict(self, X: Any, offset: Any = None) -> np.ndarray:
-        """The mean of y, shape (N,). With no offset and no exposure column, it is that of one unit of exposure."""
-        predictor = self._predictor(X, offset)
-        mean = self._response.mean(predictor)
-        if not np.all(np.isfinite(mean)):
-            warnings.warn(
-                "Some rows are so far from the training data that the link gives no finite mean.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        return np.where(predictor == -np.inf, self._response.bounds[0], np.where(np.isnan(mean), np.inf, mean))
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
-        """D^2 = 1 - deviance / null deviance. The null model has these rows' best intercept, and their offset."""
-        rows, deviance = self._deviances(X, y, sample_weight, offset)
-        y, weights, offset = (values[rows.weights > 0] for values in (rows.y, rows.weights, rows.offset))
-        level = null_intercept(self._response, offset, weights[None], y[None])
-        # If every y is on the boundary, the null model fits perfectly in the limit.
-        null = weights @ self._response.deviance(y, level + offset) if np.isfinite(level).all() else 0.0
-        rounding = 1e-20 * weights.sum()
-        return float(1 - weights @ deviance / null) if null > rounding else float(weights @ deviance <= rounding)
+def _null_deviance(response: ResponseDistribution, rows: InputRows) -> float:
+    """Return the weighted deviance of the model that has only an intercept and the offset."""
+    used = rows.weights > 0
+    y = rows.target.y[used]
+    weights = rows.weights[used]
+    offset = rows.offset[used]
+    intercept = null_intercept(response, offset, CellMeans(count=weights[None], mean=y[None]))
+    if not np.isfinite(intercept).all():
+        # Every y is on the boundary, so the null model fits perfectly in the limit.
+        return 0.0
+    return float(weights @ response.deviance(y, intercept + offset))

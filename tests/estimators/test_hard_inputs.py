@@ -8,7 +8,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import PredefinedSplit
 
 from drmle_jax.estimators import RobustGLM, RobustLogisticRegression
-from drmle_jax.estimators.subset import Subset
+from drmle_jax.estimators.tuning.radius import draw_cells
 from tests.cases import reference
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
@@ -127,8 +127,8 @@ def test_a_subset_of_a_large_table_keeps_its_rare_level_and_its_sums():
     rng, cells = np.random.default_rng(0), 100_000
     x = np.column_stack([np.ones(cells), rng.normal(size=cells), np.arange(cells) < 5])
     count, mean = np.where(np.arange(cells) % 20_000 == 9, 1e4, 1), np.exp(x @ [0, 0.5, 1])
-    kept, boost = Subset.of(x, count, mean)
+    kept, count_factor = draw_cells(x, count, mean)
     assert len(kept) < cells / 10
-    assert_allclose((count[kept] * boost * mean[kept]) @ x[kept], (count * mean) @ x, rtol=0.02)
+    assert_allclose((count[kept] * count_factor * mean[kept]) @ x[kept], (count * mean) @ x, rtol=0.02)
     order = rng.permutation(cells)
-    assert set(order[Subset.of(x[order], count[order], mean[order]).cells]) == set(kept)
+    assert set(order[draw_cells(x[order], count[order], mean[order]).cells]) == set(kept)

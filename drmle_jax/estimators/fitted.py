@@ -1,0 +1,64 @@
+"""What an estimator keeps of a fit, in order to predict and to give intervals."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from drmle_jax.estimators.inputs.columns import Coding, Matrix
+from drmle_jax.estimators.model.observations import Sample
+from drmle_jax.estimators.model.response import ResponseDistribution
+from drmle_jax.estimators.settings import Plan, Settings
+
+
+class FittedModel(NamedTuple):
+    """A fitted linear model, with the data and the settings behind it.
+
+    Attributes:
+        settings, plan: what was asked for, and what that meant at the shift that was used.
+        coding: how X becomes d coded columns.
+        classes: a classifier's sorted labels, or None.
+        has_offset: whether the fit was given an offset.
+        sample: the training data, pooled into cells.
+        response: the distribution of y, at the fitted dispersion.
+        coefficients: the intercept and the slopes of the coded columns, shape (1 + d, K).
+    """
+
+    settings: Settings
+    plan: Plan
+    coding: Coding
+    classes: np.ndarray | None
+    has_offset: bool
+    sample: Sample
+    response: ResponseDistribution
+    coefficients: np.ndarray
+
+    @property
+    def dim(self) -> int:
+        """K, the dimension of T."""
+        return self.coefficients[0].size
+
+    @property
+    def labels(self) -> pd.Index:
+        """The name of each coefficient that users see, in the order of `for_user` when that is flattened."""
+        names = ["intercept", *self.coding.names]
+        if self.classes is None or len(self.classes) == 2:
+            return pd.Index(names)
+        return pd.MultiIndex.from_product([names, self.classes])
+
+    def predictor(self, x: Matrix, offset: np.ndarray) -> np.ndarray:
+        """Return eta, shape (N, K), for coded columns and their offset."""
+        return self.coefficients[:1] + x @ self.coefficients[1:] + offset
+
+    def for_user(self, values: np.ndarray) -> np.ndarray:
+        """Return coefficients or predictors (M, K) in the layout that users see.
+
+        That is shape (M,) for a regressor, and (M, 1) for two classes. For more it is (M, classes), and each row sums
+        to 0, so that no class is special.
+        """
+        if self.classes is None:
+            return values
+        if len(self.classes) == 2:
+            return values[:, None]
+        of_all_classes = np.column_stack([values, np.zeros(len(values))])
+        return of_all_classes - of_all_classes.mean(axis=1, keepdims=True)

@@ -1,0 +1,94 @@
+"""Firth's fit to a sample, together with the dispersion about it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from drmle_jax.estimators.inference.firth import firth_fits, flat_predictor
+from drmle_jax.estimators.model.dispersion import (
+    DispersionEstimator,
+    has_free_dispersion,
+    least_dispersion,
+    negative_binomial_dispersion,
+    pearson_chi_squared,
+    pearson_dispersion,
+)
+from drmle_jax.estimators.model.glm import Glm
+from drmle_jax.estimators.model.response import ResponseMoments
+
+# Arbitrary: the bias and the dispersion depend on each other only weakly, so this many turns settle both.
+_TURNS = 3
+# Arbitrary: the error allowed in the fit, in standard errors.
+_TOLERANCE = 1e-7
+# Arbitrary: the dispersion of a y with no noise must stay above 0, because the tolerance is a multiple of it.
+_SMALLEST_DISPERSION = 1e-16
+
+
+class Refit(NamedTuple):
+    """Firth's fit to a sample.
+
+    Attributes:
+        glm: the model. Its design has no column of zeros.
+        w: the coefficients, ordered class by class; shape (K D,).
+        moments: those of the fit in the cells.
+        bias_dispersion: the dispersion with which the bias was removed.
+        dispersion: the data's variance over the model's: Pearson's estimate, or else the least that the sample allows.
+        chi_squared, residual_dof: Pearson's statistic, which is NaN for labels, and its degrees of freedom.
+    """
+
+    glm: Glm
+    w: np.ndarray
+    moments: ResponseMoments
+    bias_dispersion: float
+    dispersion: float
+    chi_squared: float
+    residual_dof: float
+
+
+def refit(glm: Glm, start: np.ndarray, estimator: DispersionEstimator) -> Refit:
+    """Return Firth's fit, from a predictor `start` (C, K) inside the family's domain.
+
+    The columns of the design must be uncorrelated, and none may be all zeros.
+    """
+    sample = glm.sample
+    is_free = has_free_dispersion(sample, estimator)
+    if is_free and sample.size - glm.x.shape[1] < 1:
+        raise ValueError("There are no more observations than coefficients, so no variance can be estimated.")
+    if sample.grouped and sample.has_one_group:
+        raise ValueError("Clustered errors need more than 1 group.")
+
+    # The columns are uncorrelated, so least squares is one product.
+    count = glm.cells.count[0]
+    w = (((start - sample.offset).T * count) @ glm.x / (count @ glm.x**2)).ravel()
+    fit = _fit_once(glm, w, 1.0 if is_free else sample.least_dispersion, estimator)
+
+    is_negative_binomial = estimator is DispersionEstimator.LIKELIHOOD
+    bias_needs_dispersion = is_free and glm.response.reaches_boundary
+    if not (is_negative_binomial or bias_needs_dispersion):
+        return fit
+    for _ in range(_TURNS - 1):
+        if is_negative_binomial:
+            mean = fit.moments.mean[sample.observations.cell, 0]
+            glm = glm.at_dispersion(negative_binomial_dispersion(sample.observations, mean))
+        fit = _fit_once(glm, fit.w, fit.dispersion if is_free else sample.least_dispersion, estimator)
+    return fit
+
+
+def _fit_once(glm: Glm, start: np.ndarray, bias_dispersion: float, estimator: DispersionEstimator) -> Refit:
+    (w,) = firth_fits(glm, glm.cells, start, bias_dispersion, _TOLERANCE)
+    if np.isnan(w).any():
+        raise ValueError("The unshrunken fit, on which the intervals are centred, did not converge.")
+    (eta,) = flat_predictor(glm, w[None])
+    moments = glm.response.moments(eta)
+    chi_squared = float(pearson_chi_squared(glm, moments, estimator))
+    residual_dof = glm.sample.size - glm.x.shape[1]
+    least = max(least_dispersion(glm.sample, estimator), _SMALLEST_DISPERSION)
+    return Refit(
+        glm=glm,
+        w=w,
+        moments=moments,
+        bias_dispersion=bias_dispersion,
+        dispersion=float(pearson_dispersion(chi_squared, residual_dof, least)),
+        chi_squared=chi_squared,
+        residual_dof=residual_dof,
+    )

@@ -1,0 +1,168 @@
+"""A sample in the one form that the fit sees, however it was written down: cells, and the observations in them."""
+
+import enum
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from drmle_jax.nominal.pooling import distinct_rows
+
+
+class WeightKind(enum.Enum):
+    """How a user's weights were read. Each value is the sentence that the summary prints."""
+
+    FREQUENCY = "each weight is a number of observations"
+    EXPOSURE = "each y is a rate, and its weight the exposure"
+    RELATIVE = "the weights count only by their ratios"
+
+
+class DispersionFloor(enum.Enum):
+    """The least dispersion that a sample is allowed to show, as a ratio of its variance to the family's."""
+
+    ONE = enum.auto()
+    """The observations are counted one by one, so they vary at least as the family says."""
+
+    DESIGN_EFFECT = enum.auto()
+    """The observations have unequal relative weights, which raise the variance by Kish's design effect."""
+
+    NONE = enum.auto()
+    """The family's variance cannot be meant, as for Poisson y that are not counts, or fractions with no trials."""
+
+
+class Observations(NamedTuple):
+    """A entries, each of which stands for one or more identical observations.
+
+    Attributes:
+        cell, group: the index of each entry's cell and of its group, shape (A,). Every cell has an entry.
+        statistic: T(y), shape (A, K).
+        weight: the total weight of the entry's observations, shape (A,).
+        copies: their number, shape (A,).
+    """
+
+    cell: np.ndarray
+    statistic: np.ndarray
+    weight: np.ndarray
+    copies: np.ndarray
+    group: np.ndarray
+
+    @property
+    def pooled_mean(self) -> np.ndarray:
+        """The mean of T over all observations."""
+        return np.average(self.statistic, axis=0, weights=self.weight)
+
+    @property
+    def cell_count(self) -> np.ndarray:
+        """The total weight N_c in each cell, shape (C,)."""
+        return self.sum_by_cell(self.weight)
+
+    def take(self, index: np.ndarray) -> "Observations":
+        """Return the entries that an index or a mask selects."""
+        return Observations._make(field[index] for field in self)
+
+    def merge_equal(self) -> "Observations":
+        """Return the observations with equal entries joined, in an order that depends on their values alone."""
+        first, entry = distinct_rows(self.cell, self.statistic, self.weight / self.copies, self.group)
+        return Observations(
+            cell=self.cell[first],
+            statistic=self.statistic[first],
+            weight=np.bincount(entry, self.weight),
+            copies=np.bincount(entry, self.copies),
+            group=self.group[first],
+        )
+
+    def sum_by_cell(self, values: np.ndarray) -> np.ndarray:
+        """Return the sum in each cell, shape (C, ...), of values of shape (A, ...)."""
+        if values.ndim == 1:
+            return np.bincount(self.cell, values)
+        entries = len(self.cell)
+        membership = sparse.csc_array((np.ones(entries), self.cell, np.arange(entries + 1)))
+        sums = membership @ values.reshape(entries, -1)
+        return sums.reshape(len(sums), *values.shape[1:])
+
+
+class Sample(NamedTuple):
+    """The rows that a fit uses, as cells and the observations in them.
+
+    Attributes:
+        x: each cell's coded columns, shape (C, d).
+        offset: each cell's offset, shape (C, K).
+        observations: what the fit sees. Equal observations share an entry.
+        rows: the same data with one entry for each row that is used. Its statistic is (T(y) - origin) scale.
+        used: which of the user's rows those are, shape (N,).
+        origin: the value of y that counts as 0.
+        scale: the factor on each used row's y, which turns a rate into a count.
+        weight_kind: how the user's weights were read.
+        dispersion_floor: what bounds the dispersion from below.
+        design_effect: the mean square of relative weights whose mean is 1. It is 1 for other weights.
+        grouped: whether the user gave groups.
+    """
+
+    x: np.ndarray
+    offset: np.ndarray
+    observations: Observations
+    rows: Observations
+    used: np.ndarray
+    origin: float
+    scale: np.ndarray
+    weight_kind: WeightKind
+    dispersion_floor: DispersionFloor
+    design_effect: float
+    grouped: bool
+
+    @property
+    def size(self) -> float:
+        """The number of observations."""
+        return float(self.observations.copies.sum())
+
+    @property
+    def has_one_group(self) -> bool:
+        """Whether all observations are in the same group, as they are if no groups were given."""
+        return bool(np.ptp(self.observations.group) == 0)
+
+    @property
+    def least_dispersion(self) -> float:
+        """The value of the `dispersion_floor`."""
+        return 0.0 if self.dispersion_floor is DispersionFloor.NONE else self.design_effect
+
+
+class CellMeans(NamedTuple):
+    """The counts (F, C) and the means of T (F, C, K) in the cells of F data sets."""
+
+    count: np.ndarray  # pyright: ignore[reportIncompatibleMethodOverride]
+    mean: np.ndarray
+
+
+class Subsamples(NamedTuple):
+    """F data sets, such as folds or resamples, that are made by reweighting the same observations.
+
+    Attributes:
+        observations: the A entries that they are made from.
+        weight: the weight that each data set gives to each entry, shape (F, A).
+        statistic: the mean of T in that part of the entry, shape (F, A, K).
+    """
+
+    observations: Observations
+    weight: np.ndarray
+    statistic: np.ndarray
+
+    @staticmethod
+    def of(observations: Observations, share: np.ndarray) -> "Subsamples":
+        """Return the data sets that take a `share` (F, A) of each entry's weight, and leave its value as it is."""
+        statistic = np.broadcast_to(observations.statistic, (len(share), *observations.statistic.shape))
+        return Subsamples(observations=observations, weight=share * observations.weight, statistic=statistic)
+
+    def cell_means(self, bounds: tuple[float, float]) -> CellMeans:
+        """Return each cell's count and mean. An empty cell gets the pooled mean.
+
+        The means are clipped to the family's `bounds`, past which rounding could carry an average.
+        """
+        count = self._sum_by_cell(self.weight)
+        total = self._sum_by_cell((self.weight.T * self.statistic.T).T)
+        divisor = count if total.ndim == 2 else count[..., None]
+        occupied = divisor > 0
+        mean = np.where(occupied, total / np.where(occupied, divisor, 1), self.observations.pooled_mean)
+        return CellMeans(count=count, mean=mean.clip(*bounds))
+
+    def _sum_by_cell(self, values: np.ndarray) -> np.ndarray:
+        return self.observations.sum_by_cell(values.swapaxes(0, 1)).swapaxes(0, 1)

@@ -1,0 +1,206 @@
+"""A fit in the user's terms: coefficients in the user's units, values for each of the user's rows, and a summary."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from drmle_jax.estimators.fitted import FittedModel
+from drmle_jax.estimators.inference.intervals import Inference, infer
+from drmle_jax.estimators.inputs.rows import InputRows
+from drmle_jax.estimators.inputs.standardising import StandardisedDesign, standardise
+from drmle_jax.estimators.model.observations import Sample, WeightKind
+from drmle_jax.estimators.settings import Settings
+from drmle_jax.estimators.tuning.final_fit import FinalFit
+from drmle_jax.estimators.tuning.tune import Tuning
+from drmle_jax.outliers.screening import DISTRUSTED_BELOW
+
+
+class FitReport(NamedTuple):
+    """The fitted attributes. `RobustGLM` describes each one, under its name with an underscore at the end."""
+
+    coef: np.ndarray
+    intercept: np.ndarray
+    coef_names: np.ndarray
+    radius: float
+    shift: float
+    l2: float
+    dispersion: float
+    row_weight: np.ndarray
+    distrusted: np.ndarray
+    converged: bool
+    n_iter: int
+    cv_results: pd.DataFrame | None
+    coef_path: pd.DataFrame | None
+    collapse_radius: float | None
+    nominal_weight: np.ndarray
+    worst_weight: np.ndarray
+    nominal_mean: np.ndarray
+    worst_mean: np.ndarray
+    observed_total: np.ndarray
+    predicted_total: np.ndarray
+
+
+def build_model(
+    settings: Settings, rows: InputRows, design: StandardisedDesign, tuning: Tuning, fit: FinalFit
+) -> FittedModel:
+    """Return what the estimator keeps in order to predict and to give intervals."""
+    glm = tuning.step.solver.glm
+    return FittedModel(
+        settings=settings,
+        plan=tuning.step.plan,
+        coding=rows.coding,
+        classes=rows.target.classes,
+        has_offset=rows.has_offset,
+        sample=glm.sample,
+        response=glm.response,
+        coefficients=_in_user_units(fit.w, design, glm.sample, settings),
+    )
+
+
+def build_report(
+    model: FittedModel, rows: InputRows, trust: np.ndarray, design: StandardisedDesign, tuning: Tuning, fit: FinalFit
+) -> FitReport:
+    """Return the fitted attributes. `trust` is that of the screening in each of the user's rows."""
+    sample = model.sample
+    coefficients = model.for_user(model.coefficients)
+    choice = tuning.radius_choice
+    cell = sample.rows.cell
+    weight = sample.rows.weight
+    # A cell's worst weight is shared among its rows in proportion to their own.
+    worst_weight = fit.worst_weight[cell] * weight / sample.rows.cell_count[cell]
+    (nominal_mean,) = tuning.step.data.nominals.cells.mean
+    (eta,) = tuning.step.solver.glm.predictor(fit.w[None])
+    given_weight = rows.weights[sample.used]
+    return FitReport(
+        coef=coefficients[1:].T,
+        intercept=coefficients[0],
+        coef_names=np.array(model.coding.names, object),
+        radius=tuning.radius,
+        shift=model.plan.shift,
+        l2=tuning.step.l2,
+        dispersion=model.response.dispersion,
+        row_weight=trust,
+        distrusted=trust < DISTRUSTED_BELOW,
+        converged=fit.converged,
+        n_iter=fit.iterations,
+        cv_results=pd.concat(tuning.tables, ignore_index=True) if tuning.tables else None,
+        coef_path=_coefficient_path(model, design, tuning),
+        collapse_radius=None if choice is None else choice.collapse_radius,
+        nominal_weight=_for_all_rows(weight / weight.sum(), sample, missing=0.0),
+        worst_weight=_for_all_rows(worst_weight, sample, missing=0.0),
+        nominal_mean=_for_all_rows(_mean_of_y(nominal_mean, sample), sample, missing=np.nan),
+        worst_mean=_for_all_rows(_mean_of_y(fit.worst_mean, sample), sample, missing=np.nan),
+        observed_total=given_weight @ _with_last_class(rows.target.statistic[sample.used]),
+        predicted_total=given_weight @ _mean_of_y(model.response.mean(eta), sample),
+    )
+
+
+def summarise(estimator_name: str, model: FittedModel, report: FitReport, level: float) -> str:
+    """Return the text of an estimator's `summary`."""
+    table = pd.DataFrame({"shrunken fit": _centred_coefficients(model)}, model.labels)
+    try:
+        inference = infer(model, model.sample, level)
+    except ValueError as error:
+        note = f"No intervals. {error}"
+    else:
+        table[inference.table.columns] = inference.table.to_numpy()
+        note = _describe_intervals(inference, level)
+    lines = [
+        *_describe_fit(estimator_name, model, report),
+        "",
+        table.to_string(float_format="%.4g"),
+        "",
+        "shrunken fit: the model that predicts.",
+        note,
+    ]
+    return "\n".join(lines)
+
+
+def _in_user_units(w: np.ndarray, design: StandardisedDesign, sample: Sample, settings: Settings) -> np.ndarray:
+    """Return the intercept and the slopes (1 + d, K) of the coded columns. Centring would spoil a 1-norm's zeros."""
+    coefficients = design.to_user @ w
+    coefficients[0] += sample.origin
+    return coefficients if settings.l1 else design.centre_levels(coefficients)
+
+
+def _coefficient_path(model: FittedModel, design: StandardisedDesign, tuning: Tuning) -> pd.DataFrame | None:
+    choice = tuning.radius_choice
+    if choice is None:
+        return None
+    path = [model.for_user(_in_user_units(w, design, model.sample, model.settings)).ravel() for w in choice.path]
+    return pd.DataFrame(path, index=pd.Index(choice.radii, name="radius"), columns=model.labels)
+
+
+def _mean_of_y(cell_mean: np.ndarray, sample: Sample) -> np.ndarray:
+    """Return the cells' means of T as each used row's mean of y, in the user's unit and from the user's origin."""
+    row_mean = cell_mean[sample.rows.cell]
+    return _with_last_class((row_mean.T / sample.scale).T + sample.origin)
+
+
+def _with_last_class(mean: np.ndarray) -> np.ndarray:
+    """Return means of T with the last class's share added, if there are three or more classes."""
+    return mean if mean.ndim == 1 else np.column_stack([mean, 1 - mean.sum(axis=1)])
+
+
+def _for_all_rows(values: np.ndarray, sample: Sample, missing: float) -> np.ndarray:
+    """Return the values of the used rows, with `missing` in the places of the others."""
+    result = np.full((len(sample.used), *values.shape[1:]), missing)
+    result[sample.used] = values
+    return result
+
+
+def _centred_coefficients(model: FittedModel) -> np.ndarray:
+    """Return the coefficients (M,) with each level measured from the mean of its levels, as in the intervals."""
+    coefficients = model.coefficients
+    if model.settings.l1:
+        design = standardise(model.sample, fit_intercept=model.settings.fit_intercept)
+        coefficients = design.centre_levels(coefficients)
+    return model.for_user(coefficients).ravel()
+
+
+def _describe_fit(estimator_name: str, model: FittedModel, report: FitReport) -> list[str]:
+    settings = model.settings
+    response = model.response
+    family = response.name if isinstance(response.name, str) else type(response.name).__name__
+    lines = [
+        f"{estimator_name}: {family} family, {response.link} link, dispersion {report.dispersion:.4g}",
+        _describe_sample(model.sample),
+        f"radius {report.radius:.4g}, shift {report.shift:g}, l1 {settings.l1:g}, l2 {report.l2:.4g}, "
+        f"nominal: {_describe_nominal(model, report)}",
+    ]
+    if settings.corruption > 0:
+        lines.append(f"corruption {settings.corruption:g}: {report.distrusted.sum():,} rows distrusted")
+    lines.append(f"converged in {report.n_iter} steps" if report.converged else "DID NOT CONVERGE")
+    observed = _list_totals(report.observed_total)
+    predicted = _list_totals(report.predicted_total)
+    lines.append(f"total of y: observed {observed}; predicted {predicted}")
+    return lines
+
+
+def _describe_sample(sample: Sample) -> str:
+    rows = len(sample.rows.cell)
+    text = f"{sample.size:,.0f} observations in {rows:,} rows"
+    is_weighted = sample.weight_kind is not WeightKind.FREQUENCY or sample.size > rows
+    return f"{text}: {sample.weight_kind.value}" if is_weighted else text
+
+
+def _describe_nominal(model: FittedModel, report: FitReport) -> str:
+    if not model.plan.fitted_nominal:
+        return "empirical"
+    return "penalised fit" if report.l2 or model.settings.l1 else "MLE"
+
+
+def _list_totals(totals: np.ndarray) -> str:
+    return ", ".join(f"{total:.6g}" for total in np.ravel(totals))
+
+
+def _describe_intervals(inference: Inference, level: float) -> str:
+    note = f"estimate: the unshrunken, bias-reduced fit, with its {100 * level:g}% interval"
+    if inference.units.clustered:
+        clusters = len(np.unique(inference.units.observations.group))
+        note += f", from {clusters:,} clusters"
+    note += "."
+    if inference.table["estimate"].isna().to_numpy().any():
+        note += " NaN: not identified."
+    return note

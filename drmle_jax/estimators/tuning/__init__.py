@@ -1,0 +1,12 @@
+"""The choice of the ridge weight, the radius and the shift, and the fit there. Call it under `jax.enable_x64`.
+
+| Module | Holds |
+|---|---|
+| `solver` | the call of `sweep` |
+| `folds`, `held_out` | cross-validation folds, and the scores and weights of settings on them |
+| `ridge_path`, `ridge` | the ridge fits with their marginal likelihoods, and the choice among them |
+| `robust_step` | the robust fits, once the ridge weight is settled |
+| `radius`, `shift` | the choices of those two |
+| `tune` | the choices in their order |
+| `final_fit` | the fit at the chosen values, with its warnings |
+"""

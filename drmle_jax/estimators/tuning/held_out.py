@@ -1,0 +1,89 @@
+"""How settings do on held-out observations, and the weight that each one earns.
+
+A setting's weight is the geometric mean of its held-out likelihood and of its marginal likelihood, or evidence. The
+tuning takes the weighted mean of the settings, which is steadier than the best one. The evidence takes the observations
+to be independent, so it is left out if they come in groups.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.special import softmax
+from sklearn.exceptions import ConvergenceWarning
+
+from drmle_jax.estimators.interface import warn_user
+from drmle_jax.estimators.model.glm import Glm
+from drmle_jax.estimators.model.scoring import total_deviances
+from drmle_jax.estimators.tuning.folds import Folds
+from drmle_jax.estimators.tuning.solver import GridFits
+from drmle_jax.status import Status
+
+# Arbitrary: a fit that stopped with this gap is as good as any for choosing among settings.
+_ACCEPTABLE_GAP = 1e-6
+
+
+class HeldOutScores(NamedTuple):
+    """How the fits of F folds at L settings did on what was held out from them.
+
+    Attributes:
+        negative_log_likelihood: half the total deviance, as if each observation were held out once; shape (L,).
+        deviance: the mean deviance of an observation, shape (L,).
+        failed: the number of folds whose fit failed, shape (L,).
+        usable: whether each fold says anything, which one that lacks a class does not; shape (F,).
+    """
+
+    negative_log_likelihood: np.ndarray
+    deviance: np.ndarray
+    failed: np.ndarray
+    usable: np.ndarray
+
+    def weigh_settings(self, dispersion: float, negative_log_evidence: np.ndarray | None) -> np.ndarray:
+        """Return the settings' weights, which sum to 1. If every setting failed, the last and strongest has it all."""
+        criterion = self.negative_log_likelihood / dispersion
+        if negative_log_evidence is not None:
+            criterion = (criterion + negative_log_evidence) / 2
+        if not np.isfinite(criterion).any():
+            return np.eye(len(criterion))[-1]
+        return softmax(-criterion)
+
+    def tabulate(self, parameter: str, values: np.ndarray, weights: np.ndarray) -> pd.DataFrame:
+        """Return these settings' rows of `cv_results_`."""
+        columns = {
+            "parameter": np.full(len(values), parameter),
+            "value": values,
+            "deviance": self.deviance,
+            "weight": weights,
+            "failed": self.failed,
+        }
+        return pd.DataFrame(columns)
+
+
+def score_folds(glm: Glm, fits: GridFits, folds: Folds) -> HeldOutScores:
+    """Score each fold's fits on its test data. A setting whose fit failed in a usable fold has an infinite deviance."""
+    stopped_early = (fits.status == Status.STALLED) | (fits.status == Status.MAX_STEPS)
+    solved = fits.converged | (stopped_early & (fits.gap < _ACCEPTABLE_GAP))
+    usable = solved.any(axis=1) & folds.test.weight.any(axis=1)
+    if not usable.any():
+        raise ValueError(
+            "No cross-validation fold can be fitted: each lacks a class, or any y above 0. Pass a number as radius."
+        )
+    if not solved[usable].all():
+        warn_user("Some cross-validation fits did not converge, and their settings were ruled out.", ConvergenceWarning)
+
+    by_fold = np.where(solved, total_deviances(glm, fits.w, folds.test), np.inf)
+    tested_weight = folds.test.weight[usable].sum()
+    mean_deviance = nan_to_infinity(by_fold[usable].sum(axis=0)) / tested_weight
+    # A splitter that tests an observation many times gives no more information than the sample has.
+    effective_size = min(tested_weight, glm.sample.observations.weight.sum())
+    return HeldOutScores(
+        negative_log_likelihood=mean_deviance * effective_size / 2,
+        deviance=mean_deviance / folds.pieces_per_observation,
+        failed=np.count_nonzero(~solved, axis=0),
+        usable=usable,
+    )
+
+
+def nan_to_infinity(losses: np.ndarray) -> np.ndarray:
+    """Return the losses with infinity for NaN, so that a failed fit is never the best."""
+    return np.nan_to_num(losses, nan=np.inf, posinf=np.inf)

@@ -1,0 +1,114 @@
+"""The choice of the radius: a weighted mean of radii from 0 to the point at which the fit collapses.
+
+The radii are weighted as `held_out` says. Each has the evidence of the ridge fit that fits the sample equally well.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from drmle_jax.estimators.model.scoring import negative_log_likelihood
+from drmle_jax.estimators.tuning.held_out import score_folds
+from drmle_jax.estimators.tuning.ridge import RidgeChoice
+from drmle_jax.estimators.tuning.robust_step import RobustStep
+from drmle_jax.estimators.tuning.solver import CellSubset, GridSolver
+
+# Arbitrary: the radii tried, over the collapse point. Shrinkage grows as the root of the radius, and little is usual.
+RADIUS_FRACTIONS = np.linspace(0, 1, 8) ** 4
+# Arbitrary: the radii are averaged as this root, which is close to the log, as for the ridge, but is finite at 0.
+_ROOT_FOR_AVERAGING = 6
+# Derived: two rounds of 16 points over 13 decades find the collapse point to within 15%, which is enough for a grid.
+_COLLAPSE_ROUNDS = 2
+# Arbitrary: a subset of a large table has at least this many draws.
+_FEWEST_DRAWS = 8000
+# Arbitrary: it also has at least this many for each column.
+_DRAWS_PER_COLUMN = 60
+# Arbitrary: a subset is used only if the table has this many times its cells.
+_LEAST_SAVING = 4
+
+
+class RadiusChoice(NamedTuple):
+    """The radius that was chosen, and what was tried.
+
+    Attributes:
+        radius: the chosen value.
+        collapse_radius: the largest radius found to keep a slope.
+        radii: those tried, shape (L,).
+        path: the fits to the whole sample there, shape (L, D, K).
+        table: their rows of `cv_results_`.
+    """
+
+    radius: float
+    collapse_radius: float
+    radii: np.ndarray
+    path: np.ndarray
+    table: pd.DataFrame
+
+
+def choose_radius(whole: RobustStep, ridge: RidgeChoice, dispersion: float) -> RadiusChoice:
+    """Weigh the radii for the `whole` sample's step. `dispersion` is the data's variance over that of its model."""
+    whole = _on_subset_if_large(whole)
+    glm = whole.solver.glm
+    collapse_radius = whole.collapse_radius(_COLLAPSE_ROUNDS)
+    largest = collapse_radius if np.isfinite(collapse_radius) else np.median(glm.cells.count)
+    radii = RADIUS_FRACTIONS * largest
+
+    training_cells = ridge.folds.train.cell_means(glm.response.bounds)
+    in_folds = RobustStep.of(whole.solver, whole.plan, whole.l2, training_cells, ridge.fold_w)
+    # The whole sample is the last data set of the sweep.
+    fits = in_folds.join(whole).fit(radii)
+    path = fits.w[-1]
+    scores = score_folds(glm, fits.take(slice(-1)), ridge.folds)
+
+    negative_log_evidence = None
+    if ridge.evidence is not None:
+        negative_log_evidence = ridge.evidence.at(negative_log_likelihood(glm, glm.predictor(path)) / dispersion)
+    weights = scores.weigh_settings(dispersion, negative_log_evidence)
+    radius = float(weights @ radii ** (1 / _ROOT_FOR_AVERAGING)) ** _ROOT_FOR_AVERAGING
+    return RadiusChoice(
+        radius=radius,
+        collapse_radius=collapse_radius,
+        radii=radii,
+        path=path,
+        table=scores.tabulate("radius", radii, weights),
+    )
+
+
+def draw_cells(x: np.ndarray, count: np.ndarray, mean: np.ndarray) -> CellSubset | None:
+    """Return an importance sample of a few thousand cells, or None unless that saves most of them.
+
+    Half of the draws follow the counts. Half follow the leverage too, so that a rare level gets its share. They are
+    evenly spaced in the order of the means, which the order of rows and columns cannot change.
+
+    Args:
+        x: uncorrelated columns, shape (C, D).
+        count, mean: the cells' counts (C,) and means (C, K).
+    """
+    cells, columns = x.shape
+    draws = max(_FEWEST_DRAWS, _DRAWS_PER_COLUMN * columns)
+    if cells < _LEAST_SAVING * draws:
+        return None
+    share = count / count.sum()
+    squares = x**2
+    leverage = squares @ (1 / np.maximum(share @ squares, np.finfo(float).tiny))
+    probability = share * (1 + leverage / (share @ leverage)) / 2
+
+    order = np.argsort(mean.reshape(cells, -1)[:, 0], kind="stable")
+    quantiles = (np.arange(draws) + 0.5) / draws
+    drawn = order[np.searchsorted(np.cumsum(probability[order]), quantiles)]
+    kept, times_drawn = np.unique(drawn, return_counts=True)
+    return CellSubset(cells=kept, count_factor=times_drawn / (draws * probability[kept]))
+
+
+def _on_subset_if_large(whole: RobustStep) -> RobustStep:
+    """Return the step on a subset of many cells. That serves only a fitted nominal, whose means hold no noise."""
+    if not whole.plan.fitted_nominal:
+        return whole
+    glm = whole.solver.glm
+    nominal = whole.data.nominals.cells
+    subset = draw_cells(glm.x, nominal.count[0], nominal.mean[0])
+    if subset is None:
+        return whole
+    solver = GridSolver(glm=glm, l1=whole.solver.l1, subset=subset)
+    return RobustStep(solver=solver, plan=whole.plan, l2=whole.l2, data=whole.data)

@@ -1,0 +1,88 @@
+"""The choice of the ridge weight: the mean of the logs of the path's weights, each weighted as `held_out` says."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from drmle_jax.estimators.settings import Plan
+from drmle_jax.estimators.tuning.folds import Folds
+from drmle_jax.estimators.tuning.held_out import nan_to_infinity, score_folds
+from drmle_jax.estimators.tuning.ridge_path import RidgePath
+from drmle_jax.estimators.tuning.solver import GridSolver
+
+# Arbitrary: the robust step shrinks as well, so the ridge fit that serves as its nominal is left a little loose.
+_SHARE_OF_L2_FOR_NOMINAL = 0.7
+
+
+class EvidenceCurve(NamedTuple):
+    """Minus the log likelihood and minus the log evidence along a ridge path, both at the estimated dispersion."""
+
+    negative_log_likelihood: np.ndarray
+    negative_log_evidence: np.ndarray
+
+    def at(self, negative_log_likelihood: np.ndarray) -> np.ndarray:
+        """Return minus the log evidence of the ridge fits that fit the sample as well as some other fits do."""
+        return nan_to_infinity(
+            np.interp(negative_log_likelihood, self.negative_log_likelihood, self.negative_log_evidence)
+        )
+
+
+class RidgeChoice(NamedTuple):
+    """The ridge weight that was chosen or given, and what the choice of a radius needs from its cross-validation.
+
+    Attributes:
+        l2: the weight.
+        dispersion: the variance about the fit that predicted best, over the model's.
+        folds: the folds that were used.
+        fold_w: their fits at `l2`, shape (F, D, K). They are NaN in a fold that is not usable.
+        evidence: the path's evidence. It is None if l2 was given, or if the observations come in groups.
+        table: the rows of `cv_results_`, or None if l2 was given.
+    """
+
+    l2: float
+    dispersion: float
+    folds: Folds
+    fold_w: np.ndarray
+    evidence: EvidenceCurve | None
+    table: pd.DataFrame | None
+
+
+def choose_ridge(solver: GridSolver, plan: Plan, path: RidgePath, folds: Folds) -> RidgeChoice:
+    """Refit the path in each fold, and weigh its points."""
+    glm = solver.glm
+    fits = solver.ridge_fits(folds.train.cell_means(glm.response.bounds), path.l2)
+    scores = score_folds(glm, fits, folds)
+    fold_paths = fits.w.copy()
+    fold_paths[~scores.usable] = np.nan
+    dispersion = float(path.dispersion[scores.negative_log_likelihood.argmin()])
+    if plan.l2 is not None:
+        return RidgeChoice(
+            l2=plan.l2, dispersion=dispersion, folds=folds, fold_w=fold_paths[:, 0], evidence=None, table=None
+        )
+
+    evidence = None
+    if not glm.sample.grouped:
+        evidence = EvidenceCurve(
+            negative_log_likelihood=path.negative_log_likelihood / dispersion,
+            negative_log_evidence=path.negative_log_evidence(dispersion),
+        )
+    weights = scores.weigh_settings(dispersion, None if evidence is None else evidence.negative_log_evidence)
+    l2 = float(np.exp(weights @ np.log(path.l2)))
+    if plan.fitted_nominal and plan.radius is None:
+        l2 *= _SHARE_OF_L2_FOR_NOMINAL
+    return RidgeChoice(
+        l2=l2,
+        dispersion=dispersion,
+        folds=folds,
+        fold_w=_interpolate(l2, path.l2, fold_paths),
+        evidence=evidence,
+        table=scores.tabulate("l2", path.l2, weights),
+    )
+
+
+def _interpolate(l2: float, grid: np.ndarray, fold_paths: np.ndarray) -> np.ndarray:
+    """Return the folds' fits at l2, on a line between two points of their paths. They only guide a choice."""
+    position = np.interp(np.log(l2), np.log(grid), np.arange(len(grid)))
+    below = min(int(position), len(grid) - 2)
+    return (below + 1 - position) * fold_paths[:, below] + (position - below) * fold_paths[:, below + 1]

@@ -1,0 +1,140 @@
+"""The robust fits of F data sets, once the ridge weight is settled.
+
+With the empirical nominal, the penalties act in the robust step itself. With a fitted nominal they shape that fit. The
+robust step then keeps a little of the ridge, and the zeros that a 1-norm made.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from drmle_jax.estimators.model.information import batches
+from drmle_jax.estimators.model.intercept import INTERCEPT_TOLERANCE, best_intercept
+from drmle_jax.estimators.model.observations import CellMeans
+from drmle_jax.estimators.settings import Plan
+from drmle_jax.estimators.tuning.solver import GridFits, GridSolver, Nominals, empirical_nominals
+from drmle_jax.fitting import collapse
+
+# Arbitrary: with no ridge at all, the step would send the coefficients of nearly collinear columns far apart.
+_SHARE_OF_L2_KEPT = 0.05
+# Arbitrary: a ridge weight so large that it holds a coefficient at 0.
+_PINNING_L2 = 1e12
+# Arbitrary: a fold can lack a direction that the whole sample has. This ridge settles it, and changes nothing else.
+_TIE_BREAKING_L2 = 1e-9
+# Arbitrary: the intercepts of fits that only guide a choice need fewer digits.
+_ROUGH_INTERCEPT_TOLERANCE = 1e-5
+
+
+class StepData(NamedTuple):
+    """What differs among the data sets of a robust step. Every array has a leading axis of length F.
+
+    Attributes:
+        observed: the data's counts and means.
+        nominals: the centres of the ambiguity sets.
+        column_l2: the step's own ridge weight on each column, shape (F, 1, D).
+    """
+
+    observed: CellMeans
+    nominals: Nominals
+    column_l2: np.ndarray
+
+
+class RobustStep(NamedTuple):
+    """The robust problems of F data sets, under a plan and at the ridge weight `l2`. Only the radius is left open."""
+
+    solver: GridSolver
+    plan: Plan
+    l2: float
+    data: StepData
+
+    @staticmethod
+    def of(solver: GridSolver, plan: Plan, l2: float, observed: CellMeans, w: np.ndarray | None) -> "RobustStep":
+        """Return the step for some data sets. A fitted nominal needs their penalised fits `w`, shape (F, D, K)."""
+        glm = solver.glm
+        nominals = empirical_nominals(glm, observed, with_baseline=plan.shrink_to_baseline)
+        column_l2 = np.full((len(observed.count), 1, glm.x.shape[1]), l2, float)
+        if plan.fitted_nominal:
+            assert w is not None
+            fitted = CellMeans(count=observed.count, mean=glm.response.mean(glm.predictor(w)))
+            nominals = Nominals(cells=fitted, baseline=nominals.baseline)
+            # At a radius of 0 the step must give back the nominal's own fit.
+            column_l2 *= 0 if plan.radius == 0 else _SHARE_OF_L2_KEPT
+            if solver.l1:
+                column_l2[:, 0][_zero_slopes(w)] = _PINNING_L2
+        data = StepData(observed=observed, nominals=nominals, column_l2=column_l2)
+        return RobustStep(solver=solver, plan=plan, l2=l2, data=data)
+
+    def join(self, other: "RobustStep") -> "RobustStep":
+        """Return a step that has this one's data sets and then the other's, to be solved in one sweep."""
+        data = jax.tree.map(lambda *both: np.concatenate(both), self.data, other.data)
+        return RobustStep(solver=self.solver, plan=self.plan, l2=self.l2, data=data)
+
+    def solve(self, *, shift: np.ndarray | float, radius: np.ndarray | float) -> GridFits:
+        """Return the fits (F, L) at L settings, as the solver leaves them."""
+        column_l2 = self.data.column_l2
+        has_folds = len(column_l2) > 1
+        if has_folds and self.l2 == 0:
+            column_l2 = column_l2 + _TIE_BREAKING_L2
+        return self.solver.robust_fits(
+            self.data.nominals, shift=shift, radius=radius, l2=column_l2, apply_l1=not self.plan.fitted_nominal
+        )
+
+    def fit(self, radius: np.ndarray | float) -> GridFits:
+        """Return the fits (F, L) at L radii and the plan's shift, as the estimator reports them.
+
+        The worst law moves the level too, which nobody wants of a tuned fit to an unshifted population. Such a
+        fit gets the intercept that is best for its slopes.
+        """
+        plan = self.plan
+        fits = self.solve(shift=plan.shift, radius=radius)
+        pinned = self.data.column_l2 >= _PINNING_L2
+        w = np.where(pinned if fits.w.ndim == 3 else pinned[..., None], 0, fits.w)
+        if plan.radius is None and plan.shift == 0 and plan.shrink_to_baseline and self.solver.glm.has_intercept:
+            w = self._with_best_intercepts(w)
+        return fits._replace(w=w)
+
+    def collapse_radius(self, rounds: int) -> float:
+        """Return the largest radius found not to collapse the fit of one data set, at the plan's shift."""
+        largest_count = self.data.observed.count.max()
+        rho = _search_for_collapse(lambda rho: self.solve(shift=self.plan.shift, radius=largest_count * rho), rounds)
+        return float(largest_count * rho)
+
+    def collapse_shift(self, rounds: int) -> float:
+        """Return the largest shift found not to collapse the fit of one data set, at a radius of 0."""
+        return _search_for_collapse(lambda shift: self.solve(shift=shift, radius=0), rounds)
+
+    def _with_best_intercepts(self, w: np.ndarray) -> np.ndarray:
+        glm = self.solver.glm
+        observed = self.data.observed
+        datasets, radii = w.shape[:2]
+        tolerance = INTERCEPT_TOLERANCE if radii == 1 else _ROUGH_INTERCEPT_TOLERANCE
+        each_w = w.reshape(datasets * radii, *w.shape[2:]).copy()
+        dataset_of_fit = np.repeat(np.arange(datasets), radii)
+        dim = each_w[0, 0].size
+        for batch in batches(len(each_w), observed.mean[0].size * dim):
+            dataset = dataset_of_fit[batch]
+            cells = CellMeans(count=observed.count[dataset], mean=observed.mean[dataset])
+            each_w[batch, 0] += best_intercept(glm.response, glm.predictor(each_w[batch]), cells, tolerance)
+        return each_w.reshape(w.shape)
+
+
+def _zero_slopes(w: np.ndarray) -> np.ndarray:
+    """Return whether each column (F, D) is a slope that is 0 for every class."""
+    is_zero = np.all(w.reshape(*w.shape[:2], -1) == 0, axis=2)
+    is_zero[:, 0] = False
+    return is_zero
+
+
+def _search_for_collapse(fits_at: Callable[[np.ndarray], GridFits], rounds: int) -> float:
+    """Return the lower end of a bracket around the collapse point; 0 if the fit collapses at once, and inf if never."""
+    bracket = np.array([0, np.inf])
+    for _ in range(rounds):
+        bracket, _ = collapse.narrow(fits_at, bracket)
+        low, high = bracket
+        if low == 0:
+            return 0.0
+        if high == np.inf:
+            return np.inf
+    return float(bracket[0])

@@ -1,0 +1,174 @@
+"""The sweeps behind an estimator. Their data are padded to a few shapes, and their tiles to one, to compile seldom."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from drmle_jax.batching.chunks import default_chunk_size
+from drmle_jax.batching.sweep import sweep
+from drmle_jax.estimators.inputs.standardising import pad_columns
+from drmle_jax.estimators.model.glm import Glm
+from drmle_jax.estimators.model.observations import CellMeans
+from drmle_jax.nominal.cells import Nominal
+from drmle_jax.runtime.padding import CHEAP_ROWS_IN_A_PIPELINE, pad, padded_length, round_up
+
+# Arbitrary: with this many lanes, the 16 ridge weights of one data set are two tiles, which run side by side.
+_LANES_PER_TILE = 8
+
+
+class Nominals(NamedTuple):
+    """F nominals over the cells of one model.
+
+    Attributes:
+        cells: their counts and means.
+        baseline: the natural parameters from which each loss is measured, shape (F, C, K); or None for 0.
+    """
+
+    cells: CellMeans
+    baseline: np.ndarray | None
+
+
+class CellSubset(NamedTuple):
+    """Some of the cells, and the factors on their counts that make each sum over them estimate the sum over all."""
+
+    cells: np.ndarray
+    count_factor: np.ndarray
+
+
+class GridFits(NamedTuple):
+    """The fields of a solver's `Fit` that the estimators use, with leading axes (F, L) and no padding."""
+
+    w: np.ndarray
+    value: np.ndarray
+    gap: np.ndarray
+    converged: np.ndarray
+    status: np.ndarray
+    iterations: np.ndarray
+    q: np.ndarray
+    mean: np.ndarray
+    collapsed: np.ndarray
+
+    def take(self, index: slice | tuple[int, int]) -> "GridFits":
+        """Return the fits at an index into the leading axes."""
+        return GridFits._make(field[index] for field in self)
+
+
+def empirical_nominals(glm: Glm, cells: CellMeans, *, with_baseline: bool = True) -> Nominals:
+    """Return the nominals whose means are the data's. The baseline of each is its own model with no slopes."""
+    baseline = glm.response.natural(glm.null_predictor(cells)) if with_baseline else None
+    return Nominals(cells=cells, baseline=baseline)
+
+
+@dataclasses.dataclass(frozen=True)
+class GridSolver:
+    """What fits a model to F nominals at L settings. Both penalties are in units of the model's `unit_information`.
+
+    Attributes:
+        glm: the model.
+        l1: the weight of the 1-norm of the slopes, or None if there is no such penalty.
+        subset: if given, the fits are made on these cells alone.
+    """
+
+    glm: Glm
+    l1: float | None
+    subset: CellSubset | None = None
+
+    def at_dispersion(self, dispersion: float) -> "GridSolver":
+        """Return the solver for the model of the same data that has this dispersion."""
+        return GridSolver(glm=self.glm.at_dispersion(dispersion), l1=self.l1, subset=self.subset)
+
+    def ridge_fits(self, cells: CellMeans, l2: np.ndarray) -> GridFits:
+        """Return the penalised MLEs of F data sets at L ridge weights."""
+        l2 = np.asarray(l2, float).reshape(1, -1, 1)
+        return self.robust_fits(empirical_nominals(self.glm, cells), shift=0, radius=0, l2=l2, apply_l1=True)
+
+    def robust_fits(
+        self,
+        nominals: Nominals,
+        *,
+        shift: np.ndarray | float,
+        radius: np.ndarray | float,
+        l2: np.ndarray,
+        apply_l1: bool,
+    ) -> GridFits:
+        """Return the fits at L settings. `shift` and `radius` broadcast to (L,), and `l2` to (F, L, D)."""
+        family = self.glm.response.family
+        cells, columns = self.glm.x.shape
+        settings = max(np.size(shift), np.size(radius), l2.shape[1])
+        # Every tile has the same power of 2 of lanes. The last is filled by repeating the first settings.
+        lanes_per_tile = min(_LANES_PER_TILE, 2 ** int(np.log2(default_chunk_size(family, *self._padded_x.shape))))
+        setting_of_lane = np.arange(round_up(settings, lanes_per_tile)) % settings
+
+        def per_lane(values: np.ndarray | float) -> np.ndarray:
+            return np.broadcast_to(np.asarray(values, float), settings)[setting_of_lane]
+
+        count = self._lay_out(nominals.cells.count)
+        l2 = np.broadcast_to(l2, (len(count), settings, columns))[:, setting_of_lane]
+        padded_fit = sweep(
+            family,
+            self._padded_nominal(nominals, count),
+            shift=per_lane(shift),
+            rho=per_lane(radius)[:, None] / np.where(count > 0, count, 1),
+            l1=self._l1_weights(apply_l1=apply_l1),
+            l2=self._l2_weights(l2),
+            chunk_size=lanes_per_tile,
+            progress=False,
+        )
+        fit = jax.tree.map(lambda leaf: leaf[:, :settings], jax.device_get(padded_fit))
+        return GridFits(
+            w=fit.w[:, :, :columns],
+            value=fit.value,
+            gap=fit.gap,
+            converged=fit.converged,
+            status=fit.status,
+            iterations=fit.iterations,
+            q=fit.q[:, :, :cells],
+            mean=fit.mean[:, :, :cells],
+            collapsed=fit.collapsed,
+        )
+
+    @functools.cached_property
+    def _padded_x(self) -> np.ndarray:
+        """The design, scaled so that the solver's coefficients are those of the user's predictor."""
+        x = self.glm.x if self.subset is None else self.glm.x[self.subset.cells]
+        scaled = x * self.glm.response.predictor_scale
+        return pad_columns(pad(scaled, 0, padded_length(len(x), CHEAP_ROWS_IN_A_PIPELINE)))
+
+    @property
+    def _is_slope(self) -> np.ndarray:
+        return np.arange(self._padded_x.shape[1]) > 0
+
+    def _lay_out(self, values: np.ndarray) -> np.ndarray:
+        """Return values (F, C, ...) in the cells that are fitted, padded, and with an axis for the settings."""
+        if self.subset is not None:
+            values = values[:, self.subset.cells]
+        return pad(values, 1, len(self._padded_x))[:, None]
+
+    def _padded_nominal(self, nominals: Nominals, count: np.ndarray) -> Nominal:
+        mean = nominals.cells.mean
+        offset = np.broadcast_to(self.glm.response.predictor_scale * self.glm.sample.offset, mean.shape)
+        p = count if self.subset is None else count * pad(self.subset.count_factor, 0, len(self._padded_x))
+        # The arrays stay in NumPy, from which `sweep` cuts its tiles without compiling anything.
+        fields = {
+            "x": self._padded_x,
+            "p": p,
+            "mean": self._lay_out(mean),
+            "offset": self._lay_out(offset),
+            "baseline": None if nominals.baseline is None else self._lay_out(nominals.baseline),
+        }
+        return Nominal(**fields)
+
+    def _l1_weights(self, *, apply_l1: bool) -> np.ndarray | None:
+        """Return each column's weight. If the 1-norm does not apply they are zeros, which need no new program."""
+        if self.l1 is None:
+            return None
+        weight = self.l1 * self.glm.unit_information if apply_l1 else 0.0
+        return np.where(self._is_slope, weight, 0.0)
+
+    def _l2_weights(self, l2: np.ndarray) -> np.ndarray:
+        """Return each column's weight in each lane. A column of zeros gets a ridge, to hold its coefficient at 0."""
+        on_slopes = np.where(self._is_slope, pad(l2, 2, self._padded_x.shape[1]), 0)
+        return self.glm.unit_information * np.where(self._padded_x.any(axis=0), on_slopes, 1)
