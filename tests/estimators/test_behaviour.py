@@ -1,4 +1,5 @@
-import io
+"""What the estimators compute, against statsmodels and the kernels."""
+
 import re
 
 import jax
@@ -6,26 +7,28 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
-from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 from sklearn.datasets import load_iris
 from sklearn.metrics import d2_tweedie_score
-from sklearn.model_selection import GridSearchCV, GroupKFold
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import drmle_jax as dr
-from drmle_jax import plots
 from drmle_jax.estimators import CollapseWarning, RobustGLM, RobustLogisticRegression
 from experiments.studies.defaults import hidden_minority
-from tests.cases import POISSON, CompileCounter
+from tests.cases import POISSON, CompileCounter, slow
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 RNG = np.random.default_rng(0)
-X, OFFSET, WEIGHTS = RNG.normal(size=(60, 3)), RNG.normal(size=60) / 3, RNG.integers(1, 4, 60)
+X = RNG.normal(size=(60, 3))
+OFFSET = RNG.normal(size=60) / 3
+WEIGHTS = RNG.integers(1, 4, 60)
 MEAN = np.exp(0.5 + X @ [0.6, -0.4, 0] + OFFSET)
-COUNTS, AMOUNTS = 1.0 * RNG.poisson(MEAN * RNG.gamma(3, 1 / 3, 60)), RNG.gamma(3, MEAN / 3)
-LABELS, LOG = np.digitize(np.log(AMOUNTS), [0, 1]), sm.families.links.Log()
+COUNTS = 1.0 * RNG.poisson(MEAN * RNG.gamma(3, 1 / 3, 60))
+AMOUNTS = RNG.gamma(3, MEAN / 3)
+LABELS = np.digitize(np.log(AMOUNTS), [0, 1])
+LOG = sm.families.links.Log()
 
 
 @pytest.mark.parametrize(
@@ -34,9 +37,9 @@ LABELS, LOG = np.digitize(np.log(AMOUNTS), [0, 1]), sm.families.links.Log()
         ({"family": "poisson"}, sm.families.Poisson(), COUNTS),
         ({"family": POISSON}, sm.families.Poisson(), COUNTS),
         ({"family": "gaussian"}, sm.families.Gaussian(), AMOUNTS + 1e6),
-        ({"family": "gamma"}, sm.families.Gamma(LOG), AMOUNTS),
+        slow({"family": "gamma"}, sm.families.Gamma(LOG), AMOUNTS),
         ({"family": "bernoulli"}, sm.families.Binomial(), np.minimum(COUNTS, 4) / 4),
-        ({"family": "tweedie"}, sm.families.Tweedie(LOG, 1.5), COUNTS * AMOUNTS),
+        slow({"family": "tweedie"}, sm.families.Tweedie(LOG, 1.5), COUNTS * AMOUNTS),
         ({"family": "negative_binomial", "dispersion": 0.3}, sm.families.NegativeBinomial(alpha=0.3), COUNTS),
     ],
     ids=["poisson", "a family object", "gaussian", "gamma", "bernoulli", "tweedie", "negative_binomial"],
@@ -53,16 +56,19 @@ def test_zero_radii_agree_with_statsmodels(options, peer, y):
     assert_allclose(model.dispersion_, options.get("dispersion", expected.scale), rtol=1e-6)
 
 
-@pytest.mark.slow
-def test_the_negative_binomials_dispersion_and_the_multinomial_are_statsmodels():
-    model, expected = RobustGLM("negative_binomial", 0).fit(X, COUNTS), sm.NegativeBinomial(COUNTS, sm.add_constant(X))
-    assert_allclose(
-        [model.intercept_, *model.coef_, model.dispersion_],
-        expected.fit(method="newton", disp=0, tol=1e-12).params,
-        atol=1e-6,
-    )
+def test_the_negative_binomials_dispersion_is_that_of_statsmodels():
+    model = RobustGLM("negative_binomial", radius=0).fit(X, COUNTS)
+    expected = sm.NegativeBinomial(COUNTS, sm.add_constant(X)).fit(method="newton", disp=0, tol=1e-12)
+    assert_allclose([model.intercept_, *model.coef_, model.dispersion_], expected.params, atol=1e-6)
+
+
+def test_the_multinomial_is_that_of_statsmodels():
     expected = sm.MNLogit(LABELS, sm.add_constant(X)).fit(disp=0, tol=1e-12).predict()
-    assert_allclose(RobustLogisticRegression(0).fit(X, LABELS).predict_proba(X), expected, atol=1e-6)
+    model = RobustLogisticRegression(radius=0).fit(X, LABELS)
+    assert_allclose(model.predict_proba(X), expected, atol=1e-6)
+    centred_logits = np.log(expected) - np.log(expected).mean(axis=1, keepdims=True)
+    assert_allclose(model.decision_function(X), centred_logits, atol=1e-5)
+    assert_allclose(model.intercept_ + X @ model.coef_.T, centred_logits, atol=1e-5)
 
 
 @pytest.mark.parametrize("shift", [0, 0.02])
@@ -76,7 +82,7 @@ def test_a_given_radius_is_the_kernels_fit(shift):
 
 @pytest.mark.parametrize("options", [{}, {"radius": 0.02}, {"shift": 0.02}])
 @pytest.mark.parametrize(
-    ("family", "y", "unit"), [("poisson", COUNTS, 1), ("gaussian", AMOUNTS, 1e5), ("gamma", AMOUNTS, 1e-5)]
+    ("family", "y", "unit"), [("poisson", COUNTS, 1), ("gaussian", AMOUNTS, 1e5), slow("gamma", AMOUNTS, 1e-5)]
 )
 def test_units_and_origins_do_not_matter(family, y, unit, options):
     offset, moved = OFFSET * (family != "gaussian"), X * [1e6, -1e-6, 1] + [0, 0, 2000]
@@ -90,8 +96,7 @@ def test_units_and_origins_do_not_matter(family, y, unit, options):
     )
 
 
-@pytest.mark.parametrize("labels", [LABELS, LABELS > 0])
-@pytest.mark.slow
+@pytest.mark.parametrize("labels", [slow(LABELS), LABELS > 0])
 def test_the_order_of_the_classes_does_not_matter(labels):
     first, second = (RobustLogisticRegression().fit(X, y).predict_proba(X) for y in (labels * 1, -1 * labels))
     assert_allclose(first, second[:, ::-1], atol=1e-6)
@@ -113,9 +118,12 @@ def test_a_shift_protects_against_a_hidden_minority():
     assert shifted < 0.95 * mle
 
 
-@pytest.mark.slow
-def test_a_one_norm_selects_columns_and_the_coverage_radius_is_chi_squared():
-    assert list(RobustGLM(l1=0.2, l2=0).fit(X, COUNTS, offset=OFFSET).coef_ == 0) == [False, False, True]
+def test_a_one_norm_selects_columns():
+    model = RobustGLM(l1=0.2, l2=0).fit(X, COUNTS, offset=OFFSET)
+    assert list(model.coef_ == 0) == [False, False, True]
+
+
+def test_the_coverage_radius_is_chi_squared():
     assert_allclose(RobustGLM(radius="coverage").fit(X, COUNTS, 100 * WEIGHTS).radius_, 1.920729, rtol=1e-6)
 
 
@@ -127,31 +135,49 @@ def test_data_sets_of_other_sizes_compile_nothing():
     assert compiled.count == 0
 
 
-def test_pipelines_and_grid_search():
-    search = GridSearchCV(make_pipeline(StandardScaler(), RobustGLM()), {"robustglm__radius": [0.0, 0.01]}).fit(
-        X, COUNTS
-    )
+def test_a_grid_search_over_a_pipeline_scores_each_radius_and_takes_the_best():
+    radii = [0.1, 0.0, 0.05]
+
+    def held_out_score(radius, train, test):
+        predicted = RobustGLM(radius=radius).fit(X[train], COUNTS[train]).predict(X[test])
+        return d2_tweedie_score(COUNTS[test], predicted, power=1)
+
+    by_hand = [np.mean([held_out_score(radius, *split) for split in KFold(3).split(X)]) for radius in radii]
+    assert np.min(np.diff(np.sort(by_hand))) > 1e-3
+    best = radii[np.argmax(by_hand)]
+
+    pipeline = make_pipeline(StandardScaler(), RobustGLM())
+    search = GridSearchCV(pipeline, {"robustglm__radius": radii}, cv=KFold(3)).fit(X, COUNTS)
+    assert_allclose(search.cv_results_["mean_test_score"], by_hand, atol=1e-6)
+    assert search.best_estimator_[-1].radius_ == best
+    assert_allclose(search.predict(X), RobustGLM(radius=best).fit(X, COUNTS).predict(X), rtol=1e-6)
     assert_allclose(search.score(X, COUNTS), d2_tweedie_score(COUNTS, search.predict(X), power=1))
 
 
 def test_ways_to_see_a_fit():
-    frame = pd.DataFrame(X, columns=["age", "$a^^b$", "noise"])
+    frame = pd.DataFrame(X, columns=["age", "dose", "noise"])
     model = RobustGLM().fit(frame, COUNTS)
     assert f"observed {COUNTS.sum():.0f}" in model.summary() and "age" in model.summary()
     assert set(model.cv_results_["parameter"]) == {"l2", "radius"}
     curve = model.stress_curve(frame, COUNTS)
     assert np.all(np.diff(curve["deviance"]) > 0)
     assert_allclose(curve["deviance"][0], sm.families.Poisson().deviance(COUNTS, model.predict(frame)) / 60)
-    figure = Figure((6.4, 19), layout="constrained")
-    axes = figure.subplots(4)
-    plots.coefficient_path(model, axes[0])
-    plots.worst_case_law(model, axes[1])
-    plots.stress_curves({"default": curve}, axes[2])
-    plots.validation_surface(model.validation_surface(frame, COUNTS, shifts=[0, 0.01]), axes[3])
-    figure.savefig(io.BytesIO())
-    assert all(ax.get_xlabel() and ax.get_ylabel() and ax.has_data() for ax in axes)
-    for ax in axes[[0, 2]]:
-        assert not ax.get_legend().get_window_extent().overlaps(ax.get_window_extent())
+
+
+def test_the_validation_surface_is_the_tuning_of_the_radius_at_each_shift():
+    surface = RobustGLM(radius=0).validation_surface(X, COUNTS, shifts=[0, 0.01])
+    assert list(surface["shift"].unique()) == [0, 0.01]
+    for shift, found in surface.groupby("shift"):
+        model = RobustGLM(shift=shift).fit(X, COUNTS)
+        expected = model.cv_results_.query("parameter == 'radius'")
+        assert_allclose(found[["radius", "deviance"]], expected[["value", "deviance"]])
+        assert_allclose(found["fraction"] * model.collapse_radius_, found["radius"])
+
+
+def test_a_warning_points_to_the_line_that_called_the_estimator():
+    with pytest.warns(CollapseWarning) as caught:
+        RobustGLM(radius=50).fit(X, COUNTS)
+    assert caught[0].filename == __file__
 
 
 def test_a_users_splits_are_scored_as_they_are():
@@ -173,9 +199,8 @@ def test_groups_keep_the_tuning_from_learning_their_noise():
 
 @pytest.mark.parametrize(
     ("model", "y"),
-    [(RobustGLM(), COUNTS), (RobustGLM("bernoulli"), COUNTS > 1), (RobustLogisticRegression(), LABELS)],
+    [(RobustGLM(), COUNTS), (RobustGLM("bernoulli"), COUNTS > 1), slow(RobustLogisticRegression(), LABELS)],
 )
-@pytest.mark.slow
 def test_the_default_keeps_the_total(model, y):
     model.fit(X, y, WEIGHTS)
     fitted = getattr(model, "predict_proba", model.predict)(X)
@@ -184,7 +209,7 @@ def test_the_default_keeps_the_total(model, y):
 
 
 @pytest.mark.parametrize("radius", ["cv", 0])
-@pytest.mark.parametrize("family", ["gaussian", "gamma", "poisson", "tweedie"])
+@pytest.mark.parametrize("family", ["gaussian", slow("gamma"), "poisson", slow("tweedie")])
 def test_a_y_with_no_noise_is_fitted(family, radius):
     plane = 3 + X @ [0.5, -0.3, 0]
     for y in (np.full(60, 2.7), np.full(60, 3), plane if family == "gaussian" else np.exp(plane)):

@@ -35,10 +35,34 @@ def test_it_finds_the_known_outliers_of_stack_loss():
         RobustGLM("gaussian", corruption=0.05).fit(data.exog, data.endog)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"radius": 0}, {"shift": 0.01}, pytest.param({"l1": 0.02}, marks=pytest.mark.slow), {"fit_intercept": False}],
-)
+def test_bad_rows_of_a_weighted_table_with_an_offset_are_left_out():
+    table = TABLE[:60]
+    bad = BAD[:60]
+    rng = np.random.default_rng(1)
+    offset = rng.normal(0, 5, 60)
+    y = ETA[:60] + offset + rng.uniform(-0.5, 0.5, 60)
+    repeats = np.arange(60) % 3
+    model = RobustGLM("gaussian", radius=0, corruption=0.1).fit(table, y + 4 * bad, repeats, offset)
+    assert np.array_equal(model.distrusted_, bad & (repeats > 0))
+    assert np.array_equal(np.isnan(model.row_weight_), repeats == 0)
+    assert np.all(model.worst_weight_[bad] == 0)
+    design = pd.get_dummies(table, dtype=float)
+    clean = sm.WLS((y - offset)[~bad], design[~bad], repeats[~bad]).fit()
+    assert_allclose(model.predict(table), clean.predict(design), atol=0.03)
+
+
+def test_the_classifier_distrusts_a_few_distant_labels():
+    x = TABLE[["dose"]][:60].to_numpy()
+    bad = BAD[:60]
+    labels = np.random.default_rng(4).random(60) < expit(2 * x[:, 0])
+    model = RobustLogisticRegression(radius=0, corruption=0.1).fit(np.where(bad[:, None], 99, x), labels & ~bad)
+    assert np.array_equal(model.distrusted_, bad)
+    clean = sm.Logit(labels[~bad], sm.add_constant(x[~bad])).fit(disp=0)
+    assert np.all(np.abs([model.intercept_[0], model.coef_[0, 0]] - clean.params) < clean.bse / 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"radius": 0}, {"shift": 0.01}, {"l1": 0.02}, {"fit_intercept": False}])
+@pytest.mark.slow
 def test_counts_coded_999_leave_the_fit_to_the_clean_rows(options):
     offset = np.log(EXPOSURE)
     model = RobustGLM(corruption=0.1, **options).fit(TABLE, COUNTS, offset=offset)
@@ -47,6 +71,7 @@ def test_counts_coded_999_leave_the_fit_to_the_clean_rows(options):
     assert np.mean(np.abs(np.log(model.predict(TABLE) / clean.predict(TABLE)))) < 0.03
 
 
+@pytest.mark.slow
 def test_the_form_of_the_table_does_not_matter():
     repeats, rng = np.arange(250) % 2 + (np.arange(250) < 120), np.random.default_rng(1)
     rows = rng.permutation(np.repeat(np.arange(250), repeats))

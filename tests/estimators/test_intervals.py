@@ -10,6 +10,7 @@ from scipy.special import expit, logit, logsumexp, softmax
 
 from drmle_jax.estimators import RobustGLM, RobustLogisticRegression
 from experiments.studies.intervals import KINDS, covered
+from tests.cases import slow
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 RNG = np.random.default_rng(0)
@@ -38,8 +39,7 @@ def test_a_saturated_table_has_half_an_event_added_to_each_cell():
         assert_allclose(found[["estimate", "std_error", "lower", "upper", "p_value"]].T, expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("classes", [2, 3])
-@pytest.mark.slow
+@pytest.mark.parametrize("classes", [2, slow(3)])
 def test_the_estimate_is_the_mode_under_jeffreys_prior_even_if_the_classes_separate(classes):
     labels = np.digitize(X[:, 0], [0, 1][: classes - 1])
 
@@ -83,8 +83,7 @@ def test_averages_with_their_counts_are_not_taken_for_copies():
     assert_allclose(RobustGLM("gaussian").fit(X, NOISY, counts).conf_int()["std_error"], expected)
 
 
-@pytest.mark.parametrize("link", ["logit", "probit"])
-@pytest.mark.slow
+@pytest.mark.parametrize("link", ["logit", slow("probit")])
 def test_large_samples_have_walds_intervals(link):
     wins = np.random.default_rng(0).binomial(200, (expit if link == "logit" else stats.norm.cdf)(LINEAR))
     family = sm.families.Binomial(getattr(sm.families.links, link.title())())
@@ -93,7 +92,7 @@ def test_large_samples_have_walds_intervals(link):
     assert np.all(np.abs(found[["lower", "upper"]].to_numpy() - expected.conf_int()) < 0.05 * expected.bse[:, None])
 
 
-@pytest.mark.parametrize("family", ["poisson", "negative_binomial", "tweedie"])
+@pytest.mark.parametrize("family", ["poisson", slow("negative_binomial"), slow("tweedie")])
 def test_intervals_do_not_depend_on_the_shrinkage(family):
     first, second = (RobustGLM(family, **options).fit(X, COUNTS) for options in ({}, {"radius": 0, "l2": 3}))
     assert_allclose(first.conf_int(), second.conf_int(), atol=1e-9)

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 from scipy.special import expit
 
 from drmle_jax.estimators import RobustGLM, RobustLogisticRegression
+from tests.cases import slow, slow_except
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 DRAWS = {
@@ -23,6 +24,8 @@ DESIGNS = {
     "discrete": lambda rng: rng.integers(-1, 2, (150, 3)) * 1.0,
     "balanced": lambda rng: np.tile(np.indices((2, 2, 2)).reshape(3, 8).T * 2.0 - 1, (4, 1)),
 }
+
+FAMILIES = slow_except(DRAWS, "gaussian", "poisson", "bernoulli")
 
 
 def draw(family, design, seed=0):
@@ -46,8 +49,8 @@ def assert_same(first, second):
     assert_allclose(first.conf_int(), second.conf_int(), atol=1e-6)
 
 
-@pytest.mark.parametrize("design", DESIGNS)
-@pytest.mark.parametrize("family", DRAWS)
+@pytest.mark.parametrize("design", slow_except(DESIGNS, "continuous", "balanced"))
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_order_and_units_of_rows_and_columns(family, design):
     for seed in range(3):
         rng, x, y = draw(family, design, seed)
@@ -57,8 +60,8 @@ def test_the_order_and_units_of_rows_and_columns(family, design):
         assert_allclose(means(other, moved), means(fit(family, x, y, groups=groups), x), rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("design", DESIGNS)
-@pytest.mark.parametrize("family", DRAWS)
+@pytest.mark.parametrize("design", slow_except(DESIGNS, "discrete"))
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_frequency_table_and_its_rows(family, design):
     rng, x, y = draw(family, design)
     counts = rng.integers(0, 5, len(y))
@@ -66,7 +69,7 @@ def test_a_frequency_table_and_its_rows(family, design):
     assert_same(fit(family, x, y, counts), fit(family, x[rows], y[rows]))
 
 
-@pytest.mark.parametrize("design", DESIGNS)
+@pytest.mark.parametrize("design", slow_except(DESIGNS, "continuous"))
 def test_proportions_and_their_trials(design):
     rng, x, _ = draw("bernoulli", design)
     trials = rng.integers(1, 30, len(x))
@@ -79,7 +82,7 @@ def test_proportions_and_their_trials(design):
 
 
 @pytest.mark.parametrize("unit", [1e-12, 1e12])
-@pytest.mark.parametrize("family", ["gaussian", "gamma", "tweedie", "inverse_gaussian", "poisson"])
+@pytest.mark.parametrize("family", ["gaussian", slow("gamma"), slow("tweedie"), slow("inverse_gaussian"), "poisson"])
 def test_the_unit_of_a_continuous_y(family, unit):
     rng, x, _ = draw("gamma", "continuous")
     y = rng.gamma(5, np.exp(x @ [0.3, -0.2, 0]))
@@ -88,7 +91,7 @@ def test_the_unit_of_a_continuous_y(family, unit):
     assert_allclose(second.conf_int()["p_value"][1:], first.conf_int()["p_value"][1:], rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["poisson", "negative_binomial"])
+@pytest.mark.parametrize("family", ["poisson", slow("negative_binomial")])
 @pytest.mark.parametrize("design", ["continuous", "balanced"])
 def test_rates_in_any_unit_are_counts_with_an_offset(family, design):
     rng, x, _ = draw(family, design)
@@ -102,7 +105,7 @@ def test_rates_in_any_unit_are_counts_with_an_offset(family, design):
         assert_allclose(model.conf_int()[1:], expected.conf_int()[1:], atol=1e-6)
 
 
-@pytest.mark.parametrize("family", DRAWS)
+@pytest.mark.parametrize("family", slow_except(DRAWS, "poisson", "bernoulli"))
 def test_the_scale_of_weights_that_are_not_counts(family):
     rng, x, y = draw(family, "continuous")
     weights = rng.uniform(0.5, 2, len(y))
@@ -117,7 +120,7 @@ def test_shares_of_a_frequency_table_are_ambiguous():
         RobustLogisticRegression().fit(x, np.repeat([1, 0], 4), counts / counts.sum())
 
 
-@pytest.mark.parametrize("family", ["gaussian", "poisson", "bernoulli"])
+@pytest.mark.parametrize("family", ["gaussian", slow("poisson"), slow("bernoulli")])
 def test_columns_that_are_collinear_up_to_rounding(family):
     for seed in range(3):
         rng = np.random.default_rng(seed)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
+from sklearn.linear_model import Ridge
 
 import drmle_jax as dr
 from drmle_jax.estimators import RobustGLM
@@ -21,7 +22,22 @@ def test_without_an_intercept_the_plain_fit_is_that_of_statsmodels():
     assert_allclose(model.coef_, sm.GLM(Y, X, sm.families.Poisson()).fit().params, atol=1e-6)
 
 
-@pytest.mark.slow
+def test_a_ridge_weight_is_per_unit_of_one_rows_information():
+    standard = (X - X.mean(axis=0)) / X.std(axis=0)
+    slopes = Ridge(alpha=2 * 0.5 * len(Y)).fit(standard, Y).coef_
+    for nominal in ("auto", "ridge"):
+        model = RobustGLM("gaussian", radius=0, l2=0.5, nominal=nominal).fit(X, Y)
+        assert_allclose(model.coef_ * X.std(axis=0), slopes, atol=1e-6)
+
+
+@pytest.mark.parametrize(("nominal", "l2_is_tuned"), [("empirical", False), ("mle", False), ("ridge", True)])
+def test_the_nominal_is_the_data_or_a_fit_to_them(nominal, l2_is_tuned):
+    model = RobustGLM(radius=0.01, nominal=nominal).fit(X, Y)
+    assert (model.l2_ > 0) == l2_is_tuned
+    expected = Y if nominal == "empirical" else RobustGLM(radius=0, l2=model.l2_).fit(X, Y).predict(X)
+    assert_allclose(model.nominal_mean_, expected, rtol=1e-6)
+
+
 def test_shrinking_to_zero_is_the_papers_own_fit():
     model = RobustGLM(radius=0.05, shift=0.02, shrink_to="zero").fit(X, Y)
     nominal = dr.Nominal(sm.add_constant(X), np.full(50, 1 / 50), 1.0 * Y)

@@ -7,13 +7,28 @@ from sklearn.metrics import mean_poisson_deviance
 
 from drmle_jax.estimators import RobustGLM
 from experiments.studies.new_sites import SIZES, draw_sites, simulated
+from tests.cases import slow
 
 
-@pytest.mark.slow
-def test_each_group_counts_alike_in_the_held_out_deviance():
-    x, y, site = draw_sites(np.random.default_rng(0), SIZES, True)
+def small_sites():
+    """One large site, and four small ones in which the first slope is reversed."""
+    rng = np.random.default_rng(0)
+    site = np.repeat(np.arange(5), [40, 4, 5, 5, 6])
+    x = rng.normal(size=(60, 2))
+    first_slope = np.where(site == 0, 0.5, -0.5)
+    return x, rng.poisson(np.exp(3 + first_slope * x[:, 0] + x[:, 1])), site
+
+
+def large_sites():
+    return draw_sites(np.random.default_rng(0), SIZES, True)
+
+
+@pytest.mark.parametrize("sites", [small_sites, slow(large_sites)])
+def test_each_group_counts_alike_in_the_held_out_deviance(sites):
+    x, y, site = sites()
     model = RobustGLM(radius=0, shift="cv").fit(x, y, groups=site)
     assert model.shift_ > 0
+    assert model.shift_ == model.cv_results_["value"][model.cv_results_["deviance"].argmin()]
     for shift, found in model.cv_results_[["value", "deviance"]].to_numpy()[[0, 4]]:
         fits = [RobustGLM(radius=0, shift=shift).fit(x[site != k], y[site != k]) for k in range(5)]
         by_hand = [mean_poisson_deviance(y[site == k], fit.predict(x[site == k])) for k, fit in enumerate(fits)]
