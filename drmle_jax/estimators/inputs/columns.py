@@ -137,8 +137,13 @@ def as_table(X: TableLike) -> RawTable:
 
     # Unless it is asked for objects, NumPy turns the numbers in a list of mixed rows into text.
     has_text = isinstance(X, list | tuple) and np.asarray(X).dtype.kind == "U"
-    options: dict[str, TableLike] = {"accept_sparse": "csr", "dtype": object if has_text else None}
-    table = check_array(X, ensure_all_finite=False, input_name="X", **options)
+    table = check_array(
+        X,
+        accept_sparse="csr",  # pyright: ignore[reportArgumentType]
+        dtype=object if has_text else None,  # pyright: ignore[reportArgumentType]
+        ensure_all_finite=False,
+        input_name="X",
+    )
     if table.dtype.kind not in "biuf":
         return pd.DataFrame(table)
     numbers = table.astype(np.float64, copy=False)
