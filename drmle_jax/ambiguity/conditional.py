@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.ambiguity.interval_ends import End, interval_ends
+from drmle_jax.ambiguity.interval_ends import IntervalEnd, interval_ends
 from drmle_jax.ambiguity.tilt import tilt
 from drmle_jax.families import Family, ScalarFamily
 from drmle_jax.families.vector import Categorical
@@ -43,8 +43,8 @@ class IntervalBall(NamedTuple):
 
     mean: Array
     rho: Array
-    lower: End
-    upper: End
+    lower: IntervalEnd
+    upper: IntervalEnd
 
     @staticmethod
     def around(family: ScalarFamily, mean: Array, rho: Array) -> "IntervalBall":
@@ -54,7 +54,7 @@ class IntervalBall(NamedTuple):
     @staticmethod
     def points(mean: Array, rho: Array) -> "IntervalBall":
         """Return, with no search, what `around` finds if every cell has rho = 0 or a mean on the boundary."""
-        end = End(mean=mean, unit_gamma=jnp.zeros_like(mean))
+        end = IntervalEnd(mean=mean, unit_gamma=jnp.zeros_like(mean))
         return IntervalBall(mean=mean, rho=rho, lower=end, upper=end)
 
     def worst(self, family: Family, u: Array) -> WorstMean:

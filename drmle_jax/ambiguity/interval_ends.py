@@ -34,7 +34,7 @@ _MOST_SKEW = 1e30
 _POLE_MARGIN_POWER = 1 / 3
 
 
-class End(NamedTuple):
+class IntervalEnd(NamedTuple):
     """One end of each cell's interval.
 
     Attributes:
@@ -86,7 +86,7 @@ class _Path(NamedTuple):
         return select(jnp.isinf(bound), straight, geometric)
 
 
-def interval_ends(family: ScalarFamily, mean: Array, rho: Array) -> tuple[End, End]:
+def interval_ends(family: ScalarFamily, mean: Array, rho: Array) -> tuple[IntervalEnd, IntervalEnd]:
     """Return the lower and the upper end of each cell's ball. Around a mean on the boundary, both are that mean."""
     natural, interior = family.natural_inside(mean)
     sides = _Side(
@@ -96,12 +96,12 @@ def interval_ends(family: ScalarFamily, mean: Array, rho: Array) -> tuple[End, E
     )
     end_on_side = functools.partial(_end, family, mean, natural, jnp.where(interior, rho, 0))
     both = jax.vmap(end_on_side)(sides)
-    lower = End(mean=both.mean[0], unit_gamma=both.unit_gamma[0])
-    upper = End(mean=both.mean[1], unit_gamma=both.unit_gamma[1])
+    lower = IntervalEnd(mean=both.mean[0], unit_gamma=both.unit_gamma[0])
+    upper = IntervalEnd(mean=both.mean[1], unit_gamma=both.unit_gamma[1])
     return lower, upper
 
 
-def _end(family: ScalarFamily, mean: Array, natural: Array, rho: Array, side: _Side) -> End:
+def _end(family: ScalarFamily, mean: Array, natural: Array, rho: Array, side: _Side) -> IntervalEnd:
     """Return the end on one side, by the four steps at the top of this module."""
     sign, _, edge = side
     kl_to_edge = jax.lax.stop_gradient(family.phi(edge) + family.psi(natural) - edge * natural)
@@ -117,7 +117,7 @@ def _end(family: ScalarFamily, mean: Array, natural: Array, rho: Array, side: _S
     end = jnp.where(sign * (end - edge) > 0, edge, end)
     end = jnp.where(regular, end, jnp.where(saturated, edge, mean))
     end = jnp.where(sign * (end - mean) < 0, mean, end)
-    return End(mean=end, unit_gamma=jnp.where(regular, 1 / jnp.abs(point.step), 0))
+    return IntervalEnd(mean=end, unit_gamma=jnp.where(regular, 1 / jnp.abs(point.step), 0))
 
 
 def _length_to_radius(path: _Path, rho: Array, kl_to_edge: Array, regular: Array) -> Array:

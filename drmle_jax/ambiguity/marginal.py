@@ -33,7 +33,7 @@ _ULPS_BELOW_EPS_MIN = 32
 _ULPS_ABOVE_EPS_MIN = 4
 
 
-class Centre(NamedTuple):
+class MarginalCentre(NamedTuple):
     """The log of the weights at the centre of Q, which are proportional to p exp(-rho); and eps_min."""
 
     log_p: Array
@@ -53,7 +53,7 @@ class MarginalRadius(NamedTuple):
         assert radius is not None
         return radius
 
-    def beyond(self, eps_min: Array) -> tuple[Array, Array]:
+    def as_shift(self, eps_min: Array) -> tuple[Array, Array]:
         """Return the shift eps - eps_min, and a status. The shift is 0 unless the status is VALID."""
         given = jnp.asarray(self.given)
         shift = given if self.eps is None else _shift_without_rounding(given, eps_min)
@@ -122,14 +122,14 @@ def clean_rho(cells: Cells, rho: Array) -> tuple[Array, Array]:
     return jnp.where(status == Status.VALID, rho, 0), status
 
 
-def centre_of(p: Array, rho: Array) -> Centre:
+def centre_of(p: Array, rho: Array) -> MarginalCentre:
     """Return the centre of Q and eps_min. The cells lie along the first axis, and their weights p sum to 1."""
     log_p = log_or_minus_inf(p)
     # Measuring rho from its least value keeps exp(-rho) from underflowing in every cell at once.
     least_rho = -largest(jnp.where(p > 0, -rho, -jnp.inf))
     log_factor = least_rho - jnp.where(p > 0, rho, least_rho)
     log_normaliser = log_mean_exp(log_p, log_factor)
-    return Centre(log_p=log_p + (log_factor - log_normaliser), eps_min=least_rho - log_normaliser)
+    return MarginalCentre(log_p=log_p + (log_factor - log_normaliser), eps_min=least_rho - log_normaliser)
 
 
 def min_eps(nominal: Nominal, rho: Numbers) -> Array:

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from drmle_jax.ambiguity.tilt import tilt
 from drmle_jax.numerics.reductions import add_up, largest
-from drmle_jax.numerics.slopes import vertical
+from drmle_jax.numerics.slopes import infinite_slope
 from drmle_jax.numerics.stable import log_or_minus_inf
 from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.conversion import as_array, as_input, cast, float_dtype
@@ -135,7 +135,7 @@ def _robust_mean(
     # Unless all the losses are equal, the value rises from eps = 0 as its square root.
     top = largest(jnp.where(used, t, -jnp.inf))
     losses_vary = jnp.any(used & (t != top), axis=0)
-    value += vertical(eps, (eps == 0) & losses_vary)
+    value += infinite_slope(eps, (eps == 0) & losses_vary)
 
     # A product with NaN makes the derivatives NaN too.
     valid = (eps >= 0) & jnp.all(p >= 0, axis=0) & jnp.any(used, axis=0)

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.ambiguity.conditional import ConditionalBall, conditional_ball
-from drmle_jax.ambiguity.marginal import Centre, MarginalRadius, as_single_radii, centre_of, clean_rho
+from drmle_jax.ambiguity.marginal import MarginalCentre, MarginalRadius, as_single_radii, centre_of, clean_rho
 from drmle_jax.ambiguity.tilt import tilt
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Cells, Nominal, as_single, clean, model_natural, padded_family
+from drmle_jax.nominal.cells import Cells, Nominal, as_single_nominal, clean, model_natural, padded_family
 from drmle_jax.numerics.arrays import nan_unless, weigh
-from drmle_jax.numerics.slopes import undefined_slope, vertical
+from drmle_jax.numerics.slopes import infinite_slope, undefined_slope
 from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.conversion import with_shape
 from drmle_jax.runtime.padding import Padding
@@ -61,12 +61,12 @@ class Balls(NamedTuple):
     """
 
     conditional: ConditionalBall
-    centre: Centre
+    centre: MarginalCentre
     status: Array
 
     def shift(self, radius: MarginalRadius) -> tuple[Array, Array]:
         """Return eps - eps_min, and the first fault of the nominal, rho and `radius`."""
-        shift, status = radius.beyond(self.centre.eps_min)
+        shift, status = radius.as_shift(self.centre.eps_min)
         return shift, first_fault(self.status, status)
 
 
@@ -106,8 +106,8 @@ def zero_radius_slopes(
     varies_within_cell = ball.cumulant(family, u) != 0
     first_loss = loss[jnp.argmax(used)]
     varies_among_cells = jnp.any(used & (loss != first_loss))
-    steep_in_rho = vertical(rho, used & varies_within_cell & (rho == 0))
-    steep_in_eps = vertical(radius.given, varies_among_cells & (radius.given == 0))
+    steep_in_rho = infinite_slope(rho, used & varies_within_cell & (rho == 0))
+    steep_in_eps = infinite_slope(radius.given, varies_among_cells & (radius.given == 0))
     return jnp.sum(steep_in_rho) + steep_in_eps
 
 
@@ -134,7 +134,7 @@ def worst_case(
         natural: the model's natural parameters lambda_c, shape (C, K), after any offset and link.
         shift: eps - min_eps(nominal, rho), in place of eps.
     """
-    family, nominal = as_single(family, nominal, linear=False)
+    family, nominal = as_single_nominal(family, nominal, linear=False)
     natural = with_shape("natural", natural, nominal.mean.shape, nominal.p.dtype)
     radius, rho = as_single_radii(nominal, eps, rho, shift)
 
@@ -151,7 +151,7 @@ def _worst_case(family: Family, radius: MarginalRadius, nominal: Nominal, rho: A
     cells = clean(family, nominal)
     balls = find_balls(family, cells, rho)
     shift, set_status = balls.shift(radius)
-    natural = cells.pad(family, natural)
+    natural = cells.fill_unused(family, natural)
     worst = worst_law(family, cells, balls, shift, natural)
     status = first_fault(set_status, (~jnp.all(jnp.isfinite(natural)), Status.NOT_FINITE), worst.status)
 
@@ -181,7 +181,7 @@ def dual_objective(
     (C,). F is evaluated in a form that does not cancel at large multipliers. It is +inf unless beta and
     gamma are positive and lambda is in the domain, and NaN for an empty set or a faulty nominal.
     """
-    family, nominal = as_single(family, nominal)
+    family, nominal = as_single_nominal(family, nominal)
     radius, rho = as_single_radii(nominal, eps, rho, shift=None)
     dtype = nominal.p.dtype
     return _dual_objective(
@@ -215,7 +215,7 @@ def _dual_objective(
     cells = clean(family, nominal)
     balls = find_balls(family, cells, rho)
     shift, status = balls.shift(radius)
-    natural = cells.pad(family, model_natural(family, cells.x, w, cells.offset, cells.p))
+    natural = cells.fill_unused(family, model_natural(family, cells.x, w, cells.offset, cells.p))
     ball = balls.conditional
     used = cells.p > 0
 

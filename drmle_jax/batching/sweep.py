@@ -12,7 +12,7 @@ from drmle_jax.batching.grid import Grid, entry_at
 from drmle_jax.batching.runner import TileRunner
 from drmle_jax.batching.tiles import progress_bar, tile_shape
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Nominal, as_arrays, broadcast_grid
+from drmle_jax.nominal.cells import Nominal, as_nominal_batch, broadcast_grid
 from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.conversion import as_jax_arrays
 from drmle_jax.runtime.devices import LANES, Devices, mesh_of, on_cpu, replicate
@@ -67,7 +67,7 @@ def sweep(
     """
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, but is {chunk_size}.")
-    family, nominal, nominal_axes = as_arrays(family, nominal)
+    family, nominal, nominal_axes = as_nominal_batch(family, nominal)
     cells = nominal.x.shape[-2]
     dtype = nominal.p.dtype
     problem = Problem(
@@ -111,9 +111,8 @@ def sweep(
 
 def _grid_of(problem: Problem, nominal_axes: Shape) -> Grid:
     """Return the grid to which the arguments' leading axes broadcast, or raise an error that names them."""
-    (radius,) = jax.tree.leaves(problem.radius)
     rho_axes = problem.rho.shape[:-1]
-    leading_axes = {"nominal": nominal_axes, "rho": rho_axes, "eps or shift": radius.shape}
+    leading_axes = {"nominal": nominal_axes, "rho": rho_axes, "eps or shift": problem.radius.given.shape}
     if problem.penalty is not None:
         rank = len(penalty_shape(problem.family, 1))
         for name, field in problem.penalty._asdict().items():

@@ -68,6 +68,11 @@ class Family(StatisticAlgebra):
         return None
 
     @property
+    def has_per_cell_parameters(self) -> bool:
+        """Whether each cell has parameters of its own, as with a number of trials for each."""
+        return self.cells is not None
+
+    @property
     def parameters(self) -> list[Array]:
         """The numbers that define the family, each of shape () or (C,) if it is built in."""
         return jax.tree.leaves(self)
@@ -152,7 +157,7 @@ class Family(StatisticAlgebra):
         slope, _ = self.link_slopes(self.predictor_at(theta))
         return slope
 
-    def chain(self, predictor: Array, values: Array) -> Array:
+    def times_link_slope(self, predictor: Array, values: Array) -> Array:
         """Apply the chain rule: return `values` times d theta / d predictor, in the shape of `values`."""
         if self.is_canonical:
             return values
@@ -244,7 +249,7 @@ class Family(StatisticAlgebra):
         """Return one natural parameter well inside the domain, shape (K,)."""
 
     @abc.abstractmethod
-    def free_directions(self, mean: Array) -> tuple[Array, Array]:
+    def recession_cone(self, mean: Array) -> tuple[Array, Array]:
         """Return each cell's recession cone: the d along which Psi(theta + s d) - <mean, theta + s d> never rises.
 
         The results are `rows`, shape (C, K, K), and the flags `one_sided`, shape (C, K). The cone holds the d with

@@ -16,7 +16,7 @@ from drmle_jax.families import sampling
 from drmle_jax.families.base import family_class, static
 from drmle_jax.families.scalar import NegativeDomain, ScalarFamily, nan_unless_negative
 from drmle_jax.numerics.arrays import expand
-from drmle_jax.numerics.stable import exp_remainder, log1p_or, ratio_divergence
+from drmle_jax.numerics.stable import exp_remainder, itakura_saito, log1p_or
 from drmle_jax.runtime.conversion import as_float
 from drmle_jax.runtime.types import Numbers
 
@@ -98,7 +98,7 @@ class Gamma(NegativeDomain):
 
     def _kl(self, theta1: Array, theta2: Array, step: Array) -> Array:
         theta1 = nan_unless_negative(theta1)
-        return self.shape * ratio_divergence(ratio=theta2 / theta1, excess=step / theta1)
+        return self.shape * itakura_saito(ratio=theta2 / theta1, excess=step / theta1)
 
     def _sample_mean(self, key: Array, theta: Array, count: Array) -> Array:
         shape_of_sum = self.shape * count

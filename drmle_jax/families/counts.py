@@ -19,11 +19,11 @@ from drmle_jax.families.scalar import NegativeDomain, ScalarFamily, nan_unless_n
 from drmle_jax.numerics.stable import (
     LOG1P_RANGE,
     exp_remainder,
+    itakura_saito,
     log1p,
     log1p_or,
     log_one_minus_exp,
     mass_divergence,
-    ratio_divergence,
     sigmoid,
     sigmoid_slope,
     softplus,
@@ -243,7 +243,7 @@ def _bernoulli_kl(theta1: Array, theta2: Array, step: Array) -> Array:
 
 def _temme_expansion(a: Array, x: Array) -> Array:
     """Return the leading terms of Temme's uniform expansion of the regularised upper incomplete gamma Q(a, x)."""
-    eta = jnp.sign(x - a) * jnp.sqrt(2 * ratio_divergence(ratio=x / a, excess=(x - a) / a))
+    eta = jnp.sign(x - a) * jnp.sqrt(2 * itakura_saito(ratio=x / a, excess=(x - a) / a))
     series = -1 / 3 + eta / 12 - 2 * eta**2 / 135 - 1 / (540 * a)
     return ndtr(-eta * jnp.sqrt(a)) + norm.pdf(eta * jnp.sqrt(a)) * series / jnp.sqrt(a)
 

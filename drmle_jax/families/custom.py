@@ -264,7 +264,7 @@ class CustomScalar(_FromLogPartition, ScalarFamily):
 
         The limit is infinite if the mean never levels off. phi is infinite unless it levels off too, as at an atom.
         """
-        eps = machine_eps(centre)
+        ulp = machine_eps(centre)
         most_log2_distance = _MOST_LOG2_DISTANCE_PER_BIT * jnp.finfo(centre.dtype).nmant
         distances = np.exp2(np.arange(_LEAST_LOG2_DISTANCE, most_log2_distance))
         thetas = centre + sign * jnp.asarray(distances, centre.dtype)
@@ -272,14 +272,14 @@ class CustomScalar(_FromLogPartition, ScalarFamily):
 
         # Entry k of these two arrays is about the move from thetas[k] to thetas[k + 1].
         whole_change = jnp.abs(means[1:] - self._mean(centre))
-        is_level = jnp.isfinite(whole_change) & (jnp.abs(jnp.diff(means)) < _LEVEL_ULPS * eps * whole_change)
+        is_level = jnp.isfinite(whole_change) & (jnp.abs(jnp.diff(means)) < _LEVEL_ULPS * ulp * whole_change)
         has_limit = jnp.any(is_level)
         first = jnp.argmax(is_level) + 1
-        is_zero = jnp.abs(means[first]) < _ZERO_ULPS * eps * whole_change[first - 1]
+        is_zero = jnp.abs(means[first]) < _ZERO_ULPS * ulp * whole_change[first - 1]
         limit = jnp.where(is_zero, 0, means[first])
 
         phis = limit * thetas - self._psi(thetas)
-        has_atom = jnp.abs(phis[first] - phis[first - 1]) < eps**0.5
+        has_atom = jnp.abs(phis[first] - phis[first - 1]) < ulp**0.5
         return jnp.where(has_limit, limit, sign * jnp.inf), jnp.where(has_limit & has_atom, phis[first], jnp.inf)
 
 
@@ -301,7 +301,7 @@ class CustomVector(_FromLogPartition):
         _, interior = self.natural_inside(mean)
         return interior
 
-    def free_directions(self, mean: Array) -> tuple[Array, Array]:
+    def recession_cone(self, mean: Array) -> tuple[Array, Array]:
         cells, dim = mean.shape
         rows = jnp.broadcast_to(jnp.eye(dim, dtype=mean.dtype), (cells, dim, dim))
         return rows, jnp.zeros_like(mean, bool)

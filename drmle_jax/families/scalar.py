@@ -51,7 +51,7 @@ class ScalarFamily(Family):
     def centre(self, dtype: DTypeLike) -> Array:
         return jnp.asarray(point_inside(*self.domain), dtype)
 
-    def free_directions(self, mean: Array) -> tuple[Array, Array]:
+    def recession_cone(self, mean: Array) -> tuple[Array, Array]:
         # theta may fall for ever if the mean is at its lower end, and rise for ever if it is at its upper end.
         lower, upper = self.mean_bounds(mean.dtype)
         rows = jnp.where(mean == lower, -1, jnp.ones_like(mean))

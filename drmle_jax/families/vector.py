@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from drmle_jax.families.base import Family, family_class, static
 from drmle_jax.families.scalar import nan_unless_negative
 from drmle_jax.numerics.arrays import machine_eps
-from drmle_jax.numerics.stable import log_or_minus_inf, mass_divergence, ratio_divergence, x_log_x
+from drmle_jax.numerics.stable import itakura_saito, log_or_minus_inf, mass_divergence, x_log_x
 from drmle_jax.runtime.conversion import as_float
 from drmle_jax.runtime.types import Numbers, Shape
 
@@ -72,7 +72,7 @@ class Categorical(Family):
     def centre(self, dtype: DTypeLike) -> Array:
         return jnp.zeros(self.classes - 1, dtype)
 
-    def free_directions(self, mean: Array) -> tuple[Array, Array]:
+    def recession_cone(self, mean: Array) -> tuple[Array, Array]:
         # Against the commonest class, the logit of an absent class may fall, and those of the others must stay.
         masses = self.masses(mean)
         commonest = jnp.argmax(masses, axis=1, keepdims=True)
@@ -155,7 +155,7 @@ class GaussianMeanVariance(Family):
         # This is the standard normal law.
         return jnp.array([0, -0.5], dtype)
 
-    def free_directions(self, mean: Array) -> tuple[Array, Array]:
+    def recession_cone(self, mean: Array) -> tuple[Array, Array]:
         # Where all y are equal, the model may shrink its variance around them, which moves theta along (2 y, -1).
         y = mean[:, 0]
         norm = jnp.sqrt(1 + 4 * y**2)
@@ -190,7 +190,7 @@ class GaussianMeanVariance(Family):
         # 2 KL = (r - 1 - log r) + (location2 - location1)^2 / variance2, where r = variance1 / variance2.
         location1, _ = _location_and_variance(theta1)
         _, variance2 = _location_and_variance(theta2)
-        from_variance = ratio_divergence(ratio=theta2[..., 1] / theta1[..., 1], excess=step[..., 1] / theta1[..., 1])
+        from_variance = itakura_saito(ratio=theta2[..., 1] / theta1[..., 1], excess=step[..., 1] / theta1[..., 1])
         from_location = variance2 * (step[..., 0] + 2 * location1 * step[..., 1]) ** 2
         return jnp.where(theta2[..., 1] >= 0, jnp.inf, (from_variance + from_location) / 2)
 

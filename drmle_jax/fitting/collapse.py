@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from drmle_jax.ambiguity.marginal import as_single_radii
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Nominal, as_single
+from drmle_jax.nominal.cells import Nominal, as_single_nominal
 from drmle_jax.runtime.compiling import much_work, program
 from drmle_jax.runtime.conversion import as_float
 from drmle_jax.runtime.loops import scan
@@ -43,7 +43,7 @@ def collapse_radius(family: Family, nominal: Nominal, shift: Numbers = 0.0) -> A
     which is early for a weak signal. Without `nominal.count`, N_c = 1. The result is right to about 1e-4 of
     itself; it is 0 if the fit collapses at once, and infinite if no radius up to 1000 N_c collapses it.
     """
-    family, nominal = as_single(family, nominal)
+    family, nominal = as_single_nominal(family, nominal)
     return _collapse_radius(family, nominal, as_float(shift, nominal.p.dtype, "shift"))
 
 
@@ -52,7 +52,7 @@ def collapse_shift(family: Family, nominal: Nominal, rho: Numbers = 0.0) -> Arra
 
     At rho = 0 it is near the MLE's gain in log likelihood per row over the baseline. See `collapse_radius`.
     """
-    family, nominal = as_single(family, nominal)
+    family, nominal = as_single_nominal(family, nominal)
     return _collapse_shift(family, nominal, as_float(rho, nominal.p.dtype, "rho"))
 
 
@@ -85,7 +85,7 @@ def _collapse_point(fit_at: Callable[[Array], Fit], dtype: DTypeLike) -> Array:
     """Return the least radius at which `fit_at` collapses. It is NaN if every fit reports faulty input."""
 
     def one_round(bracket: Array, _: None) -> tuple[Array, Array]:
-        bracket, fits = narrow(jax.vmap(fit_at), bracket)
+        bracket, fits = narrow_bracket(jax.vmap(fit_at), bracket)
         return bracket, jnp.isnan(fits.value)
 
     (below, above), faulty = scan(one_round, jnp.array([0, jnp.inf], dtype), length=_ROUNDS)
@@ -93,7 +93,7 @@ def _collapse_point(fit_at: Callable[[Array], Fit], dtype: DTypeLike) -> Array:
     return jnp.where(jnp.all(faulty), jnp.nan, point)
 
 
-def narrow(fits_at: Callable[[_Array], Fit], bracket: _Array) -> tuple[_Array, Fit]:
+def narrow_bracket(fits_at: Callable[[_Array], Fit], bracket: _Array) -> tuple[_Array, Fit]:
     """Take one round of the search, and return a closer bracket around the collapse point, and the round's fits.
 
     `fits_at` maps a vector of radii to their fits. Start from the bracket (0, inf), as a NumPy or a JAX array. Its

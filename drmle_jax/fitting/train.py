@@ -19,7 +19,7 @@ from jax import Array
 from drmle_jax.ambiguity.marginal import MarginalRadius, as_single_radii
 from drmle_jax.ambiguity.worst_case import find_balls, worst_law
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Nominal, as_single, clean
+from drmle_jax.nominal.cells import Nominal, as_single_nominal, clean
 from drmle_jax.numerics.arrays import nan_unless, select
 from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.conversion import with_shape
@@ -77,7 +77,7 @@ def train(
     """
     if steps < 1:
         raise ValueError(f"steps must be at least 1, but is {steps}.")
-    family, nominal = as_single(family, nominal, linear=False)
+    family, nominal = as_single_nominal(family, nominal, linear=False)
     radius, rho = as_single_radii(nominal, eps, rho, shift)
     # The model may be a pytree too, as an equinox module or a `jax.tree_util.Partial` is.
     arrays, static_part = _partition((params, model))
@@ -150,7 +150,7 @@ def _train(
         predictor = with_shape("The model's output", output, cells.mean.shape, cells.p.dtype)
         if cells.offset is not None:
             predictor = predictor + cells.offset
-        natural = cells.pad(family, family.natural_at(predictor))
+        natural = cells.fill_unused(family, family.natural_at(predictor))
         worst = worst_law(family, cells, balls, shift, jax.lax.stop_gradient(natural))
         return jnp.sum(worst.q * cells.loss(family, natural, worst.mean))
 

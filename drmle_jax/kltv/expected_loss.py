@@ -26,7 +26,7 @@ from jax import Array
 from drmle_jax.kltv.arguments import over_outcomes
 from drmle_jax.numerics.arrays import nan_unless
 from drmle_jax.numerics.roots import boundary
-from drmle_jax.numerics.slopes import vertical
+from drmle_jax.numerics.slopes import infinite_slope
 from drmle_jax.runtime.compiling import much_work, program
 from drmle_jax.runtime.conversion import as_input
 from drmle_jax.runtime.padding import Padding
@@ -102,7 +102,7 @@ def _solve_one(loss: Array, p_hat: Array, r: Array, eps: Array) -> _WorstLoss:
         jnp.sum(slopes.p_hat * _differential(p_hat)) + slopes.r * _differential(r) + slopes.eps * _differential(eps)
     )
     # From r = 0 the value rises as sqrt(r), unless moving p_hat gains nothing.
-    value += vertical(r, (r == 0) & (jnp.ptp(slopes.p_hat) > 0))
+    value += infinite_slope(r, (r == 0) & (jnp.ptp(slopes.p_hat) > 0))
     return nan_unless(valid, _WorstLoss(value=value, law=law))
 
 

@@ -13,7 +13,7 @@ from jax import Array
 
 from drmle_jax.kltv.arguments import on_padded_sample
 from drmle_jax.kltv.location_families import location_family
-from drmle_jax.numerics.arrays import divide_or_zero, machine_eps, nan_unless, total
+from drmle_jax.numerics.arrays import divide_or_zero, machine_eps, nan_unless, sum_last_axis
 from drmle_jax.numerics.roots import boundary
 from drmle_jax.runtime.compiling import much_work, numpy_promotion, program
 from drmle_jax.runtime.conversion import as_float, as_input
@@ -153,10 +153,10 @@ def _median(data: Array, n: Array | int) -> Array:
 def _sum_with_exact_ties(scores: Array, largest_score: Array) -> Array:
     """Sum the scores. Those of the largest size are counted as integers, so that a flat stretch is exactly 0."""
     saturated = (jnp.abs(scores) >= largest_score) & (largest_score > 0)
-    net_count = total(jnp.where(saturated, jnp.sign(scores), 0))
+    net_count = sum_last_axis(jnp.where(saturated, jnp.sign(scores), 0))
     # The largest score may be infinite.
     saturated_sum = jnp.where(net_count == 0, 0, net_count * largest_score)
-    return total(jnp.where(saturated, 0, scores)) + saturated_sum
+    return sum_last_axis(jnp.where(saturated, 0, scores)) + saturated_sum
 
 
 def _with_implicit_derivative(fn: Callable[[Array], Array], root: Array) -> Array:

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.kltv.arguments import over_outcomes
-from drmle_jax.numerics.arrays import divide_or_zero, nan_unless, total
+from drmle_jax.numerics.arrays import divide_or_zero, nan_unless, sum_last_axis
 from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.loops import while_loop
 from drmle_jax.runtime.types import Numbers, Shape
@@ -59,7 +59,7 @@ class _TVBall(NamedTuple):
     @staticmethod
     def around(masses: Array, radius: Array, leading: Shape) -> "_TVBall":
         """Return the ball around the masses divided by their sum, broadcast to the `leading` axes."""
-        centre = masses * (1 / total(masses))
+        centre = masses * (1 / sum_last_axis(masses))
         return _TVBall(
             centre=jnp.broadcast_to(centre, (*leading, masses.shape[-1])),
             radius=jnp.broadcast_to(radius, leading)[..., None],
@@ -91,7 +91,7 @@ def _resolution(s: Array, p: Array, eps: Array, eta: Array) -> Array:
     unclipped = ~upper.clipped & ~lower.clipped & (s > 0) & (p > 0)
     nearest_bound = jnp.where(upper.clipped, b, a)
     ratio = jnp.where(unclipped, s / jnp.where(unclipped, p, 1), nearest_bound)
-    value = total(s * jnp.log(ratio)) + data.radius * (jnp.log(a) - jnp.log(b))
+    value = sum_last_axis(s * jnp.log(ratio)) + data.radius * (jnp.log(a) - jnp.log(b))
 
     # The value is 0 if the balls meet, and rounding must not make it negative.
     balls_are_apart = upper.level > 1
@@ -112,13 +112,13 @@ def _minimisers(s: Array, p: Array, eps: Array, eta: Array) -> tuple[Array, Arra
     surplus = jnp.where(p > 0, jnp.maximum(s - b * p, 0), s)
     unobserved = jnp.where(s == 0, p, 0)
     deficit = jnp.where(a > 0, jnp.maximum(a * p - s, 0), unobserved)
-    move = divide_or_zero(surplus, total(surplus)) - divide_or_zero(deficit, total(deficit))
-    move = jnp.where((total(surplus) > 0) & (total(deficit) > 0), move, 0)
+    move = divide_or_zero(surplus, sum_last_axis(surplus)) - divide_or_zero(deficit, sum_last_axis(deficit))
+    move = jnp.where((sum_last_axis(surplus) > 0) & (sum_last_axis(deficit) > 0), move, 0)
     moved_data = jnp.maximum(s - data.radius * move, 0)
     moved_model = jnp.maximum(p + model.radius * move, 0)
 
     # If the balls meet, both minimisers are the model moved straight towards the data, as far as it may go.
-    share_of_the_way = jnp.minimum(1, divide_or_zero(2 * model.radius, total(jnp.abs(s - p))))
+    share_of_the_way = jnp.minimum(1, divide_or_zero(2 * model.radius, sum_last_axis(jnp.abs(s - p))))
     common_law = p + share_of_the_way * (s - p)
     balls_are_apart = b > 1
     minimisers = (
@@ -173,7 +173,7 @@ def _clip_ratio(numerator: _TVBall, denominator: _TVBall) -> _RatioClip:
 
 def _ratio_on(outcomes: Array, numerator: _TVBall, denominator: _TVBall) -> Array:
     """Return the least mass that one ball's laws give to these outcomes, over the most that the other's do."""
-    least = total(jnp.where(outcomes, numerator.centre, 0)) - numerator.radius
-    most = total(jnp.where(outcomes, denominator.centre, 0)) + denominator.radius
+    least = sum_last_axis(jnp.where(outcomes, numerator.centre, 0)) - numerator.radius
+    most = sum_last_axis(jnp.where(outcomes, denominator.centre, 0)) + denominator.radius
     ratio = jnp.where(most > 0, least / jnp.where(most > 0, most, 1), jnp.inf)
     return jnp.where(least > 0, ratio, 0)

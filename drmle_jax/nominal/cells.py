@@ -1,7 +1,7 @@
 """The nominal law in its two forms, and the two steps from one to the other.
 
-A `Nominal` is what users give. `as_arrays` checks its shapes, and raises an error if they are wrong. Then, inside a
-compiled program, `clean` checks its values and returns `Cells`, which is what the kernels compute with.
+A `Nominal` is what users give. `as_nominal_batch` checks its shapes, and raises an error if they are wrong. Then,
+inside a compiled program, `clean` checks its values and returns `Cells`, which is what the kernels compute with.
 """
 
 from typing import NamedTuple
@@ -14,9 +14,8 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.nominal.narrowing import check_narrowing
 from drmle_jax.numerics.arrays import cell_all, select
-from drmle_jax.numerics.linalg import apply
+from drmle_jax.numerics.linalg import apply, masked
 from drmle_jax.numerics.precise import precise_product
-from drmle_jax.numerics.whitening import masked
 from drmle_jax.runtime.conversion import as_array, as_input, broadcast, float_dtype
 from drmle_jax.runtime.memory import require_memory
 from drmle_jax.runtime.padding import Padding
@@ -74,20 +73,20 @@ class Cells(NamedTuple):
         """Return the predictor, given the product x w."""
         if self.offset is not None:
             linear = linear + self.offset
-        return self.pad(family, linear)
+        return self.fill_unused(family, linear)
 
     def natural(self, family: Family, w: Array) -> Array:
         """Return the model's natural parameters lambda = link(offset + x w), shape (C, K)."""
         return family.natural_at(self.predictor(family, w))
 
-    def pad(self, family: Family, natural: Array) -> Array:
+    def fill_unused(self, family: Family, natural: Array) -> Array:
         """Return a model's parameters, with a value well inside the family's domain in the cells of weight 0."""
         harmless = jnp.broadcast_to(family.centre(natural.dtype), natural.shape)
         return select(self.p > 0, natural, harmless)
 
     def b(self, family: Family) -> Array:
         """Return b, the lambda towards which a fit shrinks: the baseline, or else 0."""
-        return self.pad(family, jnp.zeros_like(self.mean) if self.baseline is None else self.baseline)
+        return self.fill_unused(family, jnp.zeros_like(self.mean) if self.baseline is None else self.baseline)
 
     def u(self, natural: Array) -> Array:
         """Return u = b - lambda, the direction in which a move of the mean raises the loss."""
@@ -128,7 +127,7 @@ def model_natural(family: Family, x: Array, w: Array, offset: Array | None, weig
     return family.natural_at(predictor)
 
 
-def as_arrays(family: Family, nominal: Nominal, *, linear: bool = True) -> tuple[Family, Nominal, Shape]:
+def as_nominal_batch(family: Family, nominal: Nominal, *, linear: bool = True) -> tuple[Family, Nominal, Shape]:
     """Return the family and the nominal as arrays of the nominal's dtype, and the shape of its leading axes.
 
     Raises:
@@ -168,9 +167,9 @@ def _as_field(name: str, values: Array, family: Family, x: Array, dtype: np.dtyp
     return field
 
 
-def as_single(family: Family, nominal: Nominal, *, linear: bool = True) -> tuple[Family, Nominal]:
-    """Do as `as_arrays` does, for a function that takes one nominal and not a batch."""
-    family, nominal, leading_axes = as_arrays(family, nominal, linear=linear)
+def as_single_nominal(family: Family, nominal: Nominal, *, linear: bool = True) -> tuple[Family, Nominal]:
+    """Do as `as_nominal_batch` does, for a function that takes one nominal and not a batch."""
+    family, nominal, leading_axes = as_nominal_batch(family, nominal, linear=linear)
     if leading_axes:
         raise ValueError(f"The nominal has leading axes {leading_axes}. Use dr.sweep or jax.vmap for a batch.")
     return family, nominal
@@ -206,7 +205,7 @@ def check_per_cell_parameters(family: Family, cells: int) -> None:
 
 def padded_family(family: Family, padding: Padding) -> Family:
     """Return the family with one trial in each cell that `padding` adds, if each cell has its own number of trials."""
-    return padding.pad(family, value=1) if family.cells else family
+    return padding.pad(family, value=1) if family.has_per_cell_parameters else family
 
 
 def clean(family: Family, nominal: Nominal) -> Cells:

@@ -10,7 +10,7 @@ from drmle_jax.families.vector import Categorical, GaussianMeanVariance
 from drmle_jax.nominal.cells import Nominal
 from drmle_jax.nominal.pooling import cell_means, cell_sums, first_equal_row
 from drmle_jax.nominal.rows import Rows, as_rows
-from drmle_jax.numerics.arrays import select, total
+from drmle_jax.numerics.arrays import select, sum_last_axis
 from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.conversion import as_input
 from drmle_jax.runtime.padding import Padding
@@ -50,7 +50,7 @@ def empirical_nominal(
             reports `Status.NOT_FINITE`.
     """
     family, rows = as_rows(family, x, y, weights, offset, baseline)
-    if family.cells:
+    if family.has_per_cell_parameters:
         return _one_cell_per_row(rows, cells)
 
     used = np.asarray(rows.weights) != 0 if runs_eagerly(rows.weights) else jnp.not_equal(rows.weights, 0)
@@ -121,7 +121,7 @@ def _pool(family: Family, rows: Rows, first_equal: AnyArray, cells: int) -> Nomi
     if isinstance(family, Categorical):
         # The last class is averaged too, so that a cell without it gives it no mass.
         masses = _refined_means(family.masses(statistic), rows.weights, cell, first_row)
-        mean = (masses / total(masses))[:, :-1]
+        mean = (masses / sum_last_axis(masses))[:, :-1]
     else:
         mean = _refined_means(statistic, rows.weights, cell, first_row)
 

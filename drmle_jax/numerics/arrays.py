@@ -34,7 +34,7 @@ def cell_all(flags: Array) -> Array:
     return jnp.all(flags, axis=tuple(range(1, flags.ndim)))
 
 
-def total(values: Array) -> Array:
+def sum_last_axis(values: Array) -> Array:
     """Return the sum along the last axis, which is kept with length 1."""
     return jnp.sum(values, axis=-1, keepdims=True)
 

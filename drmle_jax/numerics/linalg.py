@@ -37,12 +37,12 @@ class Factor(NamedTuple):
         root: the lower triangular matrix, shape (n, n), for which root' root is the inverse of A.
     """
 
-    root: Array
+    inverse_root: Array
 
     def solve(self, rhs: Array) -> Array:
         """Solve A z = rhs for a right-hand side of n entries. The solution has the same shape."""
-        root_times_rhs = add_up((self.root * rhs.reshape(1, -1)).T)
-        return add_up(self.root * root_times_rhs[:, None]).reshape(rhs.shape)
+        root_times_rhs = add_up((self.inverse_root * rhs.reshape(1, -1)).T)
+        return add_up(self.inverse_root * root_times_rhs[:, None]).reshape(rhs.shape)
 
     def solve_each(self, rhs: Array) -> Array:
         """Solve A z = rhs for a right-hand side of shape (n,), or for each column of one of shape (n, K)."""
@@ -89,7 +89,7 @@ def factorise(matrix: Array, diagonal: Array | None = None) -> Factor:
             work = eliminate_column(j, work)
     inverse_of_l = jnp.where(rows > columns, work, jnp.where(rows == columns, 1, 0))
     pivots = jnp.maximum(jnp.abs(diagonal_of(work)), least_pivot)
-    return Factor(root=together(inverse_of_l * _rsqrt(pivots)[:, None] * scale[None, :]))
+    return Factor(inverse_root=together(inverse_of_l * _rsqrt(pivots)[:, None] * scale[None, :]))
 
 
 def _rsqrt(values: Array) -> Array:
@@ -112,7 +112,7 @@ def back_substitute(upper: Array, rhs: Array) -> Array:
     return fori_loop(0, len(upper), solve_row, jnp.zeros_like(rhs))
 
 
-class Squares(NamedTuple):
+class PreparedMatrix(NamedTuple):
     """A design matrix that is prepared for many products. Lanes that share x share the other fields too.
 
     Attributes:
@@ -126,14 +126,14 @@ class Squares(NamedTuple):
     transposed: Array | None
 
     @staticmethod
-    def of(x: Array, dim: int = 1) -> "Squares":
+    def of(x: Array, dim: int = 1) -> "PreparedMatrix":
         """Prepare x for Gram matrices whose weights have shape (C, dim, dim)."""
         cells, columns = x.shape
         # With no more columns than `dim`, the products take no more room than the weights do.
         if cells * columns**2 > _MOST_PRODUCTS and columns > dim:
-            return Squares(x=x, products=None, transposed=None)
+            return PreparedMatrix(x=x, products=None, transposed=None)
         left, right = np.triu_indices(columns)
-        return Squares(x=x, products=x[:, left] * x[:, right], transposed=together(x.T) if on_cpu() else None)
+        return PreparedMatrix(x=x, products=x[:, left] * x[:, right], transposed=together(x.T) if on_cpu() else None)
 
     def apply(self, w: Array) -> Array:
         """Return x w, shape (C,) or (C, K), for w of shape (d,) or (d, K)."""
@@ -155,10 +155,10 @@ class Squares(NamedTuple):
 
 
 def gram(x: Array, weights: Array) -> Array:
-    """Return sum_c x_c x_c' (Kronecker) weights_c, as `Squares.gram` does, for an x that is used only once."""
+    """Return sum_c x_c x_c' (Kronecker) weights_c, as `PreparedMatrix.gram` does, for an x that is used only once."""
     if weights.ndim == 1 and x.size * x.shape[1] > _MOST_PRODUCTS_FOR_ONE_USE:
         return over_blocks(_weighted_gram, (x, weights))
-    return Squares.of(x, _dim_of(weights)).gram(weights)
+    return PreparedMatrix.of(x, _dim_of(weights)).gram(weights)
 
 
 def _dim_of(weights: Array) -> int:

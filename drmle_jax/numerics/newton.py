@@ -66,7 +66,7 @@ def invert_gradient(
         start: a point inside the domain, in the shape of `target`.
         skip: whether to take no steps. Both results are then meaningless.
     """
-    eps = machine_eps(target)
+    ulp = machine_eps(target)
 
     def unfinished(iterate: _NewtonIterate) -> Array:
         return ~iterate.done & (iterate.steps < _MOST_STEPS)
@@ -77,7 +77,7 @@ def invert_gradient(
         residual = target - gradient_fn(x)
         step = solve_hessian(jax.jacfwd(gradient_fn)(x), residual)
         decrement = jnp.sum(step * residual)
-        rounding = _ROUNDING_ULPS * eps * (1 + jnp.abs(value) + jnp.sum(jnp.abs(target * x)))
+        rounding = _ROUNDING_ULPS * ulp * (1 + jnp.abs(value) + jnp.sum(jnp.abs(target * x)))
 
         def falls_enough(length: Array) -> Array:
             change = fn(x + length * step) - value - length * jnp.sum(target * step)
@@ -94,7 +94,7 @@ def invert_gradient(
         x=start, step=start, decrement=jnp.asarray(jnp.inf, target.dtype), done=skip, steps=jnp.int32(0)
     )
     last = while_loop(unfinished, advance, first)
-    converged = jnp.max(jnp.abs(last.step)) <= eps**0.5 * (1 + jnp.max(jnp.abs(last.x)))
+    converged = jnp.max(jnp.abs(last.step)) <= ulp**0.5 * (1 + jnp.max(jnp.abs(last.x)))
     return last.x, converged
 
 
@@ -103,5 +103,5 @@ def solve_hessian(hessian: Array, rhs: Array) -> Array:
     if rhs.ndim == 0:
         return rhs / hessian
     # These are plain products, which reverse mode can transpose.
-    root = factorise(hessian).root
+    root = factorise(hessian).inverse_root
     return matmul(matmul(root, rhs), root)

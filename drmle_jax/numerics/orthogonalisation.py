@@ -191,7 +191,7 @@ def _ridge_gram(basis: Array, ridge: Array, column_norms: Array) -> Array:
 
 def _sort_directions(last: _Pass, gram: Array, column_norms: Array, errors: Array, ridge: Array | None) -> _Pass:
     """Finish a pass, given its G."""
-    eps = machine_eps(gram)
+    ulp = machine_eps(gram)
     squared_images = jnp.diagonal(gram)
     scale = jax.lax.rsqrt(jnp.where(squared_images > 0, squared_images, 1))
 
@@ -202,14 +202,14 @@ def _sort_directions(last: _Pass, gram: Array, column_norms: Array, errors: Arra
 
     elimination = _eliminate(
         gram * (scale[:, None] * scale[None, :]),
-        least_pivots=jnp.maximum(noise, eps**_LEAST_PIVOT_POWER),
+        least_pivots=jnp.maximum(noise, ulp**_LEAST_PIVOT_POWER),
         priority=share_not_cancelled,
         unpenalised=jnp.ones(len(gram), bool) if ridge is None else ridge == 0,
     )
     is_pivot = elimination.pivots > 0
-    remaining = jnp.maximum(jnp.diagonal(elimination.matrix), _ELIMINATION_ULPS * eps)
+    remaining = jnp.maximum(jnp.diagonal(elimination.matrix), _ELIMINATION_ULPS * ulp)
     null = ~is_pivot & ((squared_images == 0) | (remaining <= noise))
-    too_short = share_not_cancelled * elimination.pivots < (_SHORTEST_IMAGE_ULPS * eps) ** 2
+    too_short = share_not_cancelled * elimination.pivots < (_SHORTEST_IMAGE_ULPS * ulp) ** 2
     return _Pass(
         basis=_next_basis(last.basis, scale, elimination, mix_pivots=ridge is None),
         column_norms=column_norms,

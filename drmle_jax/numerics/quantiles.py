@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import machine_eps, total
+from drmle_jax.numerics.arrays import machine_eps, sum_last_axis
 from drmle_jax.runtime.loops import fori_loop
 
 # Arbitrary: a share of the weight this close to a level counts as equal to it, so that rounding decides no tie.
@@ -22,12 +22,12 @@ def quantile(values: Array, weights: Array, level: Array | float) -> Array:
     bits = 8 * values.dtype.itemsize
     # The absolute value clears the sign bit of -0.
     keys = jax.lax.bitcast_convert_type(jnp.abs(values), jnp.dtype(f"int{bits}"))
-    needed_weight = level * total(weights) * (1 - _TIE_ULPS * machine_eps(values))
+    needed_weight = level * sum_last_axis(weights) * (1 - _TIE_ULPS * machine_eps(values))
     highest_bit = bits - 2
 
     def decide_bit(step: Array, key: Array) -> Array:
         with_bit_set = key | (jnp.ones_like(key) << (highest_bit - step).astype(key.dtype))
-        weight_below = total(jnp.where(keys < with_bit_set, weights, 0))
+        weight_below = sum_last_axis(jnp.where(keys < with_bit_set, weights, 0))
         return jnp.where(weight_below < needed_weight, with_bit_set, key)
 
     key = fori_loop(0, highest_bit + 1, decide_bit, jnp.zeros_like(keys[..., :1]))
@@ -42,8 +42,8 @@ def median(values: Array, weights: Array) -> Array:
     # At most one side of 0 holds more than half of the weight, and the median of the other part is 0.
     parts = jnp.maximum(jnp.stack([values, -values]), 0)
     lower = quantile(parts, weights, 0.5)
-    weight_up_to_lower = total(jnp.where(parts <= lower, weights, 0))
-    is_unique = weight_up_to_lower > total(weights) * (0.5 + _TIE_ULPS * machine_eps(values))
+    weight_up_to_lower = sum_last_axis(jnp.where(parts <= lower, weights, 0))
+    is_unique = weight_up_to_lower > sum_last_axis(weights) * (0.5 + _TIE_ULPS * machine_eps(values))
     next_value = jnp.min(jnp.where((parts > lower) & (weights > 0), parts, jnp.inf), axis=-1, keepdims=True)
     of_positive_part, of_negative_part = jnp.where(is_unique | jnp.isinf(next_value), lower, lower / 2 + next_value / 2)
     return of_positive_part - of_negative_part

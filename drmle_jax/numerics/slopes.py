@@ -19,21 +19,21 @@ from drmle_jax.runtime.types import PyTree, Tree
 _Result = TypeVar("_Result")
 
 
-def vertical(x: Array, where: Array) -> Array:
+def infinite_slope(x: Array, where: Array) -> Array:
     """Return zeros whose slope in x is +inf where the mask is set, like that of a square root at 0, and otherwise 0."""
-    return _vertical(*vary_alike(jnp.broadcast_arrays(x, where)))
+    return _infinite_slope(*vary_alike(jnp.broadcast_arrays(x, where)))
 
 
 @jax.custom_jvp
-def _vertical(x: Array, where: Array) -> Array:
+def _infinite_slope(x: Array, where: Array) -> Array:
     return jnp.zeros_like(x)
 
 
-@_vertical.defjvp
-def _vertical_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+@_infinite_slope.defjvp
+def _infinite_slope_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     x, where = primals
     d_x, _ = tangents
-    return _vertical(x, where), _overflow(jnp.asarray(d_x), where)
+    return _infinite_slope(x, where), _overflow(jnp.asarray(d_x), where)
 
 
 def _overflow(tangent: Array, where: Array) -> Array:
@@ -47,22 +47,22 @@ def _overflow(tangent: Array, where: Array) -> Array:
     return tangent * huge * huge * huge
 
 
-def undefined_slope(failed: Array, inputs: PyTree, cores: PyTree) -> Array:
+def undefined_slope(failed: Array, inputs: PyTree, core_ranks: PyTree) -> Array:
     """Return zeros in the shape of `failed`. Where that is set, their derivative in every float input is NaN.
 
     Args:
         failed: a flag for each problem of a batch.
         inputs: the arrays of those problems. Their leading axes broadcast against `failed`.
-        cores: for each leaf of `inputs`, the number of trailing axes that belong to one problem.
+        core_ranks: for each leaf of `inputs`, the number of trailing axes that belong to one problem.
     """
     zeros = 0
-    for leaf, core_rank in zip(jax.tree.leaves(inputs), jax.tree.leaves(cores), strict=True):
+    for leaf, core_rank in zip(jax.tree.leaves(inputs), jax.tree.leaves(core_ranks), strict=True):
         if is_traced(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating):
             full_rank = failed.ndim + core_rank
             leaf = jnp.expand_dims(leaf, range(full_rank - leaf.ndim))
             mask = failed.reshape(failed.shape + (1,) * core_rank)
             # The slope of this difference is inf - inf.
-            with_nan_slope = vertical(leaf, mask) - vertical(leaf, mask)
+            with_nan_slope = infinite_slope(leaf, mask) - infinite_slope(leaf, mask)
             zeros += jnp.sum(with_nan_slope, axis=tuple(range(failed.ndim, leaf.ndim)))
     return jnp.broadcast_to(zeros, failed.shape)
 

@@ -106,7 +106,7 @@ sigmoid_slope.defjvps(lambda tangent, slope, x: -tangent * slope * jnp.tanh(x / 
 softplus.defjvps(lambda tangent, _, x: tangent * sigmoid(x))
 
 
-def divergence_of_ratio(ratio: Array, log_ratio: Array) -> Array:
+def kl_term(ratio: Array, log_ratio: Array) -> Array:
     """Return r log r - r + 1, given both r and log r. Its mean under p is KL(p r||p)."""
     near = jnp.abs(log_ratio) < _SERIES_RANGE
     series = ratio * _remainder_series(jnp.where(near, -log_ratio, 0))
@@ -121,7 +121,7 @@ def mass_divergence(mass1: Array, mass2: Array, log_ratio: Array) -> Array:
     return jnp.where(moderate, from_remainder, mass2 - mass1 * (1 + log_ratio))
 
 
-def ratio_divergence(ratio: Array, excess: Array) -> Array:
+def itakura_saito(ratio: Array, excess: Array) -> Array:
     """Return the Itakura-Saito divergence r - 1 - log r, given both r and excess = r - 1. It is +inf if r <= 0."""
     near = jnp.abs(excess) < LOG1P_RANGE
     log_ratio = log1p_or(near, excess, jnp.log(jnp.where(ratio <= 0, 1, ratio)))

@@ -58,7 +58,7 @@ class Whitening(NamedTuple):
         x: the design times the basis, right to its own last digits, shape (C, m). It is 0 in the rows not used.
         null: whether each column of that product is 0, shape (m,).
         peaks: the largest absolute value in each of the user's columns, shape (d,).
-        sizes: the root mean square of each of the user's columns, shape (d,).
+        root_mean_squares: the root mean square of each of the user's columns, shape (d,).
         midranges: the middle of the range of each of the user's columns, shape (d,).
         identified: whether each of the user's columns is outside the span of the others, shape (d,).
         resolved: whether the dtype could tell every direction from the rest.
@@ -68,7 +68,7 @@ class Whitening(NamedTuple):
     x: Array
     null: Array
     peaks: Array
-    sizes: Array
+    root_mean_squares: Array
     midranges: Array
     identified: Array
     resolved: Array
@@ -109,7 +109,7 @@ def whiten(x: Array, used: Array, ridge: Array | None = None) -> Whitening:
         x=white,
         null=found.null,
         peaks=peaks,
-        sizes=found.column_norms * units / jnp.sqrt(n),
+        root_mean_squares=found.column_norms * units / jnp.sqrt(n),
         midranges=jnp.where(peaks > 0, highest / 2 - minus_lowest / 2, 0),
         identified=identified,
         resolved=found.resolved,
@@ -126,10 +126,10 @@ def _relative_errors(x: Array, peaks: Array, ranges: Array) -> Array:
 
     A column whose range is small beside its peak is taken to be exact, so only our own products add an error to it.
     """
-    eps = machine_eps(x)
-    uses_most_digits = ranges > _LEAST_RANGE_FACTOR * eps**_LEAST_RANGE_POWER * peaks
+    ulp = machine_eps(x)
+    uses_most_digits = ranges > _LEAST_RANGE_FACTOR * ulp**_LEAST_RANGE_POWER * peaks
     ulps = _FLOAT64_ROUNDING_ULPS if x.dtype == jnp.float64 else _FLOAT32_ROUNDING_ULPS
-    return jnp.where(uses_most_digits, ulps * eps, _PRODUCT_ERROR_MARGIN * product_error(x, splits=2))
+    return jnp.where(uses_most_digits, ulps * ulp, _PRODUCT_ERROR_MARGIN * product_error(x, splits=2))
 
 
 def _orthogonalise_in_row_space(columns: ScaledColumns) -> tuple[Directions, Array]:
@@ -152,7 +152,7 @@ def _remove_null_space(found: Directions) -> tuple[Directions, Array]:
     norms = found.column_norms[:, None]
     is_null = found.null[None, :]
     null_space = jnp.where(is_null, found.basis, 0) * norms
-    orthonormal = matmul(null_space, factorise(matmul(null_space.T, null_space)).root.T)
+    orthonormal = matmul(null_space, factorise(matmul(null_space.T, null_space)).inverse_root.T)
     basis = jnp.where(is_null, 0, found.basis)
     basis -= matmul(orthonormal, matmul(orthonormal.T, basis * norms)) / norms
     # A coefficient is identified if no null direction moves it.

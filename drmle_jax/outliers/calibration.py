@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import divide_or_zero, machine_eps, total
+from drmle_jax.numerics.arrays import divide_or_zero, machine_eps, sum_last_axis
 from drmle_jax.numerics.linalg import apply, transpose_apply
 from drmle_jax.numerics.quantiles import median, quantile
 from drmle_jax.outliers.standardised import StandardisedRows, weigh_rows
@@ -214,7 +214,7 @@ def _indicator_columns(rows: StandardisedRows) -> Array:
         return transpose_apply(jnp.equal(rows.x, value).astype(rows.x.dtype), rows.frequency)
 
     observations = jnp.stack([observations_at(0), observations_at(least), observations_at(greatest)])
-    return jnp.any(observations >= _INDICATOR_SHARE * total(rows.frequency), axis=0)
+    return jnp.any(observations >= _INDICATOR_SHARE * sum_last_axis(rows.frequency), axis=0)
 
 
 def _median_regression_step(law: WorkingLaw, indicators: StandardisedRows, residual: Array) -> Array:
@@ -244,7 +244,7 @@ def _median_dispersion(law: WorkingLaw, rows: StandardisedRows, mean: Array, ran
     if law.family.is_count:
         # A count cannot equal its mean, and that is no sign of dispersion.
         y = y - jnp.clip(y - mean, -_DISCRETENESS, _DISCRETENESS)
-    median_deviance = _MEDIAN_OF_CHI_SQUARED * _residual_share(rank, total(rows.frequency))
+    median_deviance = _MEDIAN_OF_CHI_SQUARED * _residual_share(rank, sum_last_axis(rows.frequency))
     inflation = unit_deviance(law.family, y, mean) / median_deviance
     slope = law.inflation_slope(mean)
     dispersions = divide_or_zero(jnp.maximum(inflation - law.least_inflation, 0), slope)

@@ -16,7 +16,7 @@ from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, padded_family
 from drmle_jax.nominal.empirical import empirical_nominal
 from drmle_jax.nominal.rows import Rows, as_rows
-from drmle_jax.numerics.arrays import machine_eps, nan_unless, total
+from drmle_jax.numerics.arrays import machine_eps, nan_unless, sum_last_axis
 from drmle_jax.outliers.calibration import Diagnostics, calibrate
 from drmle_jax.outliers.standardised import StandardisedRows
 from drmle_jax.outliers.tournament import initial_fit
@@ -155,7 +155,7 @@ def _screen(family: Family, rows: Rows, corruption: Array) -> _Screening:
     row_weight = jnp.where(used, diagnostics.weight, 0)
     pseudo_y, pseudo_weight = _pseudo_observations(diagnostics, standardised.y)
     # The weights are scaled to a mean of 1 among the rows that are left, so that each still counts as an observation.
-    pseudo_weight *= total(jnp.where(row_weight > 0, frequency, 0)) / total(frequency * row_weight)
+    pseudo_weight *= sum_last_axis(jnp.where(row_weight > 0, frequency, 0)) / sum_last_axis(frequency * row_weight)
 
     observations = jnp.sum(frequency)
     distrusted = used & (row_weight < DISTRUSTED_BELOW)
@@ -181,7 +181,7 @@ def _standardise(law: WorkingLaw, rows: Rows, used: Array) -> StandardisedRows:
     y = jnp.where(used, rows.statistic, law.family.mean_at(zeros))
     offset = zeros if rows.offset is None else jnp.where(used, rows.offset, zeros)
     # Weights that sum to less than the number of rows count only by their ratios.
-    frequency = rows.weights * jnp.maximum(1, jnp.sum(used) / total(rows.weights))
+    frequency = rows.weights * jnp.maximum(1, jnp.sum(used) / sum_last_axis(rows.weights))
     return StandardisedRows.of(law, rows.x, y, offset, frequency)
 
 

@@ -82,7 +82,7 @@ class StandardisedRows(NamedTuple):
     def rank(self) -> Array:
         """Return the number of directions that the rows span, as the trace of a ridge fit's hat matrix."""
         matrix = gram(self.x, self.frequency * self.leverage_weight)
-        inverse_root = _factorise_with_ridge(matrix).root
+        inverse_root = _factorise_with_ridge(matrix).inverse_root
         return jnp.round(jnp.sum(matmul(inverse_root, matrix) * inverse_root))
 
     def damp(self, law: WorkingLaw, step: Array) -> Array:

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from drmle_jax.numerics.arrays import machine_eps, total
+from drmle_jax.numerics.arrays import machine_eps, sum_last_axis
 from drmle_jax.numerics.linalg import apply, transpose_apply
 from drmle_jax.numerics.quantiles import median, quantile
 from drmle_jax.outliers.standardised import StandardisedRows, weigh_rows
@@ -87,7 +87,7 @@ def _systematic_sample(rows: StandardisedRows) -> tuple[Array, Array]:
     """
     order = _canonical_order(rows)
     frequency = rows.frequency[order]
-    observations = total(frequency)
+    observations = sum_last_axis(frequency)
     points_passed = jnp.floor(jnp.cumsum(frequency) * (_MOST_ROWS / observations) + _SAMPLING_PHASE)
     frequency = jnp.where(observations > _MOST_ROWS, jnp.diff(points_passed, prepend=0), frequency)
 
@@ -106,7 +106,7 @@ def _canonical_order(rows: StandardisedRows) -> Array:
     directions = jnp.column_stack([rows.x, rows.standardised_z]) / jnp.sqrt(rows.squared_norm)[:, None]
     # The cosine is only an irregular function of the norm, under which the directions are unlikely to cancel.
     reference = transpose_apply(directions, rows.frequency * jnp.cos(log_squared_norm))
-    similarity = apply(directions, reference) / total(rows.frequency)
+    similarity = apply(directions, reference) / sum_last_axis(rows.frequency)
 
     coefficients = np.sqrt(2 + np.arange(directions.shape[1])) % 1 + _LEAST_TIE_BREAK_COEFFICIENT
     tie_break = apply(directions, jnp.asarray(coefficients, directions.dtype))
@@ -118,7 +118,7 @@ def _canonical_order(rows: StandardisedRows) -> Array:
 def _plan_candidates(law: WorkingLaw, rows: StandardisedRows, corruption: Array, rank: Array) -> _Candidate:
     """Return the plans of all candidates, for rows that are sorted innermost first."""
     index = np.arange(_CANDIDATES)
-    observations = total(rows.frequency)
+    observations = sum_last_axis(rows.frequency)
     usual_share = jnp.maximum(0.5, 1 - corruption - _EXTRA_TRIMMING)
     # Some candidates keep only half of the rows, so that corruption beyond the stated share is seen as such. They
     # follow a cluster more easily, so they must win by more than that share could explain.
@@ -143,7 +143,7 @@ def _trimmed_fit(law: WorkingLaw, rows: StandardisedRows, candidate: _Candidate,
     The rows that are left out keep a slight and bounded influence. That settles what the others leave open, such as
     the coefficient of a rare level of a category.
     """
-    slight_weight = rows.frequency / (total(rows.frequency) * rows.squared_norm)
+    slight_weight = rows.frequency / (sum_last_axis(rows.frequency) * rows.squared_norm)
     is_needed = jnp.arange(len(candidate.start_rows)) <= rank
     start_weight = slight_weight.at[candidate.start_rows].add(jnp.where(is_needed, 1.0, 0.0))
     centred_start = rows.solve_normal_equations(start_weight, start_weight * (rows.z - median_z))
@@ -180,6 +180,6 @@ def _winner(law: WorkingLaw, rows: StandardisedRows, fits: Array, handicap: Arra
         psi = jnp.clip((rows.y - own_half_mean - half_means) / psi_width, -1, 1)
         return jnp.min(jnp.sum(sign * psi * rows.frequency * rows.leverage_weight, axis=1))
 
-    all_votes = total(rows.frequency * rows.leverage_weight)
+    all_votes = sum_last_axis(rows.frequency * rows.leverage_weight)
     scores = jax.lax.map(least_statistic, half_means) - handicap * all_votes
     return jnp.argmax(scores >= jnp.max(scores) - _TIED_VOTES)

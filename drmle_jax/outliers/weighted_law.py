@@ -44,7 +44,7 @@ class WeightedMoments(NamedTuple):
 
 def weighted_moments(law: WorkingLaw, mean: Array) -> WeightedMoments:
     """Return the moments of the weighted law of each row, whose working law has this mean (N,)."""
-    eps = machine_eps(mean)
+    ulp = machine_eps(mean)
     y, spacing = _nodes(law, mean)
     deviance = law.deviance(y, mean)
     # For a count, adding 1 makes the mass exact at an end of the range, where the variance is 0.
@@ -52,8 +52,8 @@ def weighted_moments(law: WorkingLaw, mean: Array) -> WeightedMoments:
     mass = spacing * jnp.exp(-deviance / 2) * jax.lax.rsqrt(continuity + 2 * np.pi * law.variance(y))
 
     plain_predictor, plain_variance = _predictor_and_variance(law, y, mass)
-    weighted_predictor, weighted_variance = _predictor_and_variance(law, y, mass * (law.weight(deviance) + eps))
-    variance_ratio = jnp.maximum(weighted_variance / plain_variance, eps**2)
+    weighted_predictor, weighted_variance = _predictor_and_variance(law, y, mass * (law.weight(deviance) + ulp))
+    variance_ratio = jnp.maximum(weighted_variance / plain_variance, ulp**2)
     statistic, statistic_weight = law.dispersion_statistic(y, mean, deviance)
     return WeightedMoments(
         predictor=law.family.predictor_of_mean(mean) + weighted_predictor - plain_predictor,
@@ -68,9 +68,9 @@ def _predictor_and_variance(law: WorkingLaw, y: Array, mass: Array) -> tuple[Arr
     variance = _average((y - mean) ** 2, mass)
     if law.family.is_count:
         # All the mass may lie at an end of the range, where the link is infinite.
-        eps = machine_eps(mean)
+        ulp = machine_eps(mean)
         _, trials = law.bounds
-        mean = jnp.clip(mean, eps**2, trials * (1 - eps))
+        mean = jnp.clip(mean, ulp**2, trials * (1 - ulp))
     return law.family.predictor_of_mean(mean), variance
 
 

@@ -12,7 +12,8 @@ The gap is the sum of three terms:
 3. An estimate of the rounding in R(w), so that a loss which the dtype cannot resolve is never certified.
 
 A penalty is added to R, and its Lagrangian to r. The solver proposes w, w0 and the law. A poor proposal makes the gap
-large, but not wrong. Nothing here changes w.
+large, but not wrong. The second term is a strict bound if its Newton step cancels the gradient and keeps the means in
+the domain; `possible_gain` says what estimate it adds if not. Nothing here changes w.
 """
 
 import functools
@@ -21,7 +22,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.ambiguity.conditional import IntervalBall, SimplexBall, SmoothBall
+from drmle_jax.ambiguity.conditional import ConditionalBall, IntervalBall
 from drmle_jax.ambiguity.worst_case import WorstCase, worst_law
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
@@ -92,7 +93,7 @@ def certify(problem: CheckedProblem, candidate: CandidateFit) -> Certificate:
     value = worst.value
     under_law = candidate.risk
     if conditions.regulariser is not None:
-        value += conditions.regulariser.penalty.value(family, candidate.w)
+        value += conditions.regulariser.penalty.value(candidate.w)
         under_law += conditions.regulariser.lagrangian(point.y, point.v)
 
     gain = possible_gain(conditions, point, candidate.eta, candidate.law)
@@ -116,12 +117,12 @@ def possible_gain(conditions: KKTConditions, point: Iterate, eta: Array, law: We
     x = conditions.cells.x
     q, mu = law
     # With a link, each derivative in lambda takes one factor d lambda / d eta.
-    chain = functools.partial(family.chain, eta)
+    chain = functools.partial(family.times_link_slope, eta)
 
     g = family.mean(family.natural_at(eta)) - mu
     curvature = family.loss_curvature(eta, g)
     gradient = transpose_apply(x, chain(weigh(q, g)))
-    hessian = conditions.squares.gram(chain(chain(weigh(q, curvature))))
+    hessian = conditions.prepared_x.gram(chain(chain(weigh(q, curvature))))
     if regulariser is None:
         dv = -factorise(hessian).solve(gradient)
         from_penalty = 0
@@ -129,7 +130,7 @@ def possible_gain(conditions: KKTConditions, point: Iterate, eta: Array, law: We
         dv, penalty_gradient, from_penalty = _penalised_step(regulariser, point, gradient, hessian)
         gradient += penalty_gradient
 
-    dm, cell_gains = step_charge(family, eta, mu, curvature, conditions.squares.apply(dv))
+    dm, cell_gains = cell_gains_of_step(family, eta, mu, curvature, conditions.prepared_x.apply(dv))
     term_sizes = largest(jnp.abs(x).swapaxes(0, 1)) * family.total(jnp.abs(chain(g)))
     from_cells, rounding = sums(jnp.where(q > 0, q * cell_gains, 0), _GRADIENT_ULPS * machine_eps(q) * q * term_sizes)
 
@@ -155,7 +156,7 @@ def _penalised_step(regulariser: Regulariser, point: Iterate, gradient: Array, h
     return _PenalisedStep(dv=dv, gradient=penalty_gradient, gain=jnp.abs(regulariser.lagrangian(y, v) - tangent))
 
 
-def step_charge(family: Family, eta: Array, mu: Array, curvature: Array, d_eta: Array) -> tuple[Array, Array]:
+def cell_gains_of_step(family: Family, eta: Array, mu: Array, curvature: Array, d_eta: Array) -> tuple[Array, Array]:
     """Return the change that a Newton step d_eta makes in each cell's mean, and the cell's term in `possible_gain`.
 
     The term is KL(m||lambda) for the new mean m, with two exceptions:
@@ -166,7 +167,7 @@ def step_charge(family: Family, eta: Array, mu: Array, curvature: Array, d_eta: 
       divergence unless the step is short.
     """
     lam = family.natural_at(eta)
-    d_lam = family.chain(eta, d_eta)
+    d_lam = family.times_link_slope(eta, d_eta)
     dm = family.times(curvature, d_lam)
     if not family.is_canonical:
         for_long_step = jnp.where(jnp.abs(d_eta) < _SHORT_STEP, 0, family.kl_from_mean(mu, lam))
@@ -180,7 +181,7 @@ def step_charge(family: Family, eta: Array, mu: Array, curvature: Array, d_eta: 
 def loss_error(
     family: Family,
     cells: Cells,
-    ball: IntervalBall | SimplexBall | SmoothBall,
+    ball: ConditionalBall,
     lam: Array,
     eta: Array,
     eta_error: Array,
@@ -190,14 +191,14 @@ def loss_error(
     The first has shape (C,). It adds the first- and second-order effects of the error in lambda to the rounding of the
     loss's own terms.
     """
-    eps = machine_eps(lam)
+    ulp = machine_eps(lam)
     u = cells.u(lam)
     used = cells.p > 0
 
     if family.is_canonical:
         lam_error = eta_error
     else:
-        lam_error = jnp.abs(family.chain(eta, eta_error + eps * jnp.abs(eta) / 2)) + 2 * eps * jnp.abs(lam)
+        lam_error = jnp.abs(family.times_link_slope(eta, eta_error + ulp * jnp.abs(eta) / 2)) + 2 * ulp * jnp.abs(lam)
     variance = jnp.abs(family.quadratic(family.covariance(lam), lam_error))
 
     if isinstance(ball, IntervalBall):
@@ -213,7 +214,7 @@ def loss_error(
     mean_size = jnp.abs(cells.mean)
     if family.is_canonical and cells.baseline is not None:
         mean_size = jnp.maximum(mean_size, jnp.abs(family.mean(cells.baseline)))
-    error = first_order + variance / 2 + eps * family.inner(mean_size, jnp.abs(u)) / 2
+    error = first_order + variance / 2 + ulp * family.inner(mean_size, jnp.abs(u)) / 2
 
     is_inside = _is_surely_inside(family, lam, lam_error)
     return jnp.where(used, error, 0), jnp.all(is_inside | ~used, axis=0)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.families import Family
-from drmle_jax.numerics.arrays import expand, total
+from drmle_jax.numerics.arrays import expand, sum_last_axis
 from drmle_jax.runtime.compiling import little_work, program
 from drmle_jax.runtime.conversion import as_array
 from drmle_jax.runtime.types import Numbers, Shape
@@ -69,11 +69,11 @@ class Penalty(NamedTuple):
         """Turn a diagonal Hessian in c into the Hessian in each row of w, shape (d,) or (d, K, K)."""
         return family.diagonal(diagonal)
 
-    def put(self, w: Array, where: Array, c: Array) -> Array:
+    def with_coefficients(self, w: Array, where: Array, c: Array) -> Array:
         """Return w with the coefficients marked by `where` set to those of c."""
         return jnp.where(where, c, w)
 
-    def pinned(self) -> Array:
+    def is_fixed(self) -> Array:
         """Return whether the bounds leave each coefficient only one value."""
         fields = self.filled()
         return fields.lower == fields.upper
@@ -88,7 +88,7 @@ class Penalty(NamedTuple):
         fields = self.filled()
         return (fields.lower <= fields.upper) & (fields.lower < jnp.inf) & (fields.upper > -jnp.inf)
 
-    def clean(self, family: Family, w: Array) -> tuple[Self, Array]:
+    def clean(self, w: Array) -> tuple[Self, Array]:
         """Return the penalty with its fields in the shape of w's coefficients, and its status.
 
         If any entry is invalid, the returned penalty has no effect.
@@ -106,7 +106,7 @@ class Penalty(NamedTuple):
         harmless = {name: jnp.where(valid, field, _NEUTRAL[name]) for name, field in penalty._given_fields().items()}
         return penalty._replace(**harmless), first_fault((~valid, Status.INVALID_PENALTY))
 
-    def value(self, family: Family, w: Array) -> Array:
+    def value(self, w: Array) -> Array:
         """Return the penalty at w, which is infinite out of bounds."""
         c = self.coefficients(w)
         l1, l2, lower, upper = self.filled()
@@ -118,7 +118,7 @@ class Penalty(NamedTuple):
         The fields must have d on their first axis.
         """
         l1, l2, lower, upper = self.filled()
-        l2 = jnp.where(self.pinned(), jnp.finfo(l2.dtype).max, l2)
+        l2 = jnp.where(self.is_fixed(), jnp.finfo(l2.dtype).max, l2)
         # Bounds on both sides keep a coefficient finite, as a tiny l1 would.
         negligible_l1 = jnp.finfo(l1.dtype).tiny ** _NEGLIGIBLE_L1_POWER
         l1 = jnp.where(jnp.isfinite(lower) & jnp.isfinite(upper), jnp.maximum(l1, negligible_l1), l1)
@@ -136,10 +136,10 @@ class Penalty(NamedTuple):
         l1, l2, _, _ = self.filled()
         return (l1 + 2**0.5 * jnp.sqrt(l2)) * jax.lax.rsqrt(jnp.maximum(curvature, jnp.finfo(l1.dtype).tiny))
 
-    def free_directions(self, family: Family) -> tuple[Array, Array]:
+    def recession_cone(self, family: Family) -> tuple[Array, Array]:
         """Return the directions in which each row of w can go to infinity while the penalty stays bounded.
 
-        They have the form of `Family.free_directions`: constraint rows, and whether each is an inequality.
+        They have the form of `Family.recession_cone`: constraint rows, and whether each is an inequality.
         """
         l1, l2, lower, upper = self.filled()
         has_lower = jnp.isfinite(lower)
@@ -170,14 +170,14 @@ class CentredPenalty(Penalty):
         classes = diagonal.shape[1]
         h = diagonal[:, :-1]
         cross_terms = (h[:, :, None] + h[:, None, :]) / classes
-        return family.diagonal(h) - cross_terms + total(diagonal)[:, None] / classes**2
+        return family.diagonal(h) - cross_terms + sum_last_axis(diagonal)[:, None] / classes**2
 
-    def put(self, w: Array, where: Array, c: Array) -> Array:
+    def with_coefficients(self, w: Array, where: Array, c: Array) -> Array:
         """Set the rows of w whose coefficients are all to become 0. No other value of c can be reached exactly."""
         row_vanishes = jnp.all(where & (c == 0), axis=1, keepdims=True)
         return jnp.where(row_vanishes, 0, w)
 
-    def pinned(self) -> Array:
+    def is_fixed(self) -> Array:
         fields = self.filled()
         return (fields.lower == 0) | (fields.upper == 0)
 
@@ -191,7 +191,7 @@ class CentredPenalty(Penalty):
         fields = self.filled()
         return (fields.lower <= 0) & (fields.upper >= 0)
 
-    def free_directions(self, family: Family) -> tuple[Array, Array]:
+    def recession_cone(self, family: Family) -> tuple[Array, Array]:
         l1, l2, lower, upper = self.filled()
         stays_finite = ((l1 > 0) | (l2 > 0) | jnp.isfinite(lower) | jnp.isfinite(upper))[:, :-1]
         return family.diagonal(stays_finite.astype(l1.dtype)), jnp.zeros_like(stays_finite)

@@ -13,9 +13,9 @@ class Fit(NamedTuple):
     Attributes:
         w: the coefficients, shape (d, K).
         value: the exact worst-case risk at w, plus any penalty.
-        gap: how far `value` can be above the optimum, rounding included. It is a bound for a canonical link, and
-            a second-order estimate for any other.
-        converged: whether a minimiser exists and gap <= tol max(1, |value|).
+        gap: how far `value` can be above the optimum. For a canonical link it is a duality bound, plus an estimate
+            of the rounding. For any other it is a second-order estimate.
+        converged: whether a minimiser exists, and the gap is within the `tol` of `solve`.
         status: a `Status` code. Faulty input makes every float NaN. MAX_STEPS, STALLED and NO_MINIMISER
             keep the last w, with its true value.
         iterations: the number of steps, in the method that gave the fit.

@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 
 from drmle_jax.ambiguity.marginal import as_single_radii
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Nominal, as_single
+from drmle_jax.nominal.cells import Nominal, as_single_nominal
 from drmle_jax.numerics.slopes import sparse_jvp
 from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.conversion import as_jax_arrays
@@ -66,7 +66,7 @@ def solve(
         init: a w to start from, shape (d, K). It is ignored if its lambda is outside the domain.
         devices: such as `jax.devices()`, to divide the cells of one large fit among them.
     """
-    family, nominal = as_single(family, nominal)
+    family, nominal = as_single_nominal(family, nominal)
     radius, rho = as_single_radii(nominal, eps, rho, shift)
     penalty = as_penalty(family, nominal.x, l1, l2, lower, upper)
     if any(field.ndim > len(penalty_shape(family, 1)) for field in jax.tree.leaves(penalty)):
@@ -139,7 +139,7 @@ def _solve_on_mesh(problem: Problem, mesh: Mesh) -> Fit:
         return divide(jax.tree.map(pad, tree), mesh)
 
     problem = problem._replace(nominal=divided(problem.nominal, "constant"), rho=divided(problem.rho, "constant"))
-    if problem.family.cells:
+    if problem.family.has_per_cell_parameters:
         problem = problem._replace(family=divided(problem.family, "edge"))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         fit = fit_in_stages(problem)

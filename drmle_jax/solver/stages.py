@@ -25,7 +25,6 @@ from jax import Array
 from drmle_jax.ambiguity.marginal import MarginalRadius
 from drmle_jax.ambiguity.worst_case import Balls, find_balls
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Nominal
 from drmle_jax.runtime.compiling import Program, Work, once_per_shape, program
 from drmle_jax.runtime.tracing import is_traced
 from drmle_jax.runtime.types import PyTree
@@ -156,11 +155,6 @@ def _with_nan_derivatives_on_failure(fit: Fit, problem: Problem) -> Fit:
     return spoil_failures(fit, (problem.family, on_grid), (family_ranks, ranks_on_grid))
 
 
-def _prepare(family: Family, nominal: Nominal, init: Array | None, penalty: Penalty | None) -> Design:
-    # A program copies an argument that it returns, so the user's x is left out here and put back by the caller.
-    return prepare(family, nominal, init, penalty)._replace(x=None)
-
-
 def _fit(
     family: Family,
     design: Design,
@@ -177,7 +171,7 @@ def _fit(
 
 
 _PREPARE = Stage(
-    function=_prepare,
+    function=prepare,
     per_dataset=("nominal", "penalty"),
     per_lane=(),
     # Arbitrary: two entries of x count as one cell.

@@ -104,11 +104,11 @@ def _leverage_eigenvalues(model: WhitenedModel) -> Array:
     """
     covariance, information = model.information()
     dimension = model.natural[0].size
-    inverse_root = information.root.reshape(-1, model.cells.x.shape[1], dimension)
+    inverse_root = information.inverse_root.reshape(-1, model.cells.x.shape[1], dimension)
 
     def covariance_root(matrix: Array) -> Array:
         # A factor holds a root of the inverse, and V times that is a root of V.
-        return matmul(matrix, factorise(matrix).root.T)
+        return matmul(matrix, factorise(matrix).inverse_root.T)
 
     def unweighted_leverage(cell: tuple[Array, Array]) -> Array:
         x, root = cell

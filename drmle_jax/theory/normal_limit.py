@@ -52,7 +52,9 @@ def asymptotics(
 
     bias = -apply(basis, information.solve(_robustness_gradient(model, cell_covariance, radius)))
     # In the whitened coordinates H^-1 = L'L, and each row of L maps to the user's coordinates as a coefficient does.
-    whitened_root = information.root.reshape(len(information.root), -1, *model.family.shape_of_statistic)
+    whitened_root = information.inverse_root.reshape(
+        len(information.inverse_root), -1, *model.family.shape_of_statistic
+    )
     root = jax.vmap(lambda row: apply(basis, row).ravel())(whitened_root)
     limit = Asymptotics(bias=bias, covariance=matmul(root.T, root))
     return nan_unless(model.cells.status == Status.VALID, limit)

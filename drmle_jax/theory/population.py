@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Cells, Nominal, as_single, clean, model_natural
+from drmle_jax.nominal.cells import Cells, Nominal, as_single_nominal, clean, model_natural
 from drmle_jax.numerics.arrays import weigh
 from drmle_jax.numerics.linalg import Factor, factorise, gram
 from drmle_jax.numerics.precise import precise_product
@@ -63,7 +63,7 @@ def as_true_model(
     # The means are not known until w0 has been checked. Integer zeros stand in, because they never widen the dtype.
     zero_means = np.zeros((*np.shape(x)[:1], *family.shape_of_statistic), int)
     fields = {"x": x, "p": p, "mean": zero_means, "offset": offset, "baseline": baseline}
-    family, nominal = as_single(family, Nominal(**fields))
+    family, nominal = as_single_nominal(family, Nominal(**fields))
     w0 = with_shape("w0", w0, (nominal.x.shape[1], *family.shape_of_statistic), nominal.p.dtype)
     finite_rows = jnp.isfinite(nominal.x).all(axis=1)
     natural = model_natural(family, nominal.x, w0, nominal.offset, finite_rows)
@@ -75,7 +75,7 @@ def whiten_model(model: TrueModel) -> WhitenedModel:
     """Return the model in well-scaled coordinates. Its status is a fault if the dtype cannot resolve the columns."""
     family = model.family
     cells = clean(family, model.nominal)
-    natural = cells.pad(family, model.natural)
+    natural = cells.fill_unused(family, model.natural)
     whitening = whiten(jax.lax.stop_gradient(cells.x), cells.p > 0)
     x = precise_product(cells.x, whitening.basis, whitening.peaks)
     if not family.is_canonical:

@@ -15,10 +15,10 @@ from jax import Array
 
 from drmle_jax.ambiguity.marginal import MarginalRadius, as_single_radii, clean_rho
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Cells, Nominal, as_single, clean
+from drmle_jax.nominal.cells import Cells, Nominal, as_single_nominal, clean
 from drmle_jax.numerics.arrays import machine_eps, nan_unless
 from drmle_jax.numerics.linalg import factorise
-from drmle_jax.numerics.roots import backtrack
+from drmle_jax.numerics.newton import damped_step
 from drmle_jax.runtime.compiling import much_work, program
 from drmle_jax.runtime.conversion import with_shape
 from drmle_jax.runtime.loops import scan
@@ -56,7 +56,7 @@ def surrogate(family: Family, nominal: Nominal, eps: Numbers, rho: Numbers, natu
     k2 = sqrt(2 max_c rho_c / min_c m_c), with m_c from `curvature`. With a baseline b, lambda - b takes the place of
     lambda.
     """
-    family, nominal = as_single(family, nominal)
+    family, nominal = as_single_nominal(family, nominal)
     natural = with_shape("natural", natural, nominal.mean.shape, nominal.p.dtype)
     radius, rho = as_single_radii(nominal, eps, rho, shift=None)
     return _evaluate(family, nominal, radius, rho, natural)
@@ -69,7 +69,7 @@ def minimise_surrogate(family: Family, nominal: Nominal, eps: Numbers, rho: Numb
     runs on smoothed forms of the root and the maximum that approach the true ones. If that fit fails, w is NaN.
     """
     exact = solve(family, nominal, eps, rho)
-    family, nominal = as_single(family, nominal)
+    family, nominal = as_single_nominal(family, nominal)
     radius, rho = as_single_radii(nominal, eps, rho, shift=None)
     w, value = _minimise(family, nominal, radius, rho, exact.w)
     return SurrogateFit(w=nan_unless(exact.converged, w), value=nan_unless(exact.converged, value), exact=exact)
@@ -124,7 +124,7 @@ class _Surrogate(NamedTuple):
 @program(work=much_work)
 def _evaluate(family: Family, nominal: Nominal, radius: MarginalRadius, rho: Array, natural: Array) -> Array:
     bound = _Surrogate.of(family, nominal, radius, rho)
-    return bound.value(bound.cells.pad(family, natural))
+    return bound.value(bound.cells.fill_unused(family, natural))
 
 
 @program(work=much_work)
@@ -153,5 +153,4 @@ def _damped_newton_step(objective: Callable[[Array], Array], w: Array) -> Array:
     hessian = hessian.reshape(w.size, w.size)
     # The objective is not convex, so the Hessian's diagonal may be negative.
     step = -factorise(hessian, jnp.abs(jnp.diagonal(hessian))).solve(gradient)
-    length = backtrack(lambda length: objective(w + length * step) <= value, jnp.ones((), w.dtype))
-    return jnp.where(length > 0, w + length * step, w)
+    return damped_step(lambda length: objective(w + length * step) <= value, w, step).point

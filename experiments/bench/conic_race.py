@@ -12,7 +12,7 @@ from jax import Array
 
 import drmle_jax as dr
 from drmle_jax.families import Family
-from experiments.bench.timing import Timing, figures, in_turns, timed
+from experiments.bench.timing import Timing, in_turns, significant, timed
 from experiments.common.arrays import AnyArray
 from experiments.common.conic import Programme
 from experiments.common.study import Row, Table
@@ -57,7 +57,7 @@ def race(
     risks = {name: np.asarray(exact_risk(lane_eps, lane_rho, timing.result)) for name, timing in timings.items()}
     least_risk = np.nanmin(list(risks.values()), axis=0)
     rows = {name: _row(work, name, timing, excess=risks[name] - least_risk) for name, timing in timings.items()}
-    rows[_OURS] |= {"peer": "Clarabel", "peer / ours": figures(clarabel.seconds / ours.seconds)}
+    rows[_OURS] |= {"peer": "Clarabel", "peer / ours": significant(clarabel.seconds / ours.seconds)}
     return list(rows.values())
 
 
@@ -93,8 +93,8 @@ def _row(work: str, solver: str, timing: Timing[AnyArray], excess: np.ndarray) -
     return {
         "work": work,
         "solver": solver,
-        "ms per fit": figures(1e3 * timing.seconds / len(excess)),
-        "worst excess risk": figures(np.nanmax(excess), digits=2),
+        "ms per fit": significant(1e3 * timing.seconds / len(excess)),
+        "worst excess risk": significant(np.nanmax(excess), digits=2),
         "off by 1e-6 or failed": int(np.count_nonzero(np.isnan(excess) | (excess > _RISK_TOLERANCE))),
         "compile s": round(timing.compile_seconds, 1),
     }

@@ -9,7 +9,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.preprocessing import scale
 
 from drmle_jax.estimators import RobustGLM
-from experiments.bench.timing import figures, timed
+from experiments.bench.timing import significant, timed
 from experiments.common.poisson_design import Counts, draw_truth
 from experiments.common.study import Row, Table
 from experiments.studies import doctor_visits
@@ -33,6 +33,6 @@ def _compare(name: str, data: Counts) -> Row:
     return {
         "data": name,
         "first fit s": round(ours.first_call_seconds, 1),
-        "later fits s": figures(ours.seconds),
-        "ridge search s": figures(peer.seconds),
+        "later fits s": significant(ours.seconds),
+        "ridge search s": significant(peer.seconds),
     }

@@ -8,7 +8,7 @@ import numpy as np
 
 import drmle_jax as dr
 from experiments.bench.release import RELEASE, ROOT, job_timer, released_package
-from experiments.bench.timing import figures
+from experiments.bench.timing import significant
 
 # Arbitrary: the fewest turns whose median ignores one slow spell of the machine.
 _TURNS = 3
@@ -27,9 +27,9 @@ def run(_: Path | None) -> list[dict[str, str | float]]:
         for job, rival in _JOBS_AND_RIVALS.items():
             turns = [(_first_call(job, ROOT), _first_call(job, folder)) for _ in range(_TURNS)]
             ours, release = np.median(turns, axis=0)
-            row = {"work": job, "seconds": figures(ours), f"ours / {RELEASE}": figures(ours / release)}
+            row = {"work": job, "seconds": significant(ours), f"ours / {RELEASE}": significant(ours / release)}
             if rival is not None:
-                row |= {"rival": rival, "rival's seconds": figures(_first_call(rival, ROOT))}
+                row |= {"rival": rival, "rival's seconds": significant(_first_call(rival, ROOT))}
             table.append(row)
     return [*table, {"work": "a Poisson fit under jit", "fusions": _fusions()}]
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 import drmle_jax as dr
-from experiments.bench.timing import figures, timed
+from experiments.bench.timing import significant, timed
 from experiments.common.arrays import with_intercept
 from experiments.common.poisson_design import DIMENSION, FAMILY, draw_truth, paper_grid
 from experiments.common.study import Row, Table
@@ -58,7 +58,7 @@ def _compare(
     gradient_seconds = np.median(gradient_times)
     return {
         "work": work,
-        "fit ms": figures(1e3 * alone_seconds),
-        "with gradient ms": figures(1e3 * gradient_seconds),
-        "ratio": figures(gradient_seconds / alone_seconds),
+        "fit ms": significant(1e3 * alone_seconds),
+        "with gradient ms": significant(1e3 * gradient_seconds),
+        "ratio": significant(gradient_seconds / alone_seconds),
     }

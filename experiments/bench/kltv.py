@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from drmle_jax import kltv
-from experiments.bench.timing import figures, peak_megabytes, timed
+from experiments.bench.timing import peak_megabytes, significant, timed
 from experiments.common.study import Row, Table
 
 # Arbitrary: we solve a batch of random pairs of laws on this many cells, and Clarabel solves the first of them.
@@ -44,10 +44,10 @@ def _resolutions() -> Row:
     conic_values, conic_seconds = _conic_resolutions(data[:CONIC_CASES], models[:CONIC_CASES])
     return {
         "work": f"resolution, per case of {BATCH}",
-        "seconds": figures(seconds_per_case),
+        "seconds": significant(seconds_per_case),
         "first call s": round(ours.first_call_seconds, 1),
-        "Clarabel / this": figures(conic_seconds / seconds_per_case),
-        "largest difference": figures(np.max(np.abs(ours.result[:CONIC_CASES] - conic_values)), digits=2),
+        "Clarabel / this": significant(conic_seconds / seconds_per_case),
+        "largest difference": significant(np.max(np.abs(ours.result[:CONIC_CASES] - conic_values)), digits=2),
     }
 
 
@@ -72,7 +72,7 @@ def _interval(n: int) -> Row:
     first, second = map(float, printed)
     return {
         "work": f"interval, n = {n:,}",
-        "seconds": figures(second),
+        "seconds": significant(second),
         "first call s": round(first, 1),
         "process peak MB": round(peak),
     }

@@ -16,7 +16,7 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 import drmle_jax as dr
-from experiments.bench.timing import PRINT_PEAK, figures, in_turns, peak_megabytes, timed
+from experiments.bench.timing import PRINT_PEAK, in_turns, peak_megabytes, significant, timed
 from experiments.common.arrays import AnyArray, device_nominal
 from experiments.common.baselines import minimise_smooth_dual
 from experiments.common.labelled_data import Labelled
@@ -80,16 +80,20 @@ def _race(
     our_seconds, peer_seconds = in_turns(ours, theirs, turns=_TURNS, calls=calls)
     row: Row = {
         "work": work,
-        "seconds": figures(our_seconds),
+        "seconds": significant(our_seconds),
         "converged": bool(first.result.converged),
         "compile s": round(first.compile_seconds, 1),
         **_peer_columns(peer, peer_seconds, our_seconds),
     }
-    return row, figures(our_seconds)
+    return row, significant(our_seconds)
 
 
 def _peer_columns(peer: str, peer_seconds: float, our_seconds: float) -> Row:
-    return {"peer": peer, "peer's seconds": figures(peer_seconds), "peer / ours": figures(peer_seconds / our_seconds)}
+    return {
+        "peer": peer,
+        "peer's seconds": significant(peer_seconds),
+        "peer / ours": significant(peer_seconds / our_seconds),
+    }
 
 
 def _without_rho(correlation: float) -> Table:
@@ -105,7 +109,7 @@ def _without_rho(correlation: float) -> Table:
         return w_and_log_beta[:-1]
 
     def excess_risk(w: np.ndarray) -> float:
-        return figures(dr.worst_case(FAMILY, nominal, EPS, 0.0, x @ w).value - ours().value, digits=2)
+        return significant(dr.worst_case(FAMILY, nominal, EPS, 0.0, x @ w).value - ours().value, digits=2)
 
     bfgs_row, our_seconds = _race(f"{rows:,} by {columns}, correlation {correlation}", ours, "BFGS", bfgs, calls=5)
     bfgs_row["peer's excess risk"] = excess_risk(bfgs())
@@ -153,11 +157,11 @@ def _beside_newton() -> Table:
     labels_row = race_around("labels", y)
     fitted_row = race_around("fitted means", expit(x @ newton_w))
     mle = dr.solve(FAMILY, on_device(x, y), eps=0, rho=0)
-    labels_row["peer's excess risk"] = figures(log_loss(newton_w) - log_loss(mle.w), digits=2)
+    labels_row["peer's excess risk"] = significant(log_loss(newton_w) - log_loss(mle.w), digits=2)
     return [labels_row, fitted_row, _memory_row(x.nbytes, l2=None), _memory_row(x.nbytes, l2=0.001)]
 
 
 def _memory_row(bytes_of_x: int, l2: float | None) -> Row:
     peak, (peak_before,) = peak_megabytes(_FIT_A_MILLION, str(l2))
     added_bytes = (peak - float(peak_before)) * 2**20
-    return {"work": f"its memory, l2 = {l2}", "rise / x": figures(added_bytes / bytes_of_x)}
+    return {"work": f"its memory, l2 = {l2}", "rise / x": significant(added_bytes / bytes_of_x)}

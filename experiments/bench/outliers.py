@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from drmle_jax.estimators import RobustGLM
-from experiments.bench.timing import figures, timed
+from experiments.bench.timing import significant, timed
 from experiments.common import robustbase
 from experiments.common.outlier_designs import DESIGNS, AttackedSample
 from experiments.common.study import Row, Table
@@ -26,7 +26,9 @@ def run(_: Path | None) -> Table:
     peer_seconds = None
     if robustbase.is_installed():
         w, peer_seconds = _time_lmrob(sample)
-        table.append({"work": "lmrob", "seconds": figures(peer_seconds), "test KL": figures(DESIGN.divergence(w))})
+        table.append(
+            {"work": "lmrob", "seconds": significant(peer_seconds), "test KL": significant(DESIGN.divergence(w))}
+        )
     table.append(_our_row("radius=0", sample, radius=0, peer_seconds=peer_seconds))
     table.append(_our_row("tuned", sample, radius="cv", peer_seconds=peer_seconds))
     return table
@@ -47,10 +49,10 @@ def _our_row(name: str, sample: AttackedSample, radius: float | str, peer_second
     w = np.append(timing.result.intercept_, timing.result.coef_)
     row: Row = {
         "work": f"corruption, {name}, {ROWS:,} by {COLUMNS}",
-        "seconds": figures(timing.seconds),
+        "seconds": significant(timing.seconds),
         "compile s": round(timing.compile_seconds, 1),
-        "test KL": figures(DESIGN.divergence(w)),
+        "test KL": significant(DESIGN.divergence(w)),
     }
     if peer_seconds is not None:
-        row |= {"peer": "lmrob", "peer / ours": figures(peer_seconds / timing.seconds)}
+        row |= {"peer": "lmrob", "peer / ours": significant(peer_seconds / timing.seconds)}
     return row

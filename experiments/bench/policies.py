@@ -9,7 +9,7 @@ import pandas as pd
 from sklearn.metrics import mean_poisson_deviance
 
 from drmle_jax.estimators import RobustGLM
-from experiments.bench.timing import figures, timed
+from experiments.bench.timing import significant, timed
 from experiments.common.study import Row, Table
 
 # Arbitrary: this many policies are fitted, and as many more are scored.
@@ -50,7 +50,7 @@ def run(_: Path | None) -> Table:
         "first fit, s": our_seconds,
         "test deviance": our_deviance,
         "peer": "glum",
-        "peer / ours": figures(glum_seconds / our_seconds),
+        "peer / ours": significant(glum_seconds / our_seconds),
     }
     return [ours, {"work": "glum", "first fit, s": glum_seconds, "test deviance": glum_deviance}]
 
@@ -87,4 +87,4 @@ def _fit_and_score(model: RobustGLM, seen: Policies, new: Policies) -> tuple[flo
     """Return the seconds of a first fit and the mean deviance on new policies, rounded. glum's methods match ours."""
     first = timed(lambda: model.fit(seen.columns, seen.claims, offset=np.log(seen.exposure)), repeats=0)
     predicted = model.predict(new.columns, offset=np.log(new.exposure))
-    return figures(first.seconds), figures(mean_poisson_deviance(new.claims, predicted), digits=6)
+    return significant(first.seconds), significant(mean_poisson_deviance(new.claims, predicted), digits=6)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from experiments.bench.timing import figures
+from experiments.bench.timing import significant
 
 RELEASE = "0.3.0"
 _RELEASE_COMMIT = "172a168"
@@ -37,7 +37,7 @@ def run(_: Path | None) -> list[dict[str, str | float]]:
             turns = [(time_ours(job), time_release(job)) for _ in range(1 + _TURNS)]
             # The first turn compiles.
             ours, release = np.median(turns[1:], axis=0)
-            table.append({"work": job, "ms": figures(1e3 * ours), f"ours / {RELEASE}": figures(ours / release)})
+            table.append({"work": job, "ms": significant(1e3 * ours), f"ours / {RELEASE}": significant(ours / release)})
     return table
 
 

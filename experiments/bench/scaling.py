@@ -12,7 +12,7 @@ import numpy as np
 
 import drmle_jax as dr
 from experiments.bench import large
-from experiments.bench.timing import figures, in_turns
+from experiments.bench.timing import in_turns, significant
 from experiments.common import poisson_design
 from experiments.common.study import Row, Table
 
@@ -54,8 +54,8 @@ def _compare(unit: str, job_of_size: Callable[[int], _Job], size: int) -> Row:
     smaller_seconds, larger_seconds = in_turns(smaller, larger, turns=3, calls=1)
     return {
         "work": f"{size:,} to {_GROWTH * size:,} {unit}",
-        "seconds before": figures(smaller_seconds),
-        "times as long": figures(larger_seconds / smaller_seconds),
+        "seconds before": significant(smaller_seconds),
+        "times as long": significant(larger_seconds / smaller_seconds),
         "failed": failed,
     }
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 import drmle_jax as dr
-from experiments.bench.timing import figures
+from experiments.bench.timing import significant
 from experiments.common.arrays import with_intercept
 from experiments.common.study import Row, Table
 
@@ -40,13 +40,17 @@ def _measure() -> Table:
     seconds = [_seconds_to_fit(rows, _COLUMNS, rng) for rows in LENGTHS]
     total = sum(seconds)
     table: Table = [
-        {"work": f"{len(LENGTHS)} lengths", "seconds": figures(total), "first fits": figures(total / seconds[0])}
+        {
+            "work": f"{len(LENGTHS)} lengths",
+            "seconds": significant(total),
+            "first fits": significant(total / seconds[0]),
+        }
     ]
     shapes_so_far = 0
     for column_counts in ROUND_COLUMNS:
         seconds = [_seconds_to_fit(rows, columns, rng) for columns in column_counts for rows in _ROUND_LENGTHS]
         shapes_so_far += len(seconds)
-        table.append({"work": f"{shapes_so_far} shapes", "seconds": figures(sum(seconds)), **_memory()})
+        table.append({"work": f"{shapes_so_far} shapes", "seconds": significant(sum(seconds)), **_memory()})
     return table
 
 

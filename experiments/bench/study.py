@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import drmle_jax as dr
-from experiments.bench.timing import Timing, figures, timed
+from experiments.bench.timing import Timing, significant, timed
 from experiments.common.poisson_design import FAMILY, SAMPLE_SIZES, TRUTH_SEED, draw_truth, paper_grid
 from experiments.common.study import Row, Table
 from experiments.studies.poisson import REPEATS, draw_nominals
@@ -38,8 +38,8 @@ def _row(timing: Timing[dr.Fit], exact_values: np.ndarray) -> Row:
     return {
         "dtype": values.dtype.name,
         "fits": values.size,
-        "seconds": figures(timing.seconds),
+        "seconds": significant(timing.seconds),
         "failed": int(np.count_nonzero(~np.asarray(timing.result.converged))),
-        "largest difference from float64": figures(np.max(np.abs(values - exact_values)), digits=2),
+        "largest difference from float64": significant(np.max(np.abs(values - exact_values)), digits=2),
         "compile s": round(timing.compile_seconds, 1),
     }

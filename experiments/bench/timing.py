@@ -74,6 +74,6 @@ def peak_megabytes(script: str, *args: str) -> tuple[float, list[str]]:
     return float(peak), printed
 
 
-def figures(value: SupportsFloat, digits: int = 3) -> float:
+def significant(value: SupportsFloat, digits: int = 3) -> float:
     """Round a value to a few significant figures."""
     return float(f"{float(value):.{digits}g}")

@@ -18,7 +18,7 @@ from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.linalg import Factor, apply, diagonal_of, factorise
 from drmle_jax.numerics.reductions import add_up, sums
 from drmle_jax.runtime.row_blocks import map_blocks
-from drmle_jax.solver.certify import loss_error, step_charge, value_error
+from drmle_jax.solver.certify import cell_gains_of_step, loss_error, value_error
 from drmle_jax.solver.dual.joint_dual import JointDual, w_of
 from drmle_jax.solver.dual.quasi_newton import Descent
 from drmle_jax.solver.result import Fit
@@ -105,13 +105,13 @@ def _possible_gain(movable: JointDual, w: Array, q: Array, gradient: Array) -> A
     """
     family = movable.family
     eta, mu, g, _ = movable.terms(w)
-    _, on_boundary = family.free_directions(mu)
+    _, on_boundary = family.recession_cone(mu)
     # A model's mean that has been rounded onto the boundary has no room to move.
     curvature = jnp.where(on_boundary & (g == 0), 0, family.loss_curvature(eta, g))
     matrix = movable.gram_in_w(eta, q * curvature) + jnp.diag(2 * movable.l2)
     factor = factorise(matrix)
     dw = -factor.solve(gradient)
-    dm, cell_gains = step_charge(family, eta, mu, curvature, apply(movable.cells.x, dw))
+    dm, cell_gains = cell_gains_of_step(family, eta, mu, curvature, apply(movable.cells.x, dw))
     gain = jnp.abs(add_up(jnp.where(q > 0, q * cell_gains, 0))) + jnp.sum(movable.l2 * dw**2)
 
     minimiser_exists = jnp.all(~on_boundary | (q == 0) | (jnp.abs(dm) <= jnp.abs(g) / 2))
@@ -122,4 +122,4 @@ def _possible_gain(movable: JointDual, w: Array, q: Array, gradient: Array) -> A
 def _condition(matrix: Array, factor: Factor) -> Array:
     """Return the trace of the matrix's inverse after scaling to a unit diagonal. A 0 on the diagonal fails any test."""
     diagonal = diagonal_of(matrix)
-    return jnp.sum(factor.root**2 * jnp.where(diagonal > 0, diagonal, jnp.inf)[None, :])
+    return jnp.sum(factor.inverse_root**2 * jnp.where(diagonal > 0, diagonal, jnp.inf)[None, :])

@@ -17,8 +17,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.ambiguity.conditional import End, IntervalBall
-from drmle_jax.ambiguity.marginal import Centre, MarginalRadius, centre_of, clean_rho
+from drmle_jax.ambiguity.conditional import IntervalBall
+from drmle_jax.ambiguity.interval_ends import IntervalEnd
+from drmle_jax.ambiguity.marginal import MarginalCentre, MarginalRadius, centre_of, clean_rho
 from drmle_jax.ambiguity.worst_case import Balls
 from drmle_jax.families import Family, ScalarFamily
 from drmle_jax.nominal.cells import Nominal, clean
@@ -72,15 +73,15 @@ class _RestOfBalls(NamedTuple):
     rho: Array
     lower_unit_gamma: Array
     upper_unit_gamma: Array
-    centre: Centre
+    centre: MarginalCentre
     status: Array
 
     def joined_with(self, dual: JointDual) -> Balls:
         conditional = IntervalBall(
             mean=dual.cells.mean,
             rho=self.rho,
-            lower=End(mean=dual.lower, unit_gamma=self.lower_unit_gamma),
-            upper=End(mean=dual.upper, unit_gamma=self.upper_unit_gamma),
+            lower=IntervalEnd(mean=dual.lower, unit_gamma=self.lower_unit_gamma),
+            upper=IntervalEnd(mean=dual.upper, unit_gamma=self.upper_unit_gamma),
         )
         return Balls(conditional=conditional, centre=self.centre, status=self.status)
 
@@ -155,7 +156,7 @@ def _pose(family: Family, nominal: Nominal, radius: MarginalRadius, rho: Array, 
 
     l2 = jnp.zeros(columns, rho.dtype)
     if penalty is not None:
-        penalty, penalty_status = penalty.clean(family, w=jnp.zeros_like(l2))
+        penalty, penalty_status = penalty.clean(w=jnp.zeros_like(l2))
         l2 = penalty.filled().l2
         status = first_fault(status, penalty_status)
 
@@ -180,7 +181,7 @@ def _pose(family: Family, nominal: Nominal, radius: MarginalRadius, rho: Array, 
 
 def _interval_balls(family: ScalarFamily, mean: Array, rho: Array) -> IntervalBall:
     """Return what `IntervalBall.around` does. There is no search if every ball is a point, as for labels."""
-    _, on_boundary = family.free_directions(mean)
+    _, on_boundary = family.recession_cone(mean)
     needs_search = jnp.any((rho > 0) & ~on_boundary)
     return cond(needs_search, lambda: _search_by_blocks(family, mean, rho), lambda: IntervalBall.points(mean, rho))
 
@@ -188,10 +189,10 @@ def _interval_balls(family: ScalarFamily, mean: Array, rho: Array) -> IntervalBa
 def _search_by_blocks(family: ScalarFamily, mean: Array, rho: Array) -> IntervalBall:
     """Run `IntervalBall.around` on one block of cells at a time, so that its search stays in the cache."""
     parameters, structure = jax.tree.flatten(family)
-    per_cell_parameters = parameters if family.cells else []
+    per_cell_parameters = parameters if family.has_per_cell_parameters else []
 
-    def ends_in_block(mean: Array, rho: Array, *block_parameters: Array) -> tuple[End, End]:
-        block_family = structure.unflatten(block_parameters) if family.cells else family
+    def ends_in_block(mean: Array, rho: Array, *block_parameters: Array) -> tuple[IntervalEnd, IntervalEnd]:
+        block_family = structure.unflatten(block_parameters) if family.has_per_cell_parameters else family
         ball = IntervalBall.around(block_family, mean, rho)
         return together((ball.lower, ball.upper))
 

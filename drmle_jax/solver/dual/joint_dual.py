@@ -107,7 +107,7 @@ class JointDual(NamedTuple):
 
         cells = self.cells
         return self._replace(
-            family=sampled(self.family) if self.family.cells else self.family,
+            family=sampled(self.family) if self.family.has_per_cell_parameters else self.family,
             cells=cells._replace(
                 x=cells.x[rows],
                 p=cells.p[rows],
@@ -166,11 +166,11 @@ class JointDual(NamedTuple):
 
     def gradient_in_w(self, w: Array, terms: CellTerms, q: Array) -> Array:
         """Return the gradient of sum q t + sum l2 w^2, for fixed weights q."""
-        return transpose_apply(self.cells.x, self.family.chain(terms.eta, q * terms.g)) + 2 * self.l2 * w
+        return transpose_apply(self.cells.x, self.family.times_link_slope(terms.eta, q * terms.g)) + 2 * self.l2 * w
 
     def gram_in_w(self, eta: Array, curvatures: Array) -> Array:
         """Return the matrix (d, d) in w that second derivatives (C,) in lambda give, at the predictor eta."""
-        return gram(self.cells.x, self.family.chain(eta, self.family.chain(eta, curvatures)))
+        return gram(self.cells.x, self.family.times_link_slope(eta, self.family.times_link_slope(eta, curvatures)))
 
     def hessian(self, z: Array, kink_width: Array) -> Array:
         """Return F's Hessian in (w, beta), in the units of z, with each kink's curvature spread over `kink_width`."""
@@ -183,7 +183,7 @@ class JointDual(NamedTuple):
         kink_curvature = jnp.where(near_kink, self.half_length / kink_width, 0)
         # The weights follow the losses, which adds the covariance under q of the cells' gradients, over beta.
         curvature = family.loss_curvature(eta, g) + kink_curvature + k * g**2
-        weighted_slopes = family.chain(eta, q * g)
+        weighted_slopes = family.times_link_slope(eta, q * g)
         centred_log_ratio = log_ratio - add_up(q * log_ratio)
         gradient, mixed = transpose_apply_each(self.cells.x, [weighted_slopes, -weighted_slopes * centred_log_ratio])
         in_w = self.gram_in_w(eta, q * curvature)

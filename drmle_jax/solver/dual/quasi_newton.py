@@ -39,7 +39,7 @@ _BACKTRACKING = 4
 _SHORTEST_STEP = 1e-3
 # Arbitrary: the rounding in F, relative to the size of its terms and in units of the machine epsilon.
 _ROUNDING_ULPS = 8
-# Arbitrary: five steps are usual. Cells on kinks slow the last digits, so each step beyond these doubles the goal.
+# Arbitrary: one more than the usual five. Cells on kinks slow the last digits, so each later step doubles the goal.
 _STEPS_AT_FULL_ACCURACY = 6
 # Arbitrary: the goal grows by at most this factor, which leaves it well below what the certificate needs.
 _MOST_RELAXATION = 32
@@ -198,7 +198,7 @@ def _bfgs_round(dual: JointDual, guide: JointDual, start: Descent, schedule: Sch
         )
 
     kink_width = _WIDE_KINK * guide.distance_from_baseline(w_of(start.z))
-    root = factorise(guide.hessian(start.z, kink_width)).root
+    root = factorise(guide.hessian(start.z, kink_width)).inverse_root
     full_length = jnp.ones((), dtype)
     state = _bfgs(dual, full_length).init_state(start.z, a)._replace(H=matmul(root.T, root))
     end = while_loop(round_goes_on, step, _BfgsIterate(z=start.z, state=state, length=full_length, steps=start.steps))

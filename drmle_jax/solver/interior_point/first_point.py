@@ -47,7 +47,7 @@ def first_point(problem: CheckedProblem) -> tuple[Iterate, Array]:
     penalised = None
     if problem.penalty is not None:
         best = _penalised_start(problem, problem.penalty, v)
-        no_slopes = _penalised_start(problem, problem.penalty, problem.design.starts.level)
+        no_slopes = _penalised_start(problem, problem.penalty, problem.design.starts.no_slopes)
         penalised = select(no_slopes.objective < best.objective, no_slopes, best)
         v = penalised.v
 
@@ -88,7 +88,7 @@ def _shrunk_towards_baseline(problem: CheckedProblem) -> Array:
     fraction = jnp.fmin(added / (baseline_risk - risk) / 2, 1)
 
     # A start that the user gave is left alone. It shows in that both of these starts are then the same.
-    is_our_start = jnp.any(starts.best != starts.level)
+    is_our_start = jnp.any(starts.best != starts.no_slopes)
     shrinks = problem.design.collapse.exists & (baseline_risk > risk) & is_our_start
     return jnp.where(shrinks, starts.best + fraction * (starts.baseline - starts.best), starts.best)
 
@@ -99,11 +99,11 @@ def _penalised_start(problem: CheckedProblem, penalty: Penalty, v: Array) -> _Pe
     cells = problem.conditions.cells
     w = penalty.into_bounds(apply(problem.design.coordinates.basis, v))
     if penalty.has_bounds:
-        on_users_columns = cells._replace(x=problem.design.x)
+        on_users_columns = cells._replace(x=problem.design.users_x)
         lam = on_users_columns.natural(family, w)
     else:
         lam = cells.natural(family, v)
-    penalty_value = penalty.value(family, w)
+    penalty_value = penalty.value(w)
     objective = add_up(problem.conditions.weights.p * cells.loss(family, lam, cells.mean)) + penalty_value
     objective = jnp.nan_to_num(objective, nan=jnp.inf, posinf=jnp.inf)
     return _PenalisedStart(v=v, lam=lam, penalty=penalty_value, objective=objective)

@@ -19,7 +19,7 @@ from drmle_jax.solver.interior_point.first_point import first_point
 from drmle_jax.solver.interior_point.inputs import CheckedProblem, PreparedProblem
 from drmle_jax.solver.interior_point.kkt import Iterate
 from drmle_jax.solver.interior_point.loop import InteriorPoint, LoopState
-from drmle_jax.solver.interior_point.phases import has_settled, has_stopped, phase_after_certificate
+from drmle_jax.solver.interior_point.phases import has_stopped, phase_after_certificate, seems_optimal
 from drmle_jax.solver.interior_point.settle import settle_coefficients
 from drmle_jax.solver.problem import Limits
 from drmle_jax.solver.result import Fit
@@ -91,7 +91,7 @@ def _certified_fit(problem: CheckedProblem, point: Iterate, state: LoopState, to
     converged = gap <= tol * jnp.maximum(problem.unit, jnp.abs(value))
     if not problem.conditions.family.is_canonical:
         # With a link the gap is an estimate, which holds only near the optimum.
-        converged &= has_settled(state.phase)
+        converged &= seems_optimal(state.phase)
     return Fit(
         w=candidate.w,
         value=value,
@@ -151,4 +151,4 @@ def _resolves_all_directions(problem: CheckedProblem) -> Array:
     if problem.penalty is None:
         return coordinates.resolved
     ridge = problem.penalty.weakest(problem.conditions.family).as_ridge(problem.design.curvature)
-    return coordinates.resolved & coordinates.suit(ridge)
+    return coordinates.resolved & coordinates.can_serve(ridge)

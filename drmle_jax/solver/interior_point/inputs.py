@@ -9,7 +9,7 @@ from jax import Array
 from drmle_jax.ambiguity.marginal import MarginalRadius
 from drmle_jax.ambiguity.worst_case import Balls
 from drmle_jax.families import Family
-from drmle_jax.numerics.linalg import Squares
+from drmle_jax.numerics.linalg import PreparedMatrix
 from drmle_jax.numerics.reductions import add_up
 from drmle_jax.solver.interior_point.blocks import ball_block
 from drmle_jax.solver.interior_point.blocks.simplex import SimplexBlock
@@ -68,19 +68,19 @@ class CheckedProblem(NamedTuple):
         shift, status = balls.shift(radius)
         regulariser = None
         if penalty is not None:
-            penalty, penalty_status = penalty.clean(family, design.collapse.w)
+            penalty, penalty_status = penalty.clean(design.collapse.w)
             status = first_fault(status, penalty_status)
             regulariser = Regulariser.of(family, penalty, design)
         conditions = KKTConditions(
             family=family,
             cells=cells,
-            squares=Squares.of(cells.x, math.prod(family.shape_of_statistic)),
+            prepared_x=PreparedMatrix.of(cells.x, math.prod(family.shape_of_statistic)),
             weights=SimplexBlock.around(jnp.exp(balls.centre.log_p), shift),
             ball=ball_block(family, balls.conditional),
             theta_bounds=theta_bound_blocks(family, cells.p),
             regulariser=regulariser,
         )
-        unit = jnp.minimum(design.unit + add_up(cells.p * balls.conditional.rho), 1)
+        unit = jnp.minimum(design.loss_unit + add_up(cells.p * balls.conditional.rho), 1)
         return CheckedProblem(
             design=design, balls=balls, shift=shift, penalty=penalty, status=status, unit=unit, conditions=conditions
         )

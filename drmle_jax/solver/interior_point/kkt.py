@@ -23,7 +23,7 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import expand, weigh
-from drmle_jax.numerics.linalg import Squares
+from drmle_jax.numerics.linalg import PreparedMatrix
 from drmle_jax.numerics.reductions import add_up, reduce_together
 from drmle_jax.runtime.types import PyTree
 from drmle_jax.solver.interior_point.blocks.base import AnyBlock, BallBlock, ByBlock, ComplementaryPair, step_along
@@ -101,7 +101,7 @@ class KKTConditions(NamedTuple):
     Attributes:
         family: the exponential family.
         cells: the nominal, with x in the coordinates v.
-        squares: that x, ready for many Gram matrices.
+        prepared_x: that x, ready for many Gram matrices.
         weights: the block of the marginal ball.
         ball: the block of the conditional balls.
         theta_bounds: the blocks of the family's domain, by name.
@@ -110,7 +110,7 @@ class KKTConditions(NamedTuple):
 
     family: Family
     cells: Cells
-    squares: Squares
+    prepared_x: PreparedMatrix
     weights: SimplexBlock
     ball: BallBlock
     theta_bounds: dict[str, BoundBlock]
@@ -145,7 +145,7 @@ class KKTConditions(NamedTuple):
 
     def eta(self, v: Array, e: Array | None = None) -> Array:
         """Return the predictor offset + x v + e."""
-        eta = self.cells.with_offset(self.family, self.squares.apply(v))
+        eta = self.cells.with_offset(self.family, self.prepared_x.apply(v))
         return eta if e is None else eta + e
 
     def eta_size(self, eta: Array) -> Array:
@@ -199,7 +199,7 @@ class KKTConditions(NamedTuple):
         arguments = self.block_arguments(t=self.t(y["ball"], loss), u=self.cells.u(lam), lam=lam, v=point.v)
         residuals = KKTResiduals(
             v_gradient=v_gradient,
-            eta_gradient=family.chain(eta, lam_gradient),
+            eta_gradient=family.times_link_slope(eta, lam_gradient),
             blocks={name: block.residuals(y[name], arguments[name]) for name, block in self.blocks.items()},
         )
         return KKTValues(eta=eta, lam=lam, g=g, V=family.loss_curvature(eta, g), loss=loss, residuals=residuals)

@@ -48,7 +48,7 @@ class LoopState(NamedTuple):
 
     iter_num: Array
     phase: Array
-    gap: Array
+    duality_gap: Array
     infeasibility: Array
     decrement: Array
 
@@ -57,7 +57,7 @@ class _Measures(NamedTuple):
     """The numbers by which the loop judges a point.
 
     Attributes:
-        gap: the duality gap, summed over all complementary pairs.
+        duality_gap: the duality gap, summed over all complementary pairs.
         gap_per_tau: the duality gap of a point on the central path, divided by its tau.
         infeasibility: the size of the blocks' residuals beyond rounding, in units of the loss.
         goal: the gap that the stopping rule asks for.
@@ -65,7 +65,7 @@ class _Measures(NamedTuple):
         from_baseline: the squared distance of the model from the baseline, sum q u' V u.
     """
 
-    gap: Array
+    duality_gap: Array
     gap_per_tau: Array
     infeasibility: Array
     goal: Array
@@ -105,7 +105,7 @@ class InteriorPoint(IterativeSolver):
         return LoopState(
             iter_num=jnp.zeros_like(zero, jnp.int32),
             phase=jnp.full_like(zero, int(Phase.FORCED_STEP), jnp.int32),
-            gap=zero,
+            duality_gap=zero,
             infeasibility=zero,
             decrement=zero,
         )
@@ -129,7 +129,7 @@ class InteriorPoint(IterativeSolver):
             is_stuck=~jnp.isfinite(measures.infeasibility) | (state.iter_num >= self.maxiter),
         )
         request = StepRequest(
-            gap=measures.gap,
+            duality_gap=measures.duality_gap,
             gap_per_tau=measures.gap_per_tau,
             infeasibility=jnp.where(answers_refusal(state.phase), self.refused_gap, measures.infeasibility),
             goal=measures.goal,
@@ -142,7 +142,7 @@ class InteriorPoint(IterativeSolver):
         new_state = LoopState(
             iter_num=jnp.where(request.moves, state.iter_num + 1, state.iter_num),
             phase=phase_after_step(phase, step.length),
-            gap=measures.gap,
+            duality_gap=measures.duality_gap,
             infeasibility=measures.infeasibility,
             decrement=step.decrement,
         )
@@ -170,7 +170,7 @@ class InteriorPoint(IterativeSolver):
         # Residuals at the level of the rounding in lambda cannot be removed, and must not hold the gap open.
         unavoidable = noise * (loss_size + g_size * lam_size)
         return _Measures(
-            gap=gap,
+            duality_gap=gap,
             # With zero radii and no bounds, no pair has any weight.
             gap_per_tau=jnp.where(total_share > 0, total_share, 1),
             infeasibility=jnp.maximum(infeasibility - unavoidable, 0),
@@ -180,9 +180,9 @@ class InteriorPoint(IterativeSolver):
         )
 
     def _meets_stopping_rule(self, measures: _Measures, state: LoopState) -> Array:
-        gap_is_closed = measures.gap + measures.infeasibility <= jnp.maximum(measures.goal, measures.rounding)
+        gap_is_closed = measures.duality_gap + measures.infeasibility <= jnp.maximum(measures.goal, measures.rounding)
         # The step is not judged relative to the value, so that large counts in some cells do not hide error in others.
-        relative_limit = jnp.clip(state.gap / self.unit, self.target, _MOST_DECREMENT_PER_TARGET * self.target)
+        relative_limit = jnp.clip(state.duality_gap / self.unit, self.target, _MOST_DECREMENT_PER_TARGET * self.target)
         step_was_short = state.decrement <= jnp.maximum(self.unit * relative_limit, measures.rounding)
         return gap_is_closed & step_was_short
 
@@ -193,6 +193,6 @@ class InteriorPoint(IterativeSolver):
         if not on_cpu():
             # An accelerator would wait for the host at every branch, only to save the last step.
             return step()
-        zero = jnp.zeros_like(request.gap)
+        zero = jnp.zeros_like(request.duality_gap)
         no_step = TakenStep(point=point, length=zero, decrement=zero)
         return cond(in_any_lane(jnp.any(request.moves)), step, lambda: no_step)

@@ -105,10 +105,10 @@ class NewtonSystem(NamedTuple):
         gradient, dt_at_fixed_lam = self._with_v_held(rhs, t_is_lagrangian=t_is_lagrangian)
 
         dv = -self.factor.solve(gradient)
-        d_eta = conditions.squares.apply(dv)
+        d_eta = conditions.prepared_x.apply(dv)
         if self.point.e is not None:
             d_eta -= self.point.e
-        d_lam = family.chain(self.values.eta, d_eta)
+        d_lam = family.times_link_slope(self.values.eta, d_eta)
 
         dt = dt_at_fixed_lam + family.inner(self.values.g, d_lam)
         changes = conditions.block_arguments(t=dt, u=-d_lam, lam=d_lam, v=dv)
@@ -125,7 +125,7 @@ class NewtonSystem(NamedTuple):
         family = conditions.family
         g = self.values.g
         e = self.point.e
-        chain = functools.partial(family.chain, self.values.eta)
+        chain = functools.partial(family.times_link_slope, self.values.eta)
 
         d_mu = self._block_step("ball", rhs, jnp.zeros_like(g)).dm
         from_theta_bounds = sum(self._block_step(name, rhs, jnp.zeros_like(g)).dm for name in conditions.theta_bounds)
@@ -176,13 +176,13 @@ def _factorise(
     family = conditions.family
     g = values.g
     # With a link, each derivative in lambda takes one factor d lambda / d eta.
-    chain = functools.partial(family.chain, values.eta)
+    chain = functools.partial(family.times_link_slope, values.eta)
 
     gram_weights = chain(chain(cell_hessian + weigh(weights_matrix.k, family.outer(g, g))))
     downdates = [chain(weigh(vector, g)) for vector in weights_matrix.downdates()]
     gram_weights, downdates = together((gram_weights, downdates))
 
-    matrix = conditions.squares.gram(gram_weights)
+    matrix = conditions.prepared_x.gram(gram_weights)
     if penalty_hessian is not None:
         matrix += penalty_hessian
     # The diagonal from before the subtraction tells the factorisation how large the rounding is.

@@ -5,21 +5,21 @@ Each iteration measures its point, changes phase, and takes one step unless the 
     Phase            Meaning                                  Next phase, by the first rule that holds
     -------------    -------------------------------------    ----------------------------------------
     Forced phases take a step whatever the point's measures are.
-    FORCED_STEP      the start, or a retry along the path     HALTED if stuck; FOLLOWING
-    FORCED_CENTRING  a retry that centres the point           the same
-    FORCED_GRADIENT  a retry that only cancels the gradient   the same
+    FORCED_STEP      the start, or a retry along the path     HALTED if stuck; otherwise FOLLOWING
+    FORCED_CENTRING  a retry that centres the point           as from FORCED_STEP
+    FORCED_GRADIENT  a retry that only cancels the gradient   as from FORCED_STEP
 
     Free phases first ask whether to stop.
-    FOLLOWING        following the central path               SETTLED if the stopping rule is met, and the model is
+    FOLLOWING        following the central path               OPTIMAL if the stopping rule is met, and the model is
                                                               not near the baseline; HALTED if stuck; NEAR_BASELINE
-                                                              if it is near; FOLLOWING
+                                                              if it is near; otherwise FOLLOWING
     NEAR_BASELINE    the step into this phase only            AT_BASELINE if the model is still near the baseline;
                      cancelled the gradient in v              otherwise as from FOLLOWING
 
     Stopped phases hand the point to the certificate.
-    SETTLED          the stopping rule is met                 a forced phase, if the certificate refuses the point
+    OPTIMAL          the stopping rule is met                 a forced phase, if the certificate refuses the point
                                                               and there are steps and retries left
-    AT_BASELINE      the fit has collapsed to the baseline    the same
+    AT_BASELINE      the fit has collapsed to the baseline    as from OPTIMAL
     HALTED           no more steps can be taken               none
 
 The loop is stuck if its residuals are not finite or it has used all its steps. A step of length 0 also leads to HALTED.
@@ -27,7 +27,7 @@ The loop is stuck if its residuals are not finite or it has used all its steps. 
 At the baseline all laws have the same risk, so any law that leaves no gradient certifies it, however large the loop's
 own duality gap is. That is why one step suffices there. After a refusal the model no longer counts as near it.
 
-The certificate may refuse a settled point because the worst law, where it is not unique, still drifts after w has
+The certificate may refuse such a point because the worst law, where it is not unique, still drifts after w has
 stopped. The retries come in cycles of six:
 
     1        FORCED_GRADIENT cancels the gradient that the drift has left. After AT_BASELINE that has just been done,
@@ -57,19 +57,19 @@ class Phase(enum.IntEnum):
     FORCED_GRADIENT = 2
     FOLLOWING = 3
     NEAR_BASELINE = 4
-    SETTLED = 5
+    OPTIMAL = 5
     AT_BASELINE = 6
     HALTED = 7
 
 
 def has_stopped(phase: Array) -> Array:
     """Return whether the loop takes no step in this phase."""
-    return phase >= Phase.SETTLED
+    return phase >= Phase.OPTIMAL
 
 
-def has_settled(phase: Array) -> Array:
+def seems_optimal(phase: Array) -> Array:
     """Return whether the loop stopped because it takes its point to be optimal."""
-    return (phase == Phase.SETTLED) | (phase == Phase.AT_BASELINE)
+    return (phase == Phase.OPTIMAL) | (phase == Phase.AT_BASELINE)
 
 
 def answers_refusal(phase: Array) -> Array:
@@ -88,7 +88,7 @@ def phase_after_measuring(phase: Array, *, meets_rule: Array, is_near_baseline: 
     return _first_that_holds(
         (has_stopped(phase), phase),
         ((phase == Phase.NEAR_BASELINE) & is_near_baseline, Phase.AT_BASELINE),
-        (is_free & meets_rule & ~is_near_baseline, Phase.SETTLED),
+        (is_free & meets_rule & ~is_near_baseline, Phase.OPTIMAL),
         (is_stuck, Phase.HALTED),
         (is_free & is_near_baseline, Phase.NEAR_BASELINE),
         otherwise=Phase.FOLLOWING,
@@ -109,7 +109,7 @@ def phase_after_certificate(phase: Array, *, accepted: Array, gap: Array, retrie
         retries: how often the loop has resumed so far.
         has_steps: whether the limit on steps allows another.
     """
-    resumes = has_settled(phase) & ~accepted & (retries < _MOST_RETRIES) & has_steps
+    resumes = seems_optimal(phase) & ~accepted & (retries < _MOST_RETRIES) & has_steps
     place_in_cycle = retries % _RETRIES_PER_CYCLE
     return _first_that_holds(
         (~resumes, phase),

@@ -53,7 +53,7 @@ class Regulariser(NamedTuple):
         basis: the matrix with w = basis v.
         scales: the change in each row of w that moves eta by about 1, shape (d,).
         null: the coordinates that move no predictor, shape (d,).
-        loose: those of them that meet no l1 or l2 either.
+        unpenalised_null: those of them that meet no l1 or l2 either.
         l2: the weights of the squares, which are 0 if none were given.
         l1_block: the block of the 1-norm, if there is one.
         bound_blocks: the blocks "lower" and "upper", if there are such bounds.
@@ -65,7 +65,7 @@ class Regulariser(NamedTuple):
     basis: Array
     scales: Array
     null: Array
-    loose: Array
+    unpenalised_null: Array
     l2: Array
     l1_block: IntervalBlock | None
     bound_blocks: dict[str, BoundBlock]
@@ -75,7 +75,7 @@ class Regulariser(NamedTuple):
     def of(family: Family, penalty: Penalty, design: Design) -> "Regulariser":
         """Return the regulariser for a penalty that has been cleaned, in the coordinates of `design`."""
         l1, l2, _, _ = penalty.filled()
-        scales = 1 / design.coordinates.sizes
+        scales = 1 / design.coordinates.root_mean_squares
         share = 1 / l1.size
 
         l1_block = None
@@ -93,7 +93,7 @@ class Regulariser(NamedTuple):
             basis=design.coordinates.basis,
             scales=scales,
             null=design.coordinates.null,
-            loose=design.coordinates.loose,
+            unpenalised_null=design.coordinates.unpenalised_null,
             l2=l2,
             l1_block=l1_block,
             bound_blocks=bound_blocks,
@@ -154,9 +154,9 @@ class Regulariser(NamedTuple):
         return gram(self.basis, self.penalty.pull_back_diagonal(self.family, diagonal))
 
     def damping(self, gap: Array, eta_size: Array) -> Array:
-        """Return a matrix that holds back the loose coordinates, which a bound on one side would push away for ever."""
-        loose = jnp.repeat(self.loose, math.prod(self.family.shape_of_statistic))
-        return jnp.diag(jnp.where(loose, gap / (_MOST_DRIFT * eta_size) ** 2, 0))
+        """Return a matrix that holds the unpenalised null coordinates, which a one-sided bound would push away."""
+        unpenalised_null = jnp.repeat(self.unpenalised_null, math.prod(self.family.shape_of_statistic))
+        return jnp.diag(jnp.where(unpenalised_null, gap / (_MOST_DRIFT * eta_size) ** 2, 0))
 
     def multipliers_after(self, y: ByBlock, dv: Array) -> ByBlock:
         """Return the blocks' unknowns after their linear response to dv, clipped so that the multipliers are valid."""
@@ -208,11 +208,11 @@ class Regulariser(NamedTuple):
             # Only at c = 0 can the subgradient be well inside (-l1, l1).
             is_inside = jnp.minimum(y["l1"].pi_lo, y["l1"].pi_hi) > _SNAP_MARGIN * jnp.sqrt(tol)
             is_zero = (self.l1_block.h > 0) & is_inside & (jnp.abs(c) < near)
-            w = self.penalty.put(w, is_zero, jnp.zeros_like(c))
+            w = self.penalty.with_coefficients(w, is_zero, jnp.zeros_like(c))
         for name, block in self.bound_blocks.items():
             slack, multiplier = y[name]
             is_active = (block.weight > 0) & (slack < near) & (multiplier * near > tol * unit / _SNAP_MARGIN)
-            w = self.penalty.put(w, is_active, block.bound)
+            w = self.penalty.with_coefficients(w, is_active, block.bound)
         return w
 
     def _c_less(self, origin: Array | None, v: Array, dv: Array | None) -> Array:
@@ -227,7 +227,7 @@ class Regulariser(NamedTuple):
 
 def _bound_block(penalty: Penalty, bound: Array, sign: int, share: float, scales: Array) -> BoundBlock:
     """Return the block for one side's bounds, less those that are infinite or that meet the other side."""
-    is_used = jnp.isfinite(bound) & ~penalty.pinned()
+    is_used = jnp.isfinite(bound) & ~penalty.is_fixed()
     return BoundBlock(
         sign=jnp.asarray(sign, bound.dtype),
         bound=jnp.where(is_used, bound, 0),
@@ -239,7 +239,7 @@ def _bound_block(penalty: Penalty, bound: Array, sign: int, share: float, scales
 def _fixed_coefficients(penalty: Penalty, curvature: Array) -> FixedCoefficients:
     """Return a term beside which the loss's `curvature` in each row of w, shape (d,), is only rounding."""
     _, _, lower, upper = penalty.filled()
-    is_fixed = penalty.pinned()
+    is_fixed = penalty.is_fixed()
     stiffness = jnp.minimum(curvature / machine_eps(lower), jnp.finfo(lower.dtype).max / _OVERFLOW_MARGIN)
     return FixedCoefficients(
         stiffness=jnp.where(is_fixed, expand(stiffness, is_fixed), 0),

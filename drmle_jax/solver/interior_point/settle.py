@@ -22,7 +22,7 @@ from drmle_jax.solver.certify import CandidateFit
 from drmle_jax.solver.interior_point.inputs import CheckedProblem
 from drmle_jax.solver.interior_point.kkt import Iterate, WeightsAndMeans
 from drmle_jax.solver.interior_point.loop import LoopState
-from drmle_jax.solver.interior_point.phases import has_settled
+from drmle_jax.solver.interior_point.phases import seems_optimal
 from drmle_jax.solver.interior_point.regulariser import Regulariser
 from drmle_jax.solver.interior_point.step import ROUNDING_ULPS
 from drmle_jax.solver.prepare.coordinates import Coefficients
@@ -65,19 +65,19 @@ def settle_coefficients(problem: CheckedProblem, point: Iterate, state: LoopStat
     risk, baseline_risk = sums(law.q * cells.loss(family, lam, law.mu), law.q * cells.loss(family, b, law.mu))
     last = _LastModel(w=design.coordinates.coefficients(point.v), eta=eta, lam=lam, law=law, risk=risk)
 
-    w = design.coordinates.polished(last.w, penalised=regulariser is not None)
+    w = design.coordinates.carefully_rounded(last.w, penalised=regulariser is not None)
     gain_on_baseline = baseline_risk - risk
     if regulariser is not None:
         w = _snapped_if_harmless(problem, regulariser, point, last, w, tol)
         penalty = regulariser.penalty
-        gain_on_baseline += penalty.value(family, design.collapse.w) - penalty.value(family, w)
+        gain_on_baseline += penalty.value(design.collapse.w) - penalty.value(w)
 
-    uncertainty = state.gap + state.infeasibility + ROUNDING_ULPS * machine_eps(law.q) * jnp.abs(risk)
-    collapsed = (gain_on_baseline <= uncertainty) & has_settled(state.phase) & design.collapse.exists
+    uncertainty = state.duality_gap + state.infeasibility + ROUNDING_ULPS * machine_eps(law.q) * jnp.abs(risk)
+    collapsed = (gain_on_baseline <= uncertainty) & seems_optimal(state.phase) & design.collapse.exists
     w = jnp.where(collapsed, design.collapse.w, w)
 
     if regulariser is None:
-        remainder = jnp.where(collapsed, 0, -last.w.distance(w))
+        remainder = jnp.where(collapsed, 0, -last.w.error_of(w))
     else:
         # A penalised w may have been snapped or clipped, so it is not a rounding of the loop's.
         remainder = jnp.zeros_like(w)
@@ -88,7 +88,7 @@ def settle_coefficients(problem: CheckedProblem, point: Iterate, state: LoopStat
         remainder=remainder,
         collapsed=collapsed,
         lam=jnp.where(collapsed, b, _lam_at(problem, last, w)),
-        eta_error=jnp.where(collapsed, design.collapse.miss, eta_error),
+        eta_error=jnp.where(collapsed, design.collapse.eta_error, eta_error),
         law=law,
         point=point,
         eta=jnp.where(collapsed, family.predictor_at(b), eta),
@@ -111,7 +111,7 @@ def _snapped_if_harmless(
     snapped_lam = _lam_at(problem, last, snapped)
     loss_change = family.inner(family.mean(last.lam) - mu, snapped_lam - _lam_at(problem, last, unsnapped))
     move, rise = sums(q * family.kl(last.lam, snapped_lam), q * loss_change)
-    rise += penalty.value(family, snapped) - penalty.value(family, unsnapped)
+    rise += penalty.value(snapped) - penalty.value(unsnapped)
 
     keeps_model = move <= tol * problem.unit / _TOLERANCE_PER_MOVE
     keeps_objective = rise <= tol * jnp.maximum(problem.unit, jnp.abs(last.risk)) / _TOLERANCE_PER_RISE
@@ -124,7 +124,5 @@ def _lam_at(problem: CheckedProblem, last: _LastModel, w: Array) -> Array:
     The product x w itself may lose every digit to cancellation. The small change from the loop's predictor does not.
     """
     family = problem.conditions.family
-    x = problem.design.x
-    assert x is not None, "The stages put the user's x back into the design before the fit."
-    eta = last.eta + apply(x, last.w.distance(w))
-    return family.natural_at(problem.conditions.cells.pad(family, eta))
+    eta = last.eta + apply(problem.design.users_x, last.w.error_of(w))
+    return family.natural_at(problem.conditions.cells.fill_unused(family, eta))

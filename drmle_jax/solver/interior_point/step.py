@@ -45,7 +45,7 @@ class StepRequest(NamedTuple):
     """What the loop asks of one step.
 
     Attributes:
-        gap: the duality gap of the current point.
+        duality_gap: the duality gap of the current point.
         gap_per_tau: the duality gap of a point on the central path, divided by its tau.
         infeasibility: the size of the residuals, in units of the loss.
         goal: the duality gap at which the loop will stop.
@@ -55,7 +55,7 @@ class StepRequest(NamedTuple):
         moves: whether to move at all. Under `vmap`, a fit that has stopped takes steps of length 0.
     """
 
-    gap: Array
+    duality_gap: Array
     gap_per_tau: Array
     infeasibility: Array
     goal: Array
@@ -83,7 +83,7 @@ class _Predictor(NamedTuple):
 
 def take_step(conditions: KKTConditions, point: Iterate, values: KKTValues, request: StepRequest) -> TakenStep:
     """Take one step from `point`, at which the conditions have these `values`."""
-    system = NewtonSystem.at(conditions, point, values, request.gap)
+    system = NewtonSystem.at(conditions, point, values, request.duality_gap)
     predictor = _predict(system, request)
     direction, falls = _correct(system, predictor, request)
     margin = jnp.minimum(predictor.centring, _MOST_MARGIN)
@@ -107,7 +107,7 @@ def _predict(system: NewtonSystem, request: StepRequest) -> _Predictor:
         maxima=[[_relative_fall(1, rate) for _, rate in pairs_with_rates]],
     )
     length = 1 / jnp.maximum(1, steepest_fall)
-    positive_gap = jnp.maximum(request.gap, jnp.finfo(request.gap.dtype).tiny)
+    positive_gap = jnp.maximum(request.duality_gap, jnp.finfo(request.duality_gap.dtype).tiny)
     fraction_left = 1 - length - length**2 * second_order / positive_gap
 
     for_infeasibility = _CENTRING_PER_INFEASIBILITY * request.infeasibility / positive_gap
@@ -118,8 +118,8 @@ def _predict(system: NewtonSystem, request: StepRequest) -> _Predictor:
 def _correct(system: NewtonSystem, predictor: _Predictor, request: StepRequest) -> tuple[NewtonDirection, list[Array]]:
     """Return the direction of the step, and the `_relative_fall` of each pair along it."""
     # Closing the gap far below its goal would only cost digits, so there a step just halves it.
-    least_gap = jnp.minimum(request.gap / 2, request.goal / _WELL_BELOW_GOAL)
-    tau = jnp.maximum(predictor.centring * request.gap, least_gap) / request.gap_per_tau
+    least_gap = jnp.minimum(request.duality_gap / 2, request.goal / _WELL_BELOW_GOAL)
+    tau = jnp.maximum(predictor.centring * request.duality_gap, least_gap) / request.gap_per_tau
 
     def pair_residual(pair: ComplementaryPair, rate: Array) -> Array:
         # The shorter the predictor's step, the less its second-order term is trusted.
@@ -145,7 +145,7 @@ def _search_length(
     family = system.conditions.family
     values = system.values
     q = system.conditions.q(system.point)
-    d_lam = family.chain(values.eta, d_eta)
+    d_lam = family.times_link_slope(values.eta, d_eta)
     decrement, steepest_fall, largest_move = reduce_together(
         0, sums=[[q * family.quadratic(values.V, d_lam)]], maxima=[falls, [jnp.abs(d_lam)]]
     )
@@ -164,7 +164,7 @@ def _search_length(
             # Through a link, lambda itself leaves its tangent.
             rise += values.g * (move - length * d_lam)
         negligible = request.least_goal / _WELL_BELOW_GOAL
-        allowed = _RISE_PER_DECREMENT * length * decrement + _RISE_PER_GAP * request.gap + negligible
+        allowed = _RISE_PER_DECREMENT * length * decrement + _RISE_PER_GAP * request.duality_gap + negligible
         return add_up(q * rise) <= allowed
 
     longest = fraction_to_boundary / jnp.maximum(fraction_to_boundary, steepest_fall)

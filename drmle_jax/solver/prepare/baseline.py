@@ -31,12 +31,12 @@ class Collapse(NamedTuple):
 
     Attributes:
         w: the coefficients, shape (d, K).
-        miss: how far their predictor may be from the baseline's, shape (C, K).
+        eta_error: how far their predictor may be from the baseline's, shape (C, K).
         exists: whether that is only rounding, so that the linear model contains the baseline.
     """
 
     w: Array
-    miss: Array
+    eta_error: Array
     exists: Array
 
 
@@ -53,11 +53,11 @@ def find_collapse(family: Family, cells: Cells, used: Array, coordinates: Coordi
     peaks = coordinates.peaks
     zero = jnp.zeros((len(peaks), *baseline_eta.shape[1:]), baseline_eta.dtype)
     if cells.offset is None and cells.baseline is None:
-        return Collapse(w=zero, miss=jnp.zeros_like(baseline_eta), exists=jnp.bool_(True))
+        return Collapse(w=zero, eta_error=jnp.zeros_like(baseline_eta), exists=jnp.bool_(True))
 
     offset = offset_or_zero(cells)
-    eps = machine_eps(baseline_eta)
-    noise = _NOISE_ULPS * eps * jnp.max(_zero_unless(used, jnp.abs(baseline_eta) + jnp.abs(offset)))
+    ulp = machine_eps(baseline_eta)
+    noise = _NOISE_ULPS * ulp * jnp.max(_zero_unless(used, jnp.abs(baseline_eta) + jnp.abs(offset)))
 
     def refine(_: Array, last: _Refinement) -> _Refinement:
         w = last.w - matmul(coordinates.basis, project(last.residual))
@@ -70,8 +70,8 @@ def find_collapse(family: Family, cells: Cells, used: Array, coordinates: Coordi
     exists = jnp.max(miss) <= noise
     if not family.is_canonical:
         # The baseline's predictor was itself rounded, on its way through the link.
-        miss += eps * jnp.abs(baseline_eta)
-    return Collapse(w=end.w, miss=miss, exists=exists)
+        miss += ulp * jnp.abs(baseline_eta)
+    return Collapse(w=end.w, eta_error=miss, exists=exists)
 
 
 def _residual(x: Array, used: Array, baseline_eta: Array, offset: Array, w: Array, peaks: Array) -> Array:

@@ -33,7 +33,7 @@ class Coefficients(NamedTuple):
     def rounded(self) -> Array:
         return self.high + self.low
 
-    def distance(self, w: Array) -> Array:
+    def error_of(self, w: Array) -> Array:
         """Return a nearby w less this one, with no loss of digits."""
         return (w - self.high) - self.low
 
@@ -47,7 +47,7 @@ class Coordinates(NamedTuple):
             basis would lose digits that w needs.
         column_errors: how far a unit of each coordinate may move the true predictor from the loop's, shape (m,).
         null: whether each coordinate moves no predictor, shape (m,).
-        loose: whether it moves no predictor and meets no penalty either, shape (m,).
+        unpenalised_null: whether it moves no predictor and meets no penalty either, shape (m,).
         ridge: the `Penalty.as_ridge` for which the basis was made, shape (d,), or None if there is no penalty.
         peaks, sizes, midranges: the largest absolute value, the root mean square, and the middle of the range of each
             of the user's columns, shape (d,).
@@ -58,10 +58,10 @@ class Coordinates(NamedTuple):
     change: Array | None
     column_errors: Array
     null: Array
-    loose: Array
+    unpenalised_null: Array
     ridge: Array | None
     peaks: Array
-    sizes: Array
+    root_mean_squares: Array
     midranges: Array
     resolved: Array
 
@@ -71,18 +71,18 @@ class Coordinates(NamedTuple):
         basis = whitening.basis
         # A null column was set to 0, which hides the rounding of its direction. The others are precise products.
         relative_errors = jnp.where(whitening.null, machine_eps(basis) / 2, product_error(basis.T) / 2)
-        loose = whitening.null
+        unpenalised_null = whitening.null
         if ridge is not None:
-            loose &= matmul(ridge.clip(0, 1), jnp.abs(basis)) == 0
+            unpenalised_null &= matmul(ridge.clip(0, 1), jnp.abs(basis)) == 0
         return Coordinates(
             basis=basis,
             change=None,
             column_errors=matmul(whitening.peaks, jnp.abs(basis)) * relative_errors,
             null=whitening.null,
-            loose=loose,
+            unpenalised_null=unpenalised_null,
             ridge=ridge,
             peaks=whitening.peaks,
-            sizes=whitening.sizes,
+            root_mean_squares=whitening.root_mean_squares,
             midranges=whitening.midranges,
             resolved=whitening.resolved,
         )
@@ -110,7 +110,7 @@ class Coordinates(NamedTuple):
         errors = self.column_errors + jnp.where(self.null, 0.0, machine_eps(change) / 2)
         return self._replace(change=change, column_errors=matmul(errors, jnp.abs(change)))
 
-    def suit(self, ridge: Array) -> Array:
+    def can_serve(self, ridge: Array) -> Array:
         """Return whether these coordinates can serve a ridge that is stronger than the one they were made for.
 
         On a coordinate that mixes several columns, a far stronger ridge on one of them would round the data away.
@@ -131,7 +131,7 @@ class Coordinates(NamedTuple):
         w = precise_parts(basis, v, peaks=jnp.max(jnp.abs(basis), axis=0))
         return Coefficients(high=weigh(1 / units, w.high), low=weigh(1 / units, w.low))
 
-    def polished(self, exact: Coefficients, penalised: bool) -> Array:
+    def carefully_rounded(self, exact: Coefficients, penalised: bool) -> Array:
         """Round w, and move one entry to cancel the error that rounding gives to all the predictors alike.
 
         That common error is nearly all of the error where columns are far from 0, as a year and its square are. Only
@@ -139,7 +139,7 @@ class Coordinates(NamedTuple):
         only in its last digits.
         """
         w = exact.rounded
-        common_error = jnp.sum(weigh(self.midranges, exact.distance(w)), axis=0, keepdims=True)
+        common_error = jnp.sum(weigh(self.midranges, exact.error_of(w)), axis=0, keepdims=True)
 
         # Find where each entry would go, if it alone had to cancel the error.
         nearly_constant = expand(jnp.abs(self.midranges) > _NEARLY_CONSTANT * self.peaks, w)

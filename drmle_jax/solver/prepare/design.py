@@ -43,7 +43,7 @@ class Design(NamedTuple):
         collapse: the w at which the model is the baseline.
         on_boundary: whether any mean is on the boundary. Only then can a minimiser fail to exist.
         curvature: the loss's typical second derivative in the predictor.
-        unit: the size of the loss, against which to measure a problem whose values are all tiny.
+        loss_unit: the size of the loss, against which to measure a problem whose values are all tiny.
     """
 
     cells: Cells
@@ -55,7 +55,7 @@ class Design(NamedTuple):
     collapse: Collapse
     on_boundary: Array
     curvature: Array
-    unit: Array
+    loss_unit: Array
 
     @property
     def users_x(self) -> Array:
@@ -123,7 +123,7 @@ def _design_of(family: Family, cells: Cells, init: Array | None, penalty: Penalt
         collapse=collapse._replace(exists=collapse.exists & baseline_in_domain),
         on_boundary=_any_on_boundary(family, cells.mean),
         curvature=curvature,
-        unit=_loss_unit(family, cells, loss_size),
+        loss_unit=_loss_unit(family, cells, loss_size),
     )
     if penalty is None and not family.is_unconstrained:
         return _with_even_curvature(family, design, natural)
@@ -138,7 +138,7 @@ def _with_even_curvature(family: Family, design: Design, natural: Array) -> Desi
     """
     white = design.cells
     weights = jnp.where(white.p > 0, jnp.sqrt(_sum_of_magnitudes(family, family.covariance(natural))), 0)
-    change = factorise(gram(white.x, weights / jnp.sum(weights))).root.T
+    change = factorise(gram(white.x, weights / jnp.sum(weights))).inverse_root.T
     starts = jax.vmap(functools.partial(back_substitute, change))(jnp.stack(design.starts))
     return design._replace(
         cells=white._replace(x=matmul(white.x, change)),
@@ -160,7 +160,7 @@ def _loss_unit(family: Family, cells: Cells, loss_size: Array) -> Array:
 
 
 def _any_on_boundary(family: Family, mean: Array) -> Array:
-    _, one_sided = family.free_directions(mean)
+    _, one_sided = family.recession_cone(mean)
     return jnp.any(one_sided)
 
 

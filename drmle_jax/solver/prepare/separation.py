@@ -5,7 +5,7 @@ ever. The directions d of the coefficients along which no cell's loss rises are 
 
     A d >= 0 in the one-sided rows,    A d = 0 in the others,
 
-for a matrix A that `Family.free_directions` gives. By Tucker's theorem, exactly one of two things exists for each
+for a matrix A that `Family.recession_cone` gives. By Tucker's theorem, exactly one of two things exists for each
 one-sided row:
 
 - such a direction d, whose margin A d is positive in that row. The row's cell is then separable.
@@ -119,7 +119,7 @@ def separable_cells(family: Family, design: Design, penalty: Penalty | None) -> 
     # Short rows are stretched. A long row is not shrunk: it may be alone in its direction, where it must still count.
     lengths = jnp.minimum(jnp.linalg.norm(x, axis=1), columns**0.5)
     row_scales = divide_or_zero(jnp.ones_like(lengths), lengths)
-    rows, one_sided = family.free_directions(design.cells.mean)
+    rows, one_sided = family.recession_cone(design.cells.mean)
     one_sided &= expand(lengths > 0, one_sided)
     constraints = _Constraints(x=x, rows=weigh(row_scales, rows), one_sided=one_sided)
 
@@ -140,8 +140,8 @@ def separable_cells(family: Family, design: Design, penalty: Penalty | None) -> 
 
 def _penalty_constraints(family: Family, design: Design, penalty: Penalty) -> _Constraints:
     """Return the rows of A that keep the penalty bounded. Each row of w acts as one more cell."""
-    penalty, _ = penalty.clean(family, design.collapse.w)
-    rows, one_sided = penalty.free_directions(family)
+    penalty, _ = penalty.clean(design.collapse.w)
+    rows, one_sided = penalty.recession_cone(family)
     is_equality = cell_all(~one_sided)
     lengths = jnp.where(is_equality, _PENALTY_ROW_PER_CELL * len(design.cells.x), 1).astype(design.cells.x.dtype)
     return _Constraints(x=design.coordinates.coefficient_rows, rows=weigh(lengths, rows), one_sided=one_sided)
@@ -152,7 +152,7 @@ def _sample_shows_overlap(family: Family, constraints: _Constraints, row_scales:
     sample: _Constraints = every_nth_row(constraints, stride)
     # A column that the sample lacks, and the whole has, shows as a huge entry on the diagonal of the inverse of A'A.
     factor = factorise(sample.gram(jnp.ones_like(sample.one_sided, row_scales.dtype)))
-    variances = jnp.sum(factor.root**2, axis=0)
+    variances = jnp.sum(factor.inverse_root**2, axis=0)
     sums_of_squares = jnp.sum(weigh(row_scales, constraints.x) ** 2, axis=0)
     inflation = weigh(sums_of_squares, variances.reshape(len(sums_of_squares), -1))
     spans_all_columns = jnp.all(inflation < stride * machine_eps(row_scales) ** -_DIGITS_OF_INFLATION)
@@ -188,8 +188,8 @@ def _newton_step(family: Family, constraints: _Constraints, point: _PathPoint, p
     factor = factorise(constraints.gram(stiffness))
     dual_residual = constraints.transpose_times(family, point.y)
 
-    eps = machine_eps(constraints.x)
-    test_is_reliable = tau > _LEAST_TAU_FOR_OVERLAP * eps**0.5
+    ulp = machine_eps(constraints.x)
+    test_is_reliable = tau > _LEAST_TAU_FOR_OVERLAP * ulp**0.5
     overlap = test_is_reliable & _can_balance(family, constraints, point.y, dual_residual, stiffness, factor)
 
     # With ds and dy eliminated, Newton's equations are A' diag(stiffness) A dd = the right-hand side below.
@@ -207,7 +207,7 @@ def _newton_step(family: Family, constraints: _Constraints, point: _PathPoint, p
         s=point.s + length * ds,
         y=point.y + length * dy,
         # Written so that a tau of NaN ends the steps too.
-        done=overlap | ~(tau > eps**_LAST_TAU_POWER),
+        done=overlap | ~(tau > ulp**_LAST_TAU_POWER),
         overlap=overlap,
         steps=point.steps + 1,
     )

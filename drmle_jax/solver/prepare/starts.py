@@ -2,7 +2,7 @@
 
 The candidates are the weighted least-squares fit to the nominal, the model with no slopes, and the baseline. A w from
 the user overrides them if its risk is finite. If no candidate is inside the family's domain, the start is the model
-with no slopes, plus a shift e of its predictor that brings it inside.
+with no slopes, plus a displacement e of its predictor that brings it inside.
 """
 
 from collections.abc import Callable
@@ -37,12 +37,12 @@ class Starts(NamedTuple):
 
     Attributes:
         best: the candidate with the least risk, or the user's.
-        level: the model with no slopes. If the user gave a start, it is the same as `best`.
+        no_slopes: the model with no slopes. If the user gave a start, it is the same as `best`.
         baseline: the model that is nearest to the baseline.
     """
 
     best: Array
-    level: Array
+    no_slopes: Array
     baseline: Array
 
 
@@ -113,7 +113,7 @@ class StartsAndDomain(NamedTuple):
 
     Attributes:
         starts: the three values of v.
-        e: the shift of eta that brings the best one inside the domain, shape (C, K). It is 0 if that is inside already.
+        e: the displacement of eta that brings the best one inside the domain, shape (C, K), or 0 if it is inside.
         baseline_in_domain: whether the model that is nearest to the baseline has a finite risk.
     """
 
@@ -153,7 +153,7 @@ def find_starts(
     to_pooled = pooled_eta - white.predictor(family, best)
     level = candidates[_NO_SLOPES] if init_eta is None else best
     return StartsAndDomain(
-        starts=Starts(best=best, level=level, baseline=candidates[_BASELINE]),
+        starts=Starts(best=best, no_slopes=level, baseline=candidates[_BASELINE]),
         e=select(~in_domain & (white.p > 0), to_pooled, jnp.zeros_like(to_pooled)),
         baseline_in_domain=risks[_BASELINE] < jnp.inf,
     )

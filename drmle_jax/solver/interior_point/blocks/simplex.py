@@ -16,7 +16,7 @@ from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.reductions import add_up, reduce_together, sums
-from drmle_jax.numerics.stable import divergence_of_ratio, expm1, log1p
+from drmle_jax.numerics.stable import expm1, kl_term, log1p
 from drmle_jax.solver.interior_point.blocks.base import (
     BlockStep,
     ComplementaryPair,
@@ -97,7 +97,10 @@ class SimplexBlock(NamedTuple):
 
     @staticmethod
     def around(p: Array, radius: Array) -> "SimplexBlock":
-        """Return the block for these balls. A radius is capped at 1 - log min p, where the ball is all the simplex."""
+        """Return the block for these balls.
+
+        At a radius of -log min p, a ball is the whole simplex. A radius is capped at 1 more, which leaves some slack.
+        """
         support_size, minus_least_p = reduce_together(
             radius.ndim, sums=[[(p > 0).astype(p.dtype)]], maxima=[[jnp.where(p > 0, -p, -1)]]
         )
@@ -220,4 +223,4 @@ class SimplexBlock(NamedTuple):
 
     def _excess_mass_and_divergence(self, y: SimplexUnknowns) -> list[Array]:
         """Return sum q - 1 and KL(q||p)."""
-        return sums(self.p * (y.ratio - 1), self.p * divergence_of_ratio(y.ratio, y.L))
+        return sums(self.p * (y.ratio - 1), self.p * kl_term(y.ratio, y.L))
