@@ -11,7 +11,6 @@ balls' has (D, R, 1), and the fits' has (D, R, L).
 import math
 from typing import NamedTuple
 
-import numpy as np
 from jax import Array
 
 from drmle_jax.runtime.conversion import broadcast
@@ -78,8 +77,10 @@ class Grid(NamedTuple):
 
     def from_table(self, table: Array) -> Array:
         """Give a full table of results the user's axes again."""
-        array = table.reshape([*(self.shape[axis] for axis in self._order), *table.shape[TABLE_AXES:]])
-        return array.transpose([*np.argsort(self._order).tolist(), *range(len(self.shape), array.ndim)])
+        order = self._order
+        array = table.reshape([*(self.shape[axis] for axis in order), *table.shape[TABLE_AXES:]])
+        places = [order.index(axis) for axis in range(len(order))]
+        return array.transpose([*places, *range(len(order), array.ndim)])
 
     @property
     def _order(self) -> tuple[int, ...]:

@@ -72,7 +72,7 @@ class TileRunner(NamedTuple):
 
     def run(self, stage: Stage[_Result], **arguments: PyTree) -> _Result:
         """Return the table of the stage's results. It is computed only along the axes where some argument varies."""
-        tables = _Arguments.of(stage, arguments)
+        tables = _Arguments.of(stage, self.placed(arguments))
         table_shape = tables.table_shape()
         datasets, rhos, lanes = table_shape
         tile = self._tile_for(table_shape)
@@ -91,7 +91,7 @@ class TileRunner(NamedTuple):
             in_threads=stage.dominates or cells_in_tile >= LEAST_CELLS_FOR_A_THREAD,
             label="fits" if stage.dominates and self.progress else None,
         )
-        return self.rearrange(_split_columns, results, table_shape)
+        return self.rearrange(_split_columns, self.placed(results), table_shape)
 
     def compile_ahead(self, stage: Stage[_Result], **shapes: PyTree) -> _Result:
         """Start compiling the stage for one tile, and return the shapes of the table that `run` will give."""
@@ -105,13 +105,16 @@ class TileRunner(NamedTuple):
         results = _on_tile(stage).compile_ahead(gathered)
         return _with_leading_shape(results, table_shape, replacing=len(tile))
 
-    def rearrange(self, indexing: Program[..., _Result], arrays: PyTree, *rest: PyTree) -> _Result:
-        """Call a function that only moves the entries of `arrays`: in NumPy if the tables are there, else compiled."""
+    def placed(self, arrays: Tree) -> Tree:
+        """Return the arrays in NumPy if the tables are kept there, and otherwise as they are."""
+        return jax.tree.map(np.asarray, arrays) if self.in_numpy else arrays
+
+    def rearrange(self, indexing: Program[..., _Result], *arguments: PyTree) -> _Result:
+        """Call a function that only moves the entries of `placed` arrays. Outside NumPy it is compiled."""
         if not self.in_numpy:
-            return indexing(arrays, *rest)
-        arrays = jax.tree.map(np.asarray, arrays)
+            return indexing(*arguments)
         with INDEXING_LOCK:
-            return indexing.function(arrays, *rest)
+            return indexing.function(*arguments)
 
     def _tile_for(self, table_shape: Shape) -> tuple[int, int]:
         _, rhos, lanes = table_shape

@@ -123,7 +123,7 @@ def _grid_of(problem: Problem, nominal_axes: Shape) -> Grid:
 
 def _fit_in_tiles(problem: Problem, grid: Grid, runner: TileRunner) -> Fit:
     """Run the solver's stages over the whole grid, a tile of lanes at a time."""
-    tables = runner.rearrange(_as_tables, problem, grid)
+    tables = runner.rearrange(_as_tables, runner.placed(problem), grid)
     fits = fit_in_stages(tables, runner)
     return replicate(runner.rearrange(_as_grid, fits, grid), runner.mesh)
 

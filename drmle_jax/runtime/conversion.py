@@ -123,6 +123,8 @@ def as_jax_arrays(tree: Tree) -> Tree:
 
 def broadcast(array: Array, shape: Shape) -> Array:
     """Broadcast an array to `shape`, leaving a NumPy array in NumPy."""
+    if array.shape == shape:
+        return array
     return array.__array_namespace__().broadcast_to(array, shape)
 
 

@@ -1,23 +1,22 @@
 """Work in other threads, which XLA allows while it compiles and while a program runs.
 
-Each call starts its own threads. A standing `ThreadPoolExecutor` refuses work once the main thread has ended, and a
-task that submits tasks to its own pool can wait for ever.
+These are plain threads, because a `ThreadPoolExecutor` refuses work once the main thread has ended.
 """
 
 import collections
 import contextlib
 import functools
+import queue
 import threading
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future
-from typing import ParamSpec, TypeVar
+from concurrent.futures import Future, wait
+from typing import TypeVar
 
 import jax
 import joblib
 
 from drmle_jax.runtime.devices import on_cpu
 
-_Parameters = ParamSpec("_Parameters")
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -52,48 +51,74 @@ def in_background(task: Callable[[], _Result]) -> Future[_Result]:
 
 
 def map_in_threads(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> Generator[_Result, None, None]:
-    """Yield `function(item)` for each item in order, while `thread_count()` threads compute the next ones.
+    """Yield `function(item)` for each item in order. `thread_count()` threads compute them, the caller's among them.
 
-    Once the generator has raised an error or been closed, no further item is started.
+    The caller never waits for an item that no thread has started, so calls can be nested. Once the generator has raised
+    an error or been closed, no further item is started.
     """
-    function = _with_callers_settings(function)
     results: collections.deque[Future[_Result]] = collections.deque(Future() for _ in items)
     waiting = collections.deque(zip(items, results, strict=True))
 
-    def work() -> None:
-        # The threads share the queue, and each ends when it finds it empty.
-        with contextlib.suppress(IndexError):
-            while True:
-                item, future = waiting.popleft()
-                _resolve(future, functools.partial(function, item))
+    def compute_next() -> bool:
+        """Compute the first item that no thread has taken, and return whether there was one."""
+        try:
+            item, future = waiting.popleft()
+        except IndexError:
+            return False
+        _resolve(future, functools.partial(function, item))
+        return True
+
+    def compute_all() -> None:
+        while compute_next():
+            pass
 
     try:
-        for _ in range(min(thread_count(), len(items))):
-            threading.Thread(target=work).start()
+        for _ in range(min(thread_count(), len(items)) - 1):
+            _standing_threads(thread_count() - 1).put(_with_callers_settings(compute_all))
         while results:
-            yield results.popleft().result()
+            while not results[0].done() and compute_next():
+                pass
+            yield results[0].result()
+            results.popleft()
     finally:
         waiting.clear()
+        # A standing thread must not be inside XLA when the interpreter exits.
+        wait([future for future in results if future.running()])
 
 
-def _with_callers_settings(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Return a function that computes in any thread as `function` would in this one."""
+@functools.cache
+def _standing_threads(count: int) -> queue.SimpleQueue[Callable[[], None]]:
+    """Start threads that run whatever is put in the returned queue. They are kept, since a new one is slow to start."""
+    tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            tasks.get()()
+
+    for _ in range(count):
+        threading.Thread(target=serve, daemon=True).start()
+    return tasks
+
+
+def _with_callers_settings(task: Callable[[], _Result]) -> Callable[[], _Result]:
+    """Return a function that computes in any thread as `task` would in this one."""
     settings = [(setting, setting.value) for setting in _JAX_SETTINGS]
     mesh = jax.sharding.get_mesh()
 
-    def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+    def call() -> _Result:
         with contextlib.ExitStack() as stack:
             for setting, value in settings:
                 stack.enter_context(setting(value))
             if not mesh.empty:
                 stack.enter_context(jax.set_mesh(mesh))
-            return function(*args, **kwargs)
+            return task()
 
     return call
 
 
 def _resolve(future: Future[_Result], task: Callable[[], _Result]) -> None:
     """Run the task, and hand its result or its error to whoever waits for the future."""
+    future.set_running_or_notify_cancel()
     try:
         future.set_result(task())
     except BaseException as error:
