@@ -131,7 +131,7 @@ def _search_for_collapse(fits_at: Callable[[np.ndarray], GridFits], rounds: int)
     """Return the lower end of a bracket around the collapse point; 0 if the fit collapses at once, and inf if never."""
     bracket = np.array([0, np.inf])
     for _ in range(rounds):
-        bracket, _ = collapse.narrow(fits_at, bracket)
+        bracket, _ = collapse.narrow_bracket(fits_at, bracket)
         low, high = bracket
         if low == 0:
             return 0.0
