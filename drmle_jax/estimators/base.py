@@ -93,9 +93,11 @@ class RobustEstimator(BaseEstimator, abc.ABC):
     def conf_int(self, level: float = 0.95) -> pd.DataFrame:
         """Return intervals for the true coefficients: estimate ± t std_error, from the training data.
 
-        `estimate` is not `coef_`, which is shrunken on purpose. It is Firth's bias-reduced MLE, which does not
-        depend on the radius, the shift or the penalties. The errors allow for overdispersion and unequal variances,
-        and for the `groups` given to `fit`. Each level of a category is measured from the mean of its levels.
+        `estimate` is not `coef_`, which is shrunken on purpose. It is Firth's bias-reduced MLE, or the plain MLE if y
+        cannot lie on a boundary. It does not depend on the radius, the shift or the penalties.
+
+        The errors allow for overdispersion and unequal variances, and for the `groups` given to `fit`.
+        Each level of a category is measured from the mean of its levels.
 
         Returns:
             One row for each coefficient, intercept first, with estimate, std_error, lower, upper and the two-sided
@@ -146,7 +148,10 @@ class RobustEstimator(BaseEstimator, abc.ABC):
         *,
         shifts: ValuesLike = None,
     ) -> pd.DataFrame:
-        """Return the model's mean deviance on these rows under their worst reweighting within each KL `shift`."""
+        """Return the model's mean deviance on these rows under their worst reweighting within each KL `shift`.
+
+        It is the scaled deviance. So two models' curves can be compared only if they have the same `dispersion_`.
+        """
         shifts = _STRESS_SHIFTS if shifts is None else np.asarray(shifts, float).ravel()
         if not np.all(shifts >= 0):
             raise ValueError(f"shifts must be at least 0, but are {shifts}.")

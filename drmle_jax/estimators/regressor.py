@@ -27,11 +27,12 @@ class RobustGLM(RegressorMixin, RobustEstimator):
         family: "gaussian", "poisson", "bernoulli", "binomial", "exponential", "gamma", "negative_binomial",
             "tweedie", "inverse_gaussian", or a scalar family from `drmle_jax.families`.
         radius: a in rho_c = a / N_c, which guards against a small sample. "cv" tunes it, and "coverage" takes
-            Lemma 4.4's value, which is for cells with many rows. 0 with shift 0 is the plain MLE.
+            Lemma 4.4's value, which is for cells with many rows. 0 with shift 0 is the plain MLE. A tuned fit with
+            no shift ends with the intercept that is best for its slopes; a given radius does not.
         shift: eps - eps_min: how far, in KL, the population may move. "cv" chooses it by leaving out the
             `groups` given to `fit`, one at a time.
         nominal: "empirical", "mle" or "ridge" (a cross-validated ridge fit). "auto" is "empirical" if
-            shift > 0, and otherwise "ridge" for a tuned radius and "mle" for a given one.
+            shift > 0 or the radius is 0 or "coverage"; "ridge" if the radius is "cv"; and otherwise "mle".
         cv: a number of folds, to which the observations are assigned at random whatever the order of the rows; or
             a splitter or a list of splits, which is used as it is.
         corruption: the largest share of the rows that may be arbitrary, in y or in X. `outliers.screen` weighs them
@@ -52,8 +53,8 @@ class RobustGLM(RegressorMixin, RobustEstimator):
         shrink_to: "zero" gives the paper's own loss, which shrinks the intercept too.
 
     Attributes:
-        coef_, intercept_: one slope for each coded column, and a number. Unless l1 > 0, the levels of a category
-            sum to 0.
+        coef_, intercept_: one slope for each coded column, and a number. With an intercept and l1 = 0, the levels
+            of a category sum to 0.
         coef_names_: the name of each slope. A level's is "column_level".
         radius_, shift_, l2_, dispersion_: the values used.
         row_weight_, distrusted_: the trust in each row, from 0 to 1, and whether it is below 0.1. It is 1 without

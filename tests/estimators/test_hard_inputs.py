@@ -115,6 +115,11 @@ X, Y = data("constant-columns")
         (RobustGLM(shift=0.1, nominal="mle"), (X, Y), "cannot protect"),
         (RobustGLM(), (np.eye(1600), np.arange(1600)), "at most 1500"),
         (RobustLogisticRegression(), (X, 0 * Y), "one class"),
+        (
+            RobustLogisticRegression(),
+            (X, np.arange(len(Y)) % 3, None, np.tile([0, 0, -np.inf], (len(Y), 1))),
+            "must be finite",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -38,7 +38,7 @@ def contrast_variances(fit: Refit, units: IndependentUnits, contrasts: np.ndarra
     has_long_tails = glm.response.reaches_boundary and is_overdispersed(fit.chi_squared, fit.residual_dof)
     sandwich = sandwich_variances(fit, units, whitener, contrasts, _HC3_POWER if has_long_tails else _HC2_POWER)
     # A dispersion that rests on its floor is known, and not estimated.
-    model_dof = np.inf if fit.dispersion == glm.sample.least_dispersion else fit.residual_dof
+    model_dof = np.inf if fit.dispersion == glm.sample.floor_value else fit.residual_dof
     model_is_larger = model_variance >= sandwich.variance
     return ContrastVariances(
         variance=np.where(model_is_larger, model_variance, sandwich.variance),

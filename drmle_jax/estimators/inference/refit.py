@@ -59,8 +59,10 @@ def refit(glm: Glm, start: np.ndarray, estimator: DispersionEstimator) -> Refit:
 
     # The columns are uncorrelated, so least squares is one product.
     count = glm.cells.count[0]
-    w = (((start - sample.offset).T * count) @ glm.x / (count @ glm.x**2)).ravel()
-    fit = _fit_once(glm, w, 1.0 if is_free else sample.least_dispersion, estimator)
+    linear_part = start - sample.offset
+    squared_lengths = count @ glm.x**2
+    w = ((linear_part.T * count) @ glm.x / squared_lengths).ravel()
+    fit = _fit_once(glm, w, 1.0 if is_free else sample.floor_value, estimator)
 
     is_negative_binomial = estimator is DispersionEstimator.LIKELIHOOD
     bias_needs_dispersion = is_free and glm.response.reaches_boundary
@@ -70,7 +72,7 @@ def refit(glm: Glm, start: np.ndarray, estimator: DispersionEstimator) -> Refit:
         if is_negative_binomial:
             mean = fit.moments.mean[sample.observations.cell, 0]
             glm = glm.at_dispersion(negative_binomial_dispersion(sample.observations, mean))
-        fit = _fit_once(glm, fit.w, fit.dispersion if is_free else sample.least_dispersion, estimator)
+        fit = _fit_once(glm, fit.w, fit.dispersion if is_free else sample.floor_value, estimator)
     return fit
 
 

@@ -1,8 +1,7 @@
 """Which parts of a sample are taken to be independent: its observations, the user's groups, or its cells.
 
-The cells are the units if their means are further from the fit than independent observations would leave them. Those of
-proportions are, if their trials share something. So are averages of a continuous y with their counts as weights, whose
-copies hide the variation that was averaged.
+The cells are the units if their means are further from the fit than independent observations would leave them. That
+happens if the trials behind a proportion are correlated, or if each y is an average and its weight a count.
 """
 
 from typing import NamedTuple

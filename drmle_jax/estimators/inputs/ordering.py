@@ -56,8 +56,8 @@ def _describe(sample: Sample, observations: Observations) -> np.ndarray:
     statistic = observations.statistic
     offset = sample.offset[observations.cell]
     if statistic.ndim == 2:
-        statistic = _with_last_class(statistic, 1 - statistic.sum(axis=1))
-        offset = _with_last_class(offset, np.zeros(len(offset)))
+        statistic = _centred_over_classes(statistic, 1 - statistic.sum(axis=1))
+        offset = _centred_over_classes(offset, np.zeros(len(offset)))
     return np.column_stack(
         [
             _STATISTIC_FACTOR * _centre_and_scale(statistic),
@@ -68,7 +68,7 @@ def _describe(sample: Sample, observations: Observations) -> np.ndarray:
     )
 
 
-def _with_last_class(values: np.ndarray, last: np.ndarray) -> np.ndarray:
+def _centred_over_classes(values: np.ndarray, last: np.ndarray) -> np.ndarray:
     """Return the values of all classes less their average, so that no class is special."""
     values = np.column_stack([values, last])
     return values - values.mean(axis=1, keepdims=True)

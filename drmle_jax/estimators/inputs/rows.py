@@ -153,6 +153,8 @@ def as_offset(offset: ValuesLike, exposure: np.ndarray | None, rows: int, dim: i
         raise ValueError(f"offset must have shape {shape}, but has shape {values.shape}.")
     if values.max() == np.inf:
         raise ValueError("offset holds +inf.")
+    if dim > 1 and values[:, -1].min() == -np.inf:
+        raise ValueError("The last class's offset must be finite, because the others are measured from it.")
     if exposure is not None:
         with np.errstate(divide="ignore"):
             values = values + np.log(exposure)

@@ -86,7 +86,7 @@ def has_free_dispersion(sample: Sample, estimator: DispersionEstimator) -> bool:
 
 def least_dispersion(sample: Sample, estimator: DispersionEstimator) -> float:
     """Return the least ratio of the variance to the model's that the data are allowed to show."""
-    return 0.0 if has_free_dispersion(sample, estimator) else sample.least_dispersion
+    return 0.0 if has_free_dispersion(sample, estimator) else sample.floor_value
 
 
 def pearson_chi_squared(glm: Glm, moments: ResponseMoments, estimator: DispersionEstimator) -> np.ndarray:
@@ -129,7 +129,8 @@ def has_independent_events(glm: Glm, chi_squared: float, residual_dof: float) ->
     if not are_counts or sample.grouped:
         return False
     slopes = glm.x.shape[1] - 1
-    is_table = 2 * slopes <= sample.size < _FEW_COUNTS or _has_only_indicators(sample.x)
+    is_small_table = 2 * slopes <= sample.size < _FEW_COUNTS
+    is_table = is_small_table or _has_only_indicators(sample.x)
     return is_table and sample.size > 1 and not is_overdispersed(chi_squared, residual_dof)
 
 

@@ -31,7 +31,7 @@ class DispersionFloor(enum.Enum):
 
 
 class Observations(NamedTuple):
-    """A entries, each of which stands for one or more identical observations.
+    """Entries, A in number, each of which stands for one or more identical observations.
 
     Attributes:
         cell, group: the index of each entry's cell and of its group, shape (A,). Every cell has an entry.
@@ -121,7 +121,7 @@ class Sample(NamedTuple):
         return bool(np.ptp(self.observations.group) == 0)
 
     @property
-    def least_dispersion(self) -> float:
+    def floor_value(self) -> float:
         """The value of the `dispersion_floor`."""
         return 0.0 if self.dispersion_floor is DispersionFloor.NONE else self.design_effect
 

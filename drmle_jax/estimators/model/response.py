@@ -152,7 +152,7 @@ class ResponseDistribution:
         return self.moments(eta).mean.reshape(eta.shape)
 
     def deviance(self, statistic: np.ndarray, eta: np.ndarray) -> np.ndarray:
-        """Return each row's unit deviance, 2 KL(statistic||model)."""
+        """Return each row's scaled deviance, 2 KL(statistic||model), which is at the model's dispersion."""
         (deviance,) = self._map_in_blocks(_deviance, *np.broadcast_arrays(eta, statistic))
         return deviance
 

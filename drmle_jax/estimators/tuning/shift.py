@@ -42,9 +42,9 @@ def choose_shift(unshifted: RobustStep) -> ShiftChoice:
     fits = in_folds.solve(shift=_SHIFTS, radius=radius)
     scores = score_folds(solver.glm, fits, folds)
 
-    # One unit of log likelihood is the dispersion, for which the least mean deviance stands.
-    handicap = np.where(fits.collapsed.all(axis=0), np.inf, scores.deviance.min())
-    criterion = scores.negative_log_likelihood + np.where(_SHIFTS > 0, handicap, 0)
-    best = int(np.argmin(criterion))
+    # A shift must gain one unit of log likelihood. That unit is the dispersion, for which the least deviance stands.
+    criterion = scores.negative_log_likelihood + np.where(_SHIFTS > 0, scores.deviance.min(), 0)
+    always_collapses = fits.collapsed.all(axis=0) & (_SHIFTS > 0)
+    best = int(np.argmin(np.where(always_collapses, np.inf, criterion)))
     weights = np.eye(len(_SHIFTS))[best]
     return ShiftChoice(shift=float(_SHIFTS[best]), table=scores.tabulate("shift", _SHIFTS, weights))
