@@ -55,7 +55,7 @@ class _Side(NamedTuple):
     edge: Array
 
 
-class _PathPoint(NamedTuple):
+class _PointOnRay(NamedTuple):
     """theta(s); the step theta(s) - th, found without cancellation; and the velocity d theta / ds."""
 
     theta: Array
@@ -70,17 +70,17 @@ class _Path(NamedTuple):
     natural: Array
     side: _Side
 
-    def at(self, length: Array) -> _PathPoint:
+    def at(self, length: Array) -> _PointOnRay:
         """Return the point at s = `length`: th + sign s, or bound - (bound - th) exp(-s) if the bound is finite."""
         sign, bound, _ = self.side
-        straight = _PathPoint(
+        straight = _PointOnRay(
             theta=self.natural + sign * length, step=sign * length, velocity=sign * jnp.ones_like(length)
         )
         if all(math.isinf(end) for end in self.family.domain):
             return straight
         finite_bound = jnp.where(jnp.isinf(bound), self.natural, bound)
         remaining = (finite_bound - self.natural) * jnp.exp(-length)
-        geometric = _PathPoint(
+        geometric = _PointOnRay(
             theta=finite_bound - remaining, step=(self.natural - finite_bound) * jnp.expm1(-length), velocity=remaining
         )
         return select(jnp.isinf(bound), straight, geometric)
@@ -171,7 +171,7 @@ def _guess_near_edge(fraction: Array) -> Array:
     return target + log1p(start)
 
 
-def _corrected_mean(path: _Path, point: _PathPoint, nominal_mean: Array) -> Array:
+def _corrected_mean(path: _Path, point: _PointOnRay, nominal_mean: Array) -> Array:
     """Return the mean at a point of the path, with what rounding took from theta put back to first order.
 
     At large counts the last digit of theta is worth many digits of the mean. Both th and th + step were rounded.

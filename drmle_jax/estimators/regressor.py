@@ -9,9 +9,9 @@ from drmle_jax.estimators.fitted import FittedModel
 from drmle_jax.estimators.inputs.rows import InputRows, Target, number_per_row
 from drmle_jax.estimators.interface import SplitsLike, TableLike, ValuesLike, warn_user
 from drmle_jax.estimators.model.intercept import null_intercept
-from drmle_jax.estimators.model.observations import CellMeans
 from drmle_jax.estimators.model.response import FAMILIES_WITH_DISPERSION, LINKS, ResponseDistribution
 from drmle_jax.families import ScalarFamily
+from drmle_jax.nominal.pooling import CellMeans
 
 # Arbitrary: a mean deviance below this, from residuals of about 1e-10, is that of a perfect fit.
 _NEGLIGIBLE_DEVIANCE = 1e-20

@@ -30,7 +30,7 @@ _FINAL_SHIFT = 15
 
 
 class CellMeans(NamedTuple, Generic[_Array]):
-    """The total weight in each cell, shape (C,), and its weighted mean, shape (C, ...). An empty cell has mean 0."""
+    """The total weight in each cell, shape (C,), and its weighted mean, shape (C, ...). Both may have leading axes."""
 
     count: _Array  # pyright: ignore[reportIncompatibleMethodOverride]
     mean: _Array
@@ -43,13 +43,18 @@ def cell_sums(values: _Array, cell: _Array, cells: int) -> _Array:
     """
     if isinstance(values, Array):
         return jax.ops.segment_sum(values, cell, cells)
+    if values.ndim == 1:
+        return np.bincount(cell, values, minlength=cells)
     rows = len(values)
     membership = sparse.csc_array((np.ones(rows), cell, np.arange(rows + 1)), shape=(cells, rows))
     return (membership @ values.reshape(rows, -1)).reshape(cells, *values.shape[1:])
 
 
 def cell_means(values: _Array, weights: _Array, cell: _Array, cells: int) -> CellMeans[_Array]:
-    """Return each cell's total of `weights` (N,), and its weighted mean of `values` (N, ...), as in `cell_sums`."""
+    """Return each cell's total of `weights` (N,), and its weighted mean of `values` (N, ...), as in `cell_sums`.
+
+    An empty cell has the mean 0.
+    """
     xp = values.__array_namespace__()
     statistic_axes = tuple(range(1, values.ndim))
     count = cell_sums(weights, cell, cells)

@@ -66,6 +66,7 @@ def test_the_multinomial_is_that_of_statsmodels():
     expected = sm.MNLogit(LABELS, sm.add_constant(X)).fit(disp=0, tol=1e-12).predict()
     model = RobustLogisticRegression(radius=0).fit(X, LABELS)
     assert_allclose(model.predict_proba(X), expected, atol=1e-6)
+    assert_allclose(model.predict_log_proba(X), np.log(expected), atol=1e-5)
     centred_logits = np.log(expected) - np.log(expected).mean(axis=1, keepdims=True)
     assert_allclose(model.decision_function(X), centred_logits, atol=1e-5)
     assert_allclose(model.intercept_ + X @ model.coef_.T, centred_logits, atol=1e-5)

@@ -21,7 +21,6 @@ QUICK_CHECKS = {
     "check_parameters_default_constructible",
     "check_pipeline_consistency",
     "check_requires_y_none",
-    "check_sample_weights_not_overwritten",
     "check_set_params",
     "check_valid_tag_types",
 }
@@ -32,6 +31,7 @@ QUICK_CHECKS_OF_A_REGRESSOR = {
     "check_fit_score_takes_y",
     "check_methods_subset_invariance",
     "check_n_features_in_after_fitting",
+    "check_sample_weights_not_overwritten",
     "check_supervised_y_2d",
 }
 

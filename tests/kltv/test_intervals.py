@@ -48,6 +48,7 @@ def test_unbounded_and_empty_answers_say_what_they_mean():
     for scale in (1.0, None):
         few = kltv.location_interval(CLEAN[:3], 0.1, scale=scale)
         assert (few.lower, few.upper) == (-np.inf, np.inf) and "too few" in str(few)
+        assert few.unbounded and not few.empty
     wrong = kltv.location_interval(10 * CLEAN, 0.1, scale=1.0)
     assert wrong.empty and "the model is wrong" in str(wrong)
 

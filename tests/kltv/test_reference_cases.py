@@ -41,8 +41,8 @@ def discrete_set(family, counts, eps, beta):
     return found.pieces[~np.isnan(found.pieces[:, 0])] / unit
 
 
-SLOW_KINDS = ("almost_sure_radius", "least_favourable_set", "mixture_set", "discrete_set")
-SLOW_CASES = ("worst_case_radius-6",)
+SLOW_KINDS = ("least_favourable_set", "mixture_set", "discrete_set")
+SLOW_CASES = ("worst_case_radius-6", "almost_sure_radius-1", "almost_sure_radius-2", "almost_sure_radius-3")
 KINDS = {
     "smoothed_resolution": lambda x, **rest: kltv.smoothed_resolution(x, **rest),
     "mixture_resolution": lambda weights, means, theta, eps: kltv.resolution(

@@ -22,7 +22,7 @@ from drmle_jax.estimators.model.information import (
     predictor_covariance,
 )
 from drmle_jax.estimators.model.newton import NewtonProgress, run_newton
-from drmle_jax.estimators.model.observations import CellMeans
+from drmle_jax.nominal.pooling import CellMeans
 
 # Arbitrary: this many halvings leave a step of 1e-12 of its length.
 _MAX_HALVINGS = 40
@@ -37,7 +37,7 @@ _SECANT_LENGTHS = (0.3, 2)
 class _FirthIterate(NamedTuple):
     """The data sets that are being fitted, their coefficients, and the last step of each with its length."""
 
-    cells: CellMeans
+    cells: CellMeans[np.ndarray]
     w: np.ndarray
     last_step: np.ndarray
     last_length: np.ndarray
@@ -51,7 +51,9 @@ def flat_predictor(glm: Glm, w: np.ndarray) -> np.ndarray:
     return by_class.swapaxes(1, 2).reshape(len(w), *offset.shape) + offset[None]
 
 
-def firth_fits(glm: Glm, cells: CellMeans, start: np.ndarray, dispersion: float, tolerance: float) -> np.ndarray:
+def firth_fits(
+    glm: Glm, cells: CellMeans[np.ndarray], start: np.ndarray, dispersion: float, tolerance: float
+) -> np.ndarray:
     """Return the roots (F, K D) of the adjusted score equation, or NaN where none is found.
 
     Args:

@@ -6,8 +6,9 @@ import functools
 import numpy as np
 
 from drmle_jax.estimators.model.intercept import null_intercept
-from drmle_jax.estimators.model.observations import CellMeans, Sample, Subsamples
+from drmle_jax.estimators.model.observations import Sample, Subsamples
 from drmle_jax.estimators.model.response import ResponseDistribution
+from drmle_jax.nominal.pooling import CellMeans
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Glm:
         return bool(self.x[0, 0])
 
     @functools.cached_property
-    def cells(self) -> CellMeans:
+    def cells(self) -> CellMeans[np.ndarray]:
         """The counts and means of the whole sample, as one data set."""
         observations = self.sample.observations
         everything = Subsamples.of(observations, np.ones((1, len(observations.cell))))
@@ -61,7 +62,7 @@ class Glm:
         linear = np.moveaxis(np.tensordot(w, self.x[cells], (1, 1)), -1, 1)
         return linear + self.sample.offset[None, cells]
 
-    def null_predictor(self, cells: CellMeans) -> np.ndarray:
+    def null_predictor(self, cells: CellMeans[np.ndarray]) -> np.ndarray:
         """Return the predictor (F, C, K) of the model with no slopes, fitted to each of F data sets."""
         if self.has_intercept:
             intercept = null_intercept(self.response, self.sample.offset, cells)

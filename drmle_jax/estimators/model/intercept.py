@@ -16,8 +16,8 @@ import numpy as np
 
 from drmle_jax.estimators.model.information import ABSOLUTE_JITTER
 from drmle_jax.estimators.model.newton import NewtonProgress, run_newton
-from drmle_jax.estimators.model.observations import CellMeans
 from drmle_jax.estimators.model.response import ResponseDistribution
+from drmle_jax.nominal.pooling import CellMeans
 
 # Arbitrary: the score is within this share of the size of its terms, which is a little above their rounding.
 INTERCEPT_TOLERANCE = 1e-11
@@ -32,7 +32,7 @@ class _InterceptIterate(NamedTuple):
     step: np.ndarray
 
 
-def null_intercept(response: ResponseDistribution, offset: np.ndarray, cells: CellMeans) -> np.ndarray:
+def null_intercept(response: ResponseDistribution, offset: np.ndarray, cells: CellMeans[np.ndarray]) -> np.ndarray:
     """Return the intercept-only fits (F, K) to F data sets, beside an offset (C, K). A fit that is infinite is NaN."""
     with np.errstate(invalid="ignore"):
         share = cells.count / cells.count.sum(axis=1, keepdims=True)
@@ -47,7 +47,10 @@ def null_intercept(response: ResponseDistribution, offset: np.ndarray, cells: Ce
 
 
 def best_intercept(
-    response: ResponseDistribution, eta: np.ndarray, cells: CellMeans, tolerance: float = INTERCEPT_TOLERANCE
+    response: ResponseDistribution,
+    eta: np.ndarray,
+    cells: CellMeans[np.ndarray],
+    tolerance: float = INTERCEPT_TOLERANCE,
 ) -> np.ndarray:
     """Return what to add, shape (F, K), to each predictor (F, C, K) so that it solves the score equation."""
     problems = len(eta)
@@ -63,7 +66,11 @@ def best_intercept(
 
 
 def _scoring_step(
-    response: ResponseDistribution, eta: np.ndarray, cells: CellMeans, tolerance: float, last: _InterceptIterate
+    response: ResponseDistribution,
+    eta: np.ndarray,
+    cells: CellMeans[np.ndarray],
+    tolerance: float,
+    last: _InterceptIterate,
 ) -> NewtonProgress[_InterceptIterate]:
     """Try the step. Accept it and find the next if the score fell, and otherwise halve it."""
     trial = last.intercept + last.step

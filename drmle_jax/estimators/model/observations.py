@@ -4,9 +4,8 @@ import enum
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
-from drmle_jax.nominal.pooling import distinct_rows
+from drmle_jax.nominal.pooling import CellMeans, cell_sums, distinct_rows
 
 
 class WeightKind(enum.Enum):
@@ -73,12 +72,7 @@ class Observations(NamedTuple):
 
     def sum_by_cell(self, values: np.ndarray) -> np.ndarray:
         """Return the sum in each cell, shape (C, ...), of values of shape (A, ...)."""
-        if values.ndim == 1:
-            return np.bincount(self.cell, values)
-        entries = len(self.cell)
-        membership = sparse.csc_array((np.ones(entries), self.cell, np.arange(entries + 1)))
-        sums = membership @ values.reshape(entries, -1)
-        return sums.reshape(len(sums), *values.shape[1:])
+        return cell_sums(values, self.cell, cells=self.cell.max() + 1)
 
 
 class Sample(NamedTuple):
@@ -126,13 +120,6 @@ class Sample(NamedTuple):
         return 0.0 if self.dispersion_floor is DispersionFloor.NONE else self.design_effect
 
 
-class CellMeans(NamedTuple):
-    """The counts (F, C) and the means of T (F, C, K) in the cells of F data sets."""
-
-    count: np.ndarray  # pyright: ignore[reportIncompatibleMethodOverride]
-    mean: np.ndarray
-
-
 class Subsamples(NamedTuple):
     """F data sets, such as folds or resamples, that are made by reweighting the same observations.
 
@@ -152,8 +139,8 @@ class Subsamples(NamedTuple):
         statistic = np.broadcast_to(observations.statistic, (len(share), *observations.statistic.shape))
         return Subsamples(observations=observations, weight=share * observations.weight, statistic=statistic)
 
-    def cell_means(self, bounds: tuple[float, float]) -> CellMeans:
-        """Return each cell's count and mean. An empty cell gets the pooled mean.
+    def cell_means(self, bounds: tuple[float, float]) -> CellMeans[np.ndarray]:
+        """Return each cell's count (F, C) and mean of T (F, C, K). An empty cell gets the pooled mean.
 
         The means are clipped to the family's `bounds`, past which rounding could carry an average.
         """

@@ -12,10 +12,10 @@ import numpy as np
 
 from drmle_jax.estimators.model.information import batches
 from drmle_jax.estimators.model.intercept import INTERCEPT_TOLERANCE, best_intercept
-from drmle_jax.estimators.model.observations import CellMeans
 from drmle_jax.estimators.settings import Plan
 from drmle_jax.estimators.tuning.solver import GridFits, GridSolver, Nominals, empirical_nominals
 from drmle_jax.fitting import collapse
+from drmle_jax.nominal.pooling import CellMeans
 
 # Arbitrary: with no ridge at all, the step would send the coefficients of nearly collinear columns far apart.
 _SHARE_OF_L2_KEPT = 0.05
@@ -36,7 +36,7 @@ class StepData(NamedTuple):
         column_l2: the step's own ridge weight on each column, shape (F, 1, D).
     """
 
-    observed: CellMeans
+    observed: CellMeans[np.ndarray]
     nominals: Nominals
     column_l2: np.ndarray
 
@@ -50,7 +50,9 @@ class RobustStep(NamedTuple):
     data: StepData
 
     @staticmethod
-    def of(solver: GridSolver, plan: Plan, l2: float, observed: CellMeans, w: np.ndarray | None) -> "RobustStep":
+    def of(
+        solver: GridSolver, plan: Plan, l2: float, observed: CellMeans[np.ndarray], w: np.ndarray | None
+    ) -> "RobustStep":
         """Return the step for some data sets. A fitted nominal needs their penalised fits `w`, shape (F, D, K)."""
         glm = solver.glm
         nominals = empirical_nominals(glm, observed, with_baseline=plan.shrink_to_baseline)

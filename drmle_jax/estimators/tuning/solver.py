@@ -11,8 +11,8 @@ from drmle_jax.batching.chunks import default_chunk_size
 from drmle_jax.batching.sweep import sweep
 from drmle_jax.estimators.inputs.standardising import pad_columns
 from drmle_jax.estimators.model.glm import Glm
-from drmle_jax.estimators.model.observations import CellMeans
 from drmle_jax.nominal.cells import Nominal
+from drmle_jax.nominal.pooling import CellMeans
 from drmle_jax.runtime.padding import CHEAP_ROWS_IN_A_PIPELINE, pad, padded_length, round_up
 
 # Arbitrary: with this many lanes, the 16 ridge weights of one data set are two tiles, which run side by side.
@@ -27,7 +27,7 @@ class Nominals(NamedTuple):
         baseline: the natural parameters from which each loss is measured, shape (F, C, K); or None for 0.
     """
 
-    cells: CellMeans
+    cells: CellMeans[np.ndarray]
     baseline: np.ndarray | None
 
 
@@ -56,7 +56,7 @@ class GridFits(NamedTuple):
         return GridFits._make(field[index] for field in self)
 
 
-def empirical_nominals(glm: Glm, cells: CellMeans, *, with_baseline: bool = True) -> Nominals:
+def empirical_nominals(glm: Glm, cells: CellMeans[np.ndarray], *, with_baseline: bool = True) -> Nominals:
     """Return the nominals whose means are the data's. The baseline of each is its own model with no slopes."""
     baseline = glm.response.natural(glm.null_predictor(cells)) if with_baseline else None
     return Nominals(cells=cells, baseline=baseline)
@@ -80,7 +80,7 @@ class GridSolver:
         """Return the solver for the model of the same data that has this dispersion."""
         return GridSolver(glm=self.glm.at_dispersion(dispersion), l1=self.l1, subset=self.subset)
 
-    def ridge_fits(self, cells: CellMeans, l2: np.ndarray) -> GridFits:
+    def ridge_fits(self, cells: CellMeans[np.ndarray], l2: np.ndarray) -> GridFits:
         """Return the penalised MLEs of F data sets at L ridge weights."""
         l2 = np.asarray(l2, float).reshape(1, -1, 1)
         return self.robust_fits(empirical_nominals(self.glm, cells), shift=0, radius=0, l2=l2, apply_l1=True)
