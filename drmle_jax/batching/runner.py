@@ -55,6 +55,7 @@ class TileRunner(NamedTuple):
 
     Attributes:
         tile: the most data sets, and the most lanes of each, to solve at once.
+        cells: the number of cells in each problem.
         in_numpy: whether the tables are kept in NumPy. That suits a CPU, where it copies nothing and saves
             compiling a program to index each new size of grid.
         mesh: the devices that share the tiles, if there are several.
@@ -62,6 +63,7 @@ class TileRunner(NamedTuple):
     """
 
     tile: tuple[int, int]
+    cells: int
     in_numpy: bool
     mesh: Mesh | None
     progress: bool
@@ -80,7 +82,6 @@ class TileRunner(NamedTuple):
         def compute_tile(tables: _Arguments, rows: Array, columns: Array) -> _Result:
             return _on_tile(stage)(self.rearrange(_gather, tables, rows, columns))
 
-        cells_in_tile = stage.work(**arguments) * math.prod(tile) // math.prod(table_shape)
         results = fill(
             compute_tile,
             tables,
@@ -88,7 +89,7 @@ class TileRunner(NamedTuple):
             tile=tile,
             mesh=self.mesh,
             in_numpy=self.in_numpy,
-            in_threads=stage.dominates or cells_in_tile >= LEAST_CELLS_FOR_A_THREAD,
+            in_threads=stage.dominates or math.prod(tile) * self.cells >= LEAST_CELLS_FOR_A_THREAD,
             label="fits" if stage.dominates and self.progress else None,
         )
         return self.rearrange(_split_columns, self.placed(results), table_shape)

@@ -99,6 +99,7 @@ def sweep(
         datasets = grid.table_shape[0]
         runner = TileRunner(
             tile=tile_shape((datasets, grid.size // datasets), chunk_size, mesh),
+            cells=padding.padded,
             in_numpy=mesh is None and on_cpu() and can_use_numpy(problem),
             mesh=mesh,
             progress=progress,

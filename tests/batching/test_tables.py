@@ -31,7 +31,7 @@ def by_tiles(nominal, rho, eps, in_numpy=False, mesh=None):
     grid = Grid.of(SHAPE, nominal.shape[:-1], rho.shape[:-1])
     datasets = grid.table_shape[0]
     tile = tile_shape((datasets, grid.size // datasets), 7)
-    runner = TileRunner(tile=tile, in_numpy=in_numpy, mesh=mesh, progress=False)
+    runner = TileRunner(tile=tile, cells=1, in_numpy=in_numpy, mesh=mesh, progress=False)
     tables = {name: grid.to_table(1, array) for name, array in {"nominal": nominal, "rho": rho, "eps": eps}.items()}
     return grid.from_table(runner.run(DIGITS, scale=np.array(2.0), **tables))
 
