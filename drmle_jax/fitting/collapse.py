@@ -5,7 +5,7 @@ across the bracket. The first one that collapses, and the one before it, are the
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +19,21 @@ from drmle_jax.nominal.cells import Nominal, as_single_nominal
 from drmle_jax.runtime.compiling import much_work, program
 from drmle_jax.runtime.conversion import as_float
 from drmle_jax.runtime.loops import scan
-from drmle_jax.runtime.types import Numbers
+from drmle_jax.runtime.types import AnyArray, Numbers
 from drmle_jax.solver.problem import Problem, as_limits
 from drmle_jax.solver.result import Fit
 from drmle_jax.solver.stages import fit_in_stages
 
+
+class _MayHaveCollapsed(Protocol):
+    """All that the search reads of a batch of fits."""
+
+    @property
+    def collapsed(self) -> AnyArray: ...
+
+
 _Array = TypeVar("_Array", Array, np.ndarray)
+_Fits = TypeVar("_Fits", bound=_MayHaveCollapsed)
 
 # Arbitrary: a fit that collapses at this radius is taken to collapse at once.
 _SMALLEST_RADIUS = 1e-10
@@ -93,7 +102,7 @@ def _collapse_point(fit_at: Callable[[Array], Fit], dtype: DTypeLike) -> Array:
     return jnp.where(jnp.all(faulty), jnp.nan, point)
 
 
-def narrow_bracket(fits_at: Callable[[_Array], Fit], bracket: _Array) -> tuple[_Array, Fit]:
+def narrow_bracket(fits_at: Callable[[_Array], _Fits], bracket: _Array) -> tuple[_Array, _Fits]:
     """Take one round of the search, and return a closer bracket around the collapse point, and the round's fits.
 
     `fits_at` maps a vector of radii to their fits. Start from the bracket (0, inf), as a NumPy or a JAX array. Its
