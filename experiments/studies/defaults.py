@@ -275,7 +275,7 @@ def rare_counts(repeats: int) -> list[RareTrial]:
         mle = RobustGLM(radius=0).fit(x_train, y_train)
         (default_deviance,) = default.stress_curve(x_test, y_test, shifts=[0])["deviance"]
         (mle_deviance,) = mle.stress_curve(x_test, y_test, shifts=[0])["deviance"]
-        total_ratio = default.predicted_total_ / default.observed_total_
+        total_ratio = float(default.predicted_total_ / default.observed_total_)
         trials.append(
             RareTrial(default=default_deviance, mle=mle_deviance, total_ratio=total_ratio, converged=default.converged_)
         )
