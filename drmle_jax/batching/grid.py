@@ -16,6 +16,7 @@ from jax import Array
 from drmle_jax.runtime.conversion import broadcast
 from drmle_jax.runtime.types import Shape
 
+# Derived: the three axes above.
 TABLE_AXES = 3
 
 
