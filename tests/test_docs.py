@@ -23,24 +23,26 @@ PAGES = [page for page in sorted((ROOT / "docs").glob("*.md")) if "```python" in
 
 
 def promises(page):
-    """What each `print` on a page must give, by its line number.
+    """The lines of output that a page promises, by the line numbers of the `print` calls that must give them.
 
     A comment `# prints: ...` belongs to the last `print` at or before it, and gives one line of its output. In the
-    worked examples, a block of text belongs to the `print` in the code before it.
+    worked examples, a block of text belongs to all the `print` calls in the code before it.
     """
     promised = collections.defaultdict(list)
-    last_print = None
+    prints = ()
     in_output = False
     for number, line in enumerate(page.read_text().splitlines(), start=1):
-        if line.startswith("```"):
+        if line == "```python":
+            prints = ()
+        elif line.startswith("```"):
             in_output = line == "```text" and page.name == "examples.md"
         elif in_output:
-            promised[last_print].append(line)
+            promised[prints].append(line)
         else:
             if line.lstrip().startswith("print("):
-                last_print = number
-            promised[last_print] += re.findall(r"# prints: (.*)", line)
-    return {number: lines for number, lines in promised.items() if lines}
+                prints += (number,)
+            promised[prints[-1:]] += re.findall(r"# prints: (.*)", line)
+    return {numbers: lines for numbers, lines in promised.items() if lines}
 
 
 def keeps_promise(promised, printed):
@@ -57,8 +59,9 @@ def test_examples(page, tmp_path):
     assert done.returncode == 0, done.stderr
     printed = json.loads((tmp_path / "printed.json").read_text())
     assert promises(page)
-    for number, promised in promises(page).items():
-        assert keeps_promise(promised, printed[str(number)]), f"Line {number} printed {printed[str(number)]}."
+    for numbers, promised in promises(page).items():
+        output = [text for number in numbers for text in printed[str(number)]]
+        assert keeps_promise(promised, output), f"Lines {numbers} printed {output}."
 
 
 def test_a_promise_is_not_kept_by_a_part_of_the_output():

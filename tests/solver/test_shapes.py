@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import drmle_jax as dr
-from drmle_jax.runtime.compiling import PROGRAMS_KEPT, program
+from drmle_jax.runtime.compiling import PROGRAMS_KEPT
 from tests.cases import POISSON, CompileCounter, random_problem, random_rows, slow
 
 
@@ -82,11 +82,11 @@ def test_the_test_for_separation_is_compiled_only_for_means_on_the_boundary():
 @pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux")
 @pytest.mark.slow
 def test_memory_maps_stop_growing():
-    total_of_squares = program()(lambda values: jax.numpy.sum(values**2))
-
     def maps_after(first):
         for cells in range(first, first + PROGRAMS_KEPT):
-            total_of_squares(np.ones(cells)).block_until_ready()
+            # An array that is placed on a device is not padded, so each length makes a new program.
+            ones = jax.device_put(np.ones(cells), jax.devices()[0])
+            dr.min_eps(dr.Nominal(np.ones((cells, 1)), ones, ones), 0.1).block_until_ready()
         gc.collect()
         return len(Path("/proc/self/maps").read_text().splitlines())
 
