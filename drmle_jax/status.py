@@ -27,6 +27,7 @@ class Status(enum.IntEnum):
     INVALID_PENALTY = 10
     RAN_ALL_STEPS = 11
     DIVERGED = 12
+    MEAN_ON_BOUNDARY = 13
 
     @property
     def message(self) -> str:
@@ -53,6 +54,10 @@ _MESSAGES = {
     Status.NEGATIVE_RADIUS: "eps, shift and rho must be at least 0.",
     Status.MEAN_OUTSIDE_DOMAIN: (
         "A nominal mean, or a baseline, is not one that the family can have. Check y and the family."
+    ),
+    Status.MEAN_ON_BOUNDARY: (
+        "A cell with rho > 0 has its mean on the boundary, as a cell of one row often does, and Psi alone does not "
+        "give a vector family's ball there. Use mle_nominal, pool rows into larger cells, or set rho to 0 in those."
     ),
     Status.INVALID_WEIGHTS: "The cell weights p and the counts must be at least 0, and p not all 0.",
     Status.INVALID_PENALTY: (

@@ -1,5 +1,6 @@
 """`from_log_partition`, which checks a user's formulas and builds their family."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
@@ -9,97 +10,129 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.families.base import Family
-from drmle_jax.families.custom.log_partition import CustomScalar, CustomVector
-from drmle_jax.runtime.compiling import little_work, program
-from drmle_jax.runtime.tracing import is_traced
+from drmle_jax.families.custom.checks import (
+    check_conjugate,
+    check_link,
+    check_sampler,
+    check_signature,
+    check_strictly_convex,
+)
+from drmle_jax.families.custom.log_partition import CustomScalar
+from drmle_jax.families.custom.vector import CustomVector
 from drmle_jax.runtime.types import Shape
 
 
 def from_log_partition(
     psi: Callable[[Array], Array],
     *,
+    phi: Callable[[Array], Array] | None = None,
     dim: int | None = None,
     domain: tuple[float | Sequence[float], float | Sequence[float]] = (-math.inf, math.inf),
+    link: str | Callable[[Array], Array] = "canonical",
     statistic: Callable[[Array], Array] | None = None,
+    sample: Callable[[Array, Array], Array] | None = None,
     sample_mean: Callable[[Array, Array, Array], Array] | None = None,
     cdf: Callable[[Array, Array], Array] | None = None,
 ) -> Family:
     """Return the family with log-partition function `psi`, which must be strictly convex and steep.
 
     The mean and covariance are its gradient and Hessian, and `natural` and phi come from Newton's method
-    (Lemma B.2). Parameters of `psi` may be traced. Pass a `jax.tree_util.Partial` to make them leaves of the
-    family, so that new values do not recompile.
+    (Lemma B.2). Write every function with `jax.numpy`. Parameters of `psi`, `phi` and `link` may be traced. Pass a
+    `jax.tree_util.Partial` to make them leaves of the family, so that new values do not recompile.
 
     Args:
         psi: maps one natural parameter, shape () or (dim,), to a scalar.
+        phi: the conjugate of `psi`, which maps one interior mean to a scalar. It is checked against `psi`, and its
+            gradient then takes the place of Newton's method.
         dim: K, or None for a scalar family.
         domain: open lower and upper bounds on theta, as numbers or one per coordinate. Points at which
             `psi` is not finite are outside the domain as well.
+        link: for a scalar family, "canonical"; "log", for a mean of exp(predictor); or an increasing function from
+            the predictor to theta. It is checked to keep the loss convex in the predictor, for every mean.
         statistic: maps an array of y to T(y). By default y is T.
-        sample_mean: `(key, theta, count)` to the average of T over `count` draws, for simulations.
+        sample: `(key, theta)` to one draw of y, for one theta. A simulation then costs in proportion to its N.
+        sample_mean: `(key, theta, count)` to the average of T over `count` draws, for arrays of theta and count.
+            A simulation prefers it to `sample`.
         cdf: `(y, theta)` to P(Y <= y).
+
+    Raises:
+        ValueError: if a function cannot be traced, or has the wrong shape; and outside a trace, if a check fails.
     """
     if dim is not None and dim < 1:
         raise ValueError(f"dim must be at least 1, or None for a scalar family, but is {dim}.")
     shape = () if dim is None else (dim,)
-    lower, upper = (np.broadcast_to(np.asarray(bound, float), math.prod(shape)) for bound in domain)
-    if not np.all(lower < upper):
-        raise ValueError(f"domain must be (lower, upper) with lower < upper, but is {domain}.")
-    returned = jax.eval_shape(psi, jax.ShapeDtypeStruct(shape, jnp.result_type(float))).shape
-    if returned != ():
-        raise ValueError(f"psi must map a parameter of shape {shape} to a scalar, but returns shape {returned}.")
-
+    lower, upper = _bounds(domain, shape)
     kind = CustomScalar if dim is None else CustomVector
     family = kind(
-        psi_fn=_as_pytree(_with_traced_values_as_leaves(psi, shape)),
+        psi_fn=_formula("psi", psi, shape),
+        phi_fn=None if phi is None else _formula("phi", phi, shape),
         statistic_fn=None if statistic is None else _as_pytree(statistic),
+        sample_fn=None if sample is None else _as_pytree(sample),
         sample_mean_fn=None if sample_mean is None else _as_pytree(sample_mean),
         cdf_fn=None if cdf is None else _as_pytree(cdf),
-        lower=tuple(lower.tolist()),
-        upper=tuple(upper.tolist()),
+        lower=lower,
+        upper=upper,
     )
-    _check_strictly_convex(family)
+    if sample is not None:
+        check_sampler(family, sample)
+    check_strictly_convex(family)
+    if family.phi_fn is not None:
+        check_conjugate(family, family.phi_fn)
+    return family if link == "canonical" else _with_link(family, link)
+
+
+def _bounds(domain: Sequence[float | Sequence[float]], shape: Shape) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Return the lower and the upper bound of each coordinate of theta."""
+    size = math.prod(shape)
+    if len(domain) != 2 or any(np.size(bound) not in (1, size) for bound in domain):
+        raise ValueError(
+            f"domain must be (lower, upper), each a number or one for each of dim={size} coordinates, but is {domain}."
+        )
+    lower, upper = (np.broadcast_to(np.asarray(bound, float), size) for bound in domain)
+    if not np.all(lower < upper):
+        raise ValueError(f"domain must be (lower, upper) with lower < upper, but is {domain}.")
+    return tuple(lower.tolist()), tuple(upper.tolist())
+
+
+def _with_link(family: Family, link: str | Callable[[Array], Array]) -> CustomScalar:
+    if not isinstance(family, CustomScalar):
+        raise ValueError(f"Only a scalar family can have a link, but dim is {family.shape_of_statistic[0]}.")
+    if callable(link):
+        family = dataclasses.replace(family, link="custom", link_fn=_formula("link", link, ()))
+    elif link == "log":
+        family = dataclasses.replace(family, link="log")
+    else:
+        raise ValueError(f'link must be "canonical", "log" or a function from the predictor to theta, but is {link!r}.')
+    check_link(family)
     return family
 
 
-def _check_strictly_convex(family: Family) -> None:
-    """Raise a ValueError unless Hess Psi is positive definite at the family's centre. Under a trace, do nothing."""
-    hessian = _covariance_at_centre(family)
-    if is_traced(hessian):
-        return
-    hessian = np.atleast_2d(hessian)
-    if not np.all(np.isfinite(hessian)) or np.linalg.eigvalsh(hessian).min() <= 0:
-        raise ValueError(
-            "psi is not finite and strictly convex at the points tried. Pass domain=(lower, upper), "
-            "and make sure that no coordinate of T is determined by the others."
-        )
+def _formula(name: str, function: Callable[[Array], Array], shape: Shape) -> jax.tree_util.Partial:
+    """Return a user's function from an array of this shape to a scalar, checked and as a pytree."""
+    check_signature(name, function, shape)
+    return _as_pytree(_with_traced_values_as_leaves(function, shape))
 
 
-@program(work=little_work)
-def _covariance_at_centre(family: Family) -> Array:
-    return family.covariance(family.centre(jnp.result_type(float)))
-
-
-def _with_traced_values_as_leaves(psi: Callable[[Array], Array], shape: Shape) -> Callable[[Array], Array]:
-    """Return `psi` as a pytree whose leaves are the traced values that it closes over, if there are any.
+def _with_traced_values_as_leaves(function: Callable[[Array], Array], shape: Shape) -> Callable[[Array], Array]:
+    """Return `function` as a pytree whose leaves are the traced values that it closes over, if there are any.
 
     The derivatives of a fit see only the family's leaves. Under `shard_map` the values stay where they are, since the
     converted function would fix the axes along which they vary.
     """
     if jax.sharding.get_abstract_mesh().manual_axes:
-        return psi
+        return function
     example = np.zeros(shape, jnp.result_type(float))
     # `closure_convert` caches by function, so it is given a new one.
-    converted, traced_values = jax.closure_convert(lambda theta: psi(theta), example)
+    converted, traced_values = jax.closure_convert(lambda theta: function(theta), example)
     if not traced_values:
-        return psi
+        return function
     dtypes = [argument.dtype for argument in (example, *traced_values)]
 
-    def psi_of_leaves(values: list[Array], theta: Array) -> Array:
+    def of_leaves(values: list[Array], theta: Array) -> Array:
         # The converted function takes only the dtypes with which it was traced.
         return converted(*map(jnp.astype, (theta, *values), dtypes))
 
-    return jax.tree_util.Partial(psi_of_leaves, traced_values)
+    return jax.tree_util.Partial(of_leaves, traced_values)
 
 
 def _as_pytree(function: Callable[..., Array]) -> jax.tree_util.Partial:

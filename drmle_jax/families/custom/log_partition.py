@@ -19,13 +19,15 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from drmle_jax.families.base import Family, family_class, static
+from drmle_jax.families.custom.draws import average_of_draws, one_draw_each
 from drmle_jax.families.scalar import ScalarFamily, point_inside
 from drmle_jax.numerics.arrays import expand, machine_eps, weigh
 from drmle_jax.numerics.newton import invert_gradient, solve_hessian
+from drmle_jax.numerics.roots import increasing_root
 from drmle_jax.runtime.compiling import little_work, program
 from drmle_jax.runtime.conversion import as_float
 from drmle_jax.runtime.loops import vary_alike, varying_as
-from drmle_jax.runtime.types import Numbers, Shape, Tree
+from drmle_jax.runtime.types import Numbers, Tree
 
 # Arbitrary: a Gauss-Legendre rule of this order is exact for polynomials of degree 11.
 _QUADRATURE_ORDER = 6
@@ -39,6 +41,8 @@ _MOST_LOG2_DISTANCE_PER_BIT = 3
 _LEVEL_ULPS = 4
 # Arbitrary: a limit of less than this many ulps of that whole change is taken to be 0.
 _ZERO_ULPS = 32
+# Arbitrary: a link is inverted for predictors of up to sinh(32), or 4e13.
+_WIDEST_ASINH = 32.0
 
 _QUADRATURE_NODES, _QUADRATURE_WEIGHTS = np.polynomial.legendre.leggauss(_QUADRATURE_ORDER)
 
@@ -58,11 +62,13 @@ class _Precomputed(NamedTuple):
 
 
 @family_class
-class _FromLogPartition(Family):
+class FromLogPartition(Family):
     """What the scalar and the vector kind share. The fields are the arguments of `from_log_partition`."""
 
     psi_fn: Callable[[Array], Array]
+    phi_fn: Callable[[Array], Array] | None
     statistic_fn: Callable[[Array], Array] | None
+    sample_fn: Callable[[Array, Array], Array] | None
     sample_mean_fn: Callable[[Array, Array, Array], Array] | None
     cdf_fn: Callable[[Array, Array], Array] | None
     lower: tuple[float, ...] = static()
@@ -75,8 +81,8 @@ class _FromLogPartition(Family):
 
     @property
     def is_unconstrained(self) -> bool:
-        # Psi may be infinite within the stated bounds.
-        return False
+        # Psi may be infinite within the stated bounds, but a link is checked to keep theta inside.
+        return not self.is_canonical
 
     def astype(self, dtype: DTypeLike) -> Self:
         family = super().astype(dtype)
@@ -90,8 +96,12 @@ class _FromLogPartition(Family):
         return self._as_vectors(self.statistic_fn(as_float(y)))
 
     def sample(self, key: Array, theta: Numbers) -> Array:
+        if self.sample_fn is not None:
+            theta = self._as_vectors(theta)
+            y = one_draw_each(self.sample_fn, key, theta.reshape(-1, *self.shape_of_statistic))
+            return y.reshape(self._leading_shape(theta) + y.shape[1:])
         if self.statistic_fn is not None:
-            raise ValueError("This family has its own statistic, so it can draw T but not y. Use sample_mean.")
+            raise ValueError("This family has its own statistic, so to draw y it needs sample= in from_log_partition.")
         return super().sample(key, theta)
 
     def cdf(self, y: Numbers, theta: Numbers) -> Array:
@@ -113,8 +123,15 @@ class _FromLogPartition(Family):
         return candidates[jnp.argmax(jnp.isfinite(self.inner(means, means)))]
 
     def natural_inside(self, mean: Array) -> tuple[Array, Array]:
-        centre = self.centre(mean.dtype)
-        return self._map(lambda one_mean: self._invert_one(one_mean, centre), mean)
+        return self.natural_from(mean, self.centre(mean.dtype))
+
+    def natural_from(self, mean: Array, start: Array) -> tuple[Array, Array]:
+        """Return `natural_inside`, by a search from `start`, which is in the domain and broadcasts to the means.
+
+        Where a mean is not interior, its theta is that start.
+        """
+        starts = jnp.broadcast_to(start, mean.shape)
+        return self._map(self._invert_one, mean, starts)
 
     def phi_given(self, mean: Array, natural: Array, interior: Array) -> Array:
         return jnp.where(interior, self.inner(mean, natural) - self._psi(natural), jnp.inf)
@@ -163,14 +180,17 @@ class _FromLogPartition(Family):
         return jnp.sum(weigh(weights, jax.vmap(integrand)(nodes)), axis=0)
 
     def _sample_mean(self, key: Array, theta: Array, count: Array) -> Array:
-        if self.sample_mean_fn is None:
-            raise ValueError("Psi does not give a sampler. Pass sample_mean= to from_log_partition.")
-        return self.sample_mean_fn(key, theta, count)
+        if self.sample_mean_fn is not None:
+            return self.sample_mean_fn(key, theta, count)
+        if self.sample_fn is None:
+            raise ValueError("Psi does not give a sampler. Pass sample= or sample_mean= to from_log_partition.")
+        thetas = theta.reshape(-1, *self.shape_of_statistic)
+        return average_of_draws(self, self.sample_fn, key, thetas, count.ravel()).reshape(theta.shape)
 
-    def _map(self, function: Callable[[Array], Tree], vectors: Array) -> Tree:
-        """Apply a function of one theta or one mean over the leading axes of `vectors`."""
-        leading = self._leading_shape(vectors)
-        results = jax.vmap(function)(vectors.reshape(-1, *self.shape_of_statistic))
+    def _map(self, function: Callable[..., Tree], *arguments: Array) -> Tree:
+        """Apply a function of single thetas or means over the leading axes of arguments that have one shape."""
+        leading = self._leading_shape(arguments[0])
+        results = jax.vmap(function)(*(vectors.reshape(-1, *self.shape_of_statistic) for vectors in arguments))
         return jax.tree.map(lambda leaf: leaf.reshape(leading + leaf.shape[1:]), results)
 
     def _psi_of_one(self, theta: Array) -> Array:
@@ -191,13 +211,17 @@ class _FromLogPartition(Family):
         mean, centre, _ = vary_alike((mean, centre, self))
         family, target, start = jax.lax.stop_gradient((self, mean, centre))
         may_be_interior = family._may_be_interior(target)
-        found, converged = invert_gradient(
-            family._psi_of_one, family._gradient_of_one, target, start, skip=~may_be_interior
-        )
+        if family.phi_fn is None:
+            found, converged = invert_gradient(
+                family._psi_of_one, family._gradient_of_one, target, start, skip=~may_be_interior
+            )
+        else:
+            found = jax.grad(family.phi_fn)(target)
+            converged = jnp.isfinite(family._psi_of_one(found))
         interior = may_be_interior & converged
 
         def equation(theta: Array) -> Array:
-            return jnp.where(interior, self._gradient_of_one(theta) - mean, theta - centre)
+            return jnp.where(interior, self._gradient_of_one(theta) - mean, theta - start)
 
         # The root is already known, so this only gives it the derivatives of the implicit function theorem.
         theta = jax.lax.custom_root(
@@ -214,14 +238,31 @@ class _FromLogPartition(Family):
 
 
 @family_class
-class CustomScalar(_FromLogPartition, ScalarFamily):
+class CustomScalar(FromLogPartition, ScalarFamily):
     """A user's family with a scalar statistic. Its means may lie at an end of their range, if y has an atom there."""
+
+    link: str = dataclasses.field(default="canonical", metadata={"static": True})
+    link_fn: Callable[[Array], Array] | None = None
 
     @property
     def domain(self) -> tuple[float, float]:
         (lower,) = self.lower
         (upper,) = self.upper
         return lower, upper
+
+    def natural_at(self, predictor: Numbers) -> Array:
+        predictor = as_float(predictor)
+        if self.link_fn is not None:
+            return self._map(self.link_fn, predictor).astype(predictor.dtype)
+        return predictor if self.is_canonical else self._natural(jnp.exp(predictor))
+
+    def predictor_at(self, theta: Numbers) -> Array:
+        theta = as_float(theta)
+        if self.link_fn is not None:
+            lower, upper = self.domain
+            predictor = _invert_link(self.natural_at, theta)
+            return jnp.where((lower < theta) & (theta < upper), predictor, theta * jnp.inf)
+        return theta if self.is_canonical else jnp.log(self._mean(theta))
 
     def mean_bounds(self, dtype: DTypeLike) -> Array:
         return self._mean_limits(dtype).mean
@@ -283,32 +324,20 @@ class CustomScalar(_FromLogPartition, ScalarFamily):
         return jnp.where(has_limit, limit, sign * jnp.inf), jnp.where(has_limit & has_atom, phis[first], jnp.inf)
 
 
-@family_class
-class CustomVector(_FromLogPartition):
-    """A user's family with a vector statistic. Its means must be interior: Psi does not reveal the boundary's faces."""
+def _invert_link(link: Callable[[Array], Array], theta: Array) -> Array:
+    """Return the predictor that an increasing link maps to theta, by bisection in its asinh."""
 
-    has_boundary = False
+    def excess(asinh: Array) -> Array:
+        value = link(jnp.sinh(asinh))
+        # A NaN comes from an overflow, and so lies further from 0 than the root.
+        return jnp.where(jnp.isnan(value), asinh, value - theta)
 
-    @property
-    def shape_of_statistic(self) -> Shape:
-        return (len(self.lower),)
-
-    @property
-    def box(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.array(self.lower), np.array(self.upper)
-
-    def contains(self, mean: Array) -> Array:
-        _, interior = self.natural_inside(mean)
-        return interior
-
-    def recession_cone(self, mean: Array) -> tuple[Array, Array]:
-        cells, dim = mean.shape
-        rows = jnp.broadcast_to(jnp.eye(dim, dtype=mean.dtype), (cells, dim, dim))
-        return rows, jnp.zeros_like(mean, bool)
+    widest = jnp.full_like(theta, _WIDEST_ASINH)
+    return jnp.sinh(increasing_root(excess, -widest, widest))
 
 
 @program(static=("dtype",), work=little_work)
-def _precompute(family: _FromLogPartition, dtype: DTypeLike) -> _Precomputed:
+def _precompute(family: FromLogPartition, dtype: DTypeLike) -> _Precomputed:
     family = jax.lax.stop_gradient(family)
     only_centre = _Precomputed(centre=family.centre(dtype), limits=None)
     if not isinstance(family, CustomScalar):
