@@ -11,12 +11,13 @@ from drmle_jax.fitting.mle import mle_nominal
 from drmle_jax.fitting.train import Trained, train
 from drmle_jax.nominal.cells import Nominal
 from drmle_jax.nominal.empirical import empirical_nominal
-from drmle_jax.solver.result import Fit
+from drmle_jax.solver.result import Fit, Method
 from drmle_jax.solver.solve import solve
 from drmle_jax.status import Status
 
 __all__ = [
     "Fit",
+    "Method",
     "Nominal",
     "Status",
     "Trained",

@@ -21,9 +21,10 @@ from drmle_jax.runtime.threads import thread_count
 from drmle_jax.runtime.tracing import can_use_numpy, runs_eagerly
 from drmle_jax.runtime.types import Numbers, Shape
 from drmle_jax.solver.dual.fit import suits_dual
+from drmle_jax.solver.dual.jaxopt_solver import SolverClass, as_solver
 from drmle_jax.solver.footprint import check_memory, check_sweep_memory
 from drmle_jax.solver.penalty import as_penalty, penalty_shape
-from drmle_jax.solver.problem import MAX_STEPS, Problem, as_init, as_limits
+from drmle_jax.solver.problem import Problem, as_init, as_limits
 from drmle_jax.solver.result import Fit, map_per_cell
 from drmle_jax.solver.solve import solve_one
 from drmle_jax.solver.stages import fit_in_stages
@@ -41,8 +42,9 @@ def sweep(
     lower: Numbers | None = None,
     upper: Numbers | None = None,
     tol: float | Array | None = None,
-    max_steps: int | Array = MAX_STEPS,
+    max_steps: int | Array | None = None,
     init: Numbers | None = None,
+    solver: SolverClass | None = None,
     chunk_size: int | None = None,
     progress: bool = True,
     devices: Devices | None = None,
@@ -59,7 +61,7 @@ def sweep(
         rho: shape (..., C), or (..., 1) for one radius in all cells.
         shift: eps - min_eps(nominal, rho), shape (...), in place of eps.
         l1, l2, lower, upper: as in `solve`, with shape (..., d) or (..., 1).
-        tol, max_steps, init: as in `solve`, shared by all lanes.
+        tol, max_steps, init, solver: as in `solve`, shared by all lanes.
         chunk_size: the most lanes in a tile. Each core solves one tile at a time, so this bounds the memory used
             beyond the results.
         progress: whether a long run outside `jit` shows a progress bar.
@@ -70,14 +72,17 @@ def sweep(
     family, nominal, nominal_axes = as_nominal_batch(family, nominal)
     cells = nominal.x.shape[-2]
     dtype = nominal.p.dtype
+    penalty = as_penalty(family, nominal.x, l1, l2, lower, upper)
+    named_solver = as_solver(solver, penalty)
     problem = Problem(
         family=family,
         nominal=nominal,
         radius=as_radius(eps, shift, dtype),
         rho=as_rho(rho, cells, dtype),
-        penalty=as_penalty(family, nominal.x, l1, l2, lower, upper),
-        limits=as_limits(dtype, tol, max_steps),
+        penalty=penalty,
+        limits=as_limits(dtype, tol, max_steps, named_solver),
         init=as_init(family, nominal, init),
+        solver=named_solver,
     )
     grid = _grid_of(problem, nominal_axes)
     mesh = mesh_of(devices, LANES)
@@ -90,7 +95,7 @@ def sweep(
             chunk_size = balanced_chunk_size(chunk_size, grid.size, padding.padded)
     check_memory(problem)
     problem = problem.padded(padding)
-    one_by_one = mesh is None and runs_eagerly(problem) and suits_dual(family, problem.nominal.x, problem.penalty)
+    one_by_one = mesh is None and runs_eagerly(problem) and suits_dual(problem)
     check_sweep_memory(problem, grid.table_shape, lanes_at_once=1 if one_by_one else chunk_size * thread_count())
 
     if one_by_one:

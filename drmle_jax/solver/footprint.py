@@ -12,7 +12,7 @@ _NEWTON_MATRICES = 6  # (d K, d K)
 _COPIES_OF_X = 3  # (C, d)
 # Arbitrary, being rough counts too: a ball's arrays of shape (C, K + 1), and the single numbers of a `Fit`.
 _VECTORS_PER_BALL = 4
-_NUMBERS_PER_FIT = 6
+_NUMBERS_PER_FIT = 7
 
 
 def check_memory(problem: Problem, devices: int = 1) -> None:

@@ -7,7 +7,7 @@ import warnings
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "JAXopt is no longer maintained", DeprecationWarning)
-    from jaxopt import BFGS
+    from jaxopt import BFGS, LBFGS, NonlinearCG
     from jaxopt.base import IterativeSolver, OptStep
 
-__all__ = ["BFGS", "IterativeSolver", "OptStep"]
+__all__ = ["BFGS", "LBFGS", "IterativeSolver", "NonlinearCG", "OptStep"]

@@ -17,10 +17,13 @@ from drmle_jax.runtime.conversion import as_array, broadcast, with_shape
 from drmle_jax.runtime.padding import Padding
 from drmle_jax.runtime.tracing import is_traced
 from drmle_jax.runtime.types import Numbers
+from drmle_jax.solver.dual.jaxopt_solver import JaxoptSolver
 from drmle_jax.solver.penalty import Penalty, penalty_shape
 
 # Arbitrary: most fits take 4 to 12 steps.
-MAX_STEPS = 100
+_MAX_STEPS = 100
+# Arbitrary: with a solver that the user names, most fits take 20 to 100 steps, each of which is cheaper.
+_MAX_STEPS_ON_THE_DUAL = 1000
 # Arbitrary: about half of the digits of float64, and as many of float32's as most fits reach.
 _FLOAT64_TOLERANCE = 1e-8
 _FLOAT32_TOLERANCE = 3e-5
@@ -58,6 +61,7 @@ class Problem(NamedTuple):
         penalty: the penalties and bounds on w, if there are any.
         limits: when to stop.
         init: a w to start from, shape (d, K), if the user gave one.
+        solver: the solver for the joint dual, if the user named one.
     """
 
     family: Family
@@ -67,6 +71,7 @@ class Problem(NamedTuple):
     penalty: Penalty | None
     limits: Limits
     init: Array | None
+    solver: JaxoptSolver | None = None
 
     def map_grid_arrays(self, function: Callable[[int, Array], Array]) -> "Problem":
         """Replace each array that may have a grid's axes by `function(rank, array)`.
@@ -99,8 +104,15 @@ class Problem(NamedTuple):
         return Nominal(**{name: function(len(shapes[name]), field) for name, field in given.items()})
 
 
-def as_limits(dtype: DTypeLike, tol: float | Array | None = None, max_steps: int | Array = MAX_STEPS) -> Limits:
+def as_limits(
+    dtype: DTypeLike,
+    tol: float | Array | None = None,
+    max_steps: int | Array | None = None,
+    solver: JaxoptSolver | None = None,
+) -> Limits:
     """Return the stopping rule for the user's options. The default tolerance depends on the dtype."""
+    if max_steps is None:
+        max_steps = _MAX_STEPS if solver is None else _MAX_STEPS_ON_THE_DUAL
     if tol is None:
         tol = _FLOAT64_TOLERANCE if dtype == jnp.float64 else _FLOAT32_TOLERANCE
     if not is_traced(tol, max_steps) and not (tol > 0 and max_steps >= 0):

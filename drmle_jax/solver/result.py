@@ -1,10 +1,27 @@
 """The record that `solve` and `sweep` return."""
 
+import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 from jax import Array
+
+
+class Method(enum.IntEnum):
+    """What gave a fit. Compiled code cannot return text, so `Fit.method` holds these as int32, as it does a status.
+
+    `Method(int(fit.method)).name` reads one, and `fit.method == Method.BFGS` tests all the lanes of a sweep.
+    """
+
+    INTERIOR_POINT = 0
+    """Our own method, on the optimality conditions. It is the default, except on very many cells."""
+    BFGS = 1
+    """`jaxopt.BFGS` on the joint dual, because `solver` named it, or by default on very many cells."""
+    LBFGS = 2
+    """`jaxopt.LBFGS` on the joint dual."""
+    NONLINEAR_CG = 3
+    """`jaxopt.NonlinearCG` on the joint dual."""
 
 
 class Fit(NamedTuple):
@@ -23,6 +40,7 @@ class Fit(NamedTuple):
         q, mean: the least favourable law, for which w is the MLE (Theorem 4.5); shapes (C,) and (C, K).
         collapsed: whether the radii are so large that the fit is the baseline.
         remainder: what rounding to the dtype took from w. It matters only where the terms of x w nearly cancel.
+        method: a `Method` code, which says what gave this fit.
 
     w, value, q and mean are differentiable. The other fields count as constants.
     """
@@ -40,6 +58,7 @@ class Fit(NamedTuple):
     mean: Array
     collapsed: Array
     remainder: Array
+    method: Array
 
 
 PER_CELL = ("gamma", "q", "mean")

@@ -17,9 +17,10 @@ from drmle_jax.runtime.padding import Padding, round_up
 from drmle_jax.runtime.tracing import is_traced
 from drmle_jax.runtime.types import Numbers, Tree
 from drmle_jax.solver.dual.fit import fit_by_dual, suits_dual
+from drmle_jax.solver.dual.jaxopt_solver import SolverClass, as_solver
 from drmle_jax.solver.footprint import check_memory
 from drmle_jax.solver.penalty import as_penalty, penalty_shape
-from drmle_jax.solver.problem import MAX_STEPS, Problem, as_init, as_limits
+from drmle_jax.solver.problem import Problem, as_init, as_limits
 from drmle_jax.solver.result import Fit, map_per_cell
 from drmle_jax.solver.stages import fit_in_stages
 
@@ -39,8 +40,9 @@ def solve(
     lower: Numbers | None = None,
     upper: Numbers | None = None,
     tol: float | Array | None = None,
-    max_steps: int | Array = MAX_STEPS,
+    max_steps: int | Array | None = None,
     init: Numbers | None = None,
+    solver: SolverClass | None = None,
     devices: Devices | None = None,
 ) -> Fit:
     """The distributionally robust MLE (Theorem 3.3), with a certificate of optimality.
@@ -62,8 +64,11 @@ def solve(
             shape (d,), and act on the coefficients of all classes less their average.
         tol: the largest gap, relative to max(1, |value|). By default 1e-8 in float64 and 3e-5 in float32. If all
             the losses are far below 1, their own size takes the place of the 1.
-        max_steps: the limit on steps; most fits take 4 to 12.
+        max_steps: the limit on steps, by default 100; most fits take 4 to 12. With a `solver` it is 1,000.
         init: a w to start from, shape (d, K). It is ignored if its lambda is outside the domain.
+        solver: the class `jaxopt.BFGS`, `jaxopt.LBFGS` or `jaxopt.NonlinearCG`, or a `functools.partial` of one with
+            its options. It then minimises Theorem 3.3's joint dual, and no other method is tried. It takes an l2, but
+            no l1 or bounds. A class is not an array, so `jax.jit(solve)` needs `static_argnames="solver"`.
         devices: such as `jax.devices()`, to divide the cells of one large fit among them.
     """
     family, nominal = as_single_nominal(family, nominal)
@@ -73,14 +78,16 @@ def solve(
         raise ValueError(
             "l1, l2, lower and upper must hold at most one number per coefficient. Use dr.sweep for a grid."
         )
+    named_solver = as_solver(solver, penalty)
     problem = Problem(
         family=family,
         nominal=nominal,
         radius=radius,
         rho=rho,
         penalty=penalty,
-        limits=as_limits(nominal.p.dtype, tol, max_steps),
+        limits=as_limits(nominal.p.dtype, tol, max_steps, named_solver),
         init=as_init(family, nominal, init),
+        solver=named_solver,
     )
     mesh = mesh_of(devices, CELLS)
     check_memory(problem, devices=1 if mesh is None else mesh.size)
@@ -92,14 +99,14 @@ def solve(
 
 
 def solve_one(problem: Problem, warm_start: Array | None = None) -> Fit:
-    """Try BFGS on the dual if there are many cells. If its answer is not certified, use the interior-point method.
+    """Use the solver that the user named, or else the interior-point method. On many cells, try BFGS before that.
 
     `warm_start` is the w of a similar problem. Only BFGS gains from it.
     """
     if problem.nominal.x.size >= _LEAST_ENTRIES_TO_SHARE:
         shared_x = as_jax_arrays(problem.nominal.x)
         problem = problem._replace(nominal=problem.nominal._replace(x=shared_x))
-    if not suits_dual(problem.family, problem.nominal.x, problem.penalty):
+    if not suits_dual(problem):
         return fit_in_stages(problem)
     if is_traced(problem):
         return _differentiable_dual_first(problem)

@@ -1,4 +1,4 @@
-"""The four stages of an interior-point fit, composed once for `solve` and `sweep`.
+"""The four stages of a fit, composed once for `solve` and `sweep`.
 
 | Stage | Finds | In a sweep, runs once for each |
 |---|---|---|
@@ -25,9 +25,12 @@ from jax import Array
 from drmle_jax.ambiguity.marginal import MarginalRadius
 from drmle_jax.ambiguity.worst_case import Balls, find_balls
 from drmle_jax.families import Family
+from drmle_jax.numerics.slopes import sparse_jvp
 from drmle_jax.runtime.compiling import Program, Work, once_per_shape, program
 from drmle_jax.runtime.tracing import is_traced
 from drmle_jax.runtime.types import PyTree
+from drmle_jax.solver.dual.jaxopt_solver import JaxoptSolver
+from drmle_jax.solver.dual.path import fit_by_named_solver
 from drmle_jax.solver.implicit import differentiable_fit, spoil_failures
 from drmle_jax.solver.interior_point.inputs import PreparedProblem
 from drmle_jax.solver.penalty import Penalty, weakest_along
@@ -95,9 +98,33 @@ _ONE_PROBLEM = _OneProblem()
 
 
 def fit_in_stages(problem: Problem, runner: Runner = _ONE_PROBLEM) -> Fit:
-    """Solve Theorem 3.3 by the interior-point method. The fit is differentiable."""
+    """Solve Theorem 3.3 by the problem's solver, or else by the interior-point method. The fit is differentiable."""
+    if problem.solver is not None and is_traced(problem):
+        fit = _differentiable_named_fit(problem, runner)
+    else:
+        fit = _run_stages(problem, runner)
+    return _with_nan_derivatives_on_failure(fit, problem) if is_traced(fit) else fit
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _differentiable_named_fit(problem: Problem, runner: Runner) -> Fit:
+    return _run_stages(problem, runner)
+
+
+def _named_fit_jvp(runner: Runner, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Fit, Fit]:
+    """The optimum's derivatives do not depend on what found it. They need the interior-point method's last point."""
+    (problem,) = primals
+    (d_problem,) = tangents
+    _, d_fit = sparse_jvp(lambda moved: fit_in_stages(moved._replace(solver=None), runner), problem, d_problem)
+    return _differentiable_named_fit(problem, runner), d_fit
+
+
+_differentiable_named_fit.defjvp(_named_fit_jvp, symbolic_zeros=True)
+
+
+def _run_stages(problem: Problem, runner: Runner) -> Fit:
     _compile_stages(problem, runner)
-    family, nominal, radius, rho, penalty, limits, init = problem
+    family, nominal, radius, rho, penalty, limits, init, solver = problem
 
     # The lanes of a data set share its coordinates, which must therefore suit the weakest of their penalties.
     weakest = None
@@ -109,7 +136,7 @@ def fit_in_stages(problem: Problem, runner: Runner = _ONE_PROBLEM) -> Fit:
         separable = runner.run(_FIND_SEPARABLE, family=family, design=design, penalty=penalty)
     else:
         separable = np.zeros(design.cells.p.shape, bool)
-    fit = runner.run(
+    return runner.run(
         _FIT,
         family=family,
         design=design._replace(x=nominal.x),
@@ -118,8 +145,8 @@ def fit_in_stages(problem: Problem, runner: Runner = _ONE_PROBLEM) -> Fit:
         penalty=penalty,
         separable=separable,
         limits=limits,
+        solver=solver,
     )
-    return _with_nan_derivatives_on_failure(fit, problem) if is_traced(fit) else fit
 
 
 @once_per_shape
@@ -128,7 +155,7 @@ def _compile_stages(shapes: Problem, runner: Runner) -> None:
 
     Many data sets need no search for separable cells, so that stage compiles only when it first runs.
     """
-    family, nominal, radius, rho, penalty, limits, init = shapes
+    family, nominal, radius, rho, penalty, limits, init, solver = shapes
     weakest = None
     if penalty is not None:
         weakest = weakest_along.compile_ahead(family, penalty, nominal.x.shape[-1], runner.lane_axes)
@@ -143,6 +170,7 @@ def _compile_stages(shapes: Problem, runner: Runner) -> None:
         penalty=penalty,
         separable=jax.ShapeDtypeStruct(design.cells.p.shape, bool),
         limits=limits,
+        solver=solver,
     )
 
 
@@ -163,10 +191,13 @@ def _fit(
     penalty: Penalty | None,
     separable: Array,
     limits: Limits,
+    solver: JaxoptSolver | None,
 ) -> Fit:
     prepared = PreparedProblem(
         family=family, design=design, balls=balls, radius=radius, penalty=penalty, separable=separable
     )
+    if solver is not None:
+        return fit_by_named_solver(prepared, limits, solver)
     return differentiable_fit(prepared, limits)
 
 

@@ -1,1 +1,9 @@
-"""The joint dual of Theorem 3.3, minimised by jaxopt. It is the faster method for very many cells."""
+"""The joint dual of Theorem 3.3, minimised by jaxopt.
+
+| Module | Holds |
+|---|---|
+| `joint_dual`, `rounding` | the function, with its kinks rounded |
+| `jaxopt_solver`, `quasi_newton` | the solver, and its steps at one width of the rounding |
+| `path` | a fit by the solver that the user names, in which the width falls in stages |
+| `fit`, `sample`, `certificate` | the default fit on many cells, where one narrow width will do |
+"""

@@ -1,4 +1,4 @@
-"""The certificate of a fit by the joint dual. It does not trust the steps, and may refuse their answer.
+"""The certificate of a fit on many cells. It does not trust the steps, and may refuse their answer.
 
 The value is the exact worst case at w, with no rounded kinks. For a lower bound on the optimum, fix the law that has
 the worst weights q and the rounded kinks' means mu. As in `solver/certify.py`,
@@ -19,9 +19,9 @@ from drmle_jax.numerics.linalg import Factor, apply, diagonal_of, factorise
 from drmle_jax.numerics.reductions import add_up, sums
 from drmle_jax.runtime.row_blocks import map_blocks
 from drmle_jax.solver.certify import cell_gains_of_step, loss_error, value_error
-from drmle_jax.solver.dual.joint_dual import JointDual, w_of
 from drmle_jax.solver.dual.quasi_newton import Descent
-from drmle_jax.solver.result import Fit
+from drmle_jax.solver.dual.sample import ManyCellDual, sample_of, sample_rows
+from drmle_jax.solver.result import Fit, Method
 from drmle_jax.status import Status, first_fault
 
 # Arbitrary: the condition of the Newton step's matrix may take this share of the dtype's digits.
@@ -30,7 +30,9 @@ _DIGITS_FOR_CONDITION = 0.6
 _CLEAR_OF_COLLAPSE = 30
 
 
-def certified_fit(dual: JointDual, balls: Balls, descent: Descent, status: Array, tol: Array, *, sampled: bool) -> Fit:
+def certified_fit(
+    dual: ManyCellDual, balls: Balls, descent: Descent, status: Array, tol: Array, *, sampled: bool
+) -> Fit:
     """Return the fit at the end of a descent. Its status is CONVERGED, or STALLED whatever the reason for refusing.
 
     Args:
@@ -43,16 +45,16 @@ def certified_fit(dual: JointDual, balls: Balls, descent: Descent, status: Array
     """
     family = dual.family
     cells = dual.cells
-    w = w_of(descent.z)
+    w = dual.w_of(descent.z)
     terms = dual.terms(w)
     lam = family.natural_at(terms.eta)
     worst = worst_law(family, cells, balls, dual.shift, lam, 1 / dual.inverse_beta(descent.z))
     q = worst.q
-    value = worst.value + jnp.sum(dual.l2 * w**2)
+    value = worst.value + dual.penalty(w)
 
     gradient = dual.gradient_in_w(w, terms, q)
     if sampled:
-        gain = _possible_gain(dual.sample(), w, q[dual.sample_rows], gradient)
+        gain = _possible_gain(sample_of(dual), w, q[sample_rows(dual)], gradient)
     else:
         gain = _possible_gain(dual, w, q, gradient)
     errors, in_domain = loss_error(family, cells, balls.conditional, lam, terms.eta, _predictor_error(cells, w))
@@ -81,6 +83,7 @@ def certified_fit(dual: JointDual, balls: Balls, descent: Descent, status: Array
         mean=terms.mu,
         collapsed=jnp.bool_(False),
         remainder=jnp.zeros_like(w),
+        method=jnp.int32(Method.BFGS),
     )
 
 
@@ -96,7 +99,7 @@ def _predictor_error(cells: Cells, w: Array) -> Array:
     return machine_eps(w) * size_of_terms
 
 
-def _possible_gain(movable: JointDual, w: Array, q: Array, gradient: Array) -> Array:
+def _possible_gain(movable: ManyCellDual, w: Array, q: Array, gradient: Array) -> Array:
     """Bound what another w can gain, by a Newton step that cancels the whole gradient.
 
     Only the means of the cells in `movable`, whose weights are q, take part in the step. x is not whitened, so the
@@ -104,15 +107,15 @@ def _possible_gain(movable: JointDual, w: Array, q: Array, gradient: Array) -> A
     minimiser exists, by stopping well short of every mean that is on the boundary.
     """
     family = movable.family
-    eta, mu, g, _ = movable.terms(w)
+    eta, mu, g, _, _ = movable.terms(w)
     _, on_boundary = family.recession_cone(mu)
     # A model's mean that has been rounded onto the boundary has no room to move.
     curvature = jnp.where(on_boundary & (g == 0), 0, family.loss_curvature(eta, g))
-    matrix = movable.gram_in_w(eta, q * curvature) + jnp.diag(2 * movable.l2)
+    matrix = movable.gram_in_w(eta, q * curvature) + 2 * movable.ridge
     factor = factorise(matrix)
     dw = -factor.solve(gradient)
     dm, cell_gains = cell_gains_of_step(family, eta, mu, curvature, apply(movable.cells.x, dw))
-    gain = jnp.abs(add_up(jnp.where(q > 0, q * cell_gains, 0))) + jnp.sum(movable.l2 * dw**2)
+    gain = jnp.abs(add_up(jnp.where(q > 0, q * cell_gains, 0))) + movable.penalty(dw)
 
     minimiser_exists = jnp.all(~on_boundary | (q == 0) | (jnp.abs(dm) <= jnp.abs(g) / 2))
     well_conditioned = _condition(matrix, factor) < machine_eps(w) ** -_DIGITS_FOR_CONDITION

@@ -23,13 +23,26 @@ from drmle_jax.ambiguity.marginal import MarginalCentre, MarginalRadius, centre_
 from drmle_jax.ambiguity.worst_case import Balls
 from drmle_jax.families import Family, ScalarFamily
 from drmle_jax.nominal.cells import Nominal, clean
-from drmle_jax.numerics.reductions import sums, together
+from drmle_jax.numerics.reductions import add_up, together
 from drmle_jax.runtime.compiling import once_per_shape, program
 from drmle_jax.runtime.loops import cond, unless
 from drmle_jax.runtime.row_blocks import map_blocks
 from drmle_jax.solver.dual.certificate import certified_fit
-from drmle_jax.solver.dual.joint_dual import JointDual, w_of
-from drmle_jax.solver.dual.quasi_newton import Descent, Schedule, descend, first_guess
+from drmle_jax.solver.dual.jaxopt_solver import is_smooth
+from drmle_jax.solver.dual.joint_dual import JointDual
+from drmle_jax.solver.dual.quasi_newton import descend
+from drmle_jax.solver.dual.rounding import FineKinks
+from drmle_jax.solver.dual.sample import (
+    ManyCellDual,
+    Progress,
+    distance_from_baseline,
+    first_guess,
+    loss_unit,
+    normalised,
+    plan_for,
+    sample_of,
+    with_width,
+)
 from drmle_jax.solver.penalty import Penalty
 from drmle_jax.solver.problem import Limits, Problem
 from drmle_jax.solver.result import Fit
@@ -68,7 +81,7 @@ _SECOND_ATTEMPT = _Attempt(sampled=False, max_steps=48, steps_per_hessian=8)
 
 
 class _RestOfBalls(NamedTuple):
-    """The fields of `Balls` that a `JointDual` lacks. A program stores an array twice if it returns it twice."""
+    """The fields of `Balls` that the dual lacks. A program stores an array twice if it returns it twice."""
 
     rho: Array
     lower_unit_gamma: Array
@@ -76,12 +89,12 @@ class _RestOfBalls(NamedTuple):
     centre: MarginalCentre
     status: Array
 
-    def joined_with(self, dual: JointDual) -> Balls:
+    def joined_with(self, dual: ManyCellDual) -> Balls:
         conditional = IntervalBall(
             mean=dual.cells.mean,
             rho=self.rho,
-            lower=IntervalEnd(mean=dual.lower, unit_gamma=self.lower_unit_gamma),
-            upper=IntervalEnd(mean=dual.upper, unit_gamma=self.upper_unit_gamma),
+            lower=IntervalEnd(mean=dual.balls.lower, unit_gamma=self.lower_unit_gamma),
+            upper=IntervalEnd(mean=dual.balls.upper, unit_gamma=self.upper_unit_gamma),
         )
         return Balls(conditional=conditional, centre=self.centre, status=self.status)
 
@@ -96,29 +109,29 @@ class _Posed(NamedTuple):
         status: the status of the inputs.
     """
 
-    dual: JointDual
+    dual: ManyCellDual
     rest_of_balls: _RestOfBalls
     status: Array
 
 
-def suits_dual(family: Family, x: Array, penalty: Penalty | None) -> bool:
-    """Return whether `fit_by_dual` applies, and is likely to be accepted."""
-    cells, columns = x.shape[-2:]
+def suits_dual(problem: Problem) -> bool:
+    """Return whether `fit_by_dual` applies, and is likely to be accepted. It never replaces a solver that was named."""
+    cells, columns = problem.nominal.x.shape[-2:]
     has_many_cells = cells >= max(FEWEST_CELLS, _FEWEST_CELLS_PER_COLUMN * columns)
-    penalty_is_smooth = penalty is None or (penalty.l1 is None and not penalty.has_bounds)
-    return isinstance(family, ScalarFamily) and has_many_cells and penalty_is_smooth
+    applies = isinstance(problem.family, ScalarFamily) and is_smooth(problem.penalty)
+    return problem.solver is None and applies and has_many_cells
 
 
 def fit_by_dual(problem: Problem) -> Fit:
     """Solve Theorem 3.3 on the user's own x, which is never copied. Unless the fit has converged, it means nothing."""
     _compile_first_attempt(problem)
-    family, nominal, radius, rho, penalty, limits, init = problem
+    family, nominal, radius, rho, penalty, limits, init, _ = problem
     dual, rest_of_balls, status = _pose(family, nominal, radius, rho, penalty)
-    dual = dual.with_x(nominal.x)
+    dual = dual._replace(cells=dual.cells._replace(x=nominal.x))
 
-    def run(attempt: _Attempt, start: Descent) -> tuple[Descent, Fit]:
+    def run(attempt: _Attempt, start: Progress) -> tuple[Progress, Fit]:
         end, width = _descend(dual, start, limits, attempt)
-        return end, _certify(dual._replace(width=width), rest_of_balls, end, status, limits.tol, attempt)
+        return end, _certify(with_width(dual, width), rest_of_balls, end, status, limits.tol, attempt)
 
     end, fit = run(_FIRST_ATTEMPT, _start(dual, init))
 
@@ -126,7 +139,7 @@ def fit_by_dual(problem: Problem) -> Fit:
         _, fit = run(_SECOND_ATTEMPT, end)
         return fit
 
-    return unless(fit.converged, fit, lambda: unless(end.gave_up, fit, second_fit))
+    return unless(fit.converged, fit, lambda: unless(end.descent.gave_up, fit, second_fit))
 
 
 @once_per_shape
@@ -135,12 +148,12 @@ def _compile_first_attempt(shapes: Problem) -> None:
 
     The calls must be those of `fit_by_dual`. The second attempt is rare, so it compiles only when it first runs.
     """
-    family, nominal, radius, rho, penalty, limits, init = shapes
+    family, nominal, radius, rho, penalty, limits, init, _ = shapes
     dual, rest_of_balls, status = _pose.compile_ahead(family, nominal, radius, rho, penalty)
-    dual = dual.with_x(nominal.x)
+    dual = dual._replace(cells=dual.cells._replace(x=nominal.x))
     start = _start.compile_ahead(dual, init)
     end, width = _descend.compile_ahead(dual, start, limits, _FIRST_ATTEMPT)
-    _certify.compile_ahead(dual._replace(width=width), rest_of_balls, end, status, limits.tol, _FIRST_ATTEMPT)
+    _certify.compile_ahead(with_width(dual, width), rest_of_balls, end, status, limits.tol, _FIRST_ATTEMPT)
 
 
 @program(work=lambda nominal, **_: nominal.mean.size)
@@ -160,14 +173,13 @@ def _pose(family: Family, nominal: Nominal, radius: MarginalRadius, rho: Array, 
         l2 = penalty.filled().l2
         status = first_fault(status, penalty_status)
 
+    one = jnp.ones_like(shift)
     dual = JointDual(
         family=family,
         cells=cells._replace(p=jnp.exp(centre.log_p)),
-        lower=intervals.lower.mean,
-        upper=intervals.upper.mean,
+        balls=FineKinks(lower=intervals.lower.mean, upper=intervals.upper.mean, width=one, spread=one),
         shift=shift,
-        l2=l2,
-        width=jnp.ones_like(shift),
+        ridge=jnp.diag(l2),
     )
     rest_of_balls = _RestOfBalls(
         rho=intervals.rho,
@@ -200,42 +212,42 @@ def _search_by_blocks(family: ScalarFamily, mean: Array, rho: Array) -> Interval
     return IntervalBall(mean=mean, rho=rho, lower=lower, upper=upper)
 
 
-def _cell_count(dual: JointDual, **_: object) -> int:
-    return dual.lower.size
+def _cell_count(dual: ManyCellDual, **_: object) -> int:
+    return dual.cells.p.size
 
 
 _start = program(work=_cell_count)(first_guess)
 
 
 @program(static=("attempt",), work=_cell_count)
-def _descend(dual: JointDual, start: Descent, limits: Limits, attempt: _Attempt) -> tuple[Descent, Array]:
+def _descend(dual: ManyCellDual, start: Progress, limits: Limits, attempt: _Attempt) -> tuple[Progress, Array]:
     """Return where the steps end, and the width over which they rounded the kinks."""
-    guide = dual.sample().normalised() if attempt.sampled else dual
-    width = _affordable_width(guide, w_of(start.z), limits.target)
-    schedule = Schedule(
+    guide = normalised(sample_of(dual)) if attempt.sampled else dual
+    width = _affordable_width(guide, dual.w_of(start.descent.z), limits.target)
+    # The guide keeps its width of 1. That changes only the Hessian, and so not the minimum.
+    plan = plan_for(
+        guide,
+        start,
         goal=_GOAL_PER_TARGET * limits.target,
-        max_steps=jnp.minimum(limits.max_steps, start.steps + attempt.max_steps),
+        max_steps=jnp.minimum(limits.max_steps, start.descent.steps + attempt.max_steps),
         steps_per_hessian=attempt.steps_per_hessian,
     )
-    # The guide keeps its width of 1. That changes only the Hessian, and so not the minimum.
-    return descend(dual._replace(width=width), guide, start, schedule), width
+    return start._replace(descent=descend(with_width(dual, width), start.descent, plan)), width
 
 
-def _affordable_width(dual: JointDual, w: Array, target: Array) -> Array:
+def _affordable_width(dual: ManyCellDual, w: Array, target: Array) -> Array:
     """Return the width at which rounding the kinks raises F by about `target`, relative to the size of the loss.
 
     A share width / distance of the cells is within a kink, and there the loss rises by about half_length times width.
     """
-    p = dual.cells.p
-    loss_at_middle = dual._replace(lower=dual.middle, upper=dual.middle).terms(w).t
-    loss_size, half_length = sums(p * jnp.abs(loss_at_middle), p * dual.half_length)
-    distance = dual.distance_from_baseline(w)
-    width = jnp.sqrt(target * jnp.minimum(loss_size, 1) * distance / half_length)
+    half_length = add_up(dual.cells.p * dual.balls.half_length)
+    distance = distance_from_baseline(dual, w)
+    width = jnp.sqrt(target * loss_unit(dual, w) * distance / half_length)
     return jnp.fmin(width, distance / _LEAST_DISTANCE_PER_WIDTH)
 
 
 @program(static=("attempt",), work=_cell_count)
 def _certify(
-    dual: JointDual, rest_of_balls: _RestOfBalls, descent: Descent, status: Array, tol: Array, attempt: _Attempt
+    dual: ManyCellDual, rest_of_balls: _RestOfBalls, end: Progress, status: Array, tol: Array, attempt: _Attempt
 ) -> Fit:
-    return certified_fit(dual, rest_of_balls.joined_with(dual), descent, status, tol, sampled=attempt.sampled)
+    return certified_fit(dual, rest_of_balls.joined_with(dual), end.descent, status, tol, sampled=attempt.sampled)

@@ -21,8 +21,6 @@ from drmle_jax.numerics.reductions import sums
 from drmle_jax.solver.certify import CandidateFit
 from drmle_jax.solver.interior_point.inputs import CheckedProblem
 from drmle_jax.solver.interior_point.kkt import Iterate, WeightsAndMeans
-from drmle_jax.solver.interior_point.loop import LoopState
-from drmle_jax.solver.interior_point.phases import seems_optimal
 from drmle_jax.solver.interior_point.regulariser import Regulariser
 from drmle_jax.solver.interior_point.step import ROUNDING_ULPS
 from drmle_jax.solver.prepare.coordinates import Coefficients
@@ -31,6 +29,24 @@ from drmle_jax.solver.prepare.coordinates import Coefficients
 _TOLERANCE_PER_MOVE = 10
 # Arbitrary: it may raise the objective by the tolerance over this, which leaves most of it for the rest of the gap.
 _TOLERANCE_PER_RISE = 4
+
+
+class Ending(NamedTuple):
+    """Where a method has stopped, and what it knows there.
+
+    Attributes:
+        point: its last point. Only v, and the unknowns of the weights and of any penalty's blocks, are read.
+        law: its law, which is in the ambiguity set.
+        uncertainty: its own measure of how far the point is above the optimum.
+        seems_optimal: whether it stopped because it takes the point to be optimal.
+        steps: the number of steps that it took.
+    """
+
+    point: Iterate
+    law: WeightsAndMeans
+    uncertainty: Array
+    seems_optimal: Array
+    steps: Array
 
 
 class _LastModel(NamedTuple):
@@ -50,15 +66,16 @@ class _LastModel(NamedTuple):
     risk: Array
 
 
-def settle_coefficients(problem: CheckedProblem, point: Iterate, state: LoopState, tol: Array) -> CandidateFit:
-    """Return the w for the loop's last point and state, with what the certificate needs to judge it."""
+def settle_coefficients(problem: CheckedProblem, ending: Ending, tol: Array) -> CandidateFit:
+    """Return the w for a method's last point, with what the certificate needs to judge it."""
     design = problem.design
     conditions = problem.conditions
     family = conditions.family
     cells = conditions.cells
     regulariser = conditions.regulariser
 
-    law = conditions.feasible_law(point)
+    point = ending.point
+    law = ending.law
     eta = conditions.eta(point.v)
     lam = family.natural_at(eta)
     b = cells.b(family)
@@ -72,8 +89,8 @@ def settle_coefficients(problem: CheckedProblem, point: Iterate, state: LoopStat
         penalty = regulariser.penalty
         gain_on_baseline += penalty.value(design.collapse.w) - penalty.value(w)
 
-    uncertainty = state.duality_gap + state.infeasibility + ROUNDING_ULPS * machine_eps(law.q) * jnp.abs(risk)
-    collapsed = (gain_on_baseline <= uncertainty) & seems_optimal(state.phase) & design.collapse.exists
+    uncertainty = ending.uncertainty + ROUNDING_ULPS * machine_eps(law.q) * jnp.abs(risk)
+    collapsed = (gain_on_baseline <= uncertainty) & ending.seems_optimal & design.collapse.exists
     w = jnp.where(collapsed, design.collapse.w, w)
 
     if regulariser is None:

@@ -1,0 +1,77 @@
+"""From the point at which a method has stopped to a `Fit`: its certificate, and the status that names the outcome."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from drmle_jax.numerics.arrays import nan_unless
+from drmle_jax.solver.certify import certify
+from drmle_jax.solver.interior_point.blocks.simplex import SimplexUnknowns
+from drmle_jax.solver.interior_point.inputs import CheckedProblem
+from drmle_jax.solver.interior_point.settle import Ending, settle_coefficients
+from drmle_jax.solver.problem import Limits
+from drmle_jax.solver.result import Fit, Method
+from drmle_jax.status import Status, first_fault
+
+
+def certified_fit(problem: CheckedProblem, ending: Ending, tol: Array, method: Method) -> Fit:
+    """Return the fit for the point at which a method has stopped. So far, `converged` speaks only of the gap."""
+    candidate = settle_coefficients(problem, ending, tol)
+    value, gap, worst = certify(problem, candidate)
+    converged = gap <= tol * jnp.maximum(problem.unit, jnp.abs(value))
+    if not problem.conditions.family.is_canonical:
+        # With a link the gap is an estimate, which holds only near the optimum.
+        converged &= ending.seems_optimal
+    return Fit(
+        w=candidate.w,
+        value=value,
+        gap=gap,
+        converged=converged,
+        status=worst.status,
+        iterations=ending.steps,
+        alpha=worst.alpha,
+        beta=worst.beta,
+        gamma=worst.gamma,
+        q=candidate.law.q,
+        mean=candidate.law.mu,
+        collapsed=candidate.collapsed,
+        remainder=candidate.remainder,
+        method=jnp.int32(method),
+    )
+
+
+def with_status(
+    problem: CheckedProblem, fit: Fit, separable: Array, weights: SimplexUnknowns, loss_scale: Array, limits: Limits
+) -> Fit:
+    """Return the certified fit with its status, and with NaN for its numbers after a fault.
+
+    `weights` are the worst weights at the last point, and `loss_scale` is as `first_point` gives it.
+    """
+    fault = first_fault(problem.status, fit.status)
+    status = first_fault(
+        fault,
+        (jnp.any(separable & ~_has_no_weight(problem, weights, loss_scale)), Status.NO_MINIMISER),
+        (~fit.converged & (fit.iterations >= limits.max_steps), Status.MAX_STEPS),
+        (~fit.converged | ~_resolves_all_directions(problem), Status.STALLED),
+    )
+    fit = fit._replace(converged=status == Status.CONVERGED, status=status)
+    return nan_unless(fault == Status.VALID, fit)
+
+
+def _has_no_weight(problem: CheckedProblem, y: SimplexUnknowns, loss_scale: Array) -> Array:
+    """Return the cells to which the worst law gives no weight, so that their loss may fall without changing the risk.
+
+    That takes beta = 0 and ratio = 0. Of a complementary pair, the relatively smaller one is taken to be the 0.
+    """
+    block = problem.conditions.weights
+    beta_is_zero = y.beta / loss_scale < y.sigma / block.radius
+    ratio_is_zero = y.ratio < y.z / loss_scale
+    return block.has_interior & beta_is_zero & ratio_is_zero
+
+
+def _resolves_all_directions(problem: CheckedProblem) -> Array:
+    """Return whether the coordinates v have the digits for every direction of w. If not, the gap may miss one."""
+    coordinates = problem.design.coordinates
+    if problem.penalty is None:
+        return coordinates.resolved
+    ridge = problem.penalty.weakest(problem.conditions.family).as_ridge(problem.design.curvature)
+    return coordinates.resolved & coordinates.can_serve(ridge)
