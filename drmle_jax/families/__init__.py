@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.families.base import Family
+from drmle_jax.families.base_measure import from_base_measure
 from drmle_jax.families.continuous import Gamma, Gaussian, InverseGaussian, Tweedie
 from drmle_jax.families.counts import Binomial, NegativeBinomial, Poisson
 from drmle_jax.families.custom import from_log_partition
@@ -31,6 +32,7 @@ __all__ = [
     "binomial",
     "categorical",
     "exponential",
+    "from_base_measure",
     "from_log_partition",
     "gamma",
     "gaussian",
