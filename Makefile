@@ -52,7 +52,7 @@ bench: $(READY) .venv/peers
 	touch $@
 
 stress: $(READY)
-	$(BIN)/python -m experiments.stress
+	$(BIN)/python -m experiments.stress $(STRESS)
 
 # Pin what is installed now. Run it under the oldest supported Python, in a new .venv without the benchmarks' peers.
 constraints: $(READY)

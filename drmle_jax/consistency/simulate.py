@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from drmle_jax.batching.chunks import default_chunk_size
 from drmle_jax.batching.sweep import sweep
@@ -23,8 +24,9 @@ from drmle_jax.nominal.cells import Nominal, clean
 from drmle_jax.numerics.arrays import expand
 from drmle_jax.runtime.compiling import little_work, much_work, program
 from drmle_jax.runtime.conversion import as_float
-from drmle_jax.runtime.devices import LANES, Devices, mesh_of, replicate
+from drmle_jax.runtime.devices import LANES, Devices, mesh_of, on_each_share, replicate
 from drmle_jax.runtime.memory import require_memory
+from drmle_jax.runtime.padding import round_up
 from drmle_jax.runtime.tracing import is_traced
 from drmle_jax.runtime.types import Numbers
 from drmle_jax.solver.result import Fit
@@ -79,8 +81,8 @@ def simulate(
 ) -> Simulation:
     """Fit `repeats` samples of size n from the model lambda = offset + x w0 (Theorem 4.3, Lemma 4.4).
 
-    Only each cell's count and average of T are drawn, so the cost does not grow with n. Repeat i depends on
-    `key` and i alone, not on `repeats`, the radii or `chunk_size`.
+    Only each cell's count and average of T are drawn, so the cost does not grow with n, unless the family was given
+    only a sampler of single draws. Repeat i depends on `key` and i alone, not on `repeats`, the radii or `chunk_size`.
 
     Args:
         key: a JAX random key.
@@ -93,35 +95,42 @@ def simulate(
         shift: eps - eps_min, in the same form, in place of eps.
         nominal: "empirical" or "mle".
         offset, baseline: as in `Nominal`.
-        chunk_size, progress, devices: as in `sweep`.
+        chunk_size, progress, devices: as in `sweep`. The devices share both the drawing and the fitting.
     """
     check_nominal_kind(nominal)
     if eps is not None and shift is not None:
         raise ValueError("Pass eps or shift, not both.")
     truth = as_true_model(family, x, p, w0, offset, baseline)
-    _check_sizes(n, repeats, truth.nominal.p.dtype)
+    _check_sizes(n, repeats, chunk_size, truth.nominal.p.dtype)
     _check_population(truth)
     sampling = _Sampling(key=key, truth=truth, n=as_float(n, truth.natural.dtype, "n"))
     _require_memory_for(repeats, truth)
 
-    lanes = chunk_size or default_chunk_size(truth.family, *truth.nominal.x.shape)
-    mesh = mesh_of(devices, LANES)
     method = _Method(
-        rho=rho, eps=eps, shift=0.0 if shift is None else shift, mle_nominal=nominal == "mle", chunk_size=lanes
+        rho=rho,
+        eps=eps,
+        shift=0.0 if shift is None else shift,
+        mle_nominal=nominal == "mle",
+        chunk_size=chunk_size or default_chunk_size(truth.family, *truth.nominal.x.shape),
+        mesh=mesh_of(devices, LANES),
     )
-    # `fill` makes a table. This one has a row for each repeat, and a single column.
-    shape = (repeats, 1)
-    tile = tile_shape(shape, lanes, mesh)
-    label = "repeats" if progress else None
 
     def run_chunk(sampling: _Sampling, indices: Array, _columns: Array) -> Simulation:
         return _run_repeats(sampling, method, indices)
 
-    def run(sampling: _Sampling) -> Simulation:
-        table = fill(run_chunk, sampling, shape=shape, tile=tile, label=label, mesh=mesh)
-        return replicate(jax.tree.map(lambda leaf: leaf[:, 0], table), mesh)
-
-    return run(sampling) if mesh is None else jax.jit(run)(sampling)
+    # `fill` makes a table. This one has a row for each repeat, and a single column.
+    shape = (repeats, 1)
+    device_count = 1 if method.mesh is None else method.mesh.size
+    table = fill(
+        run_chunk,
+        sampling,
+        shape=shape,
+        tile=tile_shape(shape, method.chunk_size * device_count),
+        # All the machines of a mesh must start their programs in one order.
+        in_threads=method.mesh is None,
+        label="repeats" if progress else None,
+    )
+    return jax.tree.map(lambda leaf: leaf[:, 0], table)
 
 
 class _Sampling(NamedTuple):
@@ -141,6 +150,7 @@ class _Method:
     shift: Schedule
     mle_nominal: bool
     chunk_size: int
+    mesh: Mesh | None
 
     def radii(self, p: Array, counts: Array) -> tuple[Array, Array]:
         """Return the rho (C,) of one sample, and its eps or shift."""
@@ -150,15 +160,22 @@ class _Method:
 
     def fit(self, family: Family, samples: Nominal, rho: Array, marginal_radius: Array) -> Fit:
         """Solve each sample at its own radii, which are as `radii` gives them."""
-        if self.eps is None:
-            return sweep(family, samples, rho=rho, shift=marginal_radius, chunk_size=self.chunk_size, progress=False)
-        return sweep(family, samples, rho=rho, eps=marginal_radius, chunk_size=self.chunk_size, progress=False)
+        return sweep(
+            family,
+            samples,
+            rho=rho,
+            eps=None if self.eps is None else marginal_radius,
+            shift=marginal_radius if self.eps is None else None,
+            chunk_size=self.chunk_size,
+            progress=False,
+            devices=None if self.mesh is None else self.mesh.devices,
+        )
 
 
 def _run_repeats(sampling: _Sampling, method: _Method, indices: Array) -> Simulation:
     """Draw and fit the repeats with these indices, and return them as the rows of a table with one column."""
     family = sampling.truth.family
-    samples = _draw(sampling, indices)
+    samples = _draw(sampling, indices, method.mesh)
     assert samples.count is not None
     rho, marginal_radius = jax.vmap(method.radii)(samples.p, samples.count)
 
@@ -176,21 +193,29 @@ def _evaluate(schedule: Schedule, *arguments: Array) -> Array:
     return as_float(schedule(*arguments) if callable(schedule) else schedule)
 
 
-@program(work=much_work)
-def _draw(sampling: _Sampling, indices: Array) -> Nominal:
+@program(static=("mesh",), work=much_work)
+def _draw(sampling: _Sampling, indices: Array, mesh: Mesh | None) -> Nominal:
     """Return the empirical nominals of the repeats with these indices. They share x, the offset and the baseline."""
+    draw_each = jax.vmap(_draw_one, in_axes=(0, None))
+    if mesh is None:
+        count, mean = draw_each(indices, sampling)
+    else:
+        # The first repeats are drawn again, until every device has as many.
+        evenly_divided = jnp.resize(indices, round_up(len(indices), mesh.size))
+        drawn = replicate(on_each_share(draw_each, mesh, evenly_divided, sampling), mesh)
+        count, mean = (leaf[: len(indices)] for leaf in drawn)
+    return sampling.truth.nominal._replace(p=count / sampling.n, mean=mean, count=count)
+
+
+def _draw_one(index: Array, sampling: _Sampling) -> tuple[Array, Array]:
+    """Return one repeat's count (C,) and average of T (C, K) in each cell."""
     key, truth, n = sampling
     p = truth.nominal.p
-
-    def draw_one(index: Array) -> tuple[Array, Array]:
-        count_key, mean_key = jax.random.split(jax.random.fold_in(key, index))
-        count = jax.random.multinomial(count_key, n, p / jnp.sum(p), dtype=n.dtype)
-        # An empty cell gets the mean of one draw, which its weight of 0 then hides.
-        mean = truth.family.sample_mean(mean_key, truth.natural, jnp.maximum(count, 1))
-        return count, mean
-
-    count, mean = jax.vmap(draw_one)(indices)
-    return truth.nominal._replace(p=count / n, mean=mean, count=count)
+    count_key, mean_key = jax.random.split(jax.random.fold_in(key, index))
+    count = jax.random.multinomial(count_key, n, p / jnp.sum(p), dtype=n.dtype)
+    # An empty cell gets the mean of one draw, which its weight of 0 then hides.
+    mean = truth.family.sample_mean(mean_key, truth.natural, jnp.maximum(count, 1))
+    return count, mean
 
 
 @program(work=much_work)
@@ -215,10 +240,11 @@ def _summarise(family: Family, samples: Nominal, true_natural: Array, w: Array, 
     return jax.tree.map(lambda leaf: leaf[:, None], result)
 
 
-def _check_sizes(n: Numbers, repeats: int, dtype: np.dtype) -> None:
-    """Raise a ValueError unless there is a repeat, and n is a whole number up to which `dtype` can count."""
-    if repeats < 1:
-        raise ValueError(f"repeats must be at least 1, but is {repeats}.")
+def _check_sizes(n: Numbers, repeats: int, chunk_size: int | None, dtype: np.dtype) -> None:
+    """Raise a ValueError unless all three are positive whole numbers, and `dtype` can count up to n."""
+    for name, value in {"repeats": repeats, "chunk_size": 1 if chunk_size is None else chunk_size}.items():
+        if not isinstance(value, int | np.integer) or value < 1:
+            raise ValueError(f"{name} must be an integer, at least 1, but is {value!r}.")
     if is_traced(n):
         return
     size = float(np.asarray(n))

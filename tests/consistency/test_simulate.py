@@ -8,7 +8,7 @@ from scipy import special, stats
 
 import drmle_jax as dr
 from experiments.common.populations import POPULATIONS
-from tests.cases import slow
+from tests.cases import CompileCounter, slow
 
 REPEATS = 1000
 KEY = jax.random.key(0)
@@ -81,6 +81,21 @@ def test_the_chunk_size_changes_nothing():
     assert_allclose(pieces.w, whole.w[:20], atol=1e-12)
 
 
+@pytest.mark.slow
+def test_a_second_call_on_devices_compiles_nothing_and_reads_its_schedule_anew():
+    a = 1
+
+    def on_devices(n):
+        return simulate(n, 20, rho=lambda counts: a / counts, chunk_size=7, devices=jax.devices()[:1])
+
+    on_devices(1000)
+    a = 2
+    with CompileCounter() as compiled:
+        found = on_devices(2000)
+    assert compiled.count == 0
+    assert_allclose(found.w, simulate(2000, 20, rho=lambda counts: 2 / counts, chunk_size=7).w, atol=1e-9)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -88,6 +103,9 @@ def test_the_chunk_size_changes_nothing():
         ({"p": [1, -1, 1]}, "p must be"),
         ({"nominal": "true"}, "empirical"),
         ({"w0": [1.0]}, "w0"),
+        ({"chunk_size": 0}, "chunk_size must be"),
+        ({"chunk_size": -3}, "chunk_size must be"),
+        ({"repeats": 2.5}, "repeats must be"),
     ],
 )
 def test_bad_arguments_are_named(change, cause):
