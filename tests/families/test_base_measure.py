@@ -132,9 +132,9 @@ def test_a_fit_is_differentiable_in_the_points_and_weights_and_new_ones_do_not_r
         return fit.value + fit.w.sum()
 
     slope = np.vdot(jax.grad(summary, (0, 1))(*inputs), direction)
-    summary(*inputs)
+    assert_allclose(slope, central_difference(summary, inputs, direction), rtol=1e-5)
     with CompileCounter() as compiled:
-        assert_allclose(slope, central_difference(summary, inputs, direction), rtol=1e-5)
+        summary(1.1 * inputs[0], np.zeros(7))
     assert compiled.count == 0
 
 
