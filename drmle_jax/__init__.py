@@ -1,9 +1,10 @@
 """Distributionally robust maximum likelihood for exponential families, in JAX."""
 
 from drmle_jax import consistency, families, kltv, outliers, theory
+from drmle_jax.ambiguity.dual_objective import dual_objective
 from drmle_jax.ambiguity.marginal import min_eps
 from drmle_jax.ambiguity.robust_mean import robust_mean
-from drmle_jax.ambiguity.worst_case import WorstCase, dual_objective, worst_case
+from drmle_jax.ambiguity.worst_case import WorstCase, worst_case
 from drmle_jax.batching.score import score
 from drmle_jax.batching.sweep import sweep
 from drmle_jax.fitting.collapse import collapse_radius, collapse_shift

@@ -1,4 +1,4 @@
-"""The worst law for a given model, and the dual objective that bounds its risk.
+"""The worst law for a given model.
 
 The worst case splits into two steps (Proposition 3.1). First each cell finds its worst mean, within its conditional
 ball, and with it a worst expected loss t_c. Then the weights tilt towards the large t_c, within the marginal ball.
@@ -14,8 +14,8 @@ from drmle_jax.ambiguity.conditional import ConditionalBall, conditional_ball
 from drmle_jax.ambiguity.marginal import MarginalCentre, MarginalRadius, as_single_radii, centre_of, clean_rho
 from drmle_jax.ambiguity.tilt import tilt
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import Cells, Nominal, as_single_nominal, clean, model_natural, padded_family
-from drmle_jax.numerics.arrays import nan_unless, weigh
+from drmle_jax.nominal.cells import Cells, Nominal, as_single_nominal, clean, padded_family
+from drmle_jax.numerics.arrays import nan_unless
 from drmle_jax.numerics.slopes import infinite_slope, undefined_slope
 from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.conversion import with_shape
@@ -160,74 +160,3 @@ def _worst_case(family: Family, radius: MarginalRadius, nominal: Nominal, rho: A
     worst = nan_unless(status == Status.VALID, worst._replace(value=value, status=status))
     value = worst.value + undefined_slope(status != Status.VALID, inputs, jax.tree.map(jnp.ndim, inputs))
     return worst._replace(value=value)
-
-
-def dual_objective(
-    family: Family,
-    nominal: Nominal,
-    eps: Numbers,
-    rho: Numbers,
-    w: Numbers,
-    alpha: Numbers,
-    beta: Numbers,
-    gamma: Numbers,
-) -> Array:
-    """Return the objective of Theorem 3.3: an upper bound on R(w), which the best multipliers make tight.
-
-        F = alpha + beta eps + beta sum_c p_c exp((G_c - alpha)/beta - rho_c - 1)
-        G_c = gamma_c (rho_c - Psi(th_c)) + gamma_c Psi(th_c - lambda_c/gamma_c) + Psi(lambda_c)
-
-    Here th_c is the nominal's natural parameter and lambda = offset + x w. `w` has shape (d, K) and `gamma`
-    (C,). F is evaluated in a form that does not cancel at large multipliers. It is +inf unless beta and
-    gamma are positive and lambda is in the domain, and NaN for an empty set or a faulty nominal.
-    """
-    family, nominal = as_single_nominal(family, nominal)
-    radius, rho = as_single_radii(nominal, eps, rho, shift=None)
-    dtype = nominal.p.dtype
-    return _dual_objective(
-        family=family,
-        nominal=nominal,
-        radius=radius,
-        rho=rho,
-        w=with_shape("w", w, (nominal.x.shape[1], *family.shape_of_statistic), dtype),
-        alpha=with_shape("alpha", alpha, (), dtype),
-        beta=with_shape("beta", beta, (), dtype),
-        gamma=with_shape("gamma", gamma, nominal.p.shape, dtype),
-    )
-
-
-@program()
-def _dual_objective(
-    family: Family,
-    nominal: Nominal,
-    radius: MarginalRadius,
-    rho: Array,
-    w: Array,
-    alpha: Array,
-    beta: Array,
-    gamma: Array,
-) -> Array:
-    """Return F in the form that does not cancel. With a = alpha + beta (1 + eps_min), that is
-
-    F = a + beta (shift + sum_c centre_c expm1((G_c - a) / beta)),
-    G_c = the nominal loss + gamma_c (rho_c + cumulant_c(u_c / gamma_c)).
-    """
-    cells = clean(family, nominal)
-    balls = find_balls(family, cells, rho)
-    shift, status = balls.shift(radius)
-    natural = cells.fill_unused(family, model_natural(family, cells.x, w, cells.offset, cells.p))
-    ball = balls.conditional
-    used = cells.p > 0
-
-    # With rho = 0 the best gamma is infinite, and G is then the nominal loss.
-    at_limit = (ball.rho == 0) & (gamma == jnp.inf)
-    has_premium = used & ~at_limit
-    gamma = jnp.where(has_premium, gamma, 1)
-    premium = gamma * (ball.rho + ball.cumulant(family, weigh(1 / gamma, cells.u(natural))))
-    G = cells.loss(family, natural, cells.mean) + jnp.where(has_premium, premium, 0)
-
-    a = alpha + beta * (1 + balls.centre.eps_min)
-    excess = jnp.expm1((jnp.where(used, G, a) - a) / beta)
-    value = a + beta * (shift + jnp.sum(jnp.exp(balls.centre.log_p) * excess))
-    outside_domain = (beta <= 0) | jnp.any(gamma <= 0) | jnp.any(jnp.isinf(family.psi(natural)))
-    return nan_unless(status == Status.VALID, jnp.where(outside_domain, jnp.inf, value))

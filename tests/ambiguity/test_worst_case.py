@@ -54,20 +54,6 @@ def test_the_ends_of_a_ball_keep_their_last_digits_at_large_counts():
     assert_allclose(found, exact, rtol=2 * np.finfo(np.float32).eps)
 
 
-def test_the_dual_objective_is_the_formula_of_theorem_3_3():
-    nominal, eps, rho = random_problem(POISSON, 0)
-    w = np.array([0.3, 0.2, -0.1])
-    alpha = 0.1
-    beta = 2.0
-    gamma = np.linspace(1, 3, CELLS)
-    lam = nominal.x @ w
-    G = gamma * (rho - nominal.mean) + gamma * nominal.mean * np.exp(-lam / gamma) + np.exp(lam)
-    expected = alpha + beta * eps + beta * nominal.p @ np.exp((G - alpha) / beta - rho - 1)
-    assert_allclose(dr.dual_objective(POISSON, nominal, eps, rho, w, alpha, beta, gamma), expected, rtol=1e-12)
-    assert dr.dual_objective(POISSON, nominal, eps, rho, w, alpha, -beta, gamma) == np.inf
-    assert np.isnan(dr.dual_objective(POISSON, nominal, 0.0, rho, w, alpha, beta, gamma))
-
-
 def test_min_eps_pads_its_cells_so_that_similar_numbers_compile_nothing():
     def check(cells):
         rng = np.random.default_rng(cells)

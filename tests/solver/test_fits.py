@@ -1,5 +1,6 @@
 """The solver against independent answers, and the properties that every fit must have."""
 
+import itertools
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -79,20 +80,15 @@ def test_random_problems_agree_with_clarabel(name):
 
 @every_family
 def test_the_dual_objective_at_the_multipliers_is_the_value(name):
-    checked = 0
-    for seed in range(6):
-        nominal, eps, rho = random_problem(FAMILIES[name], seed)
-        fit = dr.solve(FAMILIES[name], nominal, eps, rho)
-        multipliers = np.append(fit.gamma, fit.beta)
-        if np.all((multipliers > 0) & np.isfinite(multipliers)):
-            checked += 1
-            tight, loose = (
-                dr.dual_objective(FAMILIES[name], nominal, eps, rho, fit.w, fit.alpha, fit.beta, fit.gamma * factor)
-                for factor in (1, 1.5)
-            )
-            assert_allclose(tight, fit.value, atol=1e-11)
-            assert loose > fit.value
-    assert checked >= 3
+    family = FAMILIES[name]
+    # These radii give multipliers of 0, of infinity, and between the two.
+    for seed, (shift, rho) in enumerate(itertools.product((0, 0.02, 1, 20), (0, 0.01, 3))):
+        nominal, *_ = random_problem(family, seed)
+        fit = dr.solve(family, nominal, shift=shift, rho=rho)
+        point = {"w": fit.w, "alpha": fit.alpha, "beta": fit.beta, "gamma": fit.gamma}
+        assert_allclose(dr.dual_objective(family, nominal, shift=shift, rho=rho, **point), fit.value, atol=1e-11)
+        point["w"] = fit.w + 0.01
+        assert dr.dual_objective(family, nominal, shift=shift, rho=rho, **point) > fit.value
 
 
 @every_family
