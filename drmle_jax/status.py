@@ -28,6 +28,7 @@ class Status(enum.IntEnum):
     RAN_ALL_STEPS = 11
     DIVERGED = 12
     MEAN_ON_BOUNDARY = 13
+    UNSTABLE_PSI = 14
 
     @property
     def message(self) -> str:
@@ -40,7 +41,7 @@ _MESSAGES = {
     Status.MAX_STEPS: "The step limit came before the tolerance. Raise max_steps.",
     Status.STALLED: (
         "Rounding stopped progress before the gap met the tolerance. Centre columns such as years, and y if it is far "
-        "from 0; or use float64, or raise tol."
+        "from 0; or use float64, or raise tol. If Psi is your own, write it stably."
     ),
     Status.NO_MINIMISER: (
         "The risk keeps falling as w grows without bound, as with separated classes or a group whose "
@@ -48,7 +49,8 @@ _MESSAGES = {
     ),
     Status.MODEL_OUTSIDE_DOMAIN: (
         "The model's natural parameter is outside the family's domain in some cell, and a fit found no w "
-        "that brings it inside. Add an intercept column or an offset."
+        "that brings it inside. Add an intercept column or an offset. If your own Psi overflows there, write it "
+        "stably."
     ),
     Status.EMPTY_SET: "No law is within the radii: eps is below min_eps(nominal, rho). Raise eps, or pass shift.",
     Status.NEGATIVE_RADIUS: "eps, shift and rho must be at least 0.",
@@ -58,6 +60,11 @@ _MESSAGES = {
     Status.MEAN_ON_BOUNDARY: (
         "A cell with rho > 0 has its mean on the boundary, as a cell of one row often does, and Psi alone does not "
         "give a vector family's ball there. Use mle_nominal, pool rows into larger cells, or set rho to 0 in those."
+    ),
+    Status.UNSTABLE_PSI: (
+        "The formula for Psi overflows, or it or its derivatives have lost their digits, where this problem needs "
+        "them. Write Psi stably, with softplus, logsumexp, log1p and expm1, and take large factors out of a log; or "
+        "use float64. A mean that the family cannot have may look the same."
     ),
     Status.INVALID_WEIGHTS: "The cell weights p and the counts must be at least 0, and p not all 0.",
     Status.INVALID_PENALTY: (

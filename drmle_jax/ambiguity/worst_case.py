@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.ambiguity.conditional import ConditionalBall, conditional_ball
+from drmle_jax.ambiguity.formula_error import formula_status
 from drmle_jax.ambiguity.marginal import MarginalCentre, MarginalRadius, as_single_radii, centre_of, clean_rho
 from drmle_jax.ambiguity.tilt import tilt
 from drmle_jax.families import Family
@@ -153,7 +154,8 @@ def _worst_case(family: Family, radius: MarginalRadius, nominal: Nominal, rho: A
     shift, set_status = balls.shift(radius)
     natural = cells.fill_unused(family, natural)
     worst = worst_law(family, cells, balls, shift, natural)
-    status = first_fault(set_status, (~jnp.all(jnp.isfinite(natural)), Status.NOT_FINITE), worst.status)
+    of_formula = formula_status(family, cells, balls.conditional, natural, worst.gamma)
+    status = first_fault(set_status, (~jnp.all(jnp.isfinite(natural)), Status.NOT_FINITE), of_formula, worst.status)
 
     # The two terms added below are 0. They give the value its derivatives at a radius of 0, and after a fault.
     value = worst.value + zero_radius_slopes(family, cells, balls, radius, natural, worst.loss)

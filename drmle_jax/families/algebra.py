@@ -46,6 +46,12 @@ class StatisticAlgebra(abc.ABC):
         """Return the quadratic form vector' matrix vector, shape (...)."""
         return self.inner(vector, self.times(matrix, vector))
 
+    def entries_on_diagonal(self, matrix: Array) -> Array:
+        """Return the vector on a matrix's diagonal, shape (..., K)."""
+        if not self.shape_of_statistic:
+            return matrix
+        return jnp.diagonal(matrix, axis1=-2, axis2=-1)
+
     def diagonal(self, entries: Array) -> Array:
         """Return the diagonal matrix that holds a vector's entries, shape (..., K, K)."""
         if not self.shape_of_statistic:

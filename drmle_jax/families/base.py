@@ -207,7 +207,7 @@ class Family(StatisticAlgebra):
         """Return 2 (phi(T) + Psi(theta) - <T, theta>), shape (...). Where phi(T) is infinite, it is left out."""
         statistic, theta = jnp.broadcast_arrays(self._as_vectors(statistic), self._as_vectors(theta))
         loss = self.psi(theta) - self.inner(statistic, theta)
-        is_finite = jnp.isfinite(self.phi(statistic) + loss)
+        is_finite = ~jnp.isinf(self.phi(statistic)) & jnp.isfinite(loss)
         return 2 * jnp.where(is_finite, self.kl_from_mean(statistic, theta), loss)
 
     # Data.

@@ -9,7 +9,8 @@ The gap is the sum of three terms:
 
 1. |R(w) - r(w0)|. R(w) is found exactly, by root-finding that owes the solver nothing but a first guess.
 2. `possible_gain`, which bounds r(w0) - min r by duality.
-3. An estimate of the rounding in R(w), so that a loss which the dtype cannot resolve is never certified.
+3. An estimate of the rounding in R(w), so that a loss which the dtype cannot resolve is never certified. For a
+   user's family, this includes the measured noise of the formula for Psi.
 
 A penalty is added to R, and its Lagrangian to r. The solver proposes w, w0 and the law. A poor proposal makes the gap
 large, but not wrong. The second term is a strict bound if its Newton step cancels the gradient and keeps the means in
@@ -23,6 +24,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.ambiguity.conditional import ConditionalBall, IntervalBall
+from drmle_jax.ambiguity.formula_error import formula_error
 from drmle_jax.ambiguity.worst_case import WorstCase, worst_law
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
@@ -67,11 +69,15 @@ class CandidateFit(NamedTuple):
 
 
 class Certificate(NamedTuple):
-    """The exact objective at w, how far that can be above the optimum, and the worst case from which it comes."""
+    """The exact objective at w, how far that can be above the optimum, and the worst case from which it comes.
+
+    `from_formula` is the part of the gap that is due to noise in a user's Psi. It is None for a built-in family.
+    """
 
     value: Array
     gap: Array
     worst: WorstCase
+    from_formula: Array | None
 
 
 class _PenalisedStep(NamedTuple):
@@ -100,7 +106,18 @@ def certify(problem: CheckedProblem, candidate: CandidateFit) -> Certificate:
     ball = problem.balls.conditional
     errors, is_inside = loss_error(family, cells, ball, candidate.lam, candidate.eta, candidate.eta_error)
     gap = jnp.abs(value - under_law) + gain + value_error(cells, worst, errors)
-    return Certificate(value=value, gap=jnp.where(is_inside, gap, jnp.inf), worst=worst)
+    from_formula = formula_gap(family, cells, ball, candidate.lam, worst)
+    if from_formula is not None:
+        gap += from_formula
+    return Certificate(value=value, gap=jnp.where(is_inside, gap, jnp.inf), worst=worst, from_formula=from_formula)
+
+
+def formula_gap(family: Family, cells: Cells, ball: ConditionalBall, lam: Array, worst: WorstCase) -> Array | None:
+    """Return how far the noise in a user's Psi can move the worst-case risk, or None for a built-in family."""
+    errors = formula_error(family, cells, ball, lam, worst.gamma)
+    if errors is None:
+        return None
+    return jnp.where(jnp.all(jnp.isfinite(errors)), value_error(cells, worst, errors), jnp.inf)
 
 
 def possible_gain(conditions: KKTConditions, point: Iterate, eta: Array, law: WeightsAndMeans) -> Array:

@@ -16,8 +16,13 @@ from drmle_jax.status import Status, first_fault
 def certified_fit(problem: CheckedProblem, ending: Ending, tol: Array, method: Method) -> Fit:
     """Return the fit for the point at which a method has stopped. So far, `converged` speaks only of the gap."""
     candidate = settle_coefficients(problem, ending, tol)
-    value, gap, worst = certify(problem, candidate)
-    converged = gap <= tol * jnp.maximum(problem.unit, jnp.abs(value))
+    value, gap, worst, from_formula = certify(problem, candidate)
+    allowed_gap = tol * jnp.maximum(problem.unit, jnp.abs(value))
+    converged = gap <= allowed_gap
+    status = worst.status
+    if from_formula is not None:
+        is_to_blame = (from_formula > allowed_gap / 2) | jnp.isinf(from_formula)
+        status = first_fault((~converged & is_to_blame, Status.UNSTABLE_PSI), status)
     if not problem.conditions.family.is_canonical:
         # With a link the gap is an estimate, which holds only near the optimum.
         converged &= ending.seems_optimal
@@ -26,7 +31,7 @@ def certified_fit(problem: CheckedProblem, ending: Ending, tol: Array, method: M
         value=value,
         gap=gap,
         converged=converged,
-        status=worst.status,
+        status=status,
         iterations=ending.steps,
         alpha=worst.alpha,
         beta=worst.beta,
@@ -46,15 +51,18 @@ def with_status(
 
     `weights` are the worst weights at the last point, and `loss_scale` is as `first_point` gives it.
     """
-    fault = first_fault(problem.status, fit.status)
+    # A model that runs off to infinity takes any formula to its limits, so a missing minimiser is named first.
+    is_unstable = fit.status == Status.UNSTABLE_PSI
+    fault = first_fault(problem.status, jnp.where(is_unstable, Status.VALID.value, fit.status))
     status = first_fault(
         fault,
         (jnp.any(separable & ~_has_no_weight(problem, weights, loss_scale)), Status.NO_MINIMISER),
+        (is_unstable, Status.UNSTABLE_PSI),
         (~fit.converged & (fit.iterations >= limits.max_steps), Status.MAX_STEPS),
         (~fit.converged | ~_resolves_all_directions(problem), Status.STALLED),
     )
     fit = fit._replace(converged=status == Status.CONVERGED, status=status)
-    return nan_unless(fault == Status.VALID, fit)
+    return nan_unless((fault == Status.VALID) & (status != Status.UNSTABLE_PSI), fit)
 
 
 def _has_no_weight(problem: CheckedProblem, y: SimplexUnknowns, loss_scale: Array) -> Array:

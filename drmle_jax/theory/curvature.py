@@ -19,7 +19,9 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.ambiguity.conditional import IntervalBall, conditional_ball
+from drmle_jax.ambiguity.formula_error import is_sound_at
 from drmle_jax.families import Family
+from drmle_jax.families.custom import FromLogPartition
 from drmle_jax.families.vector import Categorical
 from drmle_jax.numerics.arrays import machine_eps, nan_unless
 from drmle_jax.numerics.linalg import matmul
@@ -27,7 +29,9 @@ from drmle_jax.numerics.roots import highest_point
 from drmle_jax.runtime.compiling import much_work, program
 from drmle_jax.runtime.conversion import as_float, float_dtype, with_shape
 from drmle_jax.runtime.loops import scan
+from drmle_jax.runtime.tracing import is_traced
 from drmle_jax.runtime.types import Numbers
+from drmle_jax.status import Status
 
 # Arbitrary: the ascent starts in this many random directions, beside the axes and the diagonal.
 _RANDOM_STARTS = 12
@@ -74,11 +78,19 @@ def curvature(family: Family, mean: Numbers, rho: Numbers) -> tuple[Array, Array
     For a scalar family the extremes come from a refined grid on the ball's interval, which is exact for the
     built-in families, whose variance has at most one peak. For a vector family they are searched for, by
     conditional-gradient ascent from several starts, and not proved: the true m may be lower, and M higher.
+
+    Raises:
+        ValueError: if a user's Psi has lost its digits where an extreme lies. Under a trace both results are NaN.
     """
     mean = as_float(mean)
     dtype = mean.dtype
     mean = with_shape("mean", mean, family.shape_of_statistic, dtype)
-    return _over_ball(family.astype(dtype), mean, with_shape("rho", rho, (), dtype))
+    rho = with_shape("rho", rho, (), dtype)
+    family = family.astype(dtype)
+    constants = _over_ball(family, mean, rho)
+    if _has_failed(family, constants) and rho >= 0 and family.contains(mean):
+        raise ValueError(Status.UNSTABLE_PSI.message)
+    return constants
 
 
 def curvature_over_box(family: Family, lower: Numbers, upper: Numbers, rho: Numbers) -> tuple[Array, Array]:
@@ -94,7 +106,17 @@ def curvature_over_box(family: Family, lower: Numbers, upper: Numbers, rho: Numb
     upper = with_shape("lower and upper", upper, family.shape_of_statistic, dtype)
     if lower.size > _MOST_BOX_DIMENSIONS:
         raise ValueError(f"The box may have at most {_MOST_BOX_DIMENSIONS} dimensions, but has {lower.size}.")
-    return _over_box(family.astype(dtype), lower, upper, with_shape("rho", rho, (), dtype))
+    rho = with_shape("rho", rho, (), dtype)
+    constants = _over_box(family.astype(dtype), lower, upper, rho)
+    least, greatest = family.box
+    if _has_failed(family, constants) and rho >= 0 and np.all((least < lower) & (lower <= upper) & (upper < greatest)):
+        raise ValueError(Status.UNSTABLE_PSI.message)
+    return constants
+
+
+def _has_failed(family: Family, constants: tuple[Array, Array]) -> bool:
+    """Return whether a user's family is known to have given NaN."""
+    return isinstance(family, FromLogPartition) and not is_traced(constants) and bool(np.isnan(constants).any())
 
 
 def covariance_at(family: Family, mean: Array) -> Array:
@@ -127,7 +149,14 @@ def _over_box(family: Family, lower: Array, upper: Array, rho: Array) -> tuple[A
 
 def _constants(family: Family, search: Callable[[Array], Array]) -> tuple[Array, Array]:
     """Return (m, M), given a function from the flag `largest` to the mean that maximises the signed eigenvalue."""
-    most_variable, least_variable = jax.vmap(search)(jnp.array([True, False]))
+    extremes = jax.vmap(search)(jnp.array([True, False]))
+    if isinstance(family, FromLogPartition):
+        return nan_unless(jnp.all(is_sound_at(family, extremes)), _constants_at(family, *extremes))
+    return _constants_at(family, *extremes)
+
+
+def _constants_at(family: Family, most_variable: Array, least_variable: Array) -> tuple[Array, Array]:
+    """Return (m, M), given the means at which the covariance has its greatest and its least eigenvalue."""
     greatest_variance = _signed_eigenvalue(covariance_at(family, most_variable), largest=True)
     greatest_curvature = _signed_eigenvalue(jax.hessian(family.phi)(least_variable), largest=True)
     least_curvature = 1 / jnp.abs(greatest_variance)

@@ -17,7 +17,7 @@ from drmle_jax.families.custom.checks import (
     check_signature,
     check_strictly_convex,
 )
-from drmle_jax.families.custom.log_partition import CustomScalar
+from drmle_jax.families.custom.scalar import CustomScalar
 from drmle_jax.families.custom.vector import CustomVector
 from drmle_jax.runtime.types import Shape
 

@@ -18,7 +18,7 @@ from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.linalg import Factor, apply, diagonal_of, factorise
 from drmle_jax.numerics.reductions import add_up, sums
 from drmle_jax.runtime.row_blocks import map_blocks
-from drmle_jax.solver.certify import cell_gains_of_step, loss_error, value_error
+from drmle_jax.solver.certify import cell_gains_of_step, formula_gap, loss_error, value_error
 from drmle_jax.solver.dual.quasi_newton import Descent
 from drmle_jax.solver.dual.sample import ManyCellDual, sample_of, sample_rows
 from drmle_jax.solver.result import Fit, Method
@@ -63,6 +63,9 @@ def certified_fit(
         q * loss, q * jnp.abs(loss), q * family.covariance(lam) * cells.u(lam) ** 2
     )
     gap = jnp.abs(worst.value - risk) + gain + value_error(cells, worst, errors)
+    from_formula = formula_gap(family, cells, balls.conditional, lam, worst)
+    if from_formula is not None:
+        gap += from_formula
 
     allowed_gap = tol * jnp.maximum(jnp.minimum(loss_size, 1), jnp.abs(value))
     is_valid = (first_fault(status, worst.status) == Status.VALID) & in_domain
