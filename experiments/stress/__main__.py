@@ -1,85 +1,169 @@
-"""Hard problems for every family, in both dtypes: `python -m experiments.stress [--count 1200] [--seed 0] [FAMILY]`."""
+"""Hard problems for every family, in both dtypes. A line is printed for each batch, and the totals at the end.
+
+The part "built-in" tries the families that we ship. The part "textbook" tries families made from naive formulas, whose
+fits must be right or have a failing status. A batch has the same problems whichever others are run.
+"""
 
 import argparse
+import itertools
 import sys
+import time
+from typing import NamedTuple
 
 import jax
 import joblib
 import numpy as np
 import pandas as pd
-from tqdm.auto import tqdm
 
+from drmle_jax import Status
 from experiments.stress.hard_problems import FAMILIES, LAYOUTS, MANY_CELLS, draw
-from experiments.stress.judge import TOLERANCES, check
+from experiments.stress.judge import TOLERANCES, check, check_textbook
+from experiments.stress.textbook import TEXTBOOK
 
 # Arbitrary: problems with many cells are slow, so there are this many times fewer of them.
 _FEWER_WITH_MANY_CELLS = 6
-# Arbitrary: the test fails if this share of the float64 problems that have a minimiser is unfinished.
+# Arbitrary: the test fails if this share of the built-in families' float64 problems with a minimiser is unfinished.
 _UNFINISHED_LIMIT = 0.01
 # Arbitrary.
 _FAMILIES_AT_ONCE = 2
 
-_TOTALS = {"problems": "sum", "with a minimiser": "sum", "unfinished": "sum", "wrong": "sum", "steps": "median"}
+_BUILT_IN = "built-in"
+_TEXTBOOK = "textbook"
+_FAMILIES_OF_PART = {_BUILT_IN: list(FAMILIES), _TEXTBOOK: list(TEXTBOOK)}
+# A penalty does not depend on the family, so the textbook part saves the time of compiling it.
+_LAYOUTS_OF_PART = {_BUILT_IN: LAYOUTS, _TEXTBOOK: ("plain", "baseline")}
+_COUNTS_OF_PART = {
+    _BUILT_IN: ["problems", "with a minimiser", "unfinished", "wrong"],
+    _TEXTBOOK: ["problems", "with a minimiser", "twin unfinished", "failed honestly", "blamed the input", "wrong"],
+}
+
+
+class _Batch(NamedTuple):
+    """The problems of one family, layout and dtype, which are solved together."""
+
+    part: str
+    family: str
+    layout: str
+    dtype: str
+
+    @property
+    def built_in_name(self) -> str:
+        return TEXTBOOK[self.family].twin if self.part == _TEXTBOOK else self.family
 
 
 def main() -> None:
-    """Judge the families that the command line names, print the totals, and exit with an error if the test fails."""
-    args = _parser().parse_args()
-    names = args.families or list(FAMILIES)
-    jobs = (joblib.delayed(_check_family)(name, args.layouts, args.count, args.seed) for name in names)
-    finished = joblib.Parallel(_FAMILIES_AT_ONCE, return_as="generator_unordered")(jobs)
-    tables = [pd.DataFrame(table) for table in tqdm(finished, total=len(names), leave=False)]
-    fits = pd.concat(tables).assign(problems=1)
+    """Judge the batches that the command line picks, print the totals, and exit with an error if the test fails."""
+    parser = _parser()
+    args = parser.parse_args()
+    unknown = set(args.families) - {*FAMILIES, *TEXTBOOK}
+    if unknown:
+        parser.error(f"no family is called {', '.join(sorted(unknown))}. See --help for their names.")
+    batches = _chosen_batches(args)
+    if not batches:
+        parser.error("those parts have no problems for those families and layouts.")
+    if args.count < 1:
+        parser.error("--count must be at least 1.")
 
-    few_cells = fits.loc[fits["layout"] != MANY_CELLS]
-    many_cells = fits.loc[fits["layout"] == MANY_CELLS]
-    _print_totals(few_cells, many_cells)
-
-    solvable_in_float64 = few_cells.loc[(few_cells["dtype"] == "float64") & few_cells["with a minimiser"]]
-    if np.any(fits["wrong"]) or solvable_in_float64["unfinished"].mean() >= _UNFINISHED_LIMIT:
-        sys.exit("Some converged fit was wrong, or 1% of those in float64 that have a minimiser were unfinished.")
+    print(f"{len(batches)} batches, from seed {args.seed}", flush=True)
+    by_family = [list(group) for _, group in itertools.groupby(batches, lambda batch: (batch.part, batch.family))]
+    jobs = (joblib.delayed(_check_family)(group, args.count, args.seed) for group in by_family)
+    tables = [pd.DataFrame(table) for table in joblib.Parallel(min(args.jobs, len(by_family)))(jobs)]
+    faults = []
+    for part, report in {_BUILT_IN: _report_built_in, _TEXTBOOK: _report_textbook}.items():
+        of_part = [table for table, group in zip(tables, by_family, strict=True) if group[0].part == part]
+        if of_part:
+            faults += report(pd.concat(of_part))
+    if faults:
+        sys.exit(" ".join(faults))
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m experiments.stress", description=__doc__)
-    parser.add_argument("families", nargs="*", metavar="FAMILY", help=f"any of {list(FAMILIES)}")
+    parser.add_argument("families", nargs="*", metavar="FAMILY", help=f"any of {list(FAMILIES | TEXTBOOK)}")
+    parser.add_argument("--part", choices=list(_FAMILIES_OF_PART), help="by default, both")
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, help="by default, those of the part")
+    parser.add_argument("--dtype", choices=list(TOLERANCES), help="by default, both")
     parser.add_argument("--count", type=int, default=1200, help="problems for each family, layout and dtype")
-    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=_FAMILIES_AT_ONCE, help="how many families to judge at once")
     return parser
 
 
-def _check_family(name: str, layouts: list[str], count: int, seed: int) -> pd.DataFrame:
-    """Return the judge's row for each problem of one family. Any wrong fits are printed at once."""
-    jax.config.update("jax_enable_x64", True)
-    rng = np.random.default_rng(seed)
-    has_vector_statistic = FAMILIES[name].shape_of_statistic != ()
-    tables = []
-    for layout in layouts:
-        spread = layout == MANY_CELLS
-        if spread and has_vector_statistic:
-            continue
-        batch_size = count // _FEWER_WITH_MANY_CELLS if spread else count
-        for dtype in TOLERANCES:
-            problems = draw(name, layout, dtype, batch_size, seed)
-            tables.append(check(name, dtype, problems, rng, spread=spread).assign(layout=layout))
-    if not tables:
-        return pd.DataFrame()
+def _chosen_batches(args: argparse.Namespace) -> list[_Batch]:
+    batches = []
+    for part in [args.part] if args.part else _FAMILIES_OF_PART:
+        names = [name for name in _FAMILIES_OF_PART[part] if name in args.families or not args.families]
+        layouts = args.layouts or _LAYOUTS_OF_PART[part]
+        dtypes = [args.dtype] if args.dtype else TOLERANCES
+        for name, layout, dtype in itertools.product(names, layouts, dtypes):
+            batch = _Batch(part=part, family=name, layout=layout, dtype=dtype)
+            if layout != MANY_CELLS or FAMILIES[batch.built_in_name].shape_of_statistic == ():
+                batches.append(batch)
+    return batches
 
+
+def _check_family(batches: list[_Batch], count: int, seed: int) -> pd.DataFrame:
+    """Return the judge's row for each problem of one family."""
+    jax.config.update("jax_enable_x64", True)
+    fits = pd.concat([_check_batch(batch, count, seed) for batch in batches])
     jax.clear_caches()
-    fits = pd.concat(tables)
+    return fits
+
+
+def _check_batch(batch: _Batch, count: int, seed: int) -> pd.DataFrame:
+    """Return the judge's row for each problem of a batch, and print their counts and any wrong fits."""
+    start = time.perf_counter()
+    spread = batch.layout == MANY_CELLS
+    size = max(count // _FEWER_WITH_MANY_CELLS, 1) if spread else count
+    problems = draw(batch.built_in_name, batch.layout, batch.dtype, size, seed)
+    judge = check_textbook if batch.part == _TEXTBOOK else check
+    fits = judge(batch.family, batch.dtype, problems, np.random.default_rng(seed), spread)
+    fits = fits.assign(layout=batch.layout, problems=1)
+
+    counts = ", ".join(f"{fits[column].sum()} {column}" for column in _COUNTS_OF_PART[batch.part])
+    print(f"{' / '.join(batch)}: {counts} ({time.perf_counter() - start:.0f} s)", flush=True)
     wrong = fits.loc[fits["wrong"]]
     if not wrong.empty:
         print(wrong.to_string(), flush=True)
     return fits
 
 
-def _print_totals(few_cells: pd.DataFrame, many_cells: pd.DataFrame) -> None:
+def _report_built_in(fits: pd.DataFrame) -> list[str]:
+    """Print the totals of the built-in families, and return a sentence for each way in which they fail the test."""
+    few_cells = fits.loc[fits["layout"] != MANY_CELLS]
     for keys in (["family", "dtype"], ["columns", "dtype"], ["layout", "dtype"], ["dtype"]):
-        print(few_cells.groupby(keys).agg(_TOTALS).to_string(), end="\n\n")
+        _print_totals(few_cells, _BUILT_IN, keys)
     # In a real solve, the interior-point loop would finish the fits that the quasi-Newton route leaves unfinished.
-    totals = pd.DataFrame(many_cells.groupby(["layout", "dtype"]).agg(_TOTALS))
-    print(totals.rename(columns={"unfinished": "left to the loop"}).to_string())
+    many_cells = fits.loc[fits["layout"] == MANY_CELLS]
+    _print_totals(many_cells, _BUILT_IN, ["layout", "dtype"], unfinished="left to the loop")
+
+    faults = []
+    if np.any(fits["wrong"]):
+        faults.append("A converged fit of a built-in family was wrong.")
+    solvable_in_float64 = few_cells.loc[(few_cells["dtype"] == "float64") & few_cells["with a minimiser"]]
+    if solvable_in_float64["unfinished"].mean() >= _UNFINISHED_LIMIT:
+        faults.append(f"{_UNFINISHED_LIMIT:.0%} of the float64 problems that have a minimiser were unfinished.")
+    return faults
+
+
+def _report_textbook(fits: pd.DataFrame) -> list[str]:
+    """Do the same for the textbook families. Their failing statuses are shown, but do not fail the test."""
+    for keys in (["family", "dtype"], ["dtype"]):
+        _print_totals(fits, _TEXTBOOK, keys)
+    failures = fits.loc[fits["failed honestly"] | fits["blamed the input"]].reset_index()
+    if not failures.empty:
+        statuses = failures["status"].map(lambda code: Status(code).name)
+        table = pd.crosstab([failures["family"], failures["dtype"]], statuses)
+        print(f"\nTheir failures, where the twin converged\n{table.to_string()}")
+    return ["A fit of a textbook family was wrong."] if np.any(fits["wrong"]) else []
+
+
+def _print_totals(fits: pd.DataFrame, part: str, keys: list[str], unfinished: str = "unfinished") -> None:
+    if fits.empty:
+        return
+    totals = fits.groupby(keys).agg(dict.fromkeys(_COUNTS_OF_PART[part], "sum") | {"steps": "median"})
+    table = pd.DataFrame(totals).rename(columns={"unfinished": unfinished})
+    print(f"\nThe {part} families\n{table.to_string()}")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ surely has a minimiser. A converged fit is wrong if any of these holds:
 2. A rival has a lower objective. The rivals are the same problem solved on the orthogonal columns, a long step from
    there along the direction of recession, Clarabel's answer, the fit in float64, and random neighbours of w.
 3. The problem surely has no minimiser.
+
+A textbook family is judged by the objective and the rivals of its built-in twin, so nothing rests on its own formula.
 """
 
 from collections.abc import Iterator
@@ -35,6 +37,7 @@ from experiments.stress.hard_problems import (
     Problems,
     without_link,
 )
+from experiments.stress.textbook import TEXTBOOK
 
 # Arbitrary: the relative error that the judge allows in a value. Each is above the solver's default tolerance.
 TOLERANCES = {"float64": 1e-7, "float32": 1e-4}
@@ -57,6 +60,8 @@ _CENTRED_BOUND_SLACK = 1e-6
 _WIDE_RANGE_SHARE = 1 / 8
 # Arbitrary: such columns count as collinear if they are so to within this many roundings.
 _COLLINEAR_ROUNDINGS = 2
+
+_FAULTS_OF_THE_INPUT = (dr.Status.MEAN_OUTSIDE_DOMAIN, dr.Status.MODEL_OUTSIDE_DOMAIN, dr.Status.NOT_FINITE)
 
 
 class _Geometry(NamedTuple):
@@ -90,8 +95,47 @@ def check(name: str, dtype: str, problems: Problems, rng: np.random.Generator, s
     `misstated` and `beaten` measure faults 1 and 2 of the module's list, as multiples of the allowed error.
     """
     fits = _solve(FAMILIES[name], dtype, problems, rng, spread=spread)
+    return _verdicts(name, dtype, problems, fits, rng)
+
+
+def check_textbook(
+    name: str, dtype: str, problems: Problems, rng: np.random.Generator, spread: bool = False
+) -> pd.DataFrame:
+    """Do as `check` does for a family of `TEXTBOOK`, on problems that were drawn for its twin.
+
+    Where the twin too stops short, the formula is not to blame. Where it finds a minimiser, a fit that says that there
+    is none is wrong. One that gives another fault of the problem as its status has `blamed the input`, though it
+    claims no value. The rest have `failed honestly`.
+    """
+    textbook = TEXTBOOK[name]
+    fits = _solve(textbook.family(), dtype, problems, rng, spread=spread)
+    twin = routes.by_sweep(FAMILIES[textbook.twin], problems, dtype)
+    rows = _verdicts(textbook.twin, dtype, problems, fits, rng, twins_w=twin.w)
+
+    failed = rows.pop("unfinished") & twin.converged
+    blames_input = failed & np.isin(fits.status, _FAULTS_OF_THE_INPUT)
+    denies_minimiser = failed & (fits.status == dr.Status.NO_MINIMISER)
+    rows["family"] = name
+    rows["twin unfinished"] = rows["with a minimiser"] & ~twin.converged
+    rows["failed honestly"] = failed & ~blames_input & ~denies_minimiser
+    rows["blamed the input"] = blames_input
+    rows["wrong"] |= denies_minimiser
+    return rows
+
+
+def _verdicts(
+    name: str,
+    dtype: str,
+    problems: Problems,
+    fits: routes.Solutions,
+    rng: np.random.Generator,
+    twins_w: np.ndarray | None = None,
+) -> pd.DataFrame:
+    """Return the rows of `check` for fits of the family `name`. Any `twins_w` is one more rival."""
     geometry = _geometry(name, problems)
     rivals = list(_rival_objectives(name, dtype, problems, geometry, fits.w, rng))
+    if twins_w is not None:
+        rivals.append(_objective(name, problems, problems.x, twins_w))
 
     allowed_error = TOLERANCES[dtype] * np.maximum(problems.loss_scale, np.abs(fits.value))
     with np.errstate(invalid="ignore"):

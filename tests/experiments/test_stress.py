@@ -2,11 +2,18 @@
 
 from fractions import Fraction
 
+import jax
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from drmle_jax import Status
 from experiments.common import exact
+from experiments.stress import judge, routes
+from experiments.stress.hard_problems import FAMILIES, draw
 from experiments.stress.judge import recession_direction
+from experiments.stress.textbook import TEXTBOOK
+from tests.cases import random_naturals
 
 
 def test_the_exact_product_keeps_the_digits_that_float64_cancels():
@@ -31,3 +38,27 @@ def test_a_direction_of_recession_is_found_only_if_the_labels_separate():
     x = np.array([[1.0, -1.0], [1.0, 0.0], [1.0, 1.0]])
     assert_allclose(recession_direction("bernoulli", x, mean=np.array([0, 0.5, 1])), [0, 1], atol=1e-9)
     assert_array_equal(recession_direction("bernoulli", x, mean=np.array([0.0, 1.0, 0.0])), [0, 0])
+
+
+@pytest.mark.parametrize("name", TEXTBOOK)
+def test_a_textbook_formula_is_the_psi_of_its_twin(name):
+    twin = FAMILIES[TEXTBOOK[name].twin]
+    for theta in random_naturals(twin, np.random.default_rng(0), 3):
+        assert_allclose(TEXTBOOK[name].psi(theta), twin.psi(theta), rtol=1e-12)
+
+
+@pytest.mark.slow
+def test_the_judge_tells_a_false_certificate_from_a_failure(monkeypatch):
+    problems = draw("poisson", "plain", "float64", 60, seed=0)
+    right = routes.by_sweep(FAMILIES["poisson"], problems)
+    misstated, stalled, refused, denied = np.flatnonzero(right.converged & problems.mean.all(axis=1))[:4]
+    spoilt = jax.tree.map(np.copy, right)
+    spoilt.value[misstated] += 1e-5 * (1 + abs(right.value[misstated]))
+    spoilt.status[[stalled, refused, denied]] = Status.STALLED, Status.MEAN_OUTSIDE_DOMAIN, Status.NO_MINIMISER
+    spoilt.converged[[stalled, refused, denied]] = False
+    monkeypatch.setattr(judge, "_solve", lambda *_, **__: spoilt)
+
+    rows = judge.check_textbook("poisson", "float64", problems, np.random.default_rng(0))
+    assert_array_equal(np.flatnonzero(rows["wrong"]), [misstated, denied])
+    assert_array_equal(np.flatnonzero(rows["failed honestly"]), [stalled])
+    assert_array_equal(np.flatnonzero(rows["blamed the input"]), [refused])
