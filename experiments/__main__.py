@@ -19,6 +19,7 @@ from experiments.runner import module_of, run
 # The studies that run by default, in the order of the report.
 STUDIES = (
     "poisson",
+    "two_solvers",
     "doctor_visits",
     "poisson_cv",
     "logistic",
