@@ -19,6 +19,8 @@ BENCHMARKS = (
     "release",
     "grid",
     "logistic",
+    "custom_scalar",
+    "custom_vector",
     "large",
     "scaling",
     "policies",

@@ -1,9 +1,9 @@
-"""Race a sweep against Clarabel, and against any other solvers, on one nominal and a grid of radii.
+"""Race a sweep against Clarabel on one nominal and a grid of radii: by the default method, and by any named solvers.
 
 Clarabel is charged its own solve time only, without CVXPY's. Every solver's w is scored by its exact worst-case risk.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import jax
@@ -15,18 +15,17 @@ from drmle_jax.families import Family
 from experiments.bench.timing import Timing, in_turns, significant, timed
 from experiments.common.arrays import AnyArray
 from experiments.common.conic import Programme
+from experiments.common.named_solvers import NAMED_SOLVER_TOL
 from experiments.common.study import Row, Table
 
-# Arbitrary: Clarabel solves the grid in this many parts, and after each the sweep is timed over this many calls.
+# Arbitrary: Clarabel solves the grid in this many parts, and after each every sweep is timed over this many calls.
 _TURNS = 10
 _CALLS_PER_TURN = 5
 # Arbitrary: an answer is off if its risk is more than this above the best.
 _RISK_TOLERANCE = 1e-6
 
 _OURS = "drmle_jax"
-
-Solver = Callable[[np.ndarray, np.ndarray], AnyArray]
-"""A function from eps, shape (L,), and rho, shape (L, C), to the w of each of the L lanes."""
+_CLARABEL = "Clarabel"
 
 
 def race(
@@ -36,65 +35,87 @@ def race(
     nominal: dr.Nominal,
     eps: np.ndarray,
     rho: np.ndarray,
-    others: Mapping[str, Solver] | None = None,
+    solvers: Sequence[type] = (),
 ) -> Table:
-    """Return one row for each solver. `family_name` is the family's name for `Programme`."""
+    """Return a row for the default, for each of jaxopt's `solvers`, and for Clarabel.
+
+    `family_name` is the family's name for `Programme`.
+    """
     cells = len(nominal.p)
+    lanes = eps.size
     lane_eps = np.ravel(eps)
     lane_rho = np.broadcast_to(rho, (*eps.shape, cells)).reshape(-1, cells)
     sweep = partial(dr.sweep, family, nominal, jax.device_put(eps), jax.device_put(rho), progress=False)
-
-    ours, clarabel = _time_in_turns(sweep, Programme(family_name, nominal), lane_eps, lane_rho)
-    timings = {_OURS: ours, "Clarabel": clarabel}
-    for name, solver in (others or {}).items():
-        timings[name] = timed(partial(solver, lane_eps, lane_rho), repeats=1)
+    named_sweeps = {solver.__name__: partial(sweep, solver=solver, tol=NAMED_SOLVER_TOL) for solver in solvers}
+    timings, clarabel = _time_in_turns(
+        {_OURS: sweep, **named_sweeps}, Programme(family_name, nominal), lane_eps, lane_rho
+    )
 
     @jax.jit
     @jax.vmap
     def exact_risk(eps: AnyArray, rho: AnyArray, w: AnyArray) -> Array:
         return dr.worst_case(family, nominal, eps, rho, nominal.x @ w).value
 
-    risks = {name: np.asarray(exact_risk(lane_eps, lane_rho, timing.result)) for name, timing in timings.items()}
+    coefficients = {name: np.reshape(timing.result.w, (lanes, -1)) for name, timing in timings.items()}
+    coefficients[_CLARABEL] = clarabel.result
+    risks = {name: np.asarray(exact_risk(lane_eps, lane_rho, w)) for name, w in coefficients.items()}
     least_risk = np.nanmin(list(risks.values()), axis=0)
-    rows = {name: _row(work, name, timing, excess=risks[name] - least_risk) for name, timing in timings.items()}
-    rows[_OURS] |= {"peer": "Clarabel", "peer / ours": significant(clarabel.seconds / ours.seconds)}
-    return list(rows.values())
+
+    default = timings[_OURS]
+    rows = {}
+    for name, timing in timings.items():
+        converged = np.ravel(timing.result.converged)
+        rows[name] = _row(work, name, timing, excess=risks[name] - least_risk, failed=~converged)
+        speed = significant(clarabel.seconds / timing.seconds)
+        if name == _OURS:
+            rows[name] |= {"peer": _CLARABEL, "peer / ours": speed}
+        else:
+            rows[name] |= {
+                "from the default's value": significant(np.max(np.abs(timing.result.value - default.result.value)), 2),
+                "% certified": significant(100 * converged.mean(), digits=4),
+                "Clarabel / this": speed,
+                "this / default": significant(timing.seconds / default.seconds),
+            }
+    conic_excess = risks[_CLARABEL] - least_risk
+    return [*rows.values(), _row(work, _CLARABEL, clarabel, excess=conic_excess, failed=np.isnan(conic_excess))]
 
 
 def _time_in_turns(
-    sweep: Callable[[], dr.Fit], programme: Programme, eps: np.ndarray, rho: np.ndarray
-) -> tuple[Timing[AnyArray], Timing[AnyArray]]:
-    """Return our timing and Clarabel's for the whole grid, each with the lanes' w, which is NaN where a fit failed.
+    sweeps: Mapping[str, Callable[[], dr.Fit]], programme: Programme, eps: np.ndarray, rho: np.ndarray
+) -> tuple[dict[str, Timing[dr.Fit]], Timing[np.ndarray]]:
+    """Return each sweep's timing, and Clarabel's for the whole grid with the lanes' w, which is NaN where it failed.
 
-    The two take turns, so that a slow spell of the machine falls on both.
+    They take turns, so that a slow spell of the machine falls on all.
     """
     lanes = len(eps)
     jax.clear_caches()
-    first = timed(sweep, repeats=1)
+    first_calls = {name: timed(sweep, repeats=0) for name, sweep in sweeps.items()}
     answers = []
-    sweep_seconds = []
+    warm_seconds: dict[str, list[float]] = {name: [] for name in sweeps}
     for part in np.array_split(np.arange(lanes), _TURNS):
         answers += [programme.solve(eps[lane], rho[lane]) for lane in part]
-        sweep_seconds += in_turns(sweep, turns=1, calls=_CALLS_PER_TURN)
+        for name, sweep in sweeps.items():
+            warm_seconds[name] += in_turns(sweep, turns=1, calls=_CALLS_PER_TURN)
 
-    converged = np.reshape(first.result.converged, (lanes, 1))
-    w = np.where(converged, np.reshape(first.result.w, (lanes, -1)), np.nan)
+    timings = {}
+    for name, first in first_calls.items():
+        seconds = float(np.mean(warm_seconds[name]))
+        timings[name] = Timing(result=first.result, seconds=seconds, compile_seconds=max(first.seconds - seconds, 0))
     conic_w = np.stack([answer.w for answer in answers])
     # A lane that Clarabel failed is charged the mean time of the others.
     conic_seconds = float(np.nanmean([answer.seconds for answer in answers])) * lanes
-    return (
-        Timing(result=w, seconds=float(np.mean(sweep_seconds)), compile_seconds=first.compile_seconds),
-        Timing(result=conic_w, seconds=conic_seconds, compile_seconds=0),
-    )
+    return timings, Timing(result=conic_w, seconds=conic_seconds, compile_seconds=0)
 
 
-def _row(work: str, solver: str, timing: Timing[AnyArray], excess: np.ndarray) -> Row:
-    """Summarise one solver. `excess` is each lane's risk above the best solver's, or NaN if it failed."""
+def _row(
+    work: str, solver: str, timing: Timing[dr.Fit] | Timing[np.ndarray], excess: np.ndarray, failed: np.ndarray
+) -> Row:
+    """Summarise one solver. `excess` is each lane's risk above the best solver's, or NaN if it has no w."""
     return {
         "work": work,
         "solver": solver,
         "ms per fit": significant(1e3 * timing.seconds / len(excess)),
         "worst excess risk": significant(np.nanmax(excess), digits=2),
-        "off by 1e-6 or failed": int(np.count_nonzero(np.isnan(excess) | (excess > _RISK_TOLERANCE))),
+        "off by 1e-6 or failed": int(np.count_nonzero(failed | (excess > _RISK_TOLERANCE))),
         "compile s": round(timing.compile_seconds, 1),
     }

@@ -12,12 +12,14 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import gammaln, i0e
 from scipy.special import expit
 from sklearn.linear_model import PoissonRegressor
 from sklearn.model_selection import GridSearchCV
 
 import drmle_jax as dr
 from drmle_jax.estimators import RobustGLM
+from drmle_jax.families import Family
 from experiments.common.conic import Programme
 from experiments.common.poisson_design import draw_truth, paper_grid
 
@@ -82,6 +84,48 @@ def _custom_family() -> Job:
     return job
 
 
+def _rows_in_five_cells(rng: np.random.Generator) -> np.ndarray:
+    return np.column_stack([np.ones(150), np.linspace(-1, 1, 5)[rng.integers(5, size=150)]])
+
+
+def _fit_to_rows(define_family: Callable[[], Family], x: np.ndarray, y: np.ndarray) -> Job:
+    """Return a job whose first call also defines the family."""
+    family = functools.cache(define_family)
+    return lambda: _converged(dr.solve(family(), dr.empirical_nominal(family(), x, y), EPS, RHO))
+
+
+def _von_mises_fit() -> Job:
+    rng = np.random.default_rng(0)
+    x = _rows_in_five_cells(rng)
+    along, across = (x @ [[2, 1], [0.5, -1]]).T
+    angles = rng.vonmises(np.arctan2(across, along), np.hypot(along, across))
+
+    def psi(theta: jax.Array) -> jax.Array:
+        # The tiny term keeps the norm differentiable at 0.
+        concentration = jnp.sqrt(theta @ theta + 1e-30)
+        return jnp.log(i0e(concentration)) + concentration
+
+    def statistic(y: jax.Array) -> jax.Array:
+        return jnp.stack([jnp.cos(y), jnp.sin(y)], axis=-1)
+
+    return _fit_to_rows(lambda: dr.families.from_log_partition(psi, dim=2, statistic=statistic), x, angles)
+
+
+def _beta_fit() -> Job:
+    rng = np.random.default_rng(0)
+    x = _rows_in_five_cells(rng)
+    shares = rng.beta(x @ [3, 1], x @ [4, -1])
+
+    def psi(theta: jax.Array) -> jax.Array:
+        return jnp.sum(gammaln(theta)) - gammaln(jnp.sum(theta))
+
+    def statistic(y: jax.Array) -> jax.Array:
+        return jnp.stack([jnp.log(y), jnp.log1p(-y)], axis=-1)
+
+    define = functools.partial(dr.families.from_log_partition, psi, dim=2, domain=(0, np.inf), statistic=statistic)
+    return _fit_to_rows(define, x, shares)
+
+
 def _papers_grid(rows: int) -> Job:
     rng = np.random.default_rng(0)
     nominal = dr.mle_nominal(POISSON, *draw_truth(rng).sample(rng, rows))
@@ -126,6 +170,8 @@ JOBS: dict[str, Callable[[], Job]] = {
     "a sweep of 400 radii, 50 by 4": _small_sweep,
     "RobustGLM().fit, 50 by 3": _small_estimator,
     "a custom family with a logsumexp": _custom_family,
+    "von Mises, five cells": _von_mises_fit,
+    "beta, five cells": _beta_fit,
     "the paper's grid, N = 50": functools.partial(_papers_grid, 50),
     "the paper's grid, N = 500": functools.partial(_papers_grid, 500),
     "logistic, ten radii, 700 by 15": _logistic_sweep,
