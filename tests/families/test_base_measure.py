@@ -147,6 +147,21 @@ def test_curvature_matches_the_twin(name):
         assert_allclose(dr.theory.curvature(TWINS[name], mean, rho), expected, rtol=1e-6)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("trials", [5, 40])
+def test_the_confidence_set_matches_the_twin_in_any_units_of_the_statistic(trials):
+    y = np.arange(trials + 1)
+    family = dr.families.from_base_measure(y, np.log(special.comb(trials, y)), statistic=lambda y: y / 1e4)
+    data = np.random.default_rng(0).binomial(trials, [[0.3], [0]], size=(2, 400)).astype(float)
+    data[0, :10] = trials
+    data[0, 10:15] = 99
+    expected = dr.kltv.mean_set(dr.families.binomial(trials), data, 0.05)
+    found = dr.kltv.mean_set(family, data, 0.05)
+    assert np.all(expected.lower < expected.upper)
+    assert_allclose(1e4 * found.lower, expected.lower, rtol=1e-6)
+    assert_allclose(1e4 * found.upper, expected.upper, rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("y", "log_weight", "statistic", "cause"),
     [

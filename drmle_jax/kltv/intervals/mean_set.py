@@ -10,6 +10,7 @@ Given how many values are impossible, the others are a sample from the law that 
 the error level goes to the others' counts, and half to a lower bound on the chance of an impossible value.
 """
 
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -22,9 +23,11 @@ from jax import Array
 from scipy import stats
 
 from drmle_jax.families import Family, ScalarFamily
+from drmle_jax.families.base_measure import DiscreteScalar
 from drmle_jax.families.counts import Binomial, NegativeBinomial, Poisson
 from drmle_jax.families.custom import CustomScalar
 from drmle_jax.kltv.intervals.calibration import replaced_points
+from drmle_jax.kltv.intervals.discrete import edges_between_points, few_edges, statistics_of, thetas_across
 from drmle_jax.kltv.intervals.partition import EDGES, LEAST_MASS, partition_rate, partition_statistic
 from drmle_jax.kltv.intervals.result import Interval, interval_from_pieces
 from drmle_jax.kltv.intervals.samples import COARSEST_STEP, NO_ROUNDING, Rounding, find_rounding, sorted_samples
@@ -75,20 +78,23 @@ def mean_set(
     It computes in float64 and returns NumPy, and cannot be traced.
 
     Args:
-        family: a scalar family with a cdf. `family.natural` maps the result to the natural parameter.
+        family: a scalar family with a cdf. `family.natural` maps the result to the natural parameter. If it is from a
+            base measure with a statistic, the set and `edges` are for T(y).
         data: shape (n,), or (..., n) for many data sets. Values that the family cannot produce, infinite ones
             too, count as corrupted.
         eps: the largest corrupted fraction, in [0, 1/2).
         level: the coverage, in (0, 1).
         edges: rising cut points, chosen before seeing the data; a cell holds its upper edge. By default each
-            outcome of a binomial with at most 7 trials is a cell. Otherwise eight cells move with the model,
-            cut where the signed root of the deviance is -3, -1.5, -0.6, 0, 0.6, 1.5 and 3.
+            outcome of a binomial or a base measure is a cell, if there are at most eight. Otherwise eight cells move
+            with the model, cut where the signed root of the deviance is -3, -1.5, -0.6, 0, 0.6, 1.5 and 3.
     """
     if not isinstance(family, ScalarFamily) or family.cells:
         raise ValueError(
             f"family must be a scalar family from dr.families, the same for all points, but is {family!r}."
         )
     samples = sorted_samples(data, eps, level)
+    if isinstance(family, DiscreteScalar):
+        family, samples = statistics_of(family, samples)
     eps = float(eps)
     level = float(level)
     fixed_edges = _fixed_edges(family, edges)
@@ -117,7 +123,7 @@ def _fixed_edges(family: ScalarFamily, edges: Numbers | None) -> np.ndarray | No
     if edges is None:
         if isinstance(family, Binomial) and family.trials <= len(EDGES):
             return np.arange(float(family.trials)) + 0.5
-        return None
+        return few_edges(family) if isinstance(family, DiscreteScalar) else None
     edges = np.asarray(as_input(edges, "edges"), np.float64)
     if edges.ndim != 1 or not edges.size or not np.all(np.diff(edges) > 0) or not np.all(np.isfinite(edges)):
         raise ValueError(f"edges must be a rising list of finite numbers, but is {edges}.")
@@ -195,7 +201,7 @@ def _least_impossible_mass(impossible: int, n: int, beta: float) -> float:
 
 def _rounding(family: ScalarFamily, values: np.ndarray, eps: float) -> Rounding:
     """Return the grid to which the sorted values of a continuous family were rounded. Counts are exact."""
-    if isinstance(family, _COUNT_FAMILIES):
+    if isinstance(family, (*_COUNT_FAMILIES, DiscreteScalar)):
         return NO_ROUNDING
     theta_at_median, _ = family.natural_inside(jnp.asarray(values[len(values) // 2]))
     deviation = float(np.sqrt(family.covariance(theta_at_median)))
@@ -205,9 +211,14 @@ def _rounding(family: ScalarFamily, values: np.ndarray, eps: float) -> Rounding:
 @program(work=much_work)
 def _accepted_means(family: ScalarFamily, test: _MeanTest, fixed_edges: AnyArray | None) -> Array:
     """Return the pieces of the set, shape (pieces, 2), padded with NaN."""
+    if isinstance(family, DiscreteScalar):
+        moving_edges = edges_between_points(family)
+    else:
+        moving_edges = functools.partial(_moving_edges, family)
 
     def excess(theta: Array) -> Array:
-        return _statistic(family, test, fixed_edges, theta) - test.rate
+        cuts = moving_edges(theta) if fixed_edges is None else jnp.asarray(fixed_edges)
+        return _statistic(family, test, theta, cuts, cuts_move=fixed_edges is None) - test.rate
 
     quantiles = jnp.asarray(test.values)[jnp.asarray(_QUANTILES * test.possible).astype(int)]
     grid = _zoom_in(excess, _first_grid(family, quantiles))
@@ -217,13 +228,12 @@ def _accepted_means(family: ScalarFamily, test: _MeanTest, fixed_edges: AnyArray
     return jnp.where(is_end_of_grid, family.mean_bounds(grid.dtype)[None, :], family.mean(thetas))
 
 
-def _statistic(family: ScalarFamily, test: _MeanTest, fixed_edges: AnyArray | None, theta: Array) -> Array:
-    """Return the partition statistic at the natural parameter theta."""
-    cuts = _moving_edges(family, theta) if fixed_edges is None else jnp.asarray(fixed_edges)
+def _statistic(family: ScalarFamily, test: _MeanTest, theta: Array, cuts: Array, cuts_move: bool) -> Array:
+    """Return the partition statistic at the natural parameter theta, for the cells with these edges."""
     cuts = jnp.where(test.rounding.step > 0, test.rounding.nearest_midpoints(cuts), cuts)
     counts = jnp.diff(jnp.searchsorted(test.values, cuts, "right"), prepend=0, append=test.possible).astype(cuts.dtype)
 
-    if isinstance(family, CustomScalar) and fixed_edges is None:
+    if isinstance(family, CustomScalar) and cuts_move:
         largest_value = test.values[test.possible - 1]
         is_far = (counts[0] == test.possible) & (cuts[0] > _FAR_FACTOR * (1 + jnp.abs(largest_value)))
         cdf = _cdf_unless_far(family, cuts, theta, is_far)
@@ -275,7 +285,10 @@ def _first_grid(family: ScalarFamily, quantiles: Array) -> Array:
     thetas, is_interior = family.natural_inside(quantiles)
     thetas = jnp.where(is_interior, thetas, centre)[:, None]
     near_data = _step_within_domain(family, thetas, _NEAR_STEPS[None, :] / jnp.sqrt(family.covariance(thetas)))
-    across_family = _step_within_domain(family, centre, _WIDE_STEPS)
+    if isinstance(family, DiscreteScalar):
+        across_family = thetas_across(family, _WIDE_STEPS)
+    else:
+        across_family = _step_within_domain(family, centre, _WIDE_STEPS)
     grid = jnp.concatenate([near_data.ravel(), across_family])
     is_usable = jnp.isfinite(family.mean(grid)) & (family.covariance(grid) > 0)
     return jnp.where(is_usable, grid, centre)
