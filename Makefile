@@ -40,7 +40,9 @@ docs: $(READY)
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
 
 pictures: $(READY)
-	sed -n '/^```python/,/^```/{//!p;}' docs/examples.md | (cd docs/pictures && MPLBACKEND=agg ../../$(BIN)/python)
+	for page in examples families; do \
+		sed -n '/^```python/,/^```/{//!p;}' docs/$$page.md | (cd docs/pictures && MPLBACKEND=agg ../../$(BIN)/python) || exit; \
+	done
 
 bench: $(READY) .venv/peers
 	$(BIN)/python -m experiments.bench $(OPTIONS) $(BENCH)

@@ -1,8 +1,9 @@
-"""Known populations for the large-sample studies: three with the same three cells, and one with 200."""
+"""Known populations for the large-sample studies: four with the same three cells, and one with 200."""
 
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 import drmle_jax as dr
 from drmle_jax.families import Family
@@ -28,11 +29,15 @@ class Population(NamedTuple):
 # Arbitrary: an intercept, and one covariate with three values.
 _X = np.array([[1.0, -1.0], [1.0, 0.0], [1.0, 1.0]])
 _P = np.array([0.25, 0.5, 0.25])
+# Derived: the largest rate is exp(1.5), at which a count above 30 has a chance of 3e-16.
+_POSITIVE_COUNTS = np.arange(1, 31)
+_TRUNCATED_POISSON = dr.families.from_base_measure(_POSITIVE_COUNTS, -special.gammaln(_POSITIVE_COUNTS + 1))
 
 POPULATIONS = {
     "Poisson": Population(family=dr.families.poisson(), x=_X, p=_P, w0=np.array([0.5, 1.0])),
     "Bernoulli": Population(family=dr.families.bernoulli(), x=_X, p=_P, w0=np.array([0.5, 1.0])),
     "categorical": Population(family=dr.families.categorical(3), x=_X, p=_P, w0=np.array([[0.5, -0.4], [1.0, 0.6]])),
+    "truncated Poisson": Population(family=_TRUNCATED_POISSON, x=_X, p=_P, w0=np.array([0.5, 1.0])),
 }
 
 # Arbitrary: the large population's seed, shape and coefficients.

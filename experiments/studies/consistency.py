@@ -1,6 +1,6 @@
 """Test Theorem 4.3: if rho and eps tend to 0 with eps >= p'rho, the robust estimate tends to the truth.
 
-For three populations, four schedules of radii and N from 1e2 to 1e8, simulate many samples and fit each around its
+For four populations, four schedules of radii and N from 1e2 to 1e8, simulate many samples and fit each around its
 empirical nominal. There are three findings:
 
 1. The rate at which the root mean square error falls under each schedule.

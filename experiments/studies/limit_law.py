@@ -1,6 +1,6 @@
 """Test Lemma 4.4: the statistics N_c KL(truth||nominal) of the cells tend to independent quadratic forms of normals.
 
-For three populations, simulate many samples and compute the statistic in each cell. There are two findings:
+For four populations, simulate many samples and compute the statistic in each cell. There are two findings:
 
 1. Its distance from the limit law as N grows, for the empirical nominal and also for the MLE nominal.
 2. How often a ball whose radius comes from that law holds the truth, when the cell has few rows.
@@ -82,7 +82,7 @@ def _distance_from_limit(study: Study, results: _Results, repeats: int) -> Findi
         table.append(row | study.count(*(result.status for result in by_size.values())))
 
         _plot_quantiles(ax, law, at_largest_n)
-        ax.set_title(f"{name}, {nominal} nominal")
+        ax.set_title(f"{name},\n{nominal} nominal")
     axes[0].legend()
     return Finding(
         title="Lemma 4.4: the limit law",
