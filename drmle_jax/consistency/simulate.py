@@ -19,6 +19,7 @@ from drmle_jax.batching.chunks import default_chunk_size
 from drmle_jax.batching.sweep import sweep
 from drmle_jax.batching.tiles import fill, tile_shape
 from drmle_jax.families import Family
+from drmle_jax.families.sampling import multinomial
 from drmle_jax.fitting.mle import fitted_means
 from drmle_jax.nominal.cells import Nominal, clean
 from drmle_jax.numerics.arrays import expand
@@ -212,7 +213,7 @@ def _draw_one(index: Array, sampling: _Sampling) -> tuple[Array, Array]:
     key, truth, n = sampling
     p = truth.nominal.p
     count_key, mean_key = jax.random.split(jax.random.fold_in(key, index))
-    count = jax.random.multinomial(count_key, n, p / jnp.sum(p), dtype=n.dtype)
+    count = multinomial(count_key, n, p / jnp.sum(p))
     # An empty cell gets the mean of one draw, which its weight of 0 then hides.
     mean = truth.family.sample_mean(mean_key, truth.natural, jnp.maximum(count, 1))
     return count, mean

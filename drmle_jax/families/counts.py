@@ -156,7 +156,7 @@ class Binomial(ScalarFamily):
         return self.trials * _bernoulli_kl(theta1, theta2, step)
 
     def _sample_mean(self, key: Array, theta: Array, count: Array) -> Array:
-        return jax.random.binomial(key, count * self.trials, sigmoid(theta), dtype=theta.dtype) / count
+        return sampling.binomial(key, count * self.trials, sigmoid(theta)) / count
 
 
 @family_class

@@ -10,6 +10,7 @@ from jax import Array
 from jax.scipy.special import ndtr
 from jax.typing import DTypeLike
 
+from drmle_jax.families import sampling
 from drmle_jax.families.base import Family, family_class, static
 from drmle_jax.families.scalar import nan_unless_negative
 from drmle_jax.numerics.arrays import machine_eps
@@ -121,7 +122,7 @@ class Categorical(Family):
         return jnp.sum(mass_divergence(jnp.exp(log_masses1), jnp.exp(log_masses2), log_ratio), axis=-1)
 
     def _sample_mean(self, key: Array, theta: Array, count: Array) -> Array:
-        totals = jax.random.multinomial(key, count, self._masses_at(theta), dtype=theta.dtype)
+        totals = sampling.multinomial(key, count, self._masses_at(theta))
         return totals[..., :-1] / count[..., None]
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from drmle_jax.families import sampling
 from drmle_jax.families.base import Family, family_class
 from drmle_jax.families.base_measure.law import DiscreteLaw
 from drmle_jax.families.base_measure.natural import central_theta, scalar_theta, vector_theta
@@ -125,7 +126,7 @@ class _Discrete(Family):
             return commonest + jnp.sum(weigh(totals, values - commonest[None]), axis=0) / jnp.sum(totals)
 
         masses = self._map(lambda theta: self._law(theta).masses, theta)
-        totals = jax.random.multinomial(key, count, masses, dtype=theta.dtype)
+        totals = sampling.multinomial(key, count, masses)
         return jax.vmap(average)(totals.reshape(-1, len(values))).reshape(theta.shape)
 
     def _invert_one(self, mean: Array, centre: Array) -> tuple[Array, Array]:
