@@ -19,6 +19,7 @@ from jax.typing import DTypeLike
 from drmle_jax.nominal.cells import Cells, Nominal
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.reductions import add_up, largest
+from drmle_jax.numerics.slopes import nan_slope
 from drmle_jax.numerics.stable import log_mean_exp, log_or_minus_inf
 from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.conversion import as_array, as_input, broadcast, float_dtype
@@ -156,4 +157,5 @@ def _min_eps(p: Array, rho: Array) -> Array:
     p = jnp.moveaxis(p, -1, 0)
     rho = jnp.moveaxis(rho, -1, 0)
     valid = jnp.all((p == 0) | ((p > 0) & (rho >= 0)), axis=0)
-    return jnp.where(valid, centre_of(p / add_up(p), rho).eps_min, jnp.nan)
+    eps_min = jnp.where(valid, centre_of(p / add_up(p), rho).eps_min, jnp.nan)
+    return eps_min + add_up(nan_slope(p, ~valid) + nan_slope(rho, ~valid))

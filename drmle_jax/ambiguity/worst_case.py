@@ -14,10 +14,10 @@ from drmle_jax.ambiguity.conditional import ConditionalBall, conditional_ball
 from drmle_jax.ambiguity.formula_error import formula_status
 from drmle_jax.ambiguity.marginal import MarginalCentre, MarginalRadius, as_single_radii, centre_of, clean_rho
 from drmle_jax.ambiguity.tilt import tilt
+from drmle_jax.ambiguity.zero_radii import varies_among_cells, varies_within_cells, zero_radius_slopes
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, as_single_nominal, clean, padded_family
-from drmle_jax.numerics.arrays import nan_unless
-from drmle_jax.numerics.slopes import infinite_slope, undefined_slope
+from drmle_jax.numerics.slopes import nan_with_slopes_unless, spoil_slopes
 from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.conversion import with_shape
 from drmle_jax.runtime.padding import Padding
@@ -87,29 +87,13 @@ def worst_law(
     mean, gamma = balls.conditional.worst(family, cells.u(natural))
     loss = cells.loss(family, natural, mean)
     tilted = tilt(balls.centre.log_p, loss, shift, near_beta)
-    alpha = tilted.a - tilted.beta * (1 + balls.centre.eps_min)
+    # An infinite beta is kept out of the product, where it would make every derivative NaN.
+    is_finite = tilted.beta != jnp.inf
+    alpha = tilted.a - tilted.beta - jnp.where(is_finite, tilted.beta, 0) * balls.centre.eps_min
     status = first_fault((~jnp.all(jnp.isfinite(loss), axis=0), Status.MODEL_OUTSIDE_DOMAIN))
     return WorstCase(
         value=tilted.value, q=tilted.q, mean=mean, loss=loss, alpha=alpha, beta=tilted.beta, gamma=gamma, status=status
     )
-
-
-def zero_radius_slopes(
-    family: Family, cells: Cells, balls: Balls, radius: MarginalRadius, natural: Array, loss: Array
-) -> Array:
-    """Return 0, with an infinite slope in each radius that is 0 and from which the risk rises as a square root.
-
-    The risk rises from rho_c = 0 if the loss varies with y in that cell, and from eps = 0 if it varies among the cells.
-    """
-    rho = balls.conditional.rho
-    used = cells.p > 0
-    ball, family, u, loss = jax.lax.stop_gradient((balls.conditional, family, cells.u(natural), loss))
-    varies_within_cell = ball.cumulant(family, u) != 0
-    first_loss = loss[jnp.argmax(used)]
-    varies_among_cells = jnp.any(used & (loss != first_loss))
-    steep_in_rho = infinite_slope(rho, used & varies_within_cell & (rho == 0))
-    steep_in_eps = infinite_slope(radius.given, varies_among_cells & (radius.given == 0))
-    return jnp.sum(steep_in_rho) + steep_in_eps
 
 
 def worst_case(
@@ -125,7 +109,7 @@ def worst_case(
 
         R = max over q in Q of sum_c q_c t_c,    t_c = max over mu in S_c of Psi(lambda_c) - <mu, lambda_c>
 
-    The value is differentiable in every input, so it can be the loss of any training loop.
+    Every float field is differentiable in every input, so the value can be the loss of any training loop.
 
     Args:
         family: the exponential family.
@@ -157,8 +141,20 @@ def _worst_case(family: Family, radius: MarginalRadius, nominal: Nominal, rho: A
     of_formula = formula_status(family, cells, balls.conditional, natural, worst.gamma)
     status = first_fault(set_status, (~jnp.all(jnp.isfinite(natural)), Status.NOT_FINITE), of_formula, worst.status)
 
-    # The two terms added below are 0. They give the value its derivatives at a radius of 0, and after a fault.
-    value = worst.value + zero_radius_slopes(family, cells, balls, radius, natural, worst.loss)
-    worst = nan_unless(status == Status.VALID, worst._replace(value=value, status=status))
-    value = worst.value + undefined_slope(status != Status.VALID, inputs, jax.tree.map(jnp.ndim, inputs))
-    return worst._replace(value=value)
+    ball = balls.conditional
+    slopes = zero_radius_slopes(
+        family,
+        cells,
+        ball,
+        radius,
+        steep_cells=(ball.rho == 0) & varies_within_cells(family, ball, cells.u(natural)),
+        steep_weights=(shift == 0) & varies_among_cells(cells, worst.loss),
+        has_weight=worst.q > 0,
+    )
+    mean, loss, gamma = spoil_slopes((worst.mean, worst.loss, worst.gamma), slopes.each_cell)
+    q, alpha, beta = spoil_slopes((worst.q, worst.alpha, worst.beta), slopes.all_cells)
+    worst = WorstCase(
+        value=worst.value + slopes.risk, q=q, mean=mean, loss=loss, alpha=alpha, beta=beta, gamma=gamma, status=status
+    )
+
+    return nan_with_slopes_unless(status == Status.VALID, worst, inputs)

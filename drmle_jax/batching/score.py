@@ -11,6 +11,7 @@ from drmle_jax.batching.tiles import fill, tile_shape
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import model_natural, padded_family
 from drmle_jax.nominal.rows import Rows, as_rows
+from drmle_jax.numerics.slopes import spoil_slopes, undefined_slope
 from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.conversion import as_float
 from drmle_jax.runtime.padding import Padding
@@ -66,7 +67,11 @@ def score(
     fits_per_tile = max(1, _NUMBERS_PER_TILE // inputs.rows.statistic.size)
     table = fill(_score_tile, inputs, shape=(1, fits), tile=tile_shape((1, fits), fits_per_tile))
     scores = table.reshape(grid_shape)
-    return jnp.where(fit.converged, scores, jnp.nan) if isinstance(fit, Fit) else scores
+    if not isinstance(fit, Fit):
+        return scores
+    failed = ~fit.converged
+    undefined = undefined_slope(failed, w, core_ranks=len(shape_of_w)) + undefined_slope(failed, (family, rows))
+    return spoil_slopes(jnp.where(failed, jnp.nan, scores), undefined)
 
 
 @program(work=lambda inputs, fits, **_: inputs.rows.statistic.size * len(fits))

@@ -7,6 +7,7 @@ from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, model_natural, padded_family
 from drmle_jax.nominal.empirical import empirical_nominal
 from drmle_jax.numerics.linalg import apply
+from drmle_jax.numerics.slopes import nan_with_slopes_unless
 from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.padding import Padding
 from drmle_jax.runtime.tracing import is_traced
@@ -58,4 +59,4 @@ def fitted_means(family: Family, nominal: Nominal, fit: Fit) -> Array:
         offset += nominal.offset
     finite_rows = jnp.isfinite(nominal.x).all(axis=1)
     natural = model_natural(family, nominal.x, fit.w, offset, finite_rows)
-    return jnp.where(fit.converged, family.mean(natural), jnp.nan)
+    return nan_with_slopes_unless(fit.converged, family.mean(natural), inputs=fit.w)

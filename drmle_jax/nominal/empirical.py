@@ -5,12 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from drmle_jax.families import Family
+from drmle_jax.families import Family, ScalarFamily
 from drmle_jax.families.vector import Categorical, GaussianMeanVariance
 from drmle_jax.nominal.cells import Nominal
 from drmle_jax.nominal.pooling import cell_means, cell_sums, first_equal_row
 from drmle_jax.nominal.rows import Rows, as_rows
 from drmle_jax.numerics.arrays import select, sum_last_axis
+from drmle_jax.numerics.slopes import nan_with_slopes_unless
 from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.conversion import as_input
 from drmle_jax.runtime.padding import Padding
@@ -124,11 +125,16 @@ def _pool(family: Family, rows: Rows, first_equal: AnyArray, cells: int) -> Nomi
         mean = (masses / sum_last_axis(masses))[:, :-1]
     else:
         mean = _refined_means(statistic, rows.weights, cell, first_row)
+    if isinstance(family, ScalarFamily):
+        # No weights move a mean that is on the boundary. A fit's slope in it is NaN, and must not reach them.
+        _, on_boundary = family.recession_cone(mean)
+        at_fixed_weights = _refined_means(statistic, jax.lax.stop_gradient(rows.weights), cell, first_row)
+        mean = jnp.where(on_boundary, at_fixed_weights, mean)
 
     return Nominal(
         x=rows.x[first_row],
         p=count / jnp.sum(count),
-        mean=jnp.where(jnp.sum(starts_cell) <= cells, mean, jnp.nan),
+        mean=nan_with_slopes_unless(jnp.sum(starts_cell) <= cells, mean, inputs=rows),
         count=count,
         offset=None if rows.offset is None else rows.offset[first_row],
         baseline=None if rows.baseline is None else rows.baseline[first_row],

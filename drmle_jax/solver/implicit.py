@@ -6,7 +6,8 @@ Write the optimality conditions as F(point, inputs) = 0. For a change in the inp
    solver's own saddle point: on a kink, any other worst law would give a wrong derivative.
 2. The point changes by -(dF / d point)^-1 (dF / d inputs) d inputs. That is one more Newton direction, whose residuals
    are the changes that the inputs make in F.
-3. The change in w follows from that in v. The worst law depends both on the point and on the inputs themselves.
+3. The change in w follows from that in v. The worst law and the multipliers depend both on the point and on the inputs
+   themselves.
 
 Nothing looks back at the steps, so memory does not grow with their number.
 """
@@ -18,16 +19,24 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import zero_from_primal
 
-from drmle_jax.ambiguity.worst_case import zero_radius_slopes
-from drmle_jax.numerics.arrays import expand
-from drmle_jax.numerics.linalg import matmul, transpose_apply
-from drmle_jax.numerics.slopes import sparse_jvp, undefined_slope
+from drmle_jax.ambiguity.conditional import IntervalBall, SimplexBall
+from drmle_jax.ambiguity.zero_radii import (
+    ZeroRadiusSlopes,
+    varies_among_cells,
+    varies_within_cells,
+    zero_radius_slopes,
+)
+from drmle_jax.numerics.arrays import machine_eps
+from drmle_jax.numerics.linalg import factorise, matmul, transpose_apply
+from drmle_jax.numerics.slopes import nan_slope, sparse_jvp, spoil_slopes, undefined_slope
 from drmle_jax.runtime.compiling import numpy_promotion
+from drmle_jax.runtime.loops import scan
 from drmle_jax.runtime.types import PyTree
 from drmle_jax.solver.interior_point.blocks.base import PairResiduals
+from drmle_jax.solver.interior_point.blocks.simplex import exceeds_rounding
 from drmle_jax.solver.interior_point.fit import fit_by_interior_point
 from drmle_jax.solver.interior_point.inputs import CheckedProblem, PreparedProblem
-from drmle_jax.solver.interior_point.kkt import Iterate, KKTConditions, KKTResiduals, KKTValues, WeightsAndMeans
+from drmle_jax.solver.interior_point.kkt import Iterate, KKTConditions, KKTResiduals, KKTValues
 from drmle_jax.solver.interior_point.newton import NewtonSystem
 from drmle_jax.solver.problem import Limits
 from drmle_jax.solver.result import Fit
@@ -36,16 +45,37 @@ from drmle_jax.solver.result import Fit
 # tolerances, because the last point's derivatives differ from the optimum's by about its gap.
 _FLOAT64_TARGET = 1e-11
 _FLOAT32_TARGET = 3e-6
+# Measured: on Poisson fits with two kinks, these take an error of 8% after one refinement to below 1e-4.
+_FLOAT32_REFINEMENTS = 8
 
 _FitAndPoint = tuple[Fit, Iterate]
 
 
+class _Solution(NamedTuple):
+    """The fields of `Fit` that follow from the point."""
+
+    w: Array
+    q: Array
+    mean: Array
+    alpha: Array
+    beta: Array
+    gamma: Array
+
+
 class _AtFixedPoint(NamedTuple):
-    """What the inputs change while the point is held fixed: the conditions, the Lagrangian and the worst law."""
+    """What the inputs change while the point is held fixed.
+
+    Attributes:
+        values: the conditions.
+        lagrangian: the Lagrangian.
+        solution: the fields that follow from the point.
+        undefined: a zero whose slope is NaN in the radii from which the point moves as a square root.
+    """
 
     values: KKTValues
     lagrangian: Array
-    law: WeightsAndMeans
+    solution: _Solution
+    undefined: Array
 
 
 def differentiable_fit(prepared: PreparedProblem, limits: Limits) -> Fit:
@@ -59,12 +89,7 @@ def spoil_failures(fit: Fit, inputs: PyTree, ranks: PyTree) -> Fit:
 
     For each array of `inputs`, `ranks` gives the number of its trailing axes that belong to one problem.
     """
-    zeros = undefined_slope(~fit.converged, inputs, ranks)
-
-    def spoiled(field: Array) -> Array:
-        return field + expand(zeros, field)
-
-    return fit._replace(w=spoiled(fit.w), value=spoiled(fit.value), q=spoiled(fit.q), mean=spoiled(fit.mean))
+    return spoil_slopes(fit, undefined_slope(~fit.converged, inputs, ranks))
 
 
 @jax.custom_jvp
@@ -86,21 +111,60 @@ def _solve_jvp(
     if conditions.regulariser is not None:
         point = point._replace(y=conditions.regulariser.with_signs_at_zero_l1(point.y, point.v))
 
-    fixed, d_fixed = sparse_jvp(lambda inputs: _at_fixed_point(inputs, point), prepared, d_prepared, fit.converged)
+    fixed, d_fixed = sparse_jvp(lambda inputs: _at_fixed_point(inputs, point, fit), prepared, d_prepared, fit.converged)
     d_point = _change_in_point(conditions, point, fixed.values, d_fixed.values.residuals)
-    _, d_law_from_point = jax.jvp(conditions.law, (point,), (d_point,))
-
-    d_fit = zero_from_primal(fit, symbolic_zeros=True)._replace(
-        w=matmul(prepared.design.coordinates.matrix, d_point.v),
-        value=d_fixed.lagrangian,
-        q=d_fixed.law.q + d_law_from_point.q,
-        mean=d_fixed.law.mu + d_law_from_point.mu,
+    _, d_from_point = jax.jvp(lambda point: _solution(prepared, conditions, point), (point,), (d_point,))
+    d_solution = jax.tree.map(jnp.add, d_fixed.solution, d_from_point)
+    _, (d_solution, d_point) = jax.jvp(
+        spoil_slopes, ((fixed.solution, point), fixed.undefined), ((d_solution, d_point), d_fixed.undefined)
     )
+    is_arbitrary = _arbitrary_fields(conditions, fit)
+    d_solution = jax.tree.map(_nan_where, is_arbitrary, fixed.solution, d_solution)
+    # The gap depends on where the steps stopped, so it has no derivative in anything that moves the value.
+    d_gap = _nan_where(jnp.bool_(True), fixed.lagrangian, d_fixed.lagrangian)
+
+    d_fit = zero_from_primal(fit, symbolic_zeros=True)
+    d_fit = d_fit._replace(value=d_fixed.lagrangian, gap=d_gap, **d_solution._asdict())
     d_last_point = d_point._replace(e=zero_from_primal(last_point.e, symbolic_zeros=True))
     return (fit, last_point), (d_fit, d_last_point)
 
 
 _solve.defjvp(_solve_jvp, symbolic_zeros=True)
+
+
+def _nan_where(is_arbitrary: Array, field: Array, d_field: Array) -> Array:
+    """Return the change in a field. If the field is arbitrary, any change but 0 becomes NaN."""
+    _, d_zeros = jax.jvp(lambda field: nan_slope(field, is_arbitrary), (field,), (d_field,))
+    return d_field + d_zeros
+
+
+def _arbitrary_fields(conditions: KKTConditions, fit: Fit) -> _Solution:
+    """Return whether each field is one of many optimal ones. Which of them the steps reach is not differentiable.
+
+    Under the baseline, all laws have the same risk. And w can move freely if the cells that have weight do not
+    determine the predictors of the others, which shows as a huge leverage. A penalty is taken to settle w.
+    """
+    w_is_free = jnp.bool_(False)
+    if conditions.regulariser is None:
+        x = jax.lax.stop_gradient(conditions.cells.x)
+        matrix = conditions.prepared_x.gram(_has_weight(conditions, fit).astype(x.dtype))
+        root = factorise(jax.lax.stop_gradient(matrix), jnp.sum(x**2, axis=0)).inverse_root
+        leverage = jnp.sum(matmul(x, root.T) ** 2, axis=1)
+        w_is_free = jnp.max(leverage) > machine_eps(x) ** -0.5
+    never = jnp.bool_(False)
+    return _Solution(
+        w=w_is_free,
+        q=fit.collapsed & conditions.weights.has_interior,
+        mean=w_is_free | fit.collapsed,
+        alpha=never,
+        beta=never,
+        gamma=w_is_free,
+    )
+
+
+def _has_weight(conditions: KKTConditions, fit: Fit) -> Array:
+    """Return the cells to which the worst law gives weight. The steps leave the others with about the gap."""
+    return fit.q > machine_eps(fit.q) ** 0.5 * conditions.weights.p
 
 
 def _limits_for_derivatives(limits: Limits) -> Limits:
@@ -109,7 +173,7 @@ def _limits_for_derivatives(limits: Limits) -> Limits:
     return limits._replace(target=target, for_derivatives=jnp.ones_like(target, bool))
 
 
-def _at_fixed_point(prepared: PreparedProblem, point: Iterate) -> _AtFixedPoint:
+def _at_fixed_point(prepared: PreparedProblem, point: Iterate, fit: Fit) -> _AtFixedPoint:
     """Return the functions of the inputs whose derivatives, at an optimal point, give those of the fit."""
     conditions = CheckedProblem.of(prepared).conditions
     values = _evaluate_with_lagrangians(conditions, point)
@@ -118,11 +182,60 @@ def _at_fixed_point(prepared: PreparedProblem, point: Iterate) -> _AtFixedPoint:
     lagrangian = jnp.sum(conditions.q(point) * values.loss) - constraint_terms
     if conditions.regulariser is not None:
         lagrangian += conditions.regulariser.lagrangian(point.y, point.v)
-    # A ball of radius 0 has no multiplier in the iteration. This adds 0, with the infinite slope that belongs there.
-    lagrangian += zero_radius_slopes(
-        prepared.family, conditions.cells, prepared.balls, prepared.radius, values.lam, values.loss
+    slopes = _slopes_at_zero_radii(prepared, conditions, values, fit)
+    return _AtFixedPoint(
+        values=values,
+        lagrangian=lagrangian + slopes.risk,
+        solution=_solution(prepared, conditions, point),
+        undefined=slopes.all_cells + jnp.sum(slopes.each_cell),
     )
-    return _AtFixedPoint(values=values, lagrangian=lagrangian, law=conditions.law(point))
+
+
+def _solution(prepared: PreparedProblem, conditions: KKTConditions, point: Iterate) -> _Solution:
+    """Return the fields of the fit at an optimal point. A multiplier that is infinite has a constant in its place."""
+    q, mean = conditions.law(point)
+    is_finite = conditions.weights.has_interior
+    alpha = point.weights.a - point.weights.beta * (1 + prepared.balls.centre.eps_min)
+
+    ball = prepared.balls.conditional
+    if isinstance(ball, IntervalBall):
+        # The iteration knows an interval only by its ends, and so has no multiplier of rho.
+        lam = conditions.family.natural_at(conditions.eta(point.v))
+        _, gamma = ball.worst(conditions.family, conditions.cells.u(lam))
+    elif isinstance(ball, SimplexBall):
+        gamma = point.y["ball"].beta
+    else:
+        gamma = point.y["ball"].gamma
+
+    return _Solution(
+        w=matmul(prepared.design.coordinates.matrix, point.v),
+        q=q,
+        mean=mean,
+        alpha=jnp.where(is_finite, alpha, 0),
+        beta=jnp.where(is_finite, point.weights.beta, 0),
+        gamma=gamma,
+    )
+
+
+def _slopes_at_zero_radii(
+    prepared: PreparedProblem, conditions: KKTConditions, values: KKTValues, fit: Fit
+) -> ZeroRadiusSlopes:
+    """Return the marks for the balls that take no part in the iteration, and so have no multipliers in it."""
+    cells = conditions.cells
+    ball = prepared.balls.conditional
+    is_point = ball.rho == 0 if isinstance(ball, IntervalBall) else ~exceeds_rounding(ball.rho)
+    steep_cells = is_point & varies_within_cells(conditions.family, ball, cells.u(values.lam))
+    steep_weights = ~conditions.weights.has_interior & varies_among_cells(cells, values.loss)
+    # The baseline has one loss under every law, so a fit that has collapsed stays as it is when a ball grows.
+    return zero_radius_slopes(
+        conditions.family,
+        cells,
+        ball,
+        prepared.radius,
+        steep_cells=steep_cells & ~fit.collapsed,
+        steep_weights=steep_weights & ~fit.collapsed,
+        has_weight=_has_weight(conditions, fit),
+    )
 
 
 def _evaluate_with_lagrangians(conditions: KKTConditions, point: Iterate) -> KKTValues:
@@ -164,8 +277,15 @@ def _change_in_point(
     def gradient_at(point: Iterate) -> Array:
         return _evaluate_with_lagrangians(conditions, point).residuals.v_gradient
 
+    def refine(change: Iterate, _: None) -> tuple[Iterate, None]:
+        _, d_gradient = jax.jvp(gradient_at, (point,), (change,))
+        correction = solve_transposably(no_residuals._replace(v_gradient=d_residuals.v_gradient + d_gradient))
+        return jax.tree.map(jnp.add, change, correction), None
+
+    # On a kink the matrix is as ill-conditioned as the gap is small. Iterative refinement wins the digits back.
     change = solve_transposably(d_residuals)
-    # On a kink the matrix is as ill-conditioned as the gap is small. One iterative refinement wins the digits back.
-    _, d_gradient = jax.jvp(gradient_at, (point,), (change,))
-    correction = solve_transposably(no_residuals._replace(v_gradient=d_residuals.v_gradient + d_gradient))
-    return jax.tree.map(jnp.add, change, correction)
+    if point.v.dtype == jnp.float64:
+        change, _ = refine(change, None)
+    else:
+        change, _ = scan(refine, change, length=_FLOAT32_REFINEMENTS)
+    return change

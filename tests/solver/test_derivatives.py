@@ -78,6 +78,48 @@ def test_the_value_has_an_infinite_slope_at_zero_radii():
     assert in_eps == np.inf and np.all(in_rho == np.inf)
 
 
+@pytest.mark.parametrize("output", ["w", "q", "mean"])
+def test_one_radius_of_zero_has_a_nan_slope_and_spoils_no_other(output):
+    nominal, eps, rho = random_problem(POISSON, 0)
+    inputs = (nominal, eps, np.append(0, rho[1:]))
+    in_nominal, in_eps, in_rho = jacobians(*inputs)[output]
+    assert np.isnan(in_rho[:, 0]).all()
+
+    direction = relative_direction(inputs)
+    expected = central_difference(lambda *v: outputs_with_law(*v, tol=1e-12)[output], inputs, direction)
+    found = contract((in_nominal, in_eps, in_rho.at[:, 0].set(0)), direction)
+    assert_allclose(found, expected, rtol=1e-4, atol=1e-8)
+
+
+def test_the_mle_has_nan_slopes_in_both_radii():
+    nominal, _, rho = random_problem(POISSON, 0)
+    in_nominal, in_eps, in_rho = jacobians(nominal, 0.0, 0 * rho)["w"]
+    assert np.isnan(in_eps).all() and np.isnan(in_rho).all()
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(in_nominal))
+
+
+def test_a_collapsed_fit_does_not_move_with_a_radius_of_zero():
+    nominal, _, rho = random_problem(POISSON, 0)
+    assert dr.solve(POISSON, nominal, 2.0, 0 * rho).collapsed
+    slopes = jacobians(nominal, 2.0, 0 * rho)
+    assert_allclose(np.append(slopes["w"][2], slopes["value"][2]), 0, atol=1e-7)
+    # Many laws are worst for the baseline.
+    assert np.isnan(slopes["q"][1]).all()
+
+
+def test_a_w_that_is_not_unique_has_nan_slopes_and_its_value_has_true_ones():
+    # All the weight moves to the few cells of largest loss, which cannot fix three coefficients.
+    nominal, _, rho = random_problem(POISSON, 0)
+    inputs = (nominal._replace(mean=nominal.mean + 3), 5.0, rho)
+    assert np.sum(dr.solve(POISSON, *inputs).q > 1e-6) < 3
+    slopes = jacobians(*inputs)
+    assert np.isnan(slopes["w"][0].mean).any(axis=1).all()
+
+    direction = relative_direction(inputs)
+    expected = central_difference(lambda *v: outputs_with_law(*v, tol=1e-12)["value"], inputs, direction)
+    assert_allclose(contract(slopes["value"], direction), expected, rtol=1e-4)
+
+
 @pytest.mark.parametrize("case", [case for case in SMOOTH if case["family"] in CHECKED], ids=lambda case: case["id"])
 @pytest.mark.slow
 def test_reference_problems_match_central_differences_in_every_input(case):
@@ -186,3 +228,15 @@ def test_penalties_bounds_and_a_links_parameter():
     value, found = jax.jit(lambda: jax.jvp(fit, inputs, direction))()
     assert_array_equal(value[1:3], [0.5, 0])
     assert_allclose(found, central_difference(lambda *v: fit(*v, tol=1e-12), inputs, direction), rtol=1e-4, atol=1e-8)
+
+
+@pytest.mark.slow
+def test_float32_keeps_three_digits_of_the_derivatives_on_kinks():
+    for seed in (4, 6):
+        nominal, _, _ = random_problem(POISSON, seed)
+        inputs = (nominal, np.float64(0.52), np.full(CELLS, 0.5))
+        assert np.sum(np.abs(nominal.x @ dr.solve(POISSON, *inputs).w) < 1e-6) == 2
+        direction = relative_direction(inputs)
+        expected = central_difference(lambda *v: outputs(POISSON, *v, tol=1e-12), inputs, direction)
+        found = along(POISSON, *jax.tree.map(np.float32, (inputs, direction)))
+        assert_allclose(found, expected, rtol=0, atol=1e-3 * np.abs(expected).max())
