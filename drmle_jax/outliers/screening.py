@@ -17,6 +17,7 @@ from drmle_jax.nominal.cells import Nominal, padded_family
 from drmle_jax.nominal.empirical import empirical_nominal
 from drmle_jax.nominal.rows import Rows, as_rows
 from drmle_jax.numerics.arrays import machine_eps, nan_unless, sum_last_axis
+from drmle_jax.numerics.slopes import spoil_slopes, undefined_slope
 from drmle_jax.outliers.calibration import Diagnostics, calibrate
 from drmle_jax.outliers.standardised import StandardisedRows
 from drmle_jax.outliers.tournament import initial_fit
@@ -74,6 +75,7 @@ def screen(
         a (y' - mu) = constant w(y) (y - m),     m = E[w(Y) Y] / E[w(Y)]
 
     so a likelihood fit to them has a score of mean 0 on clean data, however skewed. The variance in D is estimated.
+    The screening chooses among fits and takes quantiles, and its derivatives are NaN.
 
     Args:
         family: Gaussian, Poisson, Bernoulli or binomial; or gamma or negative binomial, with the log link.
@@ -144,7 +146,8 @@ class _Screening(NamedTuple):
 @program(work=much_work)
 def _screen(family: Family, rows: Rows, corruption: Array) -> _Screening:
     assert isinstance(family, ScreenedFamily)
-    rows = jax.lax.stop_gradient(rows)
+    undefined = undefined_slope(True, (family, rows, corruption))
+    family, rows, corruption = jax.lax.stop_gradient((family, rows, corruption))
     law = WorkingLaw.of(family, rows.x.dtype)
     used = rows.weights != 0
     standardised = _standardise(law, rows, used)
@@ -172,7 +175,8 @@ def _screen(family: Family, rows: Rows, corruption: Array) -> _Screening:
     valid = jnp.all(jnp.isfinite(rows.statistic) | ~used)
     valid &= (corruption >= 0) & (corruption <= _MOST_CORRUPTION)
     valid &= observations >= _OBSERVATIONS_PER_COEFFICIENT * rank
-    return _Screening(screened=nan_unless(valid, screened), rank=rank, observations=observations)
+    screened = spoil_slopes(nan_unless(valid, screened), undefined)
+    return _Screening(screened=screened, rank=rank, observations=observations)
 
 
 def _standardise(law: WorkingLaw, rows: Rows, used: Array) -> StandardisedRows:

@@ -19,7 +19,7 @@ def gap_bounds(family: Family, mean: Numbers, rho: Numbers, natural: Numbers) ->
     """
     least, greatest = curvature(family, mean, rho)
     natural = with_shape("natural", natural, family.shape_of_statistic, least.dtype)
-    gap_at_unit_curvature = jnp.sqrt(2 * as_float(rho, least.dtype) * family.inner(natural, natural))
+    gap_at_unit_curvature = jnp.sqrt(2 * as_float(rho, least.dtype)) * jnp.sqrt(family.inner(natural, natural))
     lower = gap_at_unit_curvature / jnp.sqrt(greatest)
     upper = gap_at_unit_curvature / jnp.sqrt(least)
     return lower, upper
@@ -39,7 +39,7 @@ def reweighting_bound(p: Numbers, eps: Numbers, worst_loss: Numbers, nominal_los
     t = jnp.where(used, as_float(worst_loss), 0)
     t0 = jnp.where(used, as_float(nominal_loss), 0)
     variance = jnp.sum(p * (t0 - jnp.sum(p * t0)) ** 2)
-    return jnp.max(jnp.abs(t - t0)) + jnp.sqrt(2 * as_float(eps) / least_weight(p, used) * variance)
+    return jnp.max(jnp.abs(t - t0)) + jnp.sqrt(2 * as_float(eps)) * jnp.sqrt(variance / least_weight(p, used))
 
 
 def divergence_bound(family: Family, centre: Numbers, mean: Numbers, rho: Numbers) -> Array:

@@ -10,9 +10,10 @@ from drmle_jax.families import Family
 from drmle_jax.numerics.arrays import divide_or_zero, nan_unless, weigh
 from drmle_jax.numerics.chi_squared import weighted_cdf
 from drmle_jax.numerics.linalg import factorise, matmul
+from drmle_jax.numerics.roots import increasing_root
+from drmle_jax.numerics.slopes import nan_slope, nan_with_slopes_unless
 from drmle_jax.runtime.compiling import much_work, numpy_promotion, program
 from drmle_jax.runtime.conversion import as_count, as_float, as_level
-from drmle_jax.runtime.loops import scan
 from drmle_jax.runtime.row_blocks import numbers_per_block
 from drmle_jax.runtime.types import Numbers
 from drmle_jax.status import Status
@@ -22,8 +23,6 @@ from drmle_jax.theory.population import WhitenedModel, as_true_model, check_nomi
 _LOG_BRACKET_START = -58
 # Arbitrary: the bracket then ends at exp(6) times that sum, where the cdf rounds to 1.
 _LOG_BRACKET_WIDTH = 64
-# Derived: this many halvings leave a bracket of width 2^-50, which is a few roundings of a float64.
-_BISECTIONS = 56
 
 
 class LimitLaw(NamedTuple):
@@ -59,12 +58,13 @@ def limit_law(
     p_c V_c x_c' H^-1 x_c, with V_c = Hess Psi(lambda_c(w0)) and H = sum p_c V_c x_c x_c'.
     """
     check_nominal_kind(nominal)
-    model = whiten_model(as_true_model(family, x, p, w0, offset, baseline=None))
+    truth = as_true_model(family, x, p, w0, offset, baseline=None)
+    model = whiten_model(truth)
     if nominal == "mle":
         weights = _leverage_eigenvalues(model)
     else:
         weights = jnp.ones((len(model.natural), model.natural[0].size), model.natural.dtype)
-    return LimitLaw(weights=nan_unless(model.cells.status == Status.VALID, weights))
+    return nan_with_slopes_unless(model.cells.status == Status.VALID, LimitLaw(weights=weights), inputs=truth)
 
 
 def coverage_radii(
@@ -130,13 +130,7 @@ def _cdf_of_one_cell(weights: Array, z: Array) -> Array:
 @program(work=much_work)
 def _quantile(law: LimitLaw, level: Array) -> Array:
     """Invert each cell's cdf by bisection on log z."""
-
-    def bisect(low: Array, half_width: Array) -> tuple[Array, None]:
-        middle = low + half_width
-        return jnp.where(law.cdf(jnp.exp(middle)) < level, middle, low), None
-
     low = jnp.log(jnp.sum(law.weights, axis=1)) + _LOG_BRACKET_START
-    half_widths = _LOG_BRACKET_WIDTH / 2 / 2 ** jnp.arange(_BISECTIONS, dtype=low.dtype)
-    low, _ = scan(bisect, low, half_widths)
+    log_z = increasing_root(lambda log_z: law.cdf(jnp.exp(log_z)) - level, low, low + _LOG_BRACKET_WIDTH)
     # A faulty level is NaN, and so fails this test.
-    return jnp.where(level < 1, jnp.exp(low), jnp.nan)
+    return nan_unless(level < 1, jnp.exp(log_z)) + nan_slope(level, ~(level < 1))

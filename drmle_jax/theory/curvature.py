@@ -26,11 +26,12 @@ from drmle_jax.families.vector import Categorical
 from drmle_jax.numerics.arrays import machine_eps, nan_unless
 from drmle_jax.numerics.linalg import matmul
 from drmle_jax.numerics.roots import highest_point
+from drmle_jax.numerics.slopes import first_order_only, nan_slope, nan_with_slopes_unless, spoil_slopes
 from drmle_jax.runtime.compiling import much_work, program
 from drmle_jax.runtime.conversion import as_float, float_dtype, with_shape
 from drmle_jax.runtime.loops import scan
 from drmle_jax.runtime.tracing import is_traced
-from drmle_jax.runtime.types import Numbers
+from drmle_jax.runtime.types import Numbers, PyTree
 from drmle_jax.status import Status
 
 # Arbitrary: the ascent starts in this many random directions, beside the axes and the diagonal.
@@ -131,7 +132,7 @@ def covariance_at(family: Family, mean: Array) -> Array:
 @program(work=much_work)
 def _over_ball(family: Family, mean: Array, rho: Array) -> tuple[Array, Array]:
     constants = _constants(family, lambda largest: _search_balls(family, mean[None], rho, largest).mean)
-    return nan_unless(family.contains(mean) & (rho >= 0), constants)
+    return _checked(constants, family.contains(mean) & (rho >= 0), rho, inputs=(family, mean))
 
 
 @program(work=much_work)
@@ -144,7 +145,12 @@ def _over_box(family: Family, lower: Array, upper: Array, rho: Array) -> tuple[A
         return _search_balls(family, end_means, rho, largest).mean
 
     valid = jnp.all(jnp.isfinite(end_means)) & jnp.all(lower <= upper) & (rho >= 0)
-    return nan_unless(valid, _constants(family, search))
+    return _checked(_constants(family, search), valid, rho, inputs=(family, lower, upper))
+
+
+def _checked(constants: tuple[Array, Array], valid: Array, rho: Array, inputs: PyTree) -> tuple[Array, Array]:
+    """Return (m, M), or NaN for faulty inputs. From rho = 0 they move as its square root, so that slope is NaN."""
+    return nan_with_slopes_unless(valid, spoil_slopes(constants, nan_slope(rho, rho == 0)), (inputs, rho))
 
 
 def _constants(family: Family, search: Callable[[Array], Array]) -> tuple[Array, Array]:
@@ -161,7 +167,9 @@ def _constants_at(family: Family, most_variable: Array, least_variable: Array) -
     greatest_curvature = _signed_eigenvalue(jax.hessian(family.phi)(least_variable), largest=True)
     least_curvature = 1 / jnp.abs(greatest_variance)
     _, interior = family.natural_inside(least_variable)
-    return least_curvature, jnp.where(interior, greatest_curvature, jnp.inf)
+    constants = (least_curvature, jnp.where(interior, greatest_curvature, jnp.inf))
+    # A second derivative would need that of the eigenvector, which is held fixed.
+    return jax.tree.map(first_order_only, constants) if family.shape_of_statistic else constants
 
 
 def _search_box(family: Family, lower: Array, upper: Array, rho: Array, largest: Array) -> Array:

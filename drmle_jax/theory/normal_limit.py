@@ -9,8 +9,9 @@ from jax.scipy.special import ndtri
 
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal
-from drmle_jax.numerics.arrays import nan_unless, weigh
+from drmle_jax.numerics.arrays import weigh
 from drmle_jax.numerics.linalg import apply, matmul, transpose_apply
+from drmle_jax.numerics.slopes import nan_slope, nan_with_slopes_unless, spoil_slopes
 from drmle_jax.runtime.compiling import numpy_promotion
 from drmle_jax.runtime.conversion import as_count, as_float, as_level
 from drmle_jax.runtime.types import Numbers
@@ -45,7 +46,8 @@ def asymptotics(
     nominal in a correct model. If some u_c = 0 the limit is of lasso type, and the bias is NaN. So are the entries of
     a coefficient that collinear columns leave open.
     """
-    model = whiten_model(as_true_model(family, x, p, w0, offset, baseline))
+    truth = as_true_model(family, x, p, w0, offset, baseline)
+    model = whiten_model(truth)
     radius = as_float(radius, model.natural.dtype, "radius")
     cell_covariance, information = model.information()
     basis = jnp.where(model.whitening.identified[:, None], model.whitening.basis, jnp.nan)
@@ -56,8 +58,9 @@ def asymptotics(
         len(information.inverse_root), -1, *model.family.shape_of_statistic
     )
     root = jax.vmap(lambda row: apply(basis, row).ravel())(whitened_root)
-    limit = Asymptotics(bias=bias, covariance=matmul(root.T, root))
-    return nan_unless(model.cells.status == Status.VALID, limit)
+    # The bias moves as the square root of the radius.
+    limit = Asymptotics(bias=spoil_slopes(bias, nan_slope(radius, radius == 0)), covariance=matmul(root.T, root))
+    return nan_with_slopes_unless(model.cells.status == Status.VALID, limit, inputs=(truth, radius))
 
 
 @numpy_promotion()
@@ -93,7 +96,8 @@ def _robustness_gradient(model: WhitenedModel, cell_covariance: Array, radius: A
     # `Cells.u` is baseline - lambda, which has the opposite sign.
     u = -cells.u(model.natural)
     v_times_u = family.times(cell_covariance, u)
-    factor = jnp.sqrt(2 * radius * cells.p / family.inner(u, v_times_u))
     # A cell with no ball or no weight adds nothing, even if its u is 0.
-    factor = jnp.where(cells.p * radius == 0, 0, factor)
+    has_ball = cells.p * radius != 0
+    squared_factor = 2 * radius * cells.p / jnp.where(has_ball, family.inner(u, v_times_u), 1)
+    factor = jnp.where(has_ball, jnp.sqrt(jnp.where(has_ball, squared_factor, 1)), 0)
     return transpose_apply(cells.x, weigh(factor, v_times_u))

@@ -3,7 +3,8 @@
     E[l] + k1 sqrt(Var(l)) + k2 max_c |u_c|,    u = baseline - lambda
 
 The roots and the maximum have kinks. To minimise the bound, a smoothing length s replaces each sqrt(a) by
-sqrt(a + s^2), and the maximum by s logsumexp(|u| / s). Newton's method then follows the minimiser as s falls.
+sqrt(a + s^2), and the maximum by s logsumexp(|u| / s). Newton's method then follows the minimiser as s falls. The
+minimiser's derivatives are implicit, and are those at the last s.
 """
 
 from collections.abc import Callable
@@ -17,8 +18,9 @@ from drmle_jax.ambiguity.marginal import MarginalRadius, as_single_radii, clean_
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, as_single_nominal, clean
 from drmle_jax.numerics.arrays import machine_eps, nan_unless
-from drmle_jax.numerics.linalg import factorise
+from drmle_jax.numerics.linalg import Factor, factorise, matmul
 from drmle_jax.numerics.newton import damped_step
+from drmle_jax.numerics.slopes import nan_with_slopes_unless, undefined_slope
 from drmle_jax.runtime.compiling import much_work, program
 from drmle_jax.runtime.conversion import with_shape
 from drmle_jax.runtime.loops import scan
@@ -72,7 +74,8 @@ def minimise_surrogate(family: Family, nominal: Nominal, eps: Numbers, rho: Numb
     family, nominal = as_single_nominal(family, nominal)
     radius, rho = as_single_radii(nominal, eps, rho, shift=None)
     w, value = _minimise(family, nominal, radius, rho, exact.w)
-    return SurrogateFit(w=nan_unless(exact.converged, w), value=nan_unless(exact.converged, value), exact=exact)
+    w, value = nan_with_slopes_unless(exact.converged, (w, value), inputs=(family, nominal, radius, rho))
+    return SurrogateFit(w=w, value=value, exact=exact)
 
 
 class _Surrogate(NamedTuple):
@@ -93,8 +96,8 @@ class _Surrogate(NamedTuple):
         # A binomial family may have a number of trials for each cell.
         family_axes = jax.tree.map(lambda leaf: 0 if leaf.shape == cells.p.shape else None, family)
         least_curvature, _ = jax.vmap(curvature, in_axes=(family_axes, 0, 0))(family, cells.mean, rho)
-        k1 = jnp.sqrt(2 * jnp.asarray(radius.eps) / least_weight(cells.p, used))
-        k2 = jnp.sqrt(2 * jnp.max(rho) / jnp.min(jnp.where(used, least_curvature, jnp.inf)))
+        k1 = jnp.sqrt(2 * jnp.asarray(radius.eps)) / jnp.sqrt(least_weight(cells.p, used))
+        k2 = jnp.sqrt(2 * jnp.max(rho)) / jnp.sqrt(jnp.min(jnp.where(used, least_curvature, jnp.inf)))
         covariance = jax.vmap(covariance_at, in_axes=(family_axes, 0))(family, cells.mean)
         return _Surrogate(family=family, cells=cells, covariance=covariance, k1=k1, k2=k2, status=status)
 
@@ -109,7 +112,10 @@ class _Surrogate(NamedTuple):
         variance = jnp.sum(cells.p * ((loss - risk) ** 2 + family.quadratic(self.covariance, u)))
 
         squared_smoothing = 0 if smoothing is None else smoothing**2
-        norms = jnp.where(cells.p > 0, jnp.sqrt(family.inner(u, u) + squared_smoothing), -jnp.inf)
+        # A cell with u = 0 is seldom the largest, and the slope of its root must not spoil those of the others.
+        squared_norms = family.inner(u, u) + squared_smoothing
+        norms = jnp.where(squared_norms == 0, 0, jnp.sqrt(jnp.where(squared_norms == 0, 1, squared_norms)))
+        norms = jnp.where(cells.p > 0, norms, -jnp.inf)
         largest_norm = jnp.max(norms) if smoothing is None else smoothing * jax.nn.logsumexp(norms / smoothing)
         bound = risk + self.k1 * jnp.sqrt(variance + squared_smoothing) + self.k2 * largest_norm
         # An infinite risk makes the variance NaN.
@@ -124,7 +130,8 @@ class _Surrogate(NamedTuple):
 @program(work=much_work)
 def _evaluate(family: Family, nominal: Nominal, radius: MarginalRadius, rho: Array, natural: Array) -> Array:
     bound = _Surrogate.of(family, nominal, radius, rho)
-    return bound.value(bound.cells.fill_unused(family, natural))
+    value = bound.value(bound.cells.fill_unused(family, natural))
+    return value + undefined_slope(bound.status != Status.VALID, (family, nominal, radius, rho, natural))
 
 
 @program(work=much_work)
@@ -133,24 +140,45 @@ def _minimise(
 ) -> tuple[Array, Array]:
     """Return the minimiser and the exact bound there. It is `start` if the smoothed steps found nothing better."""
     bound = _Surrogate.of(family, nominal, radius, rho)
+    last_smoothing = jnp.asarray(machine_eps(start) ** _LAST_SMOOTHING_EXPONENT, start.dtype)
+
+    def smoothed(w: Array) -> Array:
+        return bound.value_at_coefficients(w, last_smoothing)
+
+    def solve_with_hessian(times_hessian: Callable[[Array], Array], rhs: Array) -> Array:
+        # Reverse mode can transpose these products, but not the joint reductions of `Factor.solve`.
+        root = _factor_of(times_hessian, start).inverse_root
+        return matmul(root.T, matmul(root, rhs.ravel())).reshape(rhs.shape)
+
+    found = _search(*jax.lax.stop_gradient((bound, start)), last_smoothing)
+    w = jax.lax.custom_root(jax.grad(smoothed), found, solve=lambda _, w: w, tangent_solve=solve_with_hessian)
+    # On a kink only the smoothed bound has the derivatives of the least value.
+    smoothed_value = smoothed(w)
+    change = smoothed_value - jax.lax.stop_gradient(smoothed_value)
+    return w, jax.lax.stop_gradient(bound.value_at_coefficients(w)) + change
+
+
+def _search(bound: _Surrogate, start: Array, last_smoothing: Array) -> Array:
+    """Return the end of Newton's steps on ever less smoothed bounds, or `start` if that is no worse."""
 
     def step(w: Array, smoothing: Array) -> tuple[Array, None]:
         return _damped_newton_step(lambda w: bound.value_at_coefficients(w, smoothing), w), None
 
-    last_smoothing = machine_eps(start) ** _LAST_SMOOTHING_EXPONENT
     smoothings = jnp.geomspace(_FIRST_SMOOTHING, last_smoothing, _SMOOTHINGS, dtype=start.dtype)
     end, _ = scan(step, start, jnp.repeat(smoothings, _NEWTON_STEPS))
-    at_end = bound.value_at_coefficients(end)
-    at_start = bound.value_at_coefficients(start)
-    return jnp.where(at_end < at_start, end, start), jnp.minimum(at_end, at_start)
+    return jnp.where(bound.value_at_coefficients(end) < bound.value_at_coefficients(start), end, start)
 
 
 def _damped_newton_step(objective: Callable[[Array], Array], w: Array) -> Array:
     """Return w after a Newton step, which is halved until the objective does not rise."""
     (value, gradient), derivative_along = jax.linearize(jax.value_and_grad(objective), w)
-    unit_directions = jnp.eye(w.size, dtype=w.dtype).reshape(w.size, *w.shape)
-    _, hessian = jax.vmap(derivative_along)(unit_directions)
-    hessian = hessian.reshape(w.size, w.size)
-    # The objective is not convex, so the Hessian's diagonal may be negative.
-    step = -factorise(hessian, jnp.abs(jnp.diagonal(hessian))).solve(gradient)
+    step = -_factor_of(lambda direction: derivative_along(direction)[1], w).solve(gradient)
     return damped_step(lambda length: objective(w + length * step) <= value, w, step).point
+
+
+def _factor_of(times_hessian: Callable[[Array], Array], w: Array) -> Factor:
+    """Return the factor of a Hessian, given its product with any direction in the shape of w."""
+    unit_directions = jnp.eye(w.size, dtype=w.dtype).reshape(w.size, *w.shape)
+    hessian = jax.vmap(times_hessian)(unit_directions).reshape(w.size, w.size)
+    # The objective is not convex, so the Hessian's diagonal may be negative.
+    return factorise(hessian, jnp.abs(jnp.diagonal(hessian)))
