@@ -141,7 +141,8 @@ class JointDual(NamedTuple, Generic[_Balls]):
         """Return F's Hessian in (w, beta), in the units of z."""
         family = self.family
         k = self.inverse_beta(z)
-        eta, _, g, t, kink_curvature = self.terms(self.w_of(z))
+        terms = self.terms(self.w_of(z))
+        eta, _, g, t, kink_curvature = terms
         _, q, log_ratio = self._reweighting(z, t, a=None)
 
         # The weights follow the losses, which adds the covariance under q of the cells' gradients, over beta.
@@ -154,10 +155,33 @@ class JointDual(NamedTuple, Generic[_Balls]):
         gradient, mixed = (product.ravel() for product in products)
         in_w = self.gram_in_w(eta, curvatures) + 2 * self.ridge - k * gradient[:, None] * gradient[None, :]
 
+        if self.barrier is not None:
+            in_w += self._damping(terms, k, log_ratio, gradient)
+
         # Far from its optimum beta hardly moves q. The floor then holds the step in log beta to about 1.
         in_beta = add_up(q * centred_log_ratio**2) / k + 2 * self._barrier_for_beta(k)
         in_beta = jnp.where(k > 0, jnp.maximum(in_beta, self.shift / k), 1)
         return jnp.block([[in_w, mixed[:, None]], [mixed[None, :], in_beta[None, None]]])
+
+    def _damping(self, terms: CellTerms, k: Array, log_ratio: Array, gradient: Array) -> Array:
+        """Return a curvature (d K, d K) for the cells whose q has all but vanished.
+
+        F's own Hessian is blind to them, and a step could lift their losses far above the rest. This is what a log
+        barrier would give, on the `slack` by which each loss is below the others. It fades with the width.
+        """
+        assert self.barrier is not None
+        family = self.family
+        eta, _, g, _, kink_curvature = terms
+        used = (self.cells.p > 0).astype(k.dtype)
+        # The slack is in units of beta. Where it is below 1, F's own curvature takes over.
+        slack = jnp.maximum(-log_ratio, 0)
+        inverse_slack = k * slack / (1 + slack) ** 2
+        weights = self.barrier * inverse_slack * used / add_up(used)
+        own = family.loss_curvature(eta, g) + kink_curvature + weigh(inverse_slack, family.outer(g, g))
+        squared = weights * inverse_slack
+        pull = transpose_apply(self.cells.x, family.times_link_slope(eta, weigh(squared, g))).ravel()
+        mixed = jnp.outer(pull - add_up(squared) * gradient / 2, gradient)
+        return self.gram_in_w(eta, weigh(weights, own)) - mixed - mixed.T
 
     def _reweighting(self, z: Array, t: Array, a: Array | None) -> _Reweighting:
         p = self.cells.p

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import select
-from drmle_jax.numerics.reductions import sums
+from drmle_jax.numerics.reductions import add_up, sums
 from drmle_jax.runtime.loops import while_loop
 from drmle_jax.solver.certify import possible_gain
 from drmle_jax.solver.dual.jaxopt_solver import JaxoptSolver
@@ -90,11 +90,12 @@ def fit_by_named_solver(prepared: PreparedProblem, limits: Limits, solver: Jaxop
     """Solve Theorem 3.3 by minimising its joint dual. No other method is tried, whatever the outcome."""
     problem = CheckedProblem.of(prepared)
     start, loss_scale = first_point(problem)
+    scale = _widest_kink(problem, loss_scale)
     first = _Minima(
         v=start.v,
         move=jnp.zeros_like(start.v),
         e=start.e,
-        width=_FIRST_WIDTH * loss_scale,
+        width=_FIRST_WIDTH * scale,
         value=jnp.full_like(loss_scale, jnp.inf),
         weights=start.weights,
         best=_Bound(law=problem.conditions.feasible_law(start), value=jnp.full_like(loss_scale, -jnp.inf)),
@@ -102,7 +103,7 @@ def fit_by_named_solver(prepared: PreparedProblem, limits: Limits, solver: Jaxop
         stages=jnp.int32(0),
         done=problem.status != Status.VALID,
     )
-    end = while_loop(lambda path: ~path.done, lambda path: _stage(problem, path, loss_scale, limits, solver), first)
+    end = while_loop(lambda path: ~path.done, lambda path: _stage(problem, path, scale, limits, solver), first)
 
     point = Iterate(v=end.v, y={"weights": end.weights}, e=None)
     duality_gap = jnp.abs(end.value - end.best.value)
@@ -117,10 +118,20 @@ def fit_by_named_solver(prepared: PreparedProblem, limits: Limits, solver: Jaxop
     return with_status(problem, fit, prepared.separable, end.weights, loss_scale, limits)
 
 
-def _stage(problem: CheckedProblem, path: _Minima, loss_scale: Array, limits: Limits, solver: JaxoptSolver) -> _Minima:
+def _widest_kink(problem: CheckedProblem, loss_scale: Array) -> Array:
+    """Return the width at which no kink bends the objective more sharply than the family itself does."""
+    p, shift, has_interior = problem.conditions.weights
+    # A ball of means adds a curvature of 2 rho / width times the variance. In a large ball of weights, the losses are
+    # blurred over beta, which is about width / (2 shift).
+    return (loss_scale + add_up(p * problem.balls.conditional.rho)) * jnp.where(
+        has_interior, jnp.maximum(2 * shift, 1), 1
+    )
+
+
+def _stage(problem: CheckedProblem, path: _Minima, scale: Array, limits: Limits, solver: JaxoptSolver) -> _Minima:
     """Return the path with the minimum for one more width."""
     dual = _joint_dual(problem, path.width, path.e)
-    relative_width = path.width / loss_scale
+    relative_width = path.width / scale
     plan = DescentPlan(
         solver=solver,
         hessian=dual.hessian,

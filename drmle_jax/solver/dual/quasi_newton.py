@@ -111,7 +111,7 @@ def _round(dual: JointDual[RoundedBalls], start: Descent, plan: DescentPlan) -> 
     # A barrier lets beta become so small that the losses move by many times as much within a round.
     a = dual.reference_loss(start.z, t) if dual.barrier is None else None
     # The narrower the kinks are, the more they magnify rounding in the gradient.
-    least_fall = rounding * (ulps if dual.barrier is None else rounding / dual.barrier)
+    least_fall = rounding * (ulps if dual.barrier is None else rounding / dual.barrier / _ROUNDING_ULPS**2)
     root = factorise(plan.hessian(start.z)).inverse_root
 
     def z_at(y: Array) -> Array:
