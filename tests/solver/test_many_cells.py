@@ -1,6 +1,6 @@
 """BFGS on the joint dual, against the interior-point method and against statsmodels.
 
-`solve` hides a refusal by falling back on the interior-point method, so these tests also check which method answered.
+After a refusal `solve` falls back on the interior-point method, so these tests also check which method ran.
 """
 
 import jax
@@ -117,10 +117,12 @@ def test_solve_and_sweep_answer_by_bfgs(count_fallbacks):
         assert_agrees(dr.solve(POISSON, nominal, shift=shift, rho=0.002, l2=0.01), exact, nominal)
         assert_agrees(jax.tree.map(lambda field, lane=lane: np.asarray(field)[lane], swept), exact, nominal)
     assert count_fallbacks() == 0
+    assert np.all(swept.method == dr.Method.BFGS)
 
 
 def test_a_refusal_falls_back_and_finds_the_separation_that_a_sample_misses(count_fallbacks):
-    assert dr.solve(POISSON, separated_counts(), shift=0, rho=0, l2=0.0).status == dr.Status.NO_MINIMISER
+    fit = dr.solve(POISSON, separated_counts(), shift=0, rho=0, l2=0.0)
+    assert fit.status == dr.Status.NO_MINIMISER and fit.method == dr.Method.INTERIOR_POINT
     assert count_fallbacks() == 1
 
 
@@ -186,6 +188,7 @@ def test_sweep_jit_and_vmap_agree_with_solve(count_fallbacks):
     assert swept.converged.all() and swept.q.shape == (2, 3, ROWS)
     assert_allclose(swept.value, values, rtol=0, atol=1e-8)
     assert count_fallbacks() == len(shifts)
+    assert np.all(swept.method == np.array([[dr.Method.BFGS], [dr.Method.INTERIOR_POINT]]))
 
     mapped = jax.jit(jax.vmap(lambda shift, rho: dr.solve(POISSON, nominal, shift=shift, rho=rho), (0, None)))
     assert_allclose(mapped(shifts, rhos[0]).value, values[0], rtol=0, atol=1e-8)

@@ -50,6 +50,8 @@ _STEPS_PER_HESSIAN = 4
 _SHORTEST_STEP = 1e-12
 # Arbitrary: a model that is entering the domain goes this share of the way to its end in one stage.
 _SHARE_OF_ROOM = 0.9
+# Arbitrary: until it is inside, the width grows by this factor, so that the barrier makes ever more room.
+_WIDENING = 3
 
 
 class _Bound(NamedTuple):
@@ -155,7 +157,7 @@ def _stage(problem: CheckedProblem, path: _Minima, scale: Array, limits: Limits,
         v=v,
         move=jnp.where(follows_minimum, v - path.v, 0),
         e=None if path.e is None else _lesser_displacement(dual, v, path.e),
-        width=jnp.where(is_inside, path.width / _NARROWING, path.width),
+        width=jnp.where(is_inside, path.width / _NARROWING, path.width * _WIDENING),
         value=value,
         weights=weights,
         best=select(is_inside & (bound.value > path.best.value), bound, path.best),
