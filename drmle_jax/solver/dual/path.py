@@ -44,6 +44,8 @@ _FIRST_WIDTH = 0.1
 _MOST_STAGES = 100
 # Arbitrary: a stage usually takes under ten steps. One that cannot finish leaves the rest to the next.
 _MOST_STEPS_PER_STAGE = 100
+# Arbitrary: the margin by which a stage aims below what its lower bound can afford.
+_GOAL_PER_LOSS = 0.1
 # Arbitrary: the curvature changes quickly near a kink.
 _STEPS_PER_HESSIAN = 4
 # Arbitrary: a step that crosses a narrow kink may be too long by as much as the kink is narrow.
@@ -133,12 +135,16 @@ def _widest_kink(problem: CheckedProblem, loss_scale: Array) -> Array:
 def _stage(problem: CheckedProblem, path: _Minima, scale: Array, limits: Limits, solver: JaxoptSolver) -> _Minima:
     """Return the path with the minimum for one more width."""
     dual = _joint_dual(problem, path.width, path.e)
-    relative_width = path.width / scale
+    is_inside = jnp.bool_(True) if path.e is None else jnp.all(path.e == 0)
+    relative_width = jnp.minimum(path.width / scale, _FIRST_WIDTH)
+    # The lower bound loses about the predicted fall over the relative width. The rounding already costs it this much.
+    affordable_loss = jnp.maximum(relative_width * path.width, limits.target * problem.unit)
+    goal = _GOAL_PER_LOSS * relative_width * affordable_loss
     plan = DescentPlan(
         solver=solver,
         hessian=dual.hessian,
-        # The lower bound loses about the predicted fall over the relative width.
-        goal=relative_width * jnp.maximum(relative_width * path.width, limits.target * problem.unit),
+        # To make room for entering the domain, the steps must heed the barrier of a single cell.
+        goal=jnp.where(is_inside, goal, goal / len(dual.cells.p)),
         max_steps=jnp.minimum(limits.max_steps - path.steps, _MOST_STEPS_PER_STAGE),
         steps_per_hessian=_STEPS_PER_HESSIAN,
         shortest_step=_SHORTEST_STEP,
@@ -147,7 +153,6 @@ def _stage(problem: CheckedProblem, path: _Minima, scale: Array, limits: Limits,
     v = dual.w_of(descent.z)
     value, weights, bound = _measure(problem, dual, v, path.width)
 
-    is_inside = jnp.bool_(True) if path.e is None else jnp.all(path.e == 0)
     is_narrow = path.width <= limits.target * jnp.maximum(problem.unit, jnp.abs(value))
     steps = path.steps + descent.steps
     is_stuck = descent.gave_up | (steps >= limits.max_steps) | (path.stages >= _MOST_STAGES)

@@ -28,10 +28,8 @@ _SUFFICIENT_FALL = 1e-4
 _BACKTRACKING = 4
 # Arbitrary: the rounding in F, relative to the size of its terms and in units of the machine epsilon.
 _ROUNDING_ULPS = 8
-# Arbitrary: one more than the usual five. Cells on kinks slow the last digits, so each later step doubles the goal.
+# Arbitrary: one more than the usual five. Cells on kinks slow the last digits, so later steps may relax the goal.
 _STEPS_AT_FULL_ACCURACY = 6
-# Arbitrary: the goal grows by at most this factor, which leaves it well below what the certificate needs.
-_MOST_RELAXATION = 32
 
 
 class Descent(NamedTuple):
@@ -64,6 +62,7 @@ class DescentPlan(NamedTuple):
         max_steps: the limit on `Descent.steps`.
         steps_per_hessian: the most successful steps in one round.
         shortest_step: the length at which failures end them.
+        most_relaxation: the factor up to which the goal doubles with each step, after the first few.
         is_hopeless: says of a z whether they should give up there.
     """
 
@@ -73,6 +72,7 @@ class DescentPlan(NamedTuple):
     max_steps: Array | int
     steps_per_hessian: int
     shortest_step: float
+    most_relaxation: float = 1
     is_hopeless: Callable[[Array], Array] = lambda _: jnp.bool_(False)
 
 
@@ -94,6 +94,14 @@ class _Step(NamedTuple):
     is_lost: Array
 
 
+class _Precision(NamedTuple):
+    """For a round: its `reference_loss` if one will do, the rounding in F, and the predicted fall that is noise."""
+
+    a: Array | None
+    rounding: Array
+    least_fall: Array
+
+
 def descend(dual: JointDual[RoundedBalls], start: Descent, plan: DescentPlan) -> Descent:
     """Minimise F in rounds, each of which starts from a new Hessian."""
     return while_loop(
@@ -101,17 +109,23 @@ def descend(dual: JointDual[RoundedBalls], start: Descent, plan: DescentPlan) ->
     )
 
 
+def _precision_near(dual: JointDual[RoundedBalls], z: Array) -> _Precision:
+    ulp = machine_eps(z)
+    eta, _, g, t, _ = dual.terms(dual.w_of(z))
+    if dual.barrier is None:
+        rounding = _ROUNDING_ULPS * ulp * add_up(dual.cells.p * jnp.abs(t))
+        return _Precision(a=dual.reference_loss(z, t), rounding=rounding, least_fall=_ROUNDING_ULPS * ulp * rounding)
+    # Near a collapse t vanishes, but not what the rounding in eta does to it.
+    from_eta = dual.family.total(jnp.abs(dual.family.times_link_slope(eta, g) * eta))
+    error = ulp * add_up(dual.cells.p * (jnp.abs(t) + from_eta))
+    # Narrow kinks magnify that error in the gradient. They also make beta so small that no one a would serve.
+    return _Precision(a=None, rounding=_ROUNDING_ULPS * error, least_fall=error * (error / dual.barrier))
+
+
 def _round(dual: JointDual[RoundedBalls], start: Descent, plan: DescentPlan) -> Descent:
     """Take steps from one Hessian, until the descent is over or needs a new one."""
     dtype = start.z.dtype
-    ulps = _ROUNDING_ULPS * machine_eps(start.z)
-    eta, _, g, t, _ = dual.terms(dual.w_of(start.z))
-    slope_in_eta = dual.family.times_link_slope(eta, g)
-    rounding = ulps * add_up(dual.cells.p * (jnp.abs(t) + dual.family.total(jnp.abs(slope_in_eta * eta))))
-    # A barrier lets beta become so small that the losses move by many times as much within a round.
-    a = dual.reference_loss(start.z, t) if dual.barrier is None else None
-    # The narrower the kinks are, the more they magnify rounding in the gradient.
-    least_fall = rounding * (ulps if dual.barrier is None else rounding / dual.barrier / _ROUNDING_ULPS**2)
+    a, rounding, least_fall = _precision_near(dual, start.z)
     root = factorise(plan.hessian(start.z)).inverse_root
 
     def z_at(y: Array) -> Array:
@@ -123,7 +137,7 @@ def _round(dual: JointDual[RoundedBalls], start: Descent, plan: DescentPlan) -> 
 
     def descent_goes_on(last: _Step) -> Array:
         extra_steps = (last.steps - _STEPS_AT_FULL_ACCURACY).astype(dtype)
-        goal = plan.goal * jnp.clip(2.0**extra_steps, 1, _MOST_RELAXATION)
+        goal = plan.goal * jnp.clip(2.0**extra_steps, 1, plan.most_relaxation)
         worth_a_step = matmul(last.state.grad, last.state.grad) / 2 > goal + least_fall
         within_limits = (last.length > plan.shortest_step) & (last.steps < plan.max_steps)
         return worth_a_step & ~plan.is_hopeless(z_at(last.y)) & within_limits

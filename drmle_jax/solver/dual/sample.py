@@ -39,6 +39,8 @@ _NEARLY_COLLAPSED = 1e-3
 _WIDE_KINK = 0.1
 # Arbitrary: five failures in a row end the steps.
 _SHORTEST_STEP = 1e-3
+# Arbitrary: the goal grows by at most this factor, which leaves it well below what the certificate needs.
+_MOST_RELAXATION = 32
 
 
 class Progress(NamedTuple):
@@ -117,6 +119,7 @@ def plan_for(
         max_steps=max_steps,
         steps_per_hessian=steps_per_hessian,
         shortest_step=_SHORTEST_STEP,
+        most_relaxation=_MOST_RELAXATION,
         is_hopeless=lambda z: distance(z) < start.least_distance,
     )
 
