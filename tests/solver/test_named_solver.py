@@ -58,7 +58,6 @@ def test_it_matches_the_conic_answers():
     [
         pytest.param(POISSON, id="poisson"),
         slow(FAMILIES["gaussian_mean_variance"], id="gaussian_mean_variance"),
-        slow(OWN["exponential"], id="own exponential"),
     ],
 )
 def test_it_agrees_with_the_default_at_all_radii(family):
@@ -89,9 +88,9 @@ def test_lbfgs_with_a_link_an_offset_a_baseline_and_a_ridge():
 
 
 @pytest.mark.slow
-def test_it_finds_its_way_into_the_domain():
+def test_it_finds_its_way_into_the_domain_of_a_users_family():
     """The offsets put every least-squares start outside. With no intercept, some columns leave no way in."""
-    family = FAMILIES["exponential"]
+    family = OWN["exponential"]
     nominal, eps, rho = random_problem(family, 0)
     nominal = nominal._replace(offset=np.where(np.arange(CELLS) % 5 == 0, 50.0, 0))
     assert_agrees(dr.solve(family, nominal, eps, rho, solver=BFGS), dr.solve(family, nominal, eps, rho))
