@@ -42,7 +42,7 @@ class Fit(NamedTuple):
         remainder: what rounding to the dtype took from w. It matters only where the terms of x w nearly cancel.
         method: a `Method` code, which says what gave this fit.
 
-    w, value, q and mean are differentiable. The other fields count as constants.
+    w, value, the law and the multipliers are differentiable. The derivative of `gap` is NaN.
     """
 
     w: Array
