@@ -7,7 +7,8 @@ The modules of this folder compute the paper's quantities. Those of `intervals` 
 data, with a coverage that holds at every sample size.
 """
 
-from drmle_jax.kltv.almost_sure import AlmostSure, almost_sure_radius, almost_sure_rate, equality_rate
+from drmle_jax.kltv.almost_sure import AlmostSure, almost_sure_radius, almost_sure_rate
+from drmle_jax.kltv.equality import equality_rate
 from drmle_jax.kltv.expected_loss import worst_case_distribution, worst_case_loss
 from drmle_jax.kltv.huber import critical_rates, huber_threshold, least_favourable, worst_case_radius, worst_case_rate
 from drmle_jax.kltv.intervals.calibration import huber_radius, sign_rank

@@ -13,23 +13,25 @@ means under s are the resolutions r- and r+. Each step is
 
 max(r-, r+) bounds the rate from above, and the least mean of phi over the TV ball bounds it from below. theta = 0 is
 not always best, so theta is searched too. The radius Delta_as(r) inverts r_as.
+
+First derivatives come from the envelope theorem. The optimum is too coarse to have its own, so higher ones are NaN.
 """
 
-import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import ndtr, ndtri
-from jax.scipy.stats import norm
+from jax.tree_util import Partial
 
 from drmle_jax.kltv import huber
 from drmle_jax.kltv.arguments import in_float64
+from drmle_jax.kltv.derivatives import envelope, implicit_root, undefined_where
+from drmle_jax.kltv.equality import equality_rate_kernel
 from drmle_jax.kltv.expected_loss import worst_case_loss
-from drmle_jax.kltv.resolution import resolution, resolution_minimisers
+from drmle_jax.kltv.resolution import resolution_kernel, resolution_minimisers
 from drmle_jax.numerics.arrays import nan_unless
-from drmle_jax.numerics.roots import boundary, highest_point
+from drmle_jax.numerics.roots import highest_point
 from drmle_jax.runtime.compiling import much_work, program
 from drmle_jax.runtime.loops import scan, while_loop
 from drmle_jax.runtime.types import Numbers
@@ -46,8 +48,6 @@ _WEIGHT_STEP = 0.2
 _THETAS_PER_ROUND = 9
 # Arbitrary: the rate is flat in theta at its minimum, and each value costs a whole descent.
 _THETA_ROUNDS_FOR_RATE = 3
-# Arbitrary: each value of theta costs only one integral here.
-_THETA_ROUNDS_FOR_EQUALITY = 6
 # Arbitrary: the search for a radius starts here if the worst-case radius is larger.
 _LARGEST_RADIUS = 12
 # Arbitrary: that search takes at most this many steps.
@@ -56,10 +56,8 @@ _MAX_ROOT_STEPS = 30
 _RATE_TOLERANCE = 1e-7
 # Arbitrary: it also ends once the rate's error is this many times below the descent's own gap.
 _GAPS_PER_TOLERANCE = 10
-# Arbitrary: the midpoint rule takes this many points on each piece of an integral.
-_QUADRATURE_POINTS = 2000
-# Arbitrary: the radius at which the two radii part is sought up to this far above the least radius.
-_EQUALITY_SEARCH_WIDTH = 3
+# Arbitrary: a radius whose rate misses its target by this much more than the gap is no root, and has no derivative.
+_LARGEST_RATE_ERROR = 1e-3
 
 
 class AlmostSure(NamedTuple):
@@ -90,55 +88,95 @@ def almost_sure_rate(radius: Numbers, eps: Numbers) -> AlmostSure:
     return in_float64(_rate, radius, eps)
 
 
-@program(work=much_work)
-def _rate(radius: Array, eps: Array) -> AlmostSure:
-    def negative_rate(theta: Array) -> Array:
-        return -_rate_at(theta, radius, eps).rate
-
-    theta, _ = highest_point(negative_rate, jnp.zeros_like(radius), radius, _THETAS_PER_ROUND, _THETA_ROUNDS_FOR_RATE)
-    return nan_unless((radius >= 0) & huber.is_corruption_level(eps), _rate_at(theta, radius, eps))
-
-
-class _MirrorDescentState(NamedTuple):
-    """The data's law s on the grid, and the weight w of its resolution against P_-D."""
+class _Saddle(NamedTuple):
+    """The data's law s on the grid, the weight w of its resolution against P_-D, and theta as a share of D."""
 
     s: Array
     weight: Array
+    share: Array
 
 
-def _rate_at(theta: Array, radius: Array, eps: Array) -> AlmostSure:
-    """Solve problem (16) for one true location, by the mirror descent at the top of this file."""
-    x = (radius + _TAIL_LENGTH) * jnp.linspace(-1, 1, _GRID_POINTS, dtype=radius.dtype)
-    centres = jnp.stack([-radius, radius, theta])
-    laws = jax.nn.softmax(-((x[None, :] - centres[:, None]) ** 2) / 2)
-    models = laws[:2]
-    truth = laws[2]
+@program(work=much_work)
+def _rate(radius: Array, eps: Array) -> AlmostSure:
+    solution, saddle = _solve(*jax.lax.stop_gradient((radius, eps)))
+    valid = (radius >= 0) & huber.is_corruption_level(eps)
+    solution = nan_unless(valid, solution)
+    undefined = jax.tree.map(lambda field: undefined_where(True, field, (radius, eps)), solution)
+    rate = huber.mark_edges(_with_slopes(solution.rate, saddle, radius, eps), radius, eps)
+    return undefined._replace(rate=rate, x=nan_unless(valid, _grid(radius)))
 
-    def resolutions(s: Array) -> tuple[Array, Array]:
-        """Return the resolutions (r-, r+), and the logs (l-, l+) of the clipped likelihood ratios."""
-        rates, gradients = jax.vmap(jax.value_and_grad(resolution), in_axes=(None, 0, None))(s, models, eps)
-        return rates, gradients + rates[:, None]
 
-    def negative_phi(weight: Array, log_ratios: Array) -> Array:
-        left, right = log_ratios
-        return -weight * left - (1 - weight) * right
+@program(work=much_work)
+def _solve(radius: Array, eps: Array) -> tuple[AlmostSure, _Saddle]:
+    def negative_rate(share: Array) -> Array:
+        solution, _ = _solve_at(share, radius, eps)
+        return -solution.rate
 
-    def descend(state: _MirrorDescentState, _: None) -> tuple[_MirrorDescentState, None]:
-        rates, log_ratios = resolutions(state.s)
+    zero = jnp.zeros_like(radius)
+    share, _ = highest_point(negative_rate, zero, zero + 1, _THETAS_PER_ROUND, _THETA_ROUNDS_FOR_RATE)
+    return _solve_at(share, radius, eps)
+
+
+def _solve_at(share: Array, radius: Array, eps: Array) -> tuple[AlmostSure, _Saddle]:
+    """Solve problem (16) for the true location theta = share D, by the mirror descent at the top of this file."""
+    models, truth = _laws(share, radius)
+
+    def descend(state: _Saddle, _: None) -> tuple[_Saddle, None]:
+        rates, log_ratios = _resolutions(state.s, models, eps)
         left_rate, right_rate = rates
         imbalance = jnp.nan_to_num((left_rate - right_rate) / jnp.sum(rates))
         weight = jnp.clip(state.weight + _WEIGHT_STEP * imbalance, 0, 1)
-        target = state.s * jnp.exp(negative_phi(weight, log_ratios))
+        target = state.s * jnp.exp(-_mix(weight, log_ratios))
         s, _target = resolution_minimisers(truth, target, eps=0, eta=eps)
-        return _MirrorDescentState(s=s, weight=weight), None
+        return _Saddle(s=s, weight=weight, share=share), None
 
-    start = _MirrorDescentState(s=truth, weight=jnp.full_like(radius, 0.5))
+    start = _Saddle(s=truth, weight=jnp.full_like(radius, 0.5), share=share)
     end, _ = scan(descend, start, length=_DESCENT_STEPS)
-    rates, log_ratios = resolutions(end.s)
+    rates, log_ratios = _resolutions(end.s, models, eps)
     upper_bound = jnp.max(rates)
-    lower_bound = -worst_case_loss(negative_phi(end.weight, log_ratios), truth, r=0, eps=eps)
+    lower_bound = -worst_case_loss(-_mix(end.weight, log_ratios), truth, r=0, eps=eps)
     gap = jnp.maximum(upper_bound - lower_bound, 0)
-    return AlmostSure(rate=upper_bound, gap=gap, theta=theta, x=x, density=end.s / (x[1] - x[0]))
+    x = _grid(radius)
+    return AlmostSure(rate=upper_bound, gap=gap, theta=share * radius, x=x, density=end.s / (x[1] - x[0])), end
+
+
+def _grid(radius: Array) -> Array:
+    return (radius + _TAIL_LENGTH) * jnp.linspace(-1, 1, _GRID_POINTS, dtype=radius.dtype)
+
+
+def _laws(share: Array, radius: Array) -> tuple[Array, Array]:
+    """Return the masses on the grid of P_-D and P_D, stacked, and of P_theta."""
+    centres = jnp.stack([-radius, radius, share * radius])
+    laws = jax.nn.softmax(-((_grid(radius)[None, :] - centres[:, None]) ** 2) / 2)
+    return laws[:2], laws[2]
+
+
+@program()
+def _resolutions(s: Array, models: Array, eps: Array) -> tuple[Array, Array]:
+    """Return the resolutions (r-, r+), and the logs (l-, l+) of the clipped likelihood ratios."""
+    with_gradient = jax.value_and_grad(resolution_kernel, has_aux=True)
+    (rates, _), gradients = jax.vmap(lambda model: with_gradient(s, model, eps, jnp.zeros_like(eps)))(models)
+    return rates, gradients + rates[:, None]
+
+
+def _mix(weight: Array, pair: Array) -> Array:
+    left, right = pair
+    return weight * left + (1 - weight) * right
+
+
+def _with_slopes(rate: Array, saddle: _Saddle, radius: Array, eps: Array) -> Array:
+    """Return the rate at this saddle point, with its first derivatives in the radius and eps."""
+    saddle = jax.tree.map(lambda field: undefined_where(True, field, (radius, eps)), saddle)
+    return envelope(rate, Partial(_lagrangian, radius, eps), saddle)
+
+
+def _lagrangian(radius: Array, eps: Array, saddle: _Saddle) -> Array:
+    """Return the mixed resolution plus the least mean of phi, through which the ball around P_theta moves the rate."""
+    models, truth = _laws(saddle.share, radius)
+    rates, _ = resolution_kernel(saddle.s, models, eps, jnp.zeros_like(eps))
+    _, log_ratios = _resolutions(*jax.lax.stop_gradient((saddle.s, models, eps)))
+    phi = jax.lax.stop_gradient(_mix(saddle.weight, log_ratios))
+    return _mix(saddle.weight, rates) - worst_case_loss(-phi, truth, r=0, eps=eps)
 
 
 def almost_sure_radius(r: Numbers, eps: Numbers, *, return_gap: bool = False) -> Array | tuple[Array, Array]:
@@ -160,7 +198,7 @@ class _RadiusBracket(NamedTuple):
     Attributes:
         latest, latest_error: the last radius tried, and its rate less r.
         other, other_error: the same for the bracket's other end.
-        gap: the gap of the descent at the last radius.
+        gap, saddle: the gap of the descent at the last radius, and where it ended.
         steps: the number of radii tried.
     """
 
@@ -169,26 +207,44 @@ class _RadiusBracket(NamedTuple):
     other: Array
     other_error: Array
     gap: Array
+    saddle: _Saddle
     steps: Array
 
 
 @program(work=much_work)
 def _radius(r: Array, eps: Array) -> tuple[Array, Array]:
-    """Return the radius and the gap, by regula falsi with the Illinois rule."""
+    """Return the radius and the gap."""
     if r.ndim or eps.ndim:
         raise ValueError("r and eps must be numbers. Use vmap for several.")
-    equal_rate = _equality_rate(eps)
+    equal_rate = equality_rate_kernel(jax.lax.stop_gradient(eps))
     _, critical_rate = huber.critical_rates_kernel(eps)
     worst_case_radius = huber.radius_kernel(r, eps, "normal")
     # At any other rate the two radii are equal, or both infinite.
     needs_search = (r > equal_rate) & (r < critical_rate)
+
+    end = _search_radius(*jax.lax.stop_gradient((r, eps, equal_rate, worst_case_radius)), needs_search)
+    excess_rate = Partial(_excess_rate, end.latest_error, end.saddle, r, eps)
+    root = implicit_root(excess_rate, end.latest, tolerance=end.gap + _LARGEST_RATE_ERROR)
+    gap = jnp.where(needs_search, end.gap + jnp.abs(end.latest_error), 0)
+    return jnp.where(needs_search, root, worst_case_radius), undefined_where(needs_search, gap, (r, eps))
+
+
+def _excess_rate(error: Array, saddle: _Saddle, r: Array, eps: Array, radius: Array) -> Array:
+    """Return r_as(D) - r at the radius where it is known to be `error`."""
+    return _with_slopes(error + r, saddle, radius, eps) - r
+
+
+def _search_radius(
+    r: Array, eps: Array, equal_rate: Array, worst_case_radius: Array, needs_search: Array
+) -> _RadiusBracket:
+    """Solve r_as(D) = r by regula falsi with the Illinois rule."""
 
     def narrow(bracket: _RadiusBracket) -> _RadiusBracket:
         width = bracket.latest - bracket.other
         secant_root = bracket.latest - bracket.latest_error * width / (bracket.latest_error - bracket.other_error)
         # The first step only measures the upper end.
         radius = jnp.where(bracket.steps == 0, jnp.minimum(worst_case_radius, _LARGEST_RADIUS), secant_root)
-        solution = _rate(radius, eps)
+        solution, saddle = _solve(radius, eps)
         error = solution.rate - r
         crossed = error * bracket.latest_error < 0
         return _RadiusBracket(
@@ -198,6 +254,7 @@ def _radius(r: Array, eps: Array) -> tuple[Array, Array]:
             # The Illinois rule halves the error of an end that stays.
             other_error=jnp.where(crossed, bracket.latest_error, bracket.other_error / 2),
             gap=solution.gap,
+            saddle=saddle,
             steps=bracket.steps + 1,
         )
 
@@ -214,65 +271,7 @@ def _radius(r: Array, eps: Array) -> tuple[Array, Array]:
         other=lower_end,
         other_error=equal_rate - r,
         gap=jnp.zeros_like(r),
+        saddle=_Saddle(s=jnp.zeros(_GRID_POINTS, r.dtype), weight=jnp.zeros_like(r), share=jnp.zeros_like(r)),
         steps=jnp.int32(0),
     )
-    end = while_loop(is_unfinished, narrow, start)
-    radius = jnp.where(needs_search, end.latest, worst_case_radius)
-    gap = jnp.where(needs_search, end.gap + jnp.abs(end.latest_error), 0)
-    return radius, gap
-
-
-def equality_rate(eps: Numbers) -> Array:
-    """Return r_eq(eps): the rate up to which the almost-sure and worst-case radii are equal (Figure 4).
-
-    It is `worst_case_rate` at the D where the nearest of the worst data sets is just eps from a normal law.
-    `eps` is a number; at 0 the radii always agree. It computes in float64 when called eagerly.
-    """
-    return in_float64(_equality_rate, eps)
-
-
-@program(work=much_work)
-def _equality_rate(eps: Array) -> Array:
-    def is_out_of_range(radius: Array) -> Array:
-        return _distance_of_worst_data(radius, eps) >= eps
-
-    least_radius = ndtri(0.5 + eps)
-    radius = boundary(is_out_of_range, least_radius, least_radius + _EQUALITY_SEARCH_WIDTH)
-    return jnp.where(eps == 0, jnp.inf, huber.rate_kernel(radius, eps, "normal"))
-
-
-def _distance_of_worst_data(radius: Array, eps: Array) -> Array:
-    """Return the least TV distance from any normal law to any density that attains r_wc at this radius D.
-
-    With Z = exp(r_wc), and g and G the normal density and cdf, such a density is Z sqrt(g(x - D) g(x + D)) on [-h, h].
-    Beyond h it is any density between Z exp(k/2) g(x + D) and Z exp(-k/2) g(x - D), of mass
-    Z exp(-k/2) (G(D - h) - eps). The left tail mirrors that.
-    """
-    h, k = huber.finite_threshold(radius, eps, "normal")
-    normaliser = jnp.exp(huber.rate_kernel(radius, eps, "normal"))
-    midpoints = (jnp.arange(_QUADRATURE_POINTS, dtype=eps.dtype) + 0.5) / _QUADRATURE_POINTS
-
-    centre_x = h * (2 * midpoints - 1)
-    centre_density = normaliser * jnp.exp(-(centre_x**2 + radius**2) / 2) / math.sqrt(2 * math.pi)
-
-    tail_width = radius + _TAIL_LENGTH + 1
-    tail_x = h + tail_width * midpoints
-    tail_floor = normaliser * jnp.exp(k / 2) * norm.pdf(tail_x + radius)
-    tail_ceiling = normaliser * jnp.exp(-k / 2) * norm.pdf(tail_x - radius)
-    tail_mass = normaliser * jnp.exp(-k / 2) * (ndtr(radius - h) - eps)
-
-    def l1_distance_in_tail(normal_density: Array) -> Array:
-        nearest = jnp.clip(normal_density, tail_floor, tail_ceiling)
-        to_bounds = tail_width * jnp.mean(jnp.abs(nearest - normal_density))
-        to_mass = jnp.abs(tail_width * jnp.mean(nearest) - tail_mass)
-        return to_bounds + to_mass
-
-    def negative_distance(theta: Array) -> Array:
-        l1_distance = 2 * h * jnp.mean(jnp.abs(centre_density - norm.pdf(centre_x - theta)))
-        l1_distance += l1_distance_in_tail(norm.pdf(tail_x - theta))
-        l1_distance += l1_distance_in_tail(norm.pdf(tail_x + theta))
-        return -l1_distance / 2
-
-    start = jnp.zeros_like(radius)
-    _, highest = highest_point(negative_distance, start, radius, _THETAS_PER_ROUND, _THETA_ROUNDS_FOR_EQUALITY)
-    return -highest
+    return while_loop(is_unfinished, narrow, start)

@@ -14,9 +14,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.kltv.arguments import in_float64
+from drmle_jax.kltv.derivatives import steep_where, undefined_where
 from drmle_jax.kltv.location_families import location_family
 from drmle_jax.numerics.arrays import nan_unless
 from drmle_jax.numerics.roots import increasing_root
+from drmle_jax.numerics.stable import log_or_minus_inf
 from drmle_jax.runtime.compiling import much_work, program
 from drmle_jax.runtime.types import Numbers
 
@@ -44,7 +46,19 @@ def _threshold(radius: Array, eps: Array, family: str) -> tuple[Array, Array]:
     radius, eps = jnp.broadcast_arrays(radius, eps)
     finite_h, _ = finite_threshold(radius, eps, family)
     h = jnp.where((eps == 0) & (radius > 0), jnp.inf, finite_h)
-    return h, location_family(family).log_ratio(h, radius)
+    k = location_family(family).log_ratio(h, radius)
+    return mark_edges(h, radius, eps), mark_edges(k, radius, eps)
+
+
+def mark_edges(result: Array, radius: Array, eps: Array) -> Array:
+    """Return a result of a radius or a rate and of eps, with NaN for the derivatives that its formula does not give.
+
+    Those are all of them if it is not finite. At eps = 0 the clipping starts from infinity, so they are the one in eps,
+    and at a radius of 0 the other too.
+    """
+    has_no_slope = ~jnp.isfinite(result)
+    result = undefined_where(has_no_slope | (eps == 0), result, eps, core_ranks=0)
+    return undefined_where(has_no_slope | (eps == 0) & (radius == 0), result, radius, core_ranks=0)
 
 
 def finite_threshold(radius: Array, eps: Array, family: str) -> tuple[Array, Array]:
@@ -83,7 +97,12 @@ def worst_case_rate(radius: Numbers, eps: Numbers, family: str = "normal") -> Ar
 
     Here (h, k) is from `huber_threshold`. The arguments broadcast. It computes in float64 when called eagerly.
     """
-    return in_float64(rate_kernel, radius, eps, family=family)
+    return in_float64(_rate, radius, eps, family=family)
+
+
+@program(static=("family",), work=much_work)
+def _rate(radius: Array, eps: Array, family: str) -> Array:
+    return mark_edges(rate_kernel(radius, eps, family), radius, eps)
 
 
 @program(static=("family",), work=much_work)
@@ -93,7 +112,7 @@ def rate_kernel(radius: Array, eps: Array, family: str) -> Array:
     radius, eps = jnp.broadcast_arrays(radius, eps)
     h, k = finite_threshold(radius, eps, family)
     log_cosh = jnp.logaddexp(k / 2, -k / 2) - jnp.log(2)
-    log_tails = jnp.log(law.cdf(radius - h) + law.cdf(-radius - h)) - log_cosh
+    log_tails = log_or_minus_inf(law.cdf(radius - h) + law.cdf(-radius - h)) - log_cosh
     # Where the balls meet the overlap is not used, and must not spoil the derivative with a log of 0.
     balls_meet = h == 0
     log_overlap = law.log_overlap(jnp.where(balls_meet, 1, h), jnp.where(balls_meet, 1, radius))
@@ -120,10 +139,10 @@ def radius_kernel(r: Array, eps: Array, family: str) -> Array:
         return rate_kernel(least + jnp.exp(log_gap), eps, family) - r
 
     log_gap = increasing_root(excess_rate, jnp.full_like(r, _LOWEST_LOG_GAP), jnp.full_like(r, _HIGHEST_LOG_GAP))
-    radius = least + jnp.where(r > 0, jnp.exp(log_gap), 0)
+    radius = least + jnp.where(r > 0, jnp.exp(log_gap), 0) + steep_where(r == 0, r)
     critical_rate, _ = critical_rates_kernel(eps)
     radius = jnp.where(r >= critical_rate, jnp.inf, radius)
-    return nan_unless((r >= 0) & is_corruption_level(eps), radius)
+    return mark_edges(nan_unless((r >= 0) & is_corruption_level(eps), radius), r, eps)
 
 
 def critical_rates(eps: Numbers) -> tuple[Array, Array]:
@@ -141,7 +160,7 @@ def critical_rates_kernel(eps: Array) -> tuple[Array, Array]:
     eps = jnp.minimum(eps, 0.5)
     worst_case = jnp.abs(jnp.log(4 * eps * (1 - eps))) / 2
     almost_sure = (1 - 2 * eps) * jnp.log((1 - eps) / eps)
-    return worst_case, almost_sure
+    return nan_unless(eps >= 0, (worst_case, almost_sure))
 
 
 def least_favourable(x: Numbers, radius: Numbers, eps: Numbers, family: str = "normal") -> tuple[Array, Array, Array]:
@@ -161,7 +180,8 @@ def _densities(x: Array, radius: Array, eps: Array, family: str) -> tuple[Array,
     rate = rate_kernel(radius, eps, family)
     x, radius, h, rate = jnp.broadcast_arrays(x, radius, h, rate)
     log_sum = jnp.logaddexp(law.log_density(x - radius), law.log_density(x + radius))
-    clipped_log_ratio = law.log_ratio(jnp.clip(x, -h, h), radius)
+    clipped_log_ratio = law.log_ratio(jnp.where(h == 0, 0, jnp.clip(x, -h, h)), radius)
     log_left = log_sum + jax.nn.log_sigmoid(-clipped_log_ratio)
     log_right = log_sum + jax.nn.log_sigmoid(clipped_log_ratio)
-    return jnp.exp(log_left), jnp.exp(log_right), jnp.exp((log_left + log_right) / 2 + rate)
+    log_densities = (log_left, log_right, (log_left + log_right) / 2 + rate)
+    return jax.tree.map(lambda log_density: mark_edges(jnp.exp(log_density), radius, eps), log_densities)

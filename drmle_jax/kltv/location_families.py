@@ -43,8 +43,10 @@ def _laplace_cdf(x: Array) -> Array:
 
 
 def _logistic_log_ratio(x: Array, radius: Array) -> Array:
-    distance = jnp.minimum(jnp.abs(x), radius + _TAIL_LENGTH)
-    return 2 * jnp.sign(x) * (distance + softplus(-distance - radius) - softplus(distance - radius))
+    # With `jnp.sign`, the slope at x = 0 would be 0.
+    side = jnp.where(x < 0, -1, 1)
+    distance = jnp.minimum(side * x, radius + _TAIL_LENGTH)
+    return 2 * side * (distance + softplus(-distance - radius) - softplus(distance - radius))
 
 
 def _logistic_log_overlap(h: Array, radius: Array) -> Array:

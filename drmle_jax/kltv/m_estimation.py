@@ -12,8 +12,9 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.kltv.arguments import on_padded_sample
+from drmle_jax.kltv.derivatives import bind_closure, implicit_root, undefined_where
 from drmle_jax.kltv.location_families import location_family
-from drmle_jax.numerics.arrays import divide_or_zero, machine_eps, nan_unless, sum_last_axis
+from drmle_jax.numerics.arrays import machine_eps, nan_unless, sum_last_axis
 from drmle_jax.numerics.roots import boundary
 from drmle_jax.runtime.compiling import much_work, numpy_promotion, program
 from drmle_jax.runtime.conversion import as_float, as_input
@@ -96,7 +97,10 @@ def _huber_root(data: Array, h: Array, radius: Array, n: Array, family: str) -> 
     def score(residuals: Array) -> Array:
         return jnp.where(h > 0, law.log_ratio(jnp.clip(residuals, -h, h), radius), jnp.sign(residuals))
 
-    return nan_unless(valid, _middle_root(data, n, score))
+    estimate = nan_unless(valid, _middle_root(data, n, score))
+    # From h = 0, points that are tied at the median let the estimate move with h, which the sign cannot show.
+    leaves_median = (h == 0) & (jnp.sum(data == _median(data, n), axis=-1) > 1)
+    return undefined_where(~valid | leaves_median, estimate, (h, radius))
 
 
 def _checked_root(data: Array, n: Array | int, score: Score) -> Array:
@@ -137,8 +141,30 @@ def _middle_root(data: Array, n: Array | int, score: Score) -> Array:
     # Along a new first axis, one search goes up to the least root and the other down to the greatest.
     direction = jnp.array([1, -1], data.dtype).reshape(2, *[1] * data.ndim)
     ends = boundary(lambda u: direction * score_sum(unit * jnp.sinh(u)) <= 0, -direction * limit, direction * limit)
-    root = _with_implicit_derivative(score_sum, jnp.mean(unit * jnp.sinh(ends), axis=0))
-    return jnp.where(jnp.isinf(median), median, median + root)[..., 0]
+    root = jnp.where(jnp.isinf(median), 0, jnp.mean(unit * jnp.sinh(ends), axis=0))
+
+    def with_derivatives(residuals: Array, root: Array) -> Array:
+        return _with_derivatives(root, residuals, is_real, score, largest_score)
+
+    return median[..., 0] + jnp.vectorize(with_derivatives, signature="(n),()->()")(centred, root[..., 0])
+
+
+def _with_derivatives(root: Array, centred: Array, is_real: Array, score: Score, largest_score: Array) -> Array:
+    """Return the root for one sample less its median, with its implicit derivatives.
+
+    If every point but the median has the largest score, the estimate stays the median, and the root stays 0. On any
+    other flat stretch or jump of the sum, the derivatives are NaN.
+    """
+    root = jax.lax.stop_gradient(root)
+    sizes = jnp.where(is_real, jnp.abs(score(centred - root)), 0)
+    is_central = centred == 0
+    is_sign = score(jnp.full_like(largest_score, jnp.finfo(root.dtype).tiny ** 0.5))[0] >= largest_score[0]
+    others_are_saturated = jnp.all((sizes >= largest_score) | is_central | ~is_real)
+    is_median = others_are_saturated & (is_sign | (jnp.sum(is_central) <= 1))
+
+    score_sum = bind_closure(lambda t: jnp.sum(jnp.where(is_real, score(centred - t), 0)), root)
+    moving_root = implicit_root(score_sum, root, tolerance=machine_eps(root) ** 0.5 * jnp.sum(sizes))
+    return jnp.where(is_median, root, moving_root)
 
 
 def _median(data: Array, n: Array | int) -> Array:
@@ -157,10 +183,3 @@ def _sum_with_exact_ties(scores: Array, largest_score: Array) -> Array:
     # The largest score may be infinite.
     saturated_sum = jnp.where(net_count == 0, 0, net_count * largest_score)
     return sum_last_axis(jnp.where(saturated, 0, scores)) + saturated_sum
-
-
-def _with_implicit_derivative(fn: Callable[[Array], Array], root: Array) -> Array:
-    """Return a root of `fn` with the derivative of the implicit function theorem, added as a term whose value is 0."""
-    root = jax.lax.stop_gradient(root)
-    value, slope = jax.jvp(fn, (root,), (jnp.ones_like(root),))
-    return root - divide_or_zero(value - jax.lax.stop_gradient(value), jax.lax.stop_gradient(slope))

@@ -20,6 +20,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.kltv.arguments import over_outcomes
+from drmle_jax.kltv.derivatives import steep_where, undefined_where
 from drmle_jax.numerics.arrays import divide_or_zero, nan_unless, sum_last_axis
 from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.loops import while_loop
@@ -32,7 +33,7 @@ def resolution(p_hat: Numbers, p: Numbers, eps: Numbers, eta: Numbers = 0.0) -> 
     The ball surrounds the model p, and the data are KL's first argument. With `eta`, p_hat may move by that
     much in TV as well. The value is sum p_hat log c + eta log(a/b), where c is p_hat/p clipped to [a, b], and
     it is exact. Its gradients are log c in p_hat and -c in p, each up to a constant; a - b in eps; and
-    log(a/b) in eta. Where a = 0, log a is replaced by the log of the smallest float.
+    log(a/b) in eta. If a = 0, those in eta and in the empty outcomes of p_hat are -inf.
 
     `p_hat` and `p` have shape (..., K) and are divided by their sums; `eps` and `eta` have shape (...). All
     leading axes broadcast. A negative or NaN entry gives NaN.
@@ -79,6 +80,13 @@ def _balls(s: Array, p: Array, eps: Array, eta: Array) -> tuple[_TVBall, _TVBall
 
 @program()
 def _resolution(s: Array, p: Array, eps: Array, eta: Array) -> Array:
+    value, clips_to_zero = resolution_kernel(s, p, eps, eta)
+    value -= steep_where(clips_to_zero, eta) + jnp.sum(steep_where(clips_to_zero[..., None] & (s == 0), s), axis=-1)
+    return undefined_where(~jnp.isfinite(value), value, (s, p, eps, eta), core_ranks=(1, 1, 0, 0))
+
+
+def resolution_kernel(s: Array, p: Array, eps: Array, eta: Array) -> tuple[Array, Array]:
+    """Return the resolution, and whether a = 0. In its gradients the smallest float then takes the place of a."""
     data, model = _balls(s, p, eps, eta)
     s = data.centre
     p = model.centre
@@ -97,7 +105,7 @@ def _resolution(s: Array, p: Array, eps: Array, eta: Array) -> Array:
     balls_are_apart = upper.level > 1
     value = jnp.where(balls_are_apart & (value > 0), value, 0)
     value = jnp.where(is_finite, value, jnp.inf)
-    return nan_unless(data.is_valid & model.is_valid, value)[..., 0]
+    return nan_unless(data.is_valid & model.is_valid, value)[..., 0], jnp.isinf(lower.level[..., 0])
 
 
 @program()
@@ -105,20 +113,27 @@ def _minimisers(s: Array, p: Array, eps: Array, eta: Array) -> tuple[Array, Arra
     data, model = _balls(s, p, eps, eta)
     s = data.centre
     p = model.centre
-    b = _clip_ratio(data, model).level
-    a = 1 / _clip_ratio(model, data).level
+    upper = _clip_ratio(data, model)
+    lower = _clip_ratio(model, data)
+    b = upper.level
+    a = 1 / lower.level
 
     # The model moves mass from where s/p < a to where s/p > b, and the data move it the other way.
-    surplus = jnp.where(p > 0, jnp.maximum(s - b * p, 0), s)
-    unobserved = jnp.where(s == 0, p, 0)
-    deficit = jnp.where(a > 0, jnp.maximum(a * p - s, 0), unobserved)
+    surplus = jnp.where(upper.clipped, s - jnp.where(b < jnp.inf, b, 0) * p, 0)
+    deficit = jnp.where(lower.clipped, a * p - s, 0)
+    # These vanish with the radii. Their directions remain, and give the slopes in the radii.
+    has_radius = data.radius + model.radius > 0
+    surplus = jnp.where(has_radius, _positive_part(surplus), jnp.where(upper.clipped, s, 0))
+    deficit = jnp.where(has_radius, _positive_part(deficit), jnp.where(lower.clipped, p, 0))
+    deficit = jnp.where(a > 0, deficit, jnp.where(s == 0, p, 0))
     move = divide_or_zero(surplus, sum_last_axis(surplus)) - divide_or_zero(deficit, sum_last_axis(deficit))
     move = jnp.where((sum_last_axis(surplus) > 0) & (sum_last_axis(deficit) > 0), move, 0)
-    moved_data = jnp.maximum(s - data.radius * move, 0)
-    moved_model = jnp.maximum(p + model.radius * move, 0)
+    moved_data = _positive_part(s - data.radius * move)
+    moved_model = _positive_part(p + model.radius * move)
 
     # If the balls meet, both minimisers are the model moved straight towards the data, as far as it may go.
-    share_of_the_way = jnp.minimum(1, divide_or_zero(2 * model.radius, sum_last_axis(jnp.abs(s - p))))
+    distance = sum_last_axis(jnp.abs(s - p)) / 2
+    share_of_the_way = jnp.where(distance < model.radius, 1, divide_or_zero(model.radius, distance))
     common_law = p + share_of_the_way * (s - p)
     balls_are_apart = b > 1
     minimisers = (
@@ -126,6 +141,11 @@ def _minimisers(s: Array, p: Array, eps: Array, eta: Array) -> tuple[Array, Arra
         jnp.where(balls_are_apart, moved_model, common_law),
     )
     return nan_unless(data.is_valid & model.is_valid, minimisers)
+
+
+def _positive_part(x: Array) -> Array:
+    """Return max(x, 0). At 0 its slope is 1, as a mass can only rise from there, where `jnp.maximum` has 1/2."""
+    return jnp.where(x < 0, 0, x)
 
 
 class _RatioClip(NamedTuple):

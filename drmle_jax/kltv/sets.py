@@ -1,7 +1,7 @@
 """The confidence set within a family that has one parameter.
 
 The set is {theta: resolution - r <= 0}, which may be empty, unbounded or in several pieces. That difference is
-evaluated on a grid, and each change of its sign is refined by bisection.
+evaluated on a grid, and each change of its sign is refined by bisection. An end then has the derivatives of a root.
 """
 
 from collections.abc import Callable
@@ -10,11 +10,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
 from drmle_jax.kltv.arguments import over_outcomes
+from drmle_jax.kltv.derivatives import bind_closure, implicit_root, steep_where
 from drmle_jax.kltv.resolution import resolution
+from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.roots import boundary, highest_point
 from drmle_jax.runtime.conversion import as_float
+from drmle_jax.runtime.tracing import is_traced
 from drmle_jax.runtime.types import Numbers
 
 # Arbitrary: the sets of the paper's examples have at most two pieces.
@@ -73,7 +77,7 @@ def confidence_set(
         arrays, _ = over_outcomes(p_hat, model(theta), r, eps)
         return _excess_resolution(*arrays)
 
-    return sublevel_set(excess, as_float(grid), pieces, numbers_per_point=as_float(p_hat).size)
+    return differentiable_set(excess, as_float(grid), pieces, numbers_per_point=as_float(p_hat).size)
 
 
 def _excess_resolution(p_hat: Array, p: Array, r: Array, eps: Array) -> Array:
@@ -82,6 +86,9 @@ def _excess_resolution(p_hat: Array, p: Array, r: Array, eps: Array) -> Array:
     # At r = 0 the resolution has a double root, which TV locates better.
     distance = jnp.sum(jnp.abs(p_hat / jnp.sum(p_hat) - p / jnp.sum(p))) / 2
     excess_distance = jnp.where((r == 0) & ~jnp.isnan(value), distance - eps, jnp.nan)
+    if is_traced(r):
+        # From r = 0 the set grows as sqrt(r).
+        excess_distance -= steep_where(r == 0, r)
     return jnp.where(r > 0, value - r, excess_distance)
 
 
@@ -104,7 +111,45 @@ def parametric_worst_case_loss(
     intervals = confidence_set(p_hat, model, grid, r, eps).intervals
     thetas, values = jax.vmap(worst_in_piece)(intervals)
     worst = jnp.argmax(jnp.where(jnp.isnan(values), -jnp.inf, values))
-    return values[worst], thetas[worst]
+    if not is_traced(values):
+        return values[worst], thetas[worst]
+
+    lower, upper = intervals[worst]
+    residual = Partial(_distance_to_maximum, bind_closure(expected_loss, thetas[worst]), lower, upper)
+    # The heights locate a smooth maximum to about the square root of their rounding, and this allows for far more.
+    theta = implicit_root(residual, thetas[worst], tolerance=(upper - lower) * machine_eps(lower) ** 0.25)
+    return expected_loss(theta), theta
+
+
+def _distance_to_maximum(height_fn: Partial, lower: Array, upper: Array, theta: Array) -> Array:
+    """Return how far theta is above the point of [lower, upper] to which a step of Newton's ascent takes it."""
+
+    def slope_at(x: Array) -> Array:
+        return jax.jvp(height_fn, (x,), (jnp.ones_like(x),))[1]
+
+    slope, curvature = jax.jvp(slope_at, (theta,), (jnp.ones_like(theta),))
+    curvature = jnp.abs(jax.lax.stop_gradient(curvature))
+    is_at_lower = slope <= curvature * (lower - theta)
+    is_at_upper = slope >= curvature * (upper - theta)
+    step = slope / jnp.where(is_at_lower | is_at_upper, 1, curvature)
+    return jnp.where(is_at_lower, theta - lower, jnp.where(is_at_upper, theta - upper, -step))
+
+
+def differentiable_set(
+    excess_fn: Callable[[Array], Array], grid: Array, pieces: int, numbers_per_point: int
+) -> ConfidenceSet:
+    """Return `sublevel_set`, whose ends have derivatives in the grid and in all that `excess_fn` closes over."""
+    found = sublevel_set(excess_fn, jax.lax.stop_gradient(grid), pieces, numbers_per_point)
+    bound_fn = bind_closure(excess_fn, found.intervals[0, 0])
+    if not is_traced(bound_fn, grid):
+        return found
+
+    def with_derivatives(end: Array) -> Array:
+        # A larger excess than this is no rounding: the model jumps there, or stops being valid.
+        root = implicit_root(bound_fn, end, tolerance=machine_eps(end) ** 0.5)
+        return jnp.where(end == jnp.min(grid), jnp.min(grid), jnp.where(end == jnp.max(grid), jnp.max(grid), root))
+
+    return found._replace(intervals=jax.vmap(with_derivatives)(found.intervals.ravel()).reshape(pieces, 2))
 
 
 def sublevel_set(
@@ -112,7 +157,8 @@ def sublevel_set(
 ) -> ConfidenceSet:
     """Return {theta: excess_fn(theta) <= 0}, with each change of sign on the grid refined by bisection.
 
-    `numbers_per_point` is how many numbers one evaluation holds, which sets how many run at once.
+    `numbers_per_point` is how many numbers one evaluation holds, which sets how many run at once. For derivatives, use
+    `differentiable_set`.
     """
     if grid.ndim != 1 or len(grid) < 2:
         raise ValueError(f"grid must list at least two parameter values, but has shape {grid.shape}.")

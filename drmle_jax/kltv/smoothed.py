@@ -8,7 +8,8 @@ a further mass delta anywhere. The least resolution over those laws is found in 
    that cannot move above the knot, and at most the share that can move below it.
 3. The taut string is the shortest path through the gates, drawn against the cumulative sum of p. Its increments s
    minimise sum p f(s/p) for every convex f at once, and so they minimise the resolution.
-4. The result is `resolution(s, p, eps, eta=delta)`.
+4. The result is `resolution(s, p, eps, eta=delta)`. Between two bends of the string s/p is constant, so those cells
+   are pooled. Each bend lies at one point's knot, and through that alone the result has its derivatives.
 
 Padded points lie at +inf. The cells that they add come last, and have no mass under s or p.
 """
@@ -21,9 +22,10 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.kltv.arguments import on_padded_sample
+from drmle_jax.kltv.derivatives import undefined_where
 from drmle_jax.kltv.location_families import location_family
 from drmle_jax.kltv.resolution import resolution
-from drmle_jax.kltv.sets import DEFAULT_PIECES, ConfidenceSet, sublevel_set
+from drmle_jax.kltv.sets import DEFAULT_PIECES, ConfidenceSet, differentiable_set
 from drmle_jax.numerics.arrays import nan_unless
 from drmle_jax.runtime.compiling import much_work, program
 from drmle_jax.runtime.conversion import as_input
@@ -82,15 +84,26 @@ def _smoothed_set(data: Array, grid: Array, r: Array, eps: Array, delta: Array, 
     def excess(theta: Array) -> Array:
         return _smoothed_resolution(data, theta, eps, delta, n, family) - r
 
-    return sublevel_set(excess, grid, DEFAULT_PIECES, numbers_per_point=2 * data.size + 1)
+    return differentiable_set(excess, grid, DEFAULT_PIECES, numbers_per_point=2 * data.size + 1)
 
 
 @program(static=("family",), work=much_work)
 def _smoothed_resolution(data: Array, theta: Array, eps: Array, delta: Array, n: Array, family: str) -> Array:
-    gates = _gates(data, delta, n)
-    p = _cell_masses(gates, theta, family)
-    s = _taut_string(*jax.lax.stop_gradient((gates, p)))
-    return nan_unless(~jnp.any(jnp.isnan(data)), resolution(s, p, eps, delta))
+    ordered = jnp.sort(data)
+    gates = _gates(*jax.lax.stop_gradient((ordered, delta)), n)
+    is_real_knot = jnp.arange(len(gates.knots)) < gates.last
+    p = _cell_masses(jnp.where(is_real_knot, gates.knots - jax.lax.stop_gradient(theta), jnp.inf), family)
+    string = _taut_string(gates, jnp.where(jnp.arange(len(p)) <= gates.last, p, 0))
+
+    # The string bends up at the first point that it has not passed, moved down; and down at the last, moved up.
+    heights = string.heights[:-1]
+    passed = jnp.round(heights * n).astype(int)
+    bends = jnp.where(string.bends_up[:-1], ordered[passed] - delta, ordered[passed - 1] + delta)
+    bends = jnp.where(jnp.arange(len(bends)) < string.segments - 1, bends, jnp.inf)
+    s = jnp.maximum(jnp.diff(string.heights, prepend=0), 0)
+    value = resolution(s, _cell_masses(bends - theta, family), eps, delta)
+    has_nan = jnp.any(jnp.isnan(data)) | jnp.isnan(theta)
+    return undefined_where(has_nan, nan_unless(~has_nan, value), (data, theta, eps, delta))
 
 
 class _Gates(NamedTuple):
@@ -108,8 +121,7 @@ class _Gates(NamedTuple):
     last: Array
 
 
-def _gates(data: Array, delta: Array, n: Array) -> _Gates:
-    ordered = jnp.sort(data)
+def _gates(ordered: Array, delta: Array, n: Array) -> _Gates:
     moved_down = ordered - delta
     moved_up = ordered + delta
     knots = jnp.sort(jnp.concatenate([moved_down, moved_up]))
@@ -118,7 +130,7 @@ def _gates(data: Array, delta: Array, n: Array) -> _Gates:
 
     def as_cumulative_mass(points_below: Array) -> Array:
         # A knot at +inf also counts the padding.
-        share = jnp.minimum(jnp.append(points_below, n), n).astype(data.dtype) / n
+        share = jnp.minimum(jnp.append(points_below, n), n).astype(ordered.dtype) / n
         return jnp.where(cell < last, share, 1)
 
     low = as_cumulative_mass(jnp.searchsorted(moved_up, knots, "right"))
@@ -133,31 +145,47 @@ def _gates(data: Array, delta: Array, n: Array) -> _Gates:
     )
 
 
-def _cell_masses(gates: _Gates, theta: Array, family: str) -> Array:
-    """Return the mass of each cell under the model at theta."""
-    cdf = location_family(family).cdf
-    is_real_knot = jnp.arange(len(gates.knots)) < gates.last
-    edges = jnp.where(is_real_knot, gates.knots - theta, jnp.inf)
+def _cell_masses(edges: Array, family: str) -> Array:
+    """Return the masses of the cells between rising edges, and beyond them, under the model centred at 0."""
     edges = jnp.pad(edges, 1, constant_values=(-jnp.inf, jnp.inf))
+
+    def cdf(x: Array) -> Array:
+        # An infinite argument would make the second derivatives NaN.
+        return jnp.where(jnp.isinf(x), x > 0, location_family(family).cdf(jnp.where(jnp.isinf(x), 0, x)))
+
     # Right of the centre, differences of the survival function keep their digits where those of the cdf do not.
     p = jnp.where(edges[:-1] > 0, -jnp.diff(cdf(-edges)), jnp.diff(cdf(edges)))
-    p = jnp.maximum(p, jnp.finfo(p.dtype).tiny * _LEAST_MASS_IN_TINIES)
-    return jnp.where(jnp.arange(len(p)) <= gates.last, p, 0)
+    # A cell of no width keeps its derivative, as the others lose the mass that it gains.
+    least = jnp.finfo(p.dtype).tiny * _LEAST_MASS_IN_TINIES
+    return jnp.where(p < least, p - jax.lax.stop_gradient(p) + least, p)
 
 
 class _String(NamedTuple):
-    """The taut string so far. It has reached `height` before the cell `start`, with the increments s."""
+    """The taut string so far.
+
+    Attributes:
+        start, height: the next cell, and the height reached before it.
+        segments: the number of straight segments.
+        heights, bends_up: the height at the end of each segment, and how the string bends there. The rest are 1.
+    """
 
     start: Array
     height: Array
-    s: Array
+    segments: Array
+    heights: Array
+    bends_up: Array
 
 
-def _taut_string(gates: _Gates, p: Array) -> Array:
-    """Return the increments of the shortest path through the gates, drawn against the cumulative sum of p."""
-    start = _String(start=jnp.zeros((), int), height=jnp.zeros((), p.dtype), s=jnp.zeros_like(p))
-    end = while_loop(lambda string: string.start <= gates.last, lambda string: _extend(string, gates, p), start)
-    return jnp.maximum(end.s, 0)
+def _taut_string(gates: _Gates, p: Array) -> _String:
+    """Return the shortest path through the gates, drawn against the cumulative sum of p."""
+    start = _String(
+        start=jnp.zeros((), int),
+        height=jnp.zeros((), p.dtype),
+        segments=jnp.zeros((), int),
+        heights=jnp.ones_like(p),
+        bends_up=jnp.ones(p.shape, bool),
+    )
+    return while_loop(lambda string: string.start <= gates.last, lambda string: _extend(string, gates, p), start)
 
 
 def _extend(string: _String, gates: _Gates, p: Array) -> _String:
@@ -185,5 +213,11 @@ def _extend(string: _String, gates: _Gates, p: Array) -> _String:
     stop = jnp.where(jnp.any(is_blocked), bend, gates.last)
 
     height = jnp.where(bends_up, gates.high[stop], gates.low[stop])
-    increments = (height - string.height) * (p / run[stop])
-    return _String(start=stop + 1, height=height, s=jnp.where(is_ahead & (cell <= stop), increments, string.s))
+    is_new = cell == string.segments
+    return _String(
+        start=stop + 1,
+        height=height,
+        segments=string.segments + 1,
+        heights=jnp.where(is_new, height, string.heights),
+        bends_up=jnp.where(is_new, bends_up, string.bends_up),
+    )
