@@ -123,6 +123,8 @@ def _undefined_zeros(inputs: PyTree, mask: Array, core_ranks: PyTree = None) -> 
         return undefined_slope(mask, bent, core_ranks)
     # The inputs are first gathered in one number, so that they are not broadcast against the mask.
     gathered = undefined_slope(jnp.any(mask), bent, jax.tree.map(jnp.ndim, bent))
+    if jnp.ndim(mask) == 0:
+        return gathered
     return jnp.where(mask, gathered, 0) + undefined_slope(mask, gathered, 0)
 
 

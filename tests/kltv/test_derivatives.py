@@ -2,7 +2,7 @@
 
 A case is a function of one vector, which holds all its float arguments and the values that its model closes over. Its
 whole Jacobian is compared with central differences, forwards and backwards, and so are its second derivatives along one
-direction. Only the case's own list of results may be NaN.
+direction, unless the case says that those are NaN.
 """
 
 import inspect
@@ -175,7 +175,7 @@ def central_differences(function, x, directions, step):
     return np.stack([(function(x + step * d) - function(x - step * d)) / (2 * step) for d in directions], axis=-1)
 
 
-@pytest.mark.parametrize("label", slow_except(CASES, "worst_case_distribution", "confidence_set"))
+@pytest.mark.parametrize("label", slow_except(CASES, "worst_case_distribution"))
 def test_derivatives_match_central_differences(label):
     case = CASES[label]
     start, unravel = ravel_pytree(case.points[0])
