@@ -22,10 +22,12 @@ from drmle_jax.ambiguity.interval_ends import IntervalEnd, interval_ends
 from drmle_jax.ambiguity.tilt import tilt
 from drmle_jax.families import Family, ScalarFamily
 from drmle_jax.families.vector import Categorical
+from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import select, weigh
 from drmle_jax.numerics.reductions import add_up, largest
 from drmle_jax.numerics.roots import step_to_divergence
 from drmle_jax.numerics.stable import log_mean_exp, log_or_minus_inf
+from drmle_jax.status import Status, first_fault
 
 
 class WorstMean(NamedTuple):
@@ -130,7 +132,7 @@ class SmoothBall(NamedTuple):
         def divergence_and_slope(length: Array) -> tuple[Array, Array]:
             step = weigh(length, direction)
             theta = self.natural + step
-            divergence = family.kl(theta, self.natural, step=-step)
+            divergence = family.kl_beside(self.rho, theta, self.natural, step=-step)
             return divergence, family.quadratic(family.covariance(theta), step)
 
         curvature = family.quadratic(family.covariance(self.natural), direction)
@@ -150,6 +152,17 @@ _AROUND: dict[str, Callable[..., ConditionalBall]] = {
 def conditional_ball(family: Family, mean: Array, rho: Array) -> ConditionalBall:
     """Return the balls around means (C, K) with radii (C,), in the shape that the family has."""
     return _AROUND[family.ball](family, mean, rho)
+
+
+def balls_of_cells(family: Family, cells: Cells, rho: Array) -> tuple[ConditionalBall, Array]:
+    """Return the balls around the cells' means, and MEAN_ON_BOUNDARY if the family cannot give one, or else VALID."""
+    if cells.location is None:
+        return conditional_ball(family, cells.mean, rho), first_fault()
+    natural, interior, _ = cells.location
+    ball = SmoothBall(mean=cells.mean, rho=rho, natural=natural, interior=interior)
+    if family.knows_faces:
+        return ball, first_fault()
+    return ball, first_fault((jnp.any(~interior & (rho > 0)), Status.MEAN_ON_BOUNDARY))
 
 
 def _cumulant(family: Family, natural: Array, interior: Array, u: Array) -> Array:

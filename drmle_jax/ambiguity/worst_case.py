@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.ambiguity.conditional import ConditionalBall, conditional_ball
+from drmle_jax.ambiguity.conditional import ConditionalBall, balls_of_cells
 from drmle_jax.ambiguity.formula_error import formula_status
 from drmle_jax.ambiguity.marginal import MarginalCentre, MarginalRadius, as_single_radii, centre_of, clean_rho
 from drmle_jax.ambiguity.tilt import tilt
@@ -74,7 +74,8 @@ class Balls(NamedTuple):
 def find_balls(family: Family, cells: Cells, rho: Array) -> Balls:
     """Return the conditional balls, and the centre of the marginal one."""
     rho, status = clean_rho(cells, rho)
-    return Balls(conditional=conditional_ball(family, cells.mean, rho), centre=centre_of(cells.p, rho), status=status)
+    conditional, ball_status = balls_of_cells(family, cells, rho)
+    return Balls(conditional=conditional, centre=centre_of(cells.p, rho), status=first_fault(status, ball_status))
 
 
 def worst_law(

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import json
 from collections.abc import Hashable, Iterable
-from typing import Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,17 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from drmle_jax.families.algebra import StatisticAlgebra
-from drmle_jax.numerics.arrays import expand, machine_eps, weigh
+from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
 from drmle_jax.runtime.conversion import as_count, as_float, cast
 from drmle_jax.runtime.types import Numbers, PyTree, Shape
+
+
+class MeanLocation(NamedTuple):
+    """Where means lie: the two results of `Family.natural_inside`, and that of `Family.contains`."""
+
+    natural: Array
+    interior: Array
+    contained: Array
 
 
 class Family(StatisticAlgebra):
@@ -30,6 +38,8 @@ class Family(StatisticAlgebra):
     """The shape of a KL ball of means."""
     has_boundary: ClassVar[bool] = True
     """Whether data can average to a mean on the boundary, as counts of 0 do."""
+    knows_faces: ClassVar[bool] = True
+    """Whether the family knows the KL ball and the recession cone of a mean on the boundary."""
     is_count: ClassVar[bool] = False
     """Whether y is known to be a whole number of events."""
     has_identity_link: ClassVar[bool] = False
@@ -117,6 +127,11 @@ class Family(StatisticAlgebra):
         interior_mean = jnp.where(expand(interior, mean), mean, self._mean(centre))
         return self._natural(interior_mean), interior
 
+    def locate(self, mean: Array) -> MeanLocation:
+        """Return `natural_inside` and `contains` together. A family that must search for them does so once."""
+        natural, interior = self.natural_inside(mean)
+        return MeanLocation(natural=natural, interior=interior, contained=self.contains(mean))
+
     def covariance(self, theta: Numbers) -> Array:
         """Return Cov(T) = Hess Psi(theta), shape (..., K, K)."""
         return self._covariance(self._as_vectors(theta))
@@ -196,12 +211,30 @@ class Family(StatisticAlgebra):
             step = theta2 - theta1
         return self._kl(theta1, theta2, step)
 
+    def kl_beside(self, radius: Array, theta1: Array, theta2: Array, step: Array) -> Array:
+        """Return `kl`, with only the digits that count beside `radius`. A family may find those sooner."""
+        return self._kl(theta1, theta2, step)
+
+    def kl_bound(self, theta1: Array, theta2: Array, step: Array) -> Array:
+        """Return `kl`, or an upper bound of at most about twice that, which a family may find sooner."""
+        return self._kl(theta1, theta2, step)
+
     def kl_from_mean(self, mean: Numbers, theta: Numbers) -> Array:
         """Return KL(mu||theta) = phi(mu) + Psi(theta) - <mu, theta>, shape (...). mu may be on the boundary."""
         mean, theta = jnp.broadcast_arrays(self._as_vectors(mean), self._as_vectors(theta))
         natural, interior = self.natural_inside(mean)
         on_boundary = self.phi_given(mean, natural, interior) + self.psi(theta) - self.inner(mean, theta)
         return jnp.where(interior, self.kl(natural, theta), on_boundary)
+
+    def kl_of_change(self, theta: Array, step: Array, change: Array, fallback: Array) -> Array:
+        """Return KL(m||theta) or an upper bound on it, shape (C,), for m = mean(theta) + change.
+
+        `change` is Cov(T) step. If m is not a mean, the result is KL(fallback||theta) + <step, change>.
+        """
+        m = self.mean(theta) + change
+        is_inside = self.contains(m)
+        divergence = self.kl_from_mean(select(is_inside, m, fallback), theta)
+        return divergence + jnp.where(is_inside, 0, self.inner(step, change))
 
     def deviance(self, statistic: Numbers, theta: Numbers) -> Array:
         """Return 2 (phi(T) + Psi(theta) - <T, theta>), shape (...). Where phi(T) is infinite, it is left out."""

@@ -38,7 +38,7 @@ def mle_nominal(
     nominal = empirical_nominal(family, x, y, weights=weights, offset=offset, baseline=baseline, cells=cells)
     fit = solve(family, nominal, eps=0.0, rho=0.0)
     if not is_traced(fit) and not fit.converged:
-        raise ValueError(f"x and y have no MLE to use as the nominal. {Status(int(fit.status)).message}")
+        raise ValueError(f"x and y have no MLE to use as the nominal. {_cause(family, Status(int(fit.status)))}")
 
     padding = Padding.of(len(nominal.p), (family, nominal))
     family = padded_family(family.astype(fit.w.dtype), padding)
@@ -46,6 +46,13 @@ def mle_nominal(
     fit = fit._replace(gamma=None, q=None, mean=None)
     means = fitted_means(family, padding.pad(nominal), fit)
     return nominal._replace(mean=padding.cut(means))
+
+
+def _cause(family: Family, status: Status) -> str:
+    """Return why the MLE was not found. For some families, rounding can spoil the steps before they show separation."""
+    if family.knows_faces or status not in (Status.MAX_STEPS, Status.STALLED, Status.UNSTABLE_PSI):
+        return status.message
+    return f"{status.message} Or else: {Status.NO_MINIMISER.message}"
 
 
 @program(work=lambda nominal, **_: nominal.mean.size)

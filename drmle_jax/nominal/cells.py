@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.families import Family
+from drmle_jax.families.base import MeanLocation
 from drmle_jax.nominal.narrowing import check_narrowing
 from drmle_jax.numerics.arrays import cell_all, select
 from drmle_jax.numerics.linalg import apply, masked
@@ -56,6 +57,9 @@ class Cells(NamedTuple):
 
     A caller may put None in `x` before it passes this record into or out of a program that does not read x. That
     spares the program a copy of its largest array. Of the methods, only `predictor` and `natural` need x.
+
+    `location` holds the means' natural parameters if the family's balls are smooth, and is None otherwise. Those may
+    take a search, which is then made only once.
     """
 
     x: Array
@@ -64,6 +68,14 @@ class Cells(NamedTuple):
     offset: Array | None
     baseline: Array | None
     status: Array
+    location: MeanLocation | None
+
+    def divergence_to(self, family: Family, natural: Array) -> Array:
+        """Return about KL(mu_c||natural) in each cell, shape (C,). It serves to judge the size of a loss."""
+        if self.location is None:
+            return family.kl_from_mean(self.mean, natural)
+        own, interior, _ = self.location
+        return jnp.where(interior, family.kl_bound(own, natural, step=natural - own), jnp.inf)
 
     def predictor(self, family: Family, w: Array) -> Array:
         """Return eta = offset + x w, shape (C, K)."""
@@ -210,11 +222,17 @@ def padded_family(family: Family, padding: Padding) -> Family:
 
 def clean(family: Family, nominal: Nominal) -> Cells:
     """Check the values of one nominal, and replace those that must not matter by harmless ones."""
-    status = _status_of(family, nominal)
+    harmless = jnp.broadcast_to(family.centre(nominal.mean.dtype), nominal.mean.shape)
+    location = None
+    if family.ball == "smooth":
+        # A NaN costs no search.
+        location = family.locate(jnp.where(nominal.p[:, None] > 0, nominal.mean, jnp.nan))
+    status = _status_of(family, nominal, family.contains(nominal.mean) if location is None else location.contained)
     valid = status == Status.VALID
     used = (nominal.p > 0) & valid
     weights = jnp.where(valid, jnp.where(used, nominal.p, 0), 1)
-    harmless = jnp.broadcast_to(family.centre(nominal.mean.dtype), nominal.mean.shape)
+    if location is not None:
+        location = select(used, location, MeanLocation(natural=harmless, interior=~used, contained=~used))
     return Cells(
         x=select(used, nominal.x, jnp.zeros_like(nominal.x)),
         p=weights / jnp.sum(weights),
@@ -222,11 +240,15 @@ def clean(family: Family, nominal: Nominal) -> Cells:
         offset=None if nominal.offset is None else select(used, nominal.offset, harmless),
         baseline=None if nominal.baseline is None else select(used, nominal.baseline, harmless),
         status=status,
+        location=location,
     )
 
 
-def _status_of(family: Family, nominal: Nominal) -> Array:
-    """Return the first fault in a nominal's values, or VALID. Cells of weight 0 may hold anything."""
+def _status_of(family: Family, nominal: Nominal, in_domain: Array) -> Array:
+    """Return the first fault in a nominal's values, or VALID, given whether the family contains each mean.
+
+    Cells of weight 0 may hold anything.
+    """
     x, p, mean, count, offset, baseline = nominal
     used = p > 0
 
@@ -239,7 +261,6 @@ def _status_of(family: Family, nominal: Nominal) -> Array:
     if count is not None:
         negative = negative | (used & (count < 0))
 
-    in_domain = family.contains(mean)
     if baseline is not None:
         in_domain = in_domain & cell_all(jnp.isfinite(family.covariance(baseline)))
 

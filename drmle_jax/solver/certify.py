@@ -28,7 +28,7 @@ from drmle_jax.ambiguity.formula_error import formula_error
 from drmle_jax.ambiguity.worst_case import WorstCase, worst_law
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
-from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
+from drmle_jax.numerics.arrays import expand, machine_eps, weigh
 from drmle_jax.numerics.linalg import factorise, transpose_apply
 from drmle_jax.numerics.reductions import largest, reduce_together, sums
 from drmle_jax.numerics.stable import expm1
@@ -179,7 +179,8 @@ def cell_gains_of_step(family: Family, eta: Array, mu: Array, curvature: Array, 
     The term is KL(m||lambda) for the new mean m, with two exceptions:
 
     - m may leave the family's domain, if a mean is within rounding of the boundary or the model is far from optimal.
-      The term is then the cell's whole divergence KL(mu||lambda), plus its part of the Newton decrement.
+      The term is then the cell's whole divergence KL(mu||lambda), plus its part of the Newton decrement. If mu is on a
+      face of the boundary that the family does not know, it is infinite: no other test shows that a minimiser exists.
     - With a link the divergence has no closed form. The term is twice its quadratic model, plus the cell's whole
       divergence unless the step is short.
     """
@@ -189,10 +190,7 @@ def cell_gains_of_step(family: Family, eta: Array, mu: Array, curvature: Array, 
     if not family.is_canonical:
         for_long_step = jnp.where(jnp.abs(d_eta) < _SHORT_STEP, 0, family.kl_from_mean(mu, lam))
         return dm, d_lam * dm + for_long_step
-    m = family.mean(lam) + dm
-    is_inside = family.contains(m)
-    divergence = family.kl_from_mean(select(is_inside, m, mu), lam)
-    return dm, divergence + jnp.where(is_inside, 0, family.inner(d_lam, dm))
+    return dm, family.kl_of_change(lam, step=d_lam, change=dm, fallback=mu)
 
 
 def loss_error(

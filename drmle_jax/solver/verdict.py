@@ -57,12 +57,23 @@ def with_status(
     status = first_fault(
         fault,
         (jnp.any(separable & ~_has_no_weight(problem, weights, loss_scale)), Status.NO_MINIMISER),
+        (runs_away(problem, fit) & (fit.iterations < limits.max_steps), Status.NO_MINIMISER),
         (is_unstable, Status.UNSTABLE_PSI),
         (~fit.converged & (fit.iterations >= limits.max_steps), Status.MAX_STEPS),
         (~fit.converged | ~_resolves_all_directions(problem), Status.STALLED),
     )
     fit = fit._replace(converged=status == Status.CONVERGED, status=status)
     return nan_unless((fault == Status.VALID) & (status != Status.UNSTABLE_PSI), fit)
+
+
+def runs_away(problem: CheckedProblem, fit: Fit) -> Array:
+    """Return whether the certificate's Newton step takes a model's mean off the boundary on which the data's lies.
+
+    This is the test for separation of a family that does not know its faces. More steps would only hide it in rounding.
+    """
+    if problem.conditions.family.knows_faces:
+        return jnp.bool_(False)
+    return problem.design.on_boundary & ~jnp.isfinite(fit.gap)
 
 
 def _has_no_weight(problem: CheckedProblem, y: SimplexUnknowns, loss_scale: Array) -> Array:

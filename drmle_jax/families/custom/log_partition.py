@@ -23,10 +23,9 @@ from drmle_jax.families.custom.draws import average_of_draws, one_draw_each
 from drmle_jax.families.custom.limits import MeanLimits, find_limits
 from drmle_jax.families.scalar import point_inside
 from drmle_jax.numerics.arrays import expand, machine_eps, weigh
-from drmle_jax.numerics.newton import invert_gradient, solve_hessian
 from drmle_jax.runtime.compiling import little_work, program
 from drmle_jax.runtime.conversion import as_float
-from drmle_jax.runtime.loops import cond, in_any_lane, vary_alike, varying_as
+from drmle_jax.runtime.loops import cond, in_any_lane, varying_as
 from drmle_jax.runtime.types import Numbers, Tree
 
 # Arbitrary: a Gauss-Legendre rule of this order is exact for polynomials of degree 11.
@@ -109,25 +108,6 @@ class FromLogPartition(Family):
         means = self._mean(candidates)
         variances = self.quadratic(self._covariance(candidates), jnp.ones_like(means))
         return candidates[jnp.argmax(jnp.isfinite(self.inner(means, means) + variances) & (variances > 0))]
-
-    def natural_inside(self, mean: Array) -> tuple[Array, Array]:
-        centre = self.centre(mean.dtype)
-        return self._map(lambda one_mean: self._invert_one(one_mean, centre), mean)
-
-    def _invert_one(self, mean: Array, centre: Array) -> tuple[Array, Array]:
-        """Return `natural_inside` for one mean. A mean is interior if Newton's method converges to its theta."""
-        mean, centre, _ = vary_alike((mean, centre, self))
-        family, target, start = jax.lax.stop_gradient((self, mean, centre))
-        is_finite = jnp.all(jnp.isfinite(target))
-        found, converged = invert_gradient(family._psi_of_one, family._mean_of_one, target, start, skip=~is_finite)
-        interior = is_finite & converged
-        theta = jax.lax.custom_root(
-            lambda theta: jnp.where(interior, self._mean_of_one(theta) - mean, theta - start),
-            initial_guess=jnp.where(interior, found, start),
-            solve=lambda _, root: root,
-            tangent_solve=lambda linear, rhs: solve_hessian(jax.jacfwd(linear)(rhs), rhs),
-        )
-        return theta, interior
 
     def phi_given(self, mean: Array, natural: Array, interior: Array) -> Array:
         return jnp.where(interior, self.inner(mean, natural) - self._psi(natural), jnp.inf)

@@ -119,7 +119,7 @@ def _excess_and_deviation(
     p = conditions.weights.p
 
     loss = cells.loss(family, lam, cells.mean)
-    divergence = family.kl_from_mean(cells.mean, lam)
+    divergence = cells.divergence_to(family, lam)
     divergence = jnp.where(jnp.isfinite(divergence), divergence, problem.unit)
     rounding = _LEAST_EXCESS_ULPS * machine_eps(p) * jnp.abs(loss)
     cell_excess = divergence + conditions.ball.estimated_rise(cells.u(lam)) + rounding

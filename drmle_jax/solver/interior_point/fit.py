@@ -21,7 +21,7 @@ from drmle_jax.solver.interior_point.phases import has_stopped, phase_after_cert
 from drmle_jax.solver.interior_point.settle import Ending
 from drmle_jax.solver.problem import Limits
 from drmle_jax.solver.result import Fit, Method
-from drmle_jax.solver.verdict import certified_fit, with_status
+from drmle_jax.solver.verdict import certified_fit, runs_away, with_status
 from drmle_jax.status import Status
 
 
@@ -59,8 +59,9 @@ def fit_by_interior_point(prepared: PreparedProblem, limits: Limits) -> tuple[Fi
             steps=state.iter_num,
         )
         fit = certified_fit(problem, ending, limits.tol, Method.INTERIOR_POINT)
+        may_go_on = (state.iter_num < max_steps) & ~runs_away(problem, fit)
         phase = phase_after_certificate(
-            state.phase, accepted=fit.converged, gap=fit.gap, retries=last.done, has_steps=state.iter_num < max_steps
+            state.phase, accepted=fit.converged, gap=fit.gap, retries=last.done, has_steps=may_go_on
         )
         return _Rounds(point=point, state=state._replace(phase=phase), fit=fit, done=last.done + 1)
 

@@ -21,7 +21,7 @@ from drmle_jax.numerics.whitening import whiten
 from drmle_jax.solver.penalty import Penalty
 from drmle_jax.solver.prepare.baseline import Collapse, find_collapse
 from drmle_jax.solver.prepare.coordinates import Coordinates
-from drmle_jax.solver.prepare.starts import Starts, find_starts, perfect_fit, projection
+from drmle_jax.solver.prepare.starts import Starts, find_starts, projection, saturated_and_pooled
 from drmle_jax.status import Status
 
 # Arbitrary: an ordinary fit gains about a hundredth of its loss on the baseline.
@@ -95,9 +95,7 @@ _known_product.defjvps(lambda dx, _, x, basis, product: matmul(dx, basis), None,
 def _design_of(family: Family, cells: Cells, init: Array | None, penalty: Penalty | None) -> Design:
     """Return the design of cells whose x is the user's own, and may hold anything in the rows that are not used."""
     used = (cells.p > 0) & (cells.status == Status.VALID)
-    # One mapped call is less to compile than two.
-    means = jnp.stack([cells.mean, family.pooled(cells.p, cells.mean)])
-    perfect_fits = jax.vmap(functools.partial(perfect_fit, family))(means)
+    perfect_fits = saturated_and_pooled(family, cells)
     natural, pooled_natural = perfect_fits.natural
     # The sizes of both models' losses are added.
     loss_size = jnp.sum(cells.p[None, :] * perfect_fits.loss_size)
@@ -121,7 +119,7 @@ def _design_of(family: Family, cells: Cells, init: Array | None, penalty: Penalt
         starts=starts,
         e=None if family.is_unconstrained else e,
         collapse=collapse._replace(exists=collapse.exists & baseline_in_domain),
-        on_boundary=_any_on_boundary(family, cells.mean),
+        on_boundary=_any_on_boundary(family, cells),
         curvature=curvature,
         loss_unit=_loss_unit(family, cells, loss_size),
     )
@@ -154,13 +152,15 @@ def _loss_unit(family: Family, cells: Cells, loss_size: Array) -> Array:
     if cells.baseline is None:
         return loss_size
     # The loss is now measured from the baseline, on which a fit can gain only the nominal's divergence from it.
-    largest_gain = jnp.sum(cells.p * family.kl_from_mean(cells.mean, cells.baseline))
+    largest_gain = jnp.sum(cells.p * cells.divergence_to(family, cells.baseline))
     rounding = machine_eps(loss_size) * loss_size
     return jnp.fmin(loss_size, jnp.maximum(_LOSS_PER_GAIN * largest_gain, rounding))
 
 
-def _any_on_boundary(family: Family, mean: Array) -> Array:
-    _, one_sided = family.recession_cone(mean)
+def _any_on_boundary(family: Family, cells: Cells) -> Array:
+    if cells.location is not None:
+        return ~jnp.all(cells.location.interior)
+    _, one_sided = family.recession_cone(cells.mean)
     return jnp.any(one_sided)
 
 

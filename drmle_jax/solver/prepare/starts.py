@@ -5,6 +5,7 @@ the user overrides them if its risk is finite. If no candidate is inside the fam
 with no slopes, plus a displacement e of its predictor that brings it inside.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -61,11 +62,31 @@ class PerfectFit(NamedTuple):
 def perfect_fit(family: Family, mean: Array) -> PerfectFit:
     """Return the saturated model of these means, shape (C, K)."""
     natural, interior = family.natural_inside(mean)
+    return _perfect_fit_given(family, mean, natural, interior)
+
+
+def saturated_and_pooled(family: Family, cells: Cells) -> PerfectFit:
+    """Return the saturated model and the one in which all cells share a theta, stacked along a new first axis."""
+    pooled_mean = family.pooled(cells.p, cells.mean)
+    # One mapped call is less to compile than two.
+    means = jnp.stack([cells.mean, pooled_mean])
+    if cells.location is None:
+        return jax.vmap(functools.partial(perfect_fit, family))(means)
+    pooled = family.locate(pooled_mean[:1])
+    pooled_natural = jnp.broadcast_to(pooled.natural, pooled_mean.shape)
+    # The pooled model stands in for a cell on the boundary, since it is nearer to the data than the centre is.
+    natural = select(cells.location.interior, cells.location.natural, pooled_natural)
+    naturals = jnp.stack([natural, pooled_natural])
+    interiors = jnp.stack(jnp.broadcast_arrays(cells.location.interior, pooled.interior))
+    return jax.vmap(functools.partial(_perfect_fit_given, family))(means, naturals, interiors)
+
+
+def _perfect_fit_given(family: Family, mean: Array, natural: Array, interior: Array) -> PerfectFit:
     # The loss is -phi. The second term is of the same order, and does not vanish where phi does.
     quadratic = jnp.where(interior, family.quadratic(family.covariance(natural), natural), 0)
     size = jnp.abs(family.phi_given(mean, natural, interior)) + _QUADRATIC_SHARE * quadratic
     if family.has_boundary:
-        # For a mean on the boundary, `natural` so far holds the family's centre.
+        # For a mean on the boundary, `natural` so far holds a stand-in.
         moved_inside = (1 - _SHARE_TOWARDS_CENTRE) * mean + _SHARE_TOWARDS_CENTRE * family.mean(natural)
         natural = select(interior, natural, family.natural(moved_inside))
     return PerfectFit(natural=natural, loss_size=jnp.where(jnp.isfinite(size), size, 1))

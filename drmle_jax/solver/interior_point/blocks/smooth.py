@@ -46,10 +46,10 @@ class SmoothResiduals(NamedTuple):
 
 
 class _Trial(NamedTuple):
-    """The unknowns after a step, and the cells in which they are still too far outside the ball."""
+    """The unknowns after a step, and the cells in which they may still be too far outside the ball."""
 
     y: SmoothUnknowns
-    overshoots: Array
+    unchecked: Array
 
 
 class SmoothBlock(NamedTuple):
@@ -138,21 +138,20 @@ class SmoothBlock(NamedTuple):
         That keeps gamma delta and gamma sigma. It is done cell by cell, so that one does not shorten the step of all.
         """
 
-        def checked(y: SmoothUnknowns) -> _Trial:
-            # A divergence that is NaN counts as too large.
-            is_near = self._divergence(y) <= _MOST_OVERSHOOT * self.rho
-            can_shrink = (y.sigma > 0) & jnp.isfinite(y.gamma)
-            return _Trial(y=y, overshoots=~is_near & can_shrink)
-
-        def shrink(trial: _Trial) -> _Trial:
+        def shrink_if_far(trial: _Trial) -> _Trial:
             delta, gamma, sigma = trial.y
-            factor = jnp.where(trial.overshoots, _SHRINK_FACTOR, 1).astype(self.rho.dtype)
-            return checked(SmoothUnknowns(delta=weigh(factor, delta), gamma=gamma / factor, sigma=sigma * factor))
+            # A divergence that is NaN counts as too large.
+            is_near = self.family.kl_bound(self.theta + delta, self.theta, step=-delta) <= _MOST_OVERSHOOT * self.rho
+            overshoots = ~is_near & (sigma > 0) & jnp.isfinite(gamma)
+            factor = jnp.where(overshoots, _SHRINK_FACTOR, 1).astype(self.rho.dtype)
+            shrunk = SmoothUnknowns(delta=weigh(factor, delta), gamma=gamma / factor, sigma=sigma * factor)
+            return _Trial(y=shrunk, unchecked=overshoots)
 
-        return while_any(lambda trial: trial.overshoots, shrink, checked(step_along(y, dy, length))).y
+        first = _Trial(y=step_along(y, dy, length), unchecked=jnp.ones_like(self.has_interior))
+        return while_any(lambda trial: trial.unchecked, shrink_if_far, first).y
 
     def _divergence(self, y: SmoothUnknowns) -> Array:
-        return self.family.kl(self.theta + y.delta, self.theta, step=-y.delta)
+        return self.family.kl_beside(self.rho, self.theta + y.delta, self.theta, step=-y.delta)
 
     def _zero_at_points(self, values: Array) -> Array:
         """Return the cells' values, with 0 in each cell whose ball is a point."""
