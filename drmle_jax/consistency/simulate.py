@@ -202,7 +202,7 @@ def _draw(sampling: _Sampling, indices: Array, mesh: Mesh | None) -> Nominal:
         count, mean = draw_each(indices, sampling)
     else:
         # The first repeats are drawn again, until every device has as many.
-        evenly_divided = jnp.resize(indices, round_up(len(indices), mesh.size))
+        evenly_divided = jnp.resize(indices, (round_up(len(indices), mesh.size),))
         drawn = replicate(on_each_share(draw_each, mesh, evenly_divided, sampling), mesh)
         count, mean = (leaf[: len(indices)] for leaf in drawn)
     return sampling.truth.nominal._replace(p=count / sampling.n, mean=mean, count=count)

@@ -6,7 +6,7 @@ import pytest
 from scipy import special, stats
 
 import drmle_jax as dr
-from tests.cases import FAMILIES, slow_except
+from tests.cases import FAMILIES, slow
 
 DRAWS = 100_000
 BINOMIALS = {
@@ -15,8 +15,14 @@ BINOMIALS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_except(BINOMIALS, "built in"))
-@pytest.mark.parametrize(("n", "theta"), [(1, 0.4), (5, 0), (40, 2), (1e4, -8), (1e7, 0.4), (1e9, -0.4), (1e9, -18)])
+@pytest.mark.parametrize(
+    ("name", "n", "theta"),
+    [
+        *(("built in", n, theta) for n, theta in [(1, 0.4), (5, 0), (40, 2), (1e4, -8), (1e7, 0.4), (1e9, -0.4)]),
+        slow("base measure", 1e9, -0.4),
+        slow("base measure", 1e9, -18),
+    ],
+)
 def test_an_average_has_the_exact_law_in_float32(name, n, theta):
     means = BINOMIALS[name].sample_mean(jax.random.key(0), np.full(DRAWS, theta, np.float32), n)
     assert means.dtype == np.float32

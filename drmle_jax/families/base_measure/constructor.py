@@ -10,7 +10,7 @@ from jax import Array
 
 from drmle_jax.families.base import Family
 from drmle_jax.families.base_measure.family import DiscreteScalar, DiscreteVector
-from drmle_jax.runtime.conversion import as_float, as_input
+from drmle_jax.runtime.conversion import as_float, as_input, broadcast
 from drmle_jax.runtime.tracing import is_traced
 from drmle_jax.runtime.types import Numbers
 
@@ -65,12 +65,12 @@ def _as_floats(values: Numbers, name: str) -> Array:
 def _heaviest_first(points: Array, log_weight: Array) -> tuple[Array, Array]:
     """Return both in one order, whatever the user's was. A point of weight 0 becomes a copy of the first."""
     xp = jnp if is_traced(points, log_weight) else np
-    points = xp.asarray(points)
-    log_weight = xp.broadcast_to(log_weight, len(points))
+    log_weight = broadcast(log_weight, (len(points),))
     keys = jax.lax.stop_gradient([*points.reshape(len(points), -1).T, -log_weight])
     order = xp.lexsort(keys)
-    sources = xp.where(log_weight[order] == -np.inf, order[0], order)
-    return typing.cast(tuple[Array, Array], (points[sources], log_weight[order]))
+    ordered_weight = xp.asarray(log_weight)[order]
+    ordered_points = xp.asarray(points)[xp.where(ordered_weight == -np.inf, order[0], order)]
+    return typing.cast(tuple[Array, Array], (ordered_points, ordered_weight))
 
 
 def _apply(statistic: Callable[[Array], Array], points: Array) -> Array:
