@@ -31,7 +31,8 @@ def test_the_hessian_of_a_logarithm_does_not_underflow(dtype, factor):
     mean = (factor * MEANS).astype(dtype)
     natural, variance = jax.jit(lambda f: (f.natural(mean), f.variance_function(mean)))(TRUNCATED_POISSON)
     assert_allclose(natural, np.log(mean), rtol=4 * np.finfo(dtype).eps, atol=1e-12)
-    assert_allclose(variance, mean, rtol=1e3 * factor * np.finfo(dtype).eps)
+    # It comes from a central difference, which keeps about half of the digits.
+    assert_allclose(variance, mean, rtol=np.finfo(dtype).eps ** 0.5)
 
 
 @pytest.mark.parametrize(("dtype", "factor"), DTYPES)

@@ -17,8 +17,12 @@ from drmle_jax.families.custom.checks import (
     check_signature,
     check_strictly_convex,
 )
+from drmle_jax.families.custom.log_partition import FromLogPartition
+from drmle_jax.families.custom.mending import mended, needs_mending
 from drmle_jax.families.custom.scalar import CustomScalar
 from drmle_jax.families.custom.vector import CustomVector
+from drmle_jax.runtime.compiling import little_work, program
+from drmle_jax.runtime.tracing import is_traced
 from drmle_jax.runtime.types import Shape
 
 
@@ -76,6 +80,8 @@ def from_log_partition(
     if sample is not None:
         check_sampler(family, sample)
     check_strictly_convex(family)
+    if dim is None:
+        family = _mended_if_needed(family)
     if family.phi_fn is not None:
         check_conjugate(family, family.phi_fn)
     return family if link == "canonical" else _with_link(family, link)
@@ -92,6 +98,20 @@ def _bounds(domain: Sequence[float | Sequence[float]], shape: Shape) -> tuple[tu
     if not np.all(lower < upper):
         raise ValueError(f"domain must be (lower, upper) with lower < upper, but is {domain}.")
     return tuple(lower.tolist()), tuple(upper.tolist())
+
+
+def _mended_if_needed(family: FromLogPartition) -> FromLogPartition:
+    """Return a scalar family with its Hessian mended, unless that is known to be needless. Mending takes time."""
+    is_needed = _needs_mending(family)
+    if not is_traced(is_needed) and not is_needed:
+        return family
+    return dataclasses.replace(family, psi_fn=jax.tree_util.Partial(mended, family.psi_fn))
+
+
+@program(work=little_work)
+def _needs_mending(family: FromLogPartition) -> Array:
+    family = jax.lax.stop_gradient(family)
+    return needs_mending(family.psi_fn, family.centre(jnp.result_type(float)))
 
 
 def _with_link(family: Family, link: str | Callable[[Array], Array]) -> CustomScalar:

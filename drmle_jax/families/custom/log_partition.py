@@ -2,7 +2,7 @@
 
 | Quantity | Comes from |
 |---|---|
-| the mean and covariance | autodiff of Psi, by the rules in `derivatives.py` |
+| the mean and covariance | autodiff of Psi; see also `mending.py` |
 | theta of a mean, and phi | a search for grad Psi(theta) = mean, with implicit derivatives (Lemma B.2) |
 | KL over a short step | quadrature of the integral over 0 < t < 1 of (1 - t) step' Hess Psi(theta1 + t step) step |
 """
@@ -18,7 +18,6 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from drmle_jax.families.base import Family, family_class, static
-from drmle_jax.families.custom.derivatives import evaluate
 from drmle_jax.families.custom.draws import average_of_draws, one_draw_each
 from drmle_jax.families.custom.limits import MeanLimits, find_limits
 from drmle_jax.families.scalar import point_inside
@@ -198,7 +197,7 @@ class FromLogPartition(Family):
         """Return the user's Psi at one theta, but +inf outside the stated bounds and wherever it is not finite."""
         lower = jnp.asarray(self.lower, theta.dtype).reshape(theta.shape)
         upper = jnp.asarray(self.upper, theta.dtype).reshape(theta.shape)
-        value = evaluate(self.psi_fn, theta)
+        value = jnp.asarray(self.psi_fn(theta), theta.dtype)
         outside = jnp.any((theta <= lower) | (theta >= upper)) | ~jnp.isfinite(value)
         return jnp.where(outside & ~jnp.any(jnp.isnan(theta)), jnp.inf, value)
 

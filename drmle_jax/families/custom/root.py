@@ -36,7 +36,7 @@ class _Residual(NamedTuple):
     is_negligible: Array
 
 
-class _Search(NamedTuple):
+class _Bracketing(NamedTuple):
     """The root is between `low` and `high`. Once an entry is `done`, `solved` says whether `theta` is its root."""
 
     theta: Array
@@ -61,10 +61,10 @@ def search_root(family: ScalarFamily, target: Array, start: Array, skip: Array) 
     `start` is in the domain. The entries marked `skip` take no rounds, and count as not found.
     """
 
-    def unfinished(search: _Search) -> Array:
+    def unfinished(search: _Bracketing) -> Array:
         return ~search.done & (search.rounds < _MOST_ROUNDS)
 
-    def advance(search: _Search) -> _Search:
+    def advance(search: _Bracketing) -> _Bracketing:
         theta = search.theta
         residual = _residual(family, target, theta)
         # Where the formula fails, the root can only be on the side of the start.
@@ -81,7 +81,7 @@ def search_root(family: ScalarFamily, target: Array, start: Array, skip: Array) 
         is_noise = residual.is_small & (jnp.abs(residual.value) > search.last_residual / 2)
         is_stuck = ~(move > machine_eps(theta) * jnp.abs(theta))
         done = search.done | residual.is_negligible | is_noise | is_stuck
-        return _Search(
+        return _Bracketing(
             theta=jnp.where(done, theta, proposed),
             low=low,
             high=high,
@@ -95,7 +95,7 @@ def search_root(family: ScalarFamily, target: Array, start: Array, skip: Array) 
 
     lower, upper = family.domain
     infinity = jnp.full_like(target, jnp.inf)
-    first = _Search(
+    first = _Bracketing(
         theta=start,
         low=jnp.full_like(target, lower),
         high=jnp.full_like(target, upper),
