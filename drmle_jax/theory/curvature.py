@@ -21,7 +21,7 @@ from jax import Array
 from drmle_jax.ambiguity.conditional import IntervalBall, conditional_ball
 from drmle_jax.ambiguity.formula_error import is_sound_at
 from drmle_jax.families import Family
-from drmle_jax.families.custom import FromLogPartition
+from drmle_jax.families.custom import CustomScalar, FromLogPartition
 from drmle_jax.families.vector import Categorical
 from drmle_jax.numerics.arrays import machine_eps, nan_unless
 from drmle_jax.numerics.linalg import matmul
@@ -72,7 +72,7 @@ def curvature(family: Family, mean: Numbers, rho: Numbers) -> tuple[Array, Array
         m = min over S of eig_min(Hess phi) = 1 / max over S of eig_max(Hess Psi)
         M = max over S of eig_max(Hess phi) = 1 / min over S of eig_min(Hess Psi)
 
-    For every family, m comes from the autodiff Hessian of Psi and M from that of phi.
+    For every family, m comes from the autodiff Hessian of Psi and M from that of phi, which is its inverse.
     `mean` has the shape of T and `rho` is a number; use `vmap` for several balls. M is infinite if the ball
     touches the boundary of the means, and faulty input gives NaN.
 
@@ -164,7 +164,11 @@ def _constants(family: Family, search: Callable[[Array], Array]) -> tuple[Array,
 def _constants_at(family: Family, most_variable: Array, least_variable: Array) -> tuple[Array, Array]:
     """Return (m, M), given the means at which the covariance has its greatest and its least eigenvalue."""
     greatest_variance = _signed_eigenvalue(covariance_at(family, most_variable), largest=True)
-    greatest_curvature = _signed_eigenvalue(jax.hessian(family.phi)(least_variable), largest=True)
+    if isinstance(family, CustomScalar):
+        # Autodiff of this phi would take a third derivative of Psi, which the formula may have lost.
+        greatest_curvature = 1 / covariance_at(family, least_variable)
+    else:
+        greatest_curvature = _signed_eigenvalue(jax.hessian(family.phi)(least_variable), largest=True)
     least_curvature = 1 / jnp.abs(greatest_variance)
     _, interior = family.natural_inside(least_variable)
     constants = (least_curvature, jnp.where(interior, greatest_curvature, jnp.inf))

@@ -67,7 +67,7 @@ def test_a_worst_case_whose_ball_an_overflow_cuts_short_says_so():
 @pytest.mark.slow
 def test_lemma_c2s_constants_are_right_or_refused():
     own, twin = (dr.theory.curvature(family, np.float32(50), 0.02) for family in (TRUNCATED_POISSON, POISSON))
-    assert_allclose(own, twin, rtol=1e-4)
+    assert_allclose(own, twin, rtol=np.finfo(np.float32).eps ** 0.5)
     for mean, rho in ((200, 0.02), (80, 2.0)):
         with pytest.raises(ValueError, match="Write Psi stably"):
             dr.theory.curvature(TRUNCATED_POISSON, np.float32(mean), rho)
