@@ -78,7 +78,8 @@ class CustomScalar(FromLogPartition, ScalarFamily):
         is_inside = self.contains(m)
         m = jnp.where(is_inside, m, fallback)
         natural, interior = self._natural_from(m, start=theta)
-        return self.kl_given(m, natural, interior, theta) + jnp.where(is_inside, 0, step * change)
+        on_boundary = self.phi_given(m, natural, interior) + self.psi(theta) - m * theta
+        return jnp.where(interior, self.kl(natural, theta), on_boundary) + jnp.where(is_inside, 0, step * change)
 
     def _natural(self, mean: Array) -> Array:
         lower, upper = self.mean_bounds(mean.dtype)
