@@ -65,10 +65,21 @@ def test_the_ends_are_atoms_and_nothing_lies_beyond():
     assert_array_equal(family.natural(means), [-np.inf, np.inf, np.nan, np.nan, np.nan])
 
 
-def test_a_vector_mean_on_any_face_of_the_hull_is_not_interior():
-    on_faces = [[0.3, 0.7], [0.5, 0.5], [1 / 3, 2 / 3], [0, 0.4], [1, 0], [0.6, 0.6]]
-    inside = [[1e-30, 0.4], [0.3, 0.7 - 1e-10]]
-    assert_array_equal(TWINS["categorical"].contains(jnp.array(on_faces + inside)), [False] * 6 + [True] * 2)
+def test_a_vector_mean_is_inside_the_hull_on_a_face_or_beyond():
+    inside = [[1e-9, 0.4], [0.3, 0.699]]
+    on_faces = [[0.3, 0.7], [0.5, 0.5], [1 / 3, 2 / 3], [0, 0.4], [1, 0]]
+    beyond = [[0.6, 0.6], [-0.01, 0.4]]
+    found = TWINS["categorical"].locate(jnp.array(inside + on_faces + beyond))
+    assert_array_equal(found.interior, [True] * 2 + [False] * 7)
+    assert_array_equal(found.contained, [True] * 7 + [False] * 2)
+
+
+@pytest.mark.slow
+def test_the_mle_of_one_label_to_a_cell_matches_the_twin():
+    x = random_problem(FAMILIES["categorical"], 0)[0].x
+    labels = np.arange(len(x)) % 3
+    found, expected = (dr.mle_nominal(each["categorical"], x, labels) for each in (TWINS, FAMILIES))
+    assert_allclose(found.mean, expected.mean, atol=1e-5)
 
 
 def test_order_duplicates_absent_points_and_a_constant_do_not_matter():

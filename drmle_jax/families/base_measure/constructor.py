@@ -25,8 +25,8 @@ def from_base_measure(y: Numbers, log_weight: Numbers, *, statistic: Callable[[A
     The points and weights may be traced, and a fit is differentiable in them. Points may repeat, and come in any order.
     A constant added to the log weights is added to Psi and to a fit's `value`, and changes no law.
 
-    With a scalar T, a nominal mean may be anywhere from the least T to the greatest. With a vector T, it must be
-    strictly inside their convex hull.
+    With a scalar T, a nominal mean may be anywhere from the least T to the greatest. With a vector T it may be
+    anywhere in their convex hull, but on the hull's boundary it needs rho = 0.
 
     Args:
         y: the points, shape (M,), or (M, D) if each is a vector.

@@ -1,6 +1,5 @@
 """The family on M weighted points, with Psi = logsumexp(log weight + <theta, T>). Its cost grows with M."""
 
-import abc
 from collections.abc import Callable
 
 import jax
@@ -11,10 +10,10 @@ from jax.typing import DTypeLike
 from drmle_jax.families import sampling
 from drmle_jax.families.base import Family, family_class
 from drmle_jax.families.base_measure.law import DiscreteLaw
-from drmle_jax.families.base_measure.natural import central_theta, scalar_theta, vector_theta
+from drmle_jax.families.base_measure.natural import central_theta, scalar_theta
+from drmle_jax.families.implicit_vector import ImplicitVectorFamily
 from drmle_jax.families.scalar import ScalarFamily
 from drmle_jax.numerics.arrays import expand, machine_eps, weigh
-from drmle_jax.numerics.newton import solve_hessian
 from drmle_jax.runtime.compiling import much_work, program
 from drmle_jax.runtime.conversion import as_float
 from drmle_jax.runtime.types import Numbers, Shape, Tree
@@ -58,9 +57,6 @@ class _Discrete(Family):
 
     def centre(self, dtype: DTypeLike) -> Array:
         return jax.lax.stop_gradient(central_theta(*self._measure(dtype)))
-
-    def natural_inside(self, mean: Array) -> tuple[Array, Array]:
-        return _natural_inside(self, mean)
 
     def phi(self, mean: Numbers) -> Array:
         return self._phi(self._as_vectors(mean))
@@ -129,27 +125,6 @@ class _Discrete(Family):
         totals = sampling.multinomial(key, count, masses)
         return jax.vmap(average)(totals.reshape(-1, len(values))).reshape(theta.shape)
 
-    def _invert_one(self, mean: Array, centre: Array) -> tuple[Array, Array]:
-        """Return `natural_inside` for one mean."""
-        family, target = jax.lax.stop_gradient((self, mean))
-        found, interior = family._search(target, centre)
-
-        def equation(theta: Array) -> Array:
-            return jnp.where(interior, self._mean(theta) - mean, theta - centre)
-
-        # The root is already known, so this only gives it the derivatives of the implicit function theorem.
-        theta = jax.lax.custom_root(
-            equation,
-            initial_guess=jnp.where(interior, found, centre),
-            solve=lambda _, root: root,
-            tangent_solve=lambda linear, rhs: solve_hessian(jax.jacfwd(linear)(rhs), rhs),
-        )
-        return theta, interior
-
-    @abc.abstractmethod
-    def _search(self, mean: Array, centre: Array) -> tuple[Array, Array]:
-        """Return the theta of one mean, with no derivatives, and whether there is one."""
-
     def _measure(self, dtype: DTypeLike) -> tuple[Array, Array]:
         """Return `values` and `log_weight` in this dtype."""
         return jnp.asarray(self.values, dtype), jnp.asarray(self.log_weight, dtype)
@@ -186,6 +161,9 @@ class DiscreteScalar(_Discrete, ScalarFamily):
         lower, upper = self.mean_bounds(mean.dtype)
         return (lower <= mean) & (mean <= upper)
 
+    def natural_inside(self, mean: Array) -> tuple[Array, Array]:
+        return _natural_inside(self, mean)
+
     def phi_given(self, mean: Array, natural: Array, interior: Array) -> Array:
         values, log_weight = self._measure(mean.dtype)
         phi = super().phi_given(mean, natural, interior)
@@ -199,37 +177,36 @@ class DiscreteScalar(_Discrete, ScalarFamily):
         theta = jnp.where(mean == upper, jnp.inf, super()._natural(mean))
         return jnp.where(mean == lower, -jnp.inf, theta)
 
-    def _search(self, mean: Array, centre: Array) -> tuple[Array, Array]:
+    def _invert_one(self, mean: Array, centre: Array) -> tuple[Array, Array]:
+        """Return `natural_inside` for one mean."""
         lower, upper = self.mean_bounds(mean.dtype)
         interior = (lower < mean) & (mean < upper)
         harmless_mean = jnp.where(interior, mean, self._mean(centre))
-        return scalar_theta(*self._measure(mean.dtype), harmless_mean, centre), interior
+        found = scalar_theta(*jax.lax.stop_gradient((*self._measure(mean.dtype), harmless_mean)), start=centre)
+
+        def equation(theta: Array) -> Array:
+            return jnp.where(interior, self._mean(theta) - mean, theta - centre)
+
+        # The root is already known, so this only gives it the derivatives of the implicit function theorem.
+        theta = jax.lax.custom_root(
+            equation,
+            initial_guess=jnp.where(interior, found, centre),
+            solve=lambda _, root: root,
+            tangent_solve=lambda linear, rhs: rhs / linear(jnp.ones_like(rhs)),
+        )
+        return theta, interior
 
 
 @family_class
-class DiscreteVector(_Discrete):
-    """A family on weighted points with a vector statistic. Its means must be strictly inside the hull of the points."""
-
-    has_boundary = False
+class DiscreteVector(ImplicitVectorFamily, _Discrete):
+    """A family on weighted points with a vector statistic. Its means fill the convex hull of the points' T."""
 
     @property
     def shape_of_statistic(self) -> Shape:
         return self.values.shape[-1:]
 
-    def contains(self, mean: Array) -> Array:
-        _, interior = self.natural_inside(mean)
-        return interior
-
-    def recession_cone(self, mean: Array) -> tuple[Array, Array]:
-        cells, dim = mean.shape
-        rows = jnp.broadcast_to(jnp.eye(dim, dtype=mean.dtype), (cells, dim, dim))
-        return rows, jnp.zeros_like(mean, bool)
-
-    def _search(self, mean: Array, centre: Array) -> tuple[Array, Array]:
-        return vector_theta(*self._measure(mean.dtype), mean, centre)
-
 
 @program(work=much_work)
-def _natural_inside(family: _Discrete, mean: Array) -> tuple[Array, Array]:
+def _natural_inside(family: DiscreteScalar, mean: Array) -> tuple[Array, Array]:
     centre = family.centre(mean.dtype)
     return family._map(lambda one_mean: family._invert_one(one_mean, centre), mean)

@@ -1,24 +1,15 @@
-"""The theta at which a law on finitely many points has a given mean. These searches have no derivatives.
+"""A central theta for a family on finitely many points, and the theta at which a scalar T has a given mean.
 
 A scalar mean between the ends lo and hi has the log odds log E[T - lo] - log E[hi - T]. They rise with theta, and
 become linear in it at both ends, where the mean itself levels off. So Newton's method on them takes few steps.
-
-A vector mean is found by Newton's method on Psi. That also settles on a mean which is on the boundary, once rounding
-hides the rest of the way, so `_proves_interior` decides whether its result counts.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.families.base_measure.law import DiscreteLaw
 from drmle_jax.numerics.arrays import machine_eps, weigh
 from drmle_jax.numerics.linalg import factorise, matmul
-from drmle_jax.numerics.newton import invert_gradient, solve_hessian
 from drmle_jax.numerics.roots import step_to_divergence
-
-# Arbitrary: the rounding error of a mean, in units in the last place of its terms.
-_ROUNDING_ULPS = 4
 
 
 def central_theta(values: Array, log_weight: Array) -> Array:
@@ -36,7 +27,7 @@ def central_theta(values: Array, log_weight: Array) -> Array:
     trend = matmul(jnp.where(shares > 0, depth, 0), weighted)
     if values.ndim == 1:
         return trend[0] / jnp.sum(weighted * deviations)
-    return solve_hessian(matmul(weighted.T, deviations), trend)
+    return factorise(matmul(weighted.T, deviations)).solve(trend)
 
 
 def scalar_theta(values: Array, log_weight: Array, mean: Array, start: Array) -> Array:
@@ -68,36 +59,3 @@ def scalar_theta(values: Array, log_weight: Array, mean: Array, start: Array) ->
     # So close to the start, the guess leaves only rounding.
     is_close = jnp.abs(shortfall) < ulp**0.5
     return start + sign * step_to_divergence(rise_and_slope, jnp.abs(shortfall), guess, skip=is_close)
-
-
-def vector_theta(values: Array, log_weight: Array, mean: Array, start: Array) -> tuple[Array, Array]:
-    """Return the theta of one mean, shape (K,), and whether that mean is inside the hull of `values`, shape (M, K)."""
-    offsets = values - mean[None]
-
-    def loss(theta: Array) -> Array:
-        return DiscreteLaw.of(offsets, log_weight, theta).loss(theta, mean=0)
-
-    def residual(theta: Array) -> Array:
-        return DiscreteLaw.of(offsets, log_weight, theta).mean
-
-    within_bounds = jnp.all((jnp.min(offsets, axis=0) < 0) & (jnp.max(offsets, axis=0) > 0))
-    theta, _ = invert_gradient(loss, residual, jnp.zeros_like(mean), start, skip=~within_bounds)
-    return theta, within_bounds & _proves_interior(DiscreteLaw.of(offsets, log_weight, theta), mean)
-
-
-def _proves_interior(law: DiscreteLaw, mean: Array) -> Array:
-    """Return whether a law of T - `mean` has the mean 0, and shows that all within rounding of 0 is inside the hull.
-
-    With V its covariance and z a point's deviation, multiplying each mass by 1 + z' V^-1 r moves the mean by r. A point
-    is safe if no r as small as the error changes its mass by half. The safe points can make such a move alone if they
-    carry half the variance in every direction. That holds if their part of E[z' V^-1 z] = K is above K - 1/2.
-    """
-    deviations = law.deviations
-    size = jnp.abs(mean) + jnp.abs(law.mode) + law.expect(jnp.abs(law.offsets))
-    error = jnp.abs(law.mean) + _ROUNDING_ULPS * machine_eps(mean) * size
-    factor = factorise(matmul(weigh(law.masses, deviations).T, deviations))
-    solved = jax.vmap(factor.solve)(deviations)
-    is_safe = matmul(jnp.abs(solved), error) < 1 / 2
-    safe_part = law.expect(jnp.where(is_safe, jnp.sum(solved * deviations, axis=1), 0))
-    is_solved = jnp.sum(law.mean * factor.solve(law.mean)) < machine_eps(mean) ** 0.5
-    return is_solved & (safe_part > len(mean) - 1 / 2)
