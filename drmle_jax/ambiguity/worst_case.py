@@ -17,10 +17,12 @@ from drmle_jax.ambiguity.tilt import tilt
 from drmle_jax.ambiguity.zero_radii import varies_among_cells, varies_within_cells, zero_radius_slopes
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, as_single_nominal, clean, padded_family
+from drmle_jax.numerics.arrays import nan_unless
 from drmle_jax.numerics.slopes import nan_with_slopes_unless, spoil_slopes
 from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.conversion import with_shape
 from drmle_jax.runtime.padding import Padding
+from drmle_jax.runtime.tracing import is_traced
 from drmle_jax.runtime.types import Numbers
 from drmle_jax.status import Status, first_fault
 
@@ -124,15 +126,18 @@ def worst_case(
     natural = with_shape("natural", natural, nominal.mean.shape, nominal.p.dtype)
     radius, rho = as_single_radii(nominal, eps, rho, shift)
 
-    padding = Padding.of(len(rho), (family, nominal, radius, rho, natural))
+    inputs = (family, nominal, radius, rho, natural)
+    padding = Padding.of(len(rho), inputs)
     nominal, rho, natural = padding.pad((nominal, rho, natural))
-    worst = _worst_case(padded_family(family, padding), radius, nominal, rho, natural)
+    worst = _worst_case(padded_family(family, padding), radius, nominal, rho, natural, is_traced(inputs))
     q, mean, loss, gamma = padding.cut((worst.q, worst.mean, worst.loss, worst.gamma))
     return worst._replace(q=q, mean=mean, loss=loss, gamma=gamma)
 
 
-@program(work=lambda nominal, **_: nominal.mean.size)
-def _worst_case(family: Family, radius: MarginalRadius, nominal: Nominal, rho: Array, natural: Array) -> WorstCase:
+@program(static=("traced",), work=lambda nominal, **_: nominal.mean.size)
+def _worst_case(
+    family: Family, radius: MarginalRadius, nominal: Nominal, rho: Array, natural: Array, traced: bool
+) -> WorstCase:
     inputs = (family, nominal, radius, rho, natural)
     cells = clean(family, nominal)
     balls = find_balls(family, cells, rho)
@@ -141,6 +146,9 @@ def _worst_case(family: Family, radius: MarginalRadius, nominal: Nominal, rho: A
     worst = worst_law(family, cells, balls, shift, natural)
     of_formula = formula_status(family, cells, balls.conditional, natural, worst.gamma)
     status = first_fault(set_status, (~jnp.all(jnp.isfinite(natural)), Status.NOT_FINITE), of_formula, worst.status)
+    if not traced:
+        # Nothing can ask for derivatives, and their marks would slow the first call.
+        return nan_unless(status == Status.VALID, worst._replace(status=status))
 
     ball = balls.conditional
     slopes = zero_radius_slopes(

@@ -23,11 +23,12 @@ from drmle_jax.ambiguity.worst_case import WorstCase, find_balls, worst_law
 from drmle_jax.ambiguity.zero_radii import zero_radius_slopes
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, as_single_nominal, clean
-from drmle_jax.numerics.arrays import select
+from drmle_jax.numerics.arrays import nan_unless, select
 from drmle_jax.numerics.slopes import nan_with_slopes_unless, spoil_slopes
 from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.conversion import with_shape
 from drmle_jax.runtime.loops import scan
+from drmle_jax.runtime.tracing import is_traced
 from drmle_jax.runtime.types import Numbers, PyTree
 from drmle_jax.status import Status, first_fault
 
@@ -100,7 +101,8 @@ def train(
     radius, rho = as_single_radii(nominal, eps, rho, shift)
     # The model may be a pytree too, as an equinox module or a `jax.tree_util.Partial` is.
     arrays, static_part = _partition((params, model))
-    trained = _train(family, nominal, radius, rho, arrays, state, static_part, optimizer, steps)
+    inputs = (family, nominal, radius, rho, arrays, state)
+    trained = _train(*inputs, static_part, optimizer, steps, traced=is_traced(inputs))
     return trained._replace(params=_with_untrained_leaves(trained.params, params))
 
 
@@ -163,7 +165,7 @@ def _with_untrained_leaves(trainable: Params, params: Params) -> Params:
     )
 
 
-@program(static=("static_part", "optimizer", "steps"))
+@program(static=("static_part", "optimizer", "steps", "traced"))
 def _train(
     family: Family,
     nominal: Nominal,
@@ -174,6 +176,7 @@ def _train(
     static_part: _StaticPart,
     optimizer: optax.GradientTransformation | None,
     steps: int,
+    traced: bool,
 ) -> Trained:
     """Do the work of `train`. The result's parameters have None in place of the leaves that are not trained."""
     params, model = static_part.combine(arrays)
@@ -210,6 +213,9 @@ def _train(
     trained = Trained(
         params=end.best.params, value=end.least_risk, history=history, status=status, state=end.best.state
     )
+    if not traced:
+        # Nothing can ask for derivatives, and their marks would slow the first call.
+        return nan_unless(input_status == Status.VALID, trained)
 
     ball = balls.conditional
     slopes = zero_radius_slopes(
