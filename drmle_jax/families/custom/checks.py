@@ -180,7 +180,7 @@ def _link_faults(family: ScalarFamily) -> _LinkFaults:
     rounding = ulp**0.25 * variance + _ROUNDING_ULPS * ulp * jnp.abs(mean) * (1 + jnp.abs(mean) + jnp.abs(bend))
     at_finite_end = variance + (mean - ends) * bend < -rounding
     at_infinite_end = jnp.sign(ends) * second > ulp**0.5 * first
-    is_ordinary = np.abs(_PREDICTORS) <= _ORDINARY_PREDICTOR
+    is_ordinary = jnp.abs(predictor) <= _ORDINARY_PREDICTOR
     return _LinkFaults(
         leaves_domain=is_ordinary & ~jnp.isfinite(mean),
         falls=(first < 0) | (is_ordinary & ~(first > 0)),

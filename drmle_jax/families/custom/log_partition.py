@@ -9,7 +9,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,14 @@ _PLAIN_SHARE_OF_DIGITS = 2 / 3
 _MOST_CURVATURE_RATIO = 1.1
 
 _QUADRATURE_NODES, _QUADRATURE_WEIGHTS = np.polynomial.legendre.leggauss(_QUADRATURE_ORDER)
+
+
+_Method = TypeVar("_Method", bound=Callable[..., object])
+
+
+def _traced_once(method: _Method) -> _Method:
+    """Put a method under `jit`, and keep its type. A fit calls it many times at one shape, and now traces it once."""
+    return cast(_Method, jax.jit(method))
 
 
 class _Precomputed(NamedTuple):
@@ -111,17 +119,15 @@ class FromLogPartition(Family):
     def phi_given(self, mean: Array, natural: Array, interior: Array) -> Array:
         return jnp.where(interior, self.inner(mean, natural) - self._psi(natural), jnp.inf)
 
-    # A fit calls these many times at one shape. Under `jit`, each is traced and transformed only once.
-
-    @jax.jit
+    @_traced_once
     def _psi(self, theta: Array) -> Array:
         return self._map(self._psi_of_one, theta)
 
-    @jax.jit
+    @_traced_once
     def _mean(self, theta: Array) -> Array:
         return self._map(self._mean_of_one, theta)
 
-    @jax.jit
+    @_traced_once
     def _covariance(self, theta: Array) -> Array:
         def covariance_of_one(theta: Array) -> Array:
             hessian, mean = jax.jacfwd(lambda theta: (self._mean_of_one(theta),) * 2, has_aux=True)(theta)
@@ -142,7 +148,7 @@ class FromLogPartition(Family):
         divergence, _ = self.kl_and_whether_plain(theta1, theta2, step)
         return divergence
 
-    @jax.jit
+    @_traced_once
     def kl_and_whether_plain(self, theta1: Array, theta2: Array, step: Array) -> tuple[Array, Array]:
         """Return `kl`, and whether it is the plain formula, which holds the noise of Psi at both ends.
 
