@@ -1,5 +1,7 @@
 """Robust logistic regression, for two classes or more."""
 
+from collections.abc import Hashable, Mapping
+
 import numpy as np
 from scipy.special import log_softmax
 from sklearn.base import ClassifierMixin
@@ -38,6 +40,9 @@ class RobustLogisticRegression(ClassifierMixin, RobustEstimator):
         nominal: str = "auto",
         cv: SplitsLike = 5,
         *,
+        formula: str | None = None,
+        reference: Mapping[str, Hashable] | None = None,
+        weights_are: str | None = None,
         corruption: float = 0.0,
         link: str = "logit",
         l1: float = 0.0,
@@ -50,6 +55,9 @@ class RobustLogisticRegression(ClassifierMixin, RobustEstimator):
         self.shift = shift
         self.nominal = nominal
         self.cv = cv
+        self.formula = formula
+        self.reference = reference
+        self.weights_are = weights_are
         self.corruption = corruption
         self.link = link
         self.l1 = l1

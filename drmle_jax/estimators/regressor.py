@@ -1,5 +1,7 @@
 """The robust generalised linear model."""
 
+from collections.abc import Hashable, Mapping
+
 import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
@@ -76,6 +78,9 @@ class RobustGLM(RegressorMixin, RobustEstimator):
         nominal: str = "auto",
         cv: SplitsLike = 5,
         *,
+        formula: str | None = None,
+        reference: Mapping[str, Hashable] | None = None,
+        weights_are: str | None = None,
         corruption: float = 0.0,
         exposure: str | int | None = None,
         link: str = "auto",
@@ -93,6 +98,9 @@ class RobustGLM(RegressorMixin, RobustEstimator):
         self.shift = shift
         self.nominal = nominal
         self.cv = cv
+        self.formula = formula
+        self.reference = reference
+        self.weights_are = weights_are
         self.corruption = corruption
         self.exposure = exposure
         self.link = link

@@ -1,6 +1,6 @@
 """What an estimator's arguments ask for, and the values that they may take. Nothing here depends on a fit."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Literal, NamedTuple
 
@@ -38,6 +38,9 @@ class Settings(NamedTuple):
     shift: float | Literal["cv"]
     nominal: Literal["auto", "empirical", "mle", "ridge"]
     cv: SplitsLike
+    formula: str | None
+    reference: Mapping[str, Hashable]
+    weights_are: Literal["frequency", "trials", "exposure", "survey"] | None
     corruption: float
     exposure: str | int | None
     l1: float
@@ -88,6 +91,9 @@ def resolve_settings(estimator: BaseEstimator) -> Settings:
         shift=arguments["shift"],
         nominal=arguments["nominal"],
         cv=arguments["cv"],
+        formula=arguments["formula"],
+        reference=dict(arguments["reference"] or {}),
+        weights_are=arguments["weights_are"],
         corruption=arguments["corruption"],
         exposure=arguments.get("exposure"),
         l1=arguments["l1"],
@@ -146,6 +152,9 @@ _ALLOWED = {
     "corruption": [_number("a share from 0 to 0.5", lambda value: 0 <= value <= 0.5)],
     "nominal": [_one_of("auto", "empirical", "mle", "ridge")],
     "cv": [_whole(2), _Allowed("a splitter or a list of splits", _gives_splits), _NONE],
+    "formula": [_instance_of("the right side of a formula, as text", str), _NONE],
+    "reference": [_instance_of("a dictionary from columns to levels", Mapping), _NONE],
+    "weights_are": [_one_of("frequency", "trials", "exposure", "survey"), _NONE],
     "exposure": [_instance_of("a column's name or position", str, Integral), _NONE],
     "link": [_instance_of("the name of a link", str)],
     "dispersion": [_between(0, np.inf), _NONE],
