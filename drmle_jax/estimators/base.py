@@ -210,7 +210,7 @@ class RobustEstimator(BaseEstimator, abc.ABC):
         table = self._read_table(X, reset=True)
         weights = as_weights(sample_weight, shape_of(table)[0])
         target = self._read_target(y, weights, model=None)
-        coding = Coding.learn(table, weights > 0, settings.exposure)
+        coding = Coding.learn(table, weights > 0, settings)
         return read_rows(table, coding, target, weights, offset, groups)
 
     def _read_new_rows(

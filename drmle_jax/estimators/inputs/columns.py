@@ -10,6 +10,7 @@ from scipy import sparse
 from sklearn.utils import check_array
 
 from drmle_jax.estimators.interface import TableLike, ValuesLike
+from drmle_jax.estimators.settings import Settings
 
 Matrix = np.ndarray | sparse.csr_array
 """A table of float64 numbers, dense or sparse."""
@@ -64,8 +65,8 @@ class Coding(NamedTuple):
     exposure: int | None
 
     @staticmethod
-    def learn(table: RawTable, used: np.ndarray, exposure: str | int | None) -> "Coding":
-        """Return the coding for the `used` rows of a table. `exposure` is a column's name or position."""
+    def learn(table: RawTable, used: np.ndarray, settings: Settings) -> "Coding":
+        """Return the coding for the `used` rows of a table."""
         if isinstance(table, pd.DataFrame):
             labels = list(table.columns)
             names = [label if isinstance(label, str) else f"x{j}" for j, label in enumerate(labels)]
@@ -73,7 +74,7 @@ class Coding(NamedTuple):
         else:
             labels = list(range(shape_of(table)[1]))
             columns = [Column(name=f"x{j}", kind=ColumnKind.NUMBERS) for j in labels]
-        position = None if exposure is None else _find_exposure(exposure, labels, columns)
+        position = None if settings.exposure is None else _find_exposure(settings.exposure, labels, columns)
         return Coding(columns=columns, exposure=position)
 
     @property
