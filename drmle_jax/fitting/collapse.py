@@ -71,7 +71,7 @@ def collapse_radius(family: Family, nominal: Nominal, shift: Numbers = 0.0) -> A
     are NaN in those and in x, since nearly any change in them leaves no w that gives the baseline.
     """
     family, nominal = as_single_nominal(family, nominal)
-    search = _Search(family=family, nominal=nominal, shift=as_float(shift, nominal.p.dtype, "shift"), rho=None)
+    search = _CollapseSearch(family=family, nominal=nominal, shift=as_float(shift, nominal.p.dtype, "shift"), rho=None)
     return _collapse_point(search)
 
 
@@ -81,11 +81,11 @@ def collapse_shift(family: Family, nominal: Nominal, rho: Numbers = 0.0) -> Arra
     At rho = 0 it is near the MLE's gain in log likelihood per row over the baseline. See `collapse_radius`.
     """
     family, nominal = as_single_nominal(family, nominal)
-    search = _Search(family=family, nominal=nominal, shift=None, rho=as_float(rho, nominal.p.dtype, "rho"))
+    search = _CollapseSearch(family=family, nominal=nominal, shift=None, rho=as_float(rho, nominal.p.dtype, "rho"))
     return _collapse_point(search)
 
 
-class _Search(NamedTuple):
+class _CollapseSearch(NamedTuple):
     """A problem in which one of `shift` and `rho` is None. That is the radius to be found."""
 
     family: Family
@@ -131,7 +131,7 @@ class _Search(NamedTuple):
 
 
 @program(work=much_work)
-def _collapse_point(search: _Search) -> Array:
+def _collapse_point(search: _CollapseSearch) -> Array:
     point = first_order_only(_least_radius_that_collapses(search))
     x, _, _, _, offset, baseline = search.nominal
     if offset is None and baseline is None:
@@ -140,7 +140,7 @@ def _collapse_point(search: _Search) -> Array:
 
 
 @jax.custom_jvp
-def _least_radius_that_collapses(search: _Search) -> Array:
+def _least_radius_that_collapses(search: _CollapseSearch) -> Array:
     """Return the collapse point. It is NaN if every fit reports faulty input."""
 
     def one_round(bracket: Array, _: None) -> tuple[Array, Array]:
@@ -154,14 +154,14 @@ def _least_radius_that_collapses(search: _Search) -> Array:
 
 @_least_radius_that_collapses.defjvp
 @numpy_promotion()
-def _change_along_level_sets(primals: tuple[_Search], tangents: tuple[_Search]) -> tuple[Array, Array]:
+def _change_along_level_sets(primals: tuple[_CollapseSearch], tangents: tuple[_CollapseSearch]) -> tuple[Array, Array]:
     (search,) = primals
     (d_search,) = tangents
     point = _least_radius_that_collapses(search)
     step_back = machine_eps(point) ** _STEP_BACK_POWER
     radii = point * jnp.array([1 - step_back, 1 - 2 * step_back], point.dtype)
 
-    def gains(search: _Search, radii: Array) -> tuple[Array, Array]:
+    def gains(search: _CollapseSearch, radii: Array) -> tuple[Array, Array]:
         return jax.vmap(search.gain_at)(radii)
 
     gain, change_in_gains, resolved = jax.linearize(gains, *jax.lax.stop_gradient((search, radii)), has_aux=True)

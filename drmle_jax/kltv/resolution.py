@@ -18,9 +18,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
 from drmle_jax.kltv.arguments import over_outcomes
-from drmle_jax.kltv.derivatives import steep_where, undefined_where
+from drmle_jax.kltv.derivatives import envelope, steep_where, undefined_where
 from drmle_jax.numerics.arrays import divide_or_zero, nan_unless, sum_last_axis
 from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.loops import while_loop
@@ -82,7 +83,18 @@ def _balls(s: Array, p: Array, eps: Array, eta: Array) -> tuple[_TVBall, _TVBall
 def _resolution(s: Array, p: Array, eps: Array, eta: Array) -> Array:
     value, clips_to_zero = resolution_kernel(s, p, eps, eta)
     value -= steep_where(clips_to_zero, eta) + jnp.sum(steep_where(clips_to_zero[..., None] & (s == 0), s), axis=-1)
+    # Between equal laws the value is a constant 0. With no radii it must still curve as the KL divergence does.
+    are_equal = (value == 0) & (eps + eta == 0)
+    value += envelope(jnp.zeros_like(value), Partial(_divergence_where, s, p), are_equal)
     return undefined_where(~jnp.isfinite(value), value, (s, p, eps, eta), core_ranks=(1, 1, 0, 0))
+
+
+def _divergence_where(s: Array, p: Array, mask: Array) -> Array:
+    """Return KL(s, p) between the masses divided by their sums where the mask is set, and 0 elsewhere."""
+    counts = mask[..., None] & (s > 0) & (p > 0)
+    s = jnp.where(counts, s / sum_last_axis(s), 1)
+    p = jnp.where(counts, p / sum_last_axis(p), 1)
+    return jnp.sum(s * jnp.log(s / p) - s + p, axis=-1)
 
 
 def resolution_kernel(s: Array, p: Array, eps: Array, eta: Array) -> tuple[Array, Array]:

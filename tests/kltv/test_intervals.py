@@ -1,12 +1,13 @@
 """Intervals from raw data: their coverage, their ends and their messages."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
-from drmle_jax import kltv
+from drmle_jax import families, kltv
 from drmle_jax.kltv.intervals.calibration import replaced_points
 from drmle_jax.kltv.intervals.partition import EDGES, partition_statistic
 from experiments.studies.corruption import ATTACKS, corrupt
@@ -180,3 +181,14 @@ def test_the_ends_are_the_outermost_locations_that_the_partition_test_accepts(n)
     statistic = partition_statistic(1.0 * counts, masses, 0.1, replaced_points(n, 0.1))
     accepted = thetas[np.asarray(statistic) <= kltv.partition_rate(n, len(masses), 0.025)]
     np.testing.assert_allclose([found.lower, found.upper], accepted[[0, -1]], atol=2 * (thetas[1] - thetas[0]))
+
+
+def test_a_mean_set_refuses_a_cdf_of_y_where_it_needs_that_of_t():
+    rayleigh = families.from_log_partition(
+        lambda theta: -jnp.log(-theta),
+        domain=(-np.inf, 0),
+        statistic=jnp.square,
+        cdf=lambda y, theta: -jnp.expm1(theta * y**2),
+    )
+    with pytest.raises(ValueError, match="the cdf of T"):
+        kltv.mean_set(rayleigh, np.arange(1.0, 9.0), eps=0.1)

@@ -132,3 +132,9 @@ def test_float64_is_got_eagerly_without_the_global_setting():
         radius = kltv.worst_case_radius(0.0, 0.1)
     assert radius.dtype == np.float64
     assert_allclose(radius, stats.norm.ppf(0.6), rtol=1e-14)
+
+
+def test_the_resolution_curves_as_the_divergence_between_equal_laws():
+    p = jnp.array([0.5, 0.3, 0.2])
+    hessian = jax.hessian(lambda p_hat: kltv.resolution(p_hat, p, 0.0))(p)
+    assert_allclose(hessian, np.diag(1 / p) - 1, atol=1e-12)

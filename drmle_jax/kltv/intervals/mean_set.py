@@ -92,6 +92,11 @@ def mean_set(
         raise ValueError(
             f"family must be a scalar family from dr.families, the same for all points, but is {family!r}."
         )
+    if isinstance(family, CustomScalar) and family.statistic_fn is not None:
+        raise ValueError(
+            "mean_set needs the cdf of T, and a family with its own statistic has that of y. Pass T(y) as the data, "
+            "and build the family with the cdf of T and no statistic."
+        )
     samples = sorted_samples(data, eps, level)
     if isinstance(family, DiscreteScalar):
         family, samples = statistics_of(family, samples)
