@@ -1,28 +1,22 @@
-"""What the regressor and the classifier share: `fit`, and the ways to look at a fit."""
+"""What the regressor and the classifier share: `fit`, and the curves that show what a shift does."""
 
-import abc
 from typing import Self
 
 import jax
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import clone
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted, validate_data
 
 from drmle_jax.ambiguity.robust_mean import robust_mean
 from drmle_jax.estimators.fitted import FittedModel
-from drmle_jax.estimators.inference.bootstrap import RandomStateLike, bootstrap_intervals
-from drmle_jax.estimators.inference.intervals import infer, warn_if_not_identified
-from drmle_jax.estimators.inputs.columns import Coding, RawTable, as_table, shape_of
-from drmle_jax.estimators.inputs.rows import InputRows, Target, as_offset, as_weights, read_rows, warn_if_misaligned
-from drmle_jax.estimators.inputs.sample import centre_y, pool
-from drmle_jax.estimators.inputs.screening import screen
+from drmle_jax.estimators.inference_methods import InferenceMethods
+from drmle_jax.estimators.inputs.rows import InputRows
 from drmle_jax.estimators.inputs.standardising import standardise
 from drmle_jax.estimators.interface import TableLike, ValuesLike
-from drmle_jax.estimators.model.observations import Sample
-from drmle_jax.estimators.report import FitReport, build_model, build_report, summarise
-from drmle_jax.estimators.settings import Settings, check_arguments, resolve_settings
+from drmle_jax.estimators.reader import prepare_sample
+from drmle_jax.estimators.report import FitReport, build_model, build_report
+from drmle_jax.estimators.settings import check_arguments, resolve_settings
 from drmle_jax.estimators.tuning.final_fit import fit_at
 from drmle_jax.estimators.tuning.radius import RADIUS_FRACTIONS
 from drmle_jax.estimators.tuning.tune import tune
@@ -32,15 +26,8 @@ from drmle_jax.runtime.padding import CHEAP_ROWS_IN_A_PIPELINE, pad, padded_leng
 _STRESS_SHIFTS = np.append(0, np.geomspace(1e-3, 1, 13))
 
 
-class RobustEstimator(BaseEstimator, abc.ABC):
+class RobustEstimator(InferenceMethods):
     """A linear model fitted against the worst law near the data. A subclass says how y is read, and predicts."""
-
-    _model: FittedModel
-    _report: FitReport
-
-    @abc.abstractmethod
-    def _read_target(self, y: ValuesLike, weights: np.ndarray, model: FittedModel | None) -> Target:
-        """Return the checked y and its distribution, for a fitted `model`, or for training if that is None."""
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -76,7 +63,7 @@ class RobustEstimator(BaseEstimator, abc.ABC):
 
         settings = resolve_settings(self)
         rows = self._read_training_rows(X, y, sample_weight, offset, groups, settings)
-        sample, trust = _prepare_sample(rows, settings)
+        sample, trust = prepare_sample(rows, settings)
         design = standardise(sample, fit_intercept=settings.fit_intercept, rotate=not settings.l1)
         with jax.enable_x64(True):
             tuning = tune(rows, sample, design, settings)
@@ -84,60 +71,6 @@ class RobustEstimator(BaseEstimator, abc.ABC):
         model = build_model(settings, rows, design, tuning, fit)
         self._store(model, build_report(model, rows, trust, design, tuning, fit))
         return self
-
-    def summary(self, level: float = 0.95) -> str:
-        """Return the settings, the totals of y, and the shrunken fit beside the table of `conf_int`, as text."""
-        check_is_fitted(self)
-        return summarise(type(self).__name__, self._model, self._report, level)
-
-    def conf_int(self, level: float = 0.95) -> pd.DataFrame:
-        """Return intervals for the true coefficients: estimate ± t std_error, from the training data.
-
-        `estimate` is not `coef_`, which is shrunken on purpose. It is Firth's bias-reduced MLE, or the plain MLE if y
-        cannot lie on a boundary. It does not depend on the radius, the shift or the penalties.
-
-        The errors allow for overdispersion and unequal variances, and for the `groups` given to `fit`.
-        Each level of a category is measured from the mean of its levels.
-
-        Returns:
-            One row for each coefficient, intercept first, with estimate, std_error, lower, upper and the two-sided
-            p_value against 0. A coefficient that collinear columns leave open is NaN, with a warning.
-
-        Raises:
-            ValueError: if no slope is identified, as with more columns than rows.
-        """
-        check_is_fitted(self)
-        table = infer(self._model, self._model.sample, level).table
-        warn_if_not_identified(table)
-        return table
-
-    def bootstrap(
-        self,
-        X: TableLike,
-        y: ValuesLike,
-        sample_weight: ValuesLike = None,
-        offset: ValuesLike = None,
-        groups: ValuesLike = None,
-        *,
-        level: float = 0.95,
-        repeats: int = 400,
-        random_state: RandomStateLike = 0,
-    ) -> pd.DataFrame:
-        """Return intervals for the true coefficients that can be skewed, from refits of `conf_int`'s estimate.
-
-        Each refit gives these observations, or their groups, random weights, which `random_state` seeds. Percentile
-        intervals alone are too short in small samples, so each end is at least as far out as that of `conf_int`.
-
-        Returns:
-            One row for each coefficient, with estimate, lower, upper and the number of refits that failed.
-        """
-        if repeats < 2:
-            raise ValueError(f"repeats must be at least 2, but is {repeats}.")
-        rows = self._read_new_rows(X, y, sample_weight, offset, groups)
-        sample, _ = _prepare_sample(rows, self._model.settings)
-        table = bootstrap_intervals(self._model, sample, level, repeats, random_state)
-        warn_if_not_identified(table)
-        return table
 
     def stress_curve(
         self,
@@ -196,48 +129,6 @@ class RobustEstimator(BaseEstimator, abc.ABC):
             tables.append(pd.DataFrame(columns))
         return pd.concat(tables, ignore_index=True)
 
-    def _read_training_rows(
-        self,
-        X: TableLike,
-        y: ValuesLike,
-        sample_weight: ValuesLike,
-        offset: ValuesLike,
-        groups: ValuesLike,
-        settings: Settings,
-    ) -> InputRows:
-        """Check the arguments of `fit`, and learn the coding of the columns from them."""
-        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight, offset=offset, groups=groups)
-        table = self._read_table(X, reset=True)
-        weights = as_weights(sample_weight, shape_of(table)[0])
-        target = self._read_target(y, weights, model=None)
-        coding = Coding.learn(table, weights > 0, settings)
-        return read_rows(table, coding, target, weights, offset, groups)
-
-    def _read_new_rows(
-        self, X: TableLike, y: ValuesLike, sample_weight: ValuesLike, offset: ValuesLike, groups: ValuesLike = None
-    ) -> InputRows:
-        """Check rows that the fitted model is to be compared with, and code them as in training."""
-        self._require_offset(offset)
-        warn_if_misaligned(X=X, y=y, sample_weight=sample_weight, offset=offset, groups=groups)
-        table = self._read_table(X, reset=False)
-        weights = as_weights(sample_weight, shape_of(table)[0])
-        target = self._read_target(y, weights, self._model)
-        return read_rows(table, self._model.coding, target, weights, offset, groups)
-
-    def _read_table(self, X: TableLike, *, reset: bool) -> RawTable:
-        """Return X as a table. scikit-learn records its columns' names and number if `reset`, and else checks them."""
-        table: TableLike = as_table(X)
-        validate_data(self, table, reset=reset, skip_check_array=True)
-        return table
-
-    def _require_offset(self, offset: ValuesLike) -> None:
-        check_is_fitted(self)
-        if self._model.has_offset and offset is None:
-            raise ValueError(
-                "The model was fitted with an offset, so comparing it with y needs one too. Pass offset=, or make "
-                "the exposure a column of X and name it with exposure=, which every scorer respects."
-            )
-
     def _store(self, model: FittedModel, report: FitReport) -> None:
         """Set the fitted attributes."""
         self._model = model
@@ -263,23 +154,8 @@ class RobustEstimator(BaseEstimator, abc.ABC):
         self.observed_total_ = report.observed_total
         self.predicted_total_ = report.predicted_total
 
-    def _predictor(self, X: TableLike, offset: ValuesLike) -> np.ndarray:
-        """Return the fitted model's eta for new rows, shape (N, K)."""
-        check_is_fitted(self)
-        warn_if_misaligned(X=X, offset=offset)
-        coded = self._model.coding.apply(self._read_table(X, reset=False))
-        total_offset = as_offset(offset, coded.exposure, shape_of(coded.x)[0], self._model.dim)
-        return self._model.predictor(coded.x, total_offset)
-
     def _deviances(self, rows: InputRows) -> np.ndarray:
         """Return the fitted model's deviance on each row of positive weight."""
         used = rows.weights > 0
         eta = self._model.predictor(rows.x, rows.offset)
         return self._model.response.deviance(rows.target.statistic[used], eta[used])
-
-
-def _prepare_sample(rows: InputRows, settings: Settings) -> tuple[Sample, np.ndarray]:
-    """Return the sample that a fit to these rows sees, and the trust in each row."""
-    response = rows.target.response
-    screened, trust = screen(pool(rows, settings), response, settings.corruption)
-    return centre_y(screened, response, settings), trust
