@@ -1,6 +1,7 @@
 """A user's table as numbers: categories become indicators, and dates and durations become days."""
 
 import enum
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -63,6 +64,8 @@ class Coding(NamedTuple):
 
     columns: list[Column]
     exposure: int | None
+    has_intercept: bool
+    reference: dict[str, int]
 
     @staticmethod
     def learn(table: RawTable, used: np.ndarray, settings: Settings) -> "Coding":
@@ -75,7 +78,30 @@ class Coding(NamedTuple):
             labels = list(range(shape_of(table)[1]))
             columns = [Column(name=f"x{j}", kind=ColumnKind.NUMBERS) for j in labels]
         position = None if settings.exposure is None else _find_exposure(settings.exposure, labels, columns)
-        return Coding(columns=columns, exposure=position)
+        reference = {name: _find_reference(name, level, columns) for name, level in settings.reference.items()}
+        return Coding(columns=columns, exposure=position, has_intercept=settings.fit_intercept, reference=reference)
+
+    @property
+    def terms(self) -> dict[str, np.ndarray]:
+        """The indices of the coded columns of each column of X."""
+        terms = {}
+        start = 0
+        for position, column in enumerate(self.columns):
+            if position != self.exposure:
+                width = 1 if column.levels is None else len(column.levels)
+                terms[column.name] = start + np.arange(width)
+                start += width
+        return terms
+
+    @property
+    def is_reference(self) -> np.ndarray:
+        """Which coded columns treatment coding leaves out, shape (d,). With no intercept, one category is whole."""
+        categories = [column.name for column in self.columns if column.levels is not None]
+        terms = self.terms
+        is_reference = np.zeros(len(self.names), bool)
+        for name in categories if self.has_intercept else categories[1:]:
+            is_reference[terms[name][self.reference.get(name, 0)]] = True
+        return is_reference
 
     @property
     def names(self) -> list[str]:
@@ -202,6 +228,16 @@ def _find_exposure(exposure: str | int, labels: list[str] | list[int], columns: 
     if columns[position].kind not in (ColumnKind.NUMBERS, ColumnKind.DURATIONS):
         raise ValueError(f"The exposure column {columns[position].name!r} must hold numbers or durations.")
     return position
+
+
+def _find_reference(name: str, level: Hashable, columns: list[Column]) -> int:
+    """Return the position of a reference level among the levels of its column."""
+    categories = {column.name: list(column.levels) for column in columns if column.levels is not None}
+    if name not in categories:
+        raise ValueError(f"reference names {name!r}, which is not one of the categories {list(categories)}.")
+    if level not in categories[name]:
+        raise ValueError(f"reference names {level!r}, but the levels of {name!r} begin {categories[name][:8]}.")
+    return categories[name].index(level)
 
 
 def _check_exposure(column: Column, exposure: np.ndarray) -> None:
