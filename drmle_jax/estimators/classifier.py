@@ -24,6 +24,9 @@ class RobustLogisticRegression(ClassifierMixin, RobustEstimator):
     arguments and attributes are those of `RobustGLM`, without the family's and `exposure`, and with these differences.
 
     Args:
+        reference_class: the label from which `conf_int`, `summary` and the other tables measure the classes; by
+            default the first in sorted order. With two classes, they describe the other one. Predictions and `coef_`
+            do not depend on it.
         corruption: for two classes only.
         link: "logit", or for two classes "probit".
 
@@ -42,6 +45,7 @@ class RobustLogisticRegression(ClassifierMixin, RobustEstimator):
         *,
         formula: str | None = None,
         reference: Mapping[str, Hashable] | None = None,
+        reference_class: Hashable | None = None,
         weights_are: str | None = None,
         corruption: float = 0.0,
         link: str = "logit",
@@ -57,6 +61,7 @@ class RobustLogisticRegression(ClassifierMixin, RobustEstimator):
         self.cv = cv
         self.formula = formula
         self.reference = reference
+        self.reference_class = reference_class
         self.weights_are = weights_are
         self.corruption = corruption
         self.link = link
@@ -96,25 +101,32 @@ class RobustLogisticRegression(ClassifierMixin, RobustEstimator):
         return float(accuracy_score(y, self.predict(X, offset), sample_weight=sample_weight))
 
     def _read_target(self, y: ValuesLike, weights: np.ndarray, model: FittedModel | None) -> Target:
-        if self.link not in LINKS["bernoulli"]:
-            raise ValueError(f"link must be one of {LINKS['bernoulli']}, but is {self.link!r}.")
         y = one_per_row("y", y, len(weights))
         check_classification_targets(as_numbers("y", y) if y.dtype.kind == "f" else y)
         used = weights > 0
         classes = np.unique(y[used]) if model is None else self.classes_
-        if len(classes) < 2:
-            raise ValueError(f"y holds only one class, {classes[0]}, in the rows of positive weight.")
-        if len(classes) > 2 and self.link == "probit":
-            raise ValueError(f'link="probit" is for two classes, but y has {len(classes)}.')
+        response = self._stated_response(classes) if model is None else model.response
         indicators = (y[:, None] == classes[None]).astype(float)
         if not indicators[used].any(axis=1).all():
             raise ValueError(f"y holds a label that is not among the fitted classes {classes}.")
+        statistic = indicators[:, 1] if len(classes) == 2 else indicators[:, :-1]
+        return Target(y=y, statistic=statistic, response=response, classes=classes)
 
+    def _stated_response(self, classes: np.ndarray) -> ResponseDistribution:
+        """Return the distribution that the arguments state, once they have been checked against the classes."""
+        if self.link not in LINKS["bernoulli"]:
+            raise ValueError(f"link must be one of {LINKS['bernoulli']}, but is {self.link!r}.")
+        if len(classes) < 2:
+            raise ValueError(f"y holds only one class, {classes[0]}, in the rows of positive weight.")
+        if self.reference_class is not None and self.reference_class not in list(classes):
+            raise ValueError(
+                f"reference_class={self.reference_class!r} is not among the classes of y, {classes.tolist()}."
+            )
         if len(classes) == 2:
-            response = ResponseDistribution(name="bernoulli", link=self.link)
-            return Target(y=y, statistic=indicators[:, 1], response=response, classes=classes)
-        response = ResponseDistribution(name="categorical", link="logit", size=len(classes))
-        return Target(y=y, statistic=indicators[:, :-1], response=response, classes=classes)
+            return ResponseDistribution(name="bernoulli", link=self.link)
+        if self.link == "probit":
+            raise ValueError(f'link="probit" is for two classes, but y has {len(classes)}.')
+        return ResponseDistribution(name="categorical", link="logit", size=len(classes))
 
     def _store(self, model: FittedModel, report: FitReport) -> None:
         super()._store(model, report)

@@ -46,6 +46,26 @@ class FittedModel(NamedTuple):
             return pd.Index(names)
         return pd.MultiIndex.from_product([names, self.classes])
 
+    @property
+    def reference_class(self) -> int:
+        """The place among a classifier's `classes` of the one from which its tables measure the others."""
+        assert self.classes is not None
+        label = self.settings.reference_class
+        return 0 if label is None else list(self.classes).index(label)
+
+    @property
+    def class_contrasts(self) -> np.ndarray:
+        """The map from a column's K coefficients to its rows in a table: each class less the reference class.
+
+        Its shape is (classes, K) for three classes or more, and otherwise (1, 1).
+        """
+        if self.classes is None:
+            return np.ones((1, 1))
+        if len(self.classes) == 2:
+            return np.full((1, 1), 1.0 if self.reference_class == 0 else -1.0)
+        of_all_classes = np.eye(len(self.classes), self.dim)
+        return of_all_classes - of_all_classes[self.reference_class]
+
     def predictor(self, x: Matrix, offset: np.ndarray) -> np.ndarray:
         """Return eta, shape (N, K), for coded columns and their offset."""
         return self.coefficients[:1] + x @ self.coefficients[1:] + offset

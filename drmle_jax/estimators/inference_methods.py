@@ -4,10 +4,12 @@ import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
 from drmle_jax.estimators.inference.bootstrap import RandomStateLike, bootstrap_intervals
-from drmle_jax.estimators.inference.intervals import infer, warn_if_not_identified
+from drmle_jax.estimators.inference.estimates import Inference, infer
+from drmle_jax.estimators.inference.intervals import check_level, coefficient_table, warn_if_not_identified
 from drmle_jax.estimators.interface import TableLike, ValuesLike
 from drmle_jax.estimators.reader import TableReader, prepare_sample
-from drmle_jax.estimators.report import FitReport, summarise
+from drmle_jax.estimators.report import FitReport
+from drmle_jax.estimators.summary import summarise
 
 
 class InferenceMethods(TableReader):
@@ -16,9 +18,13 @@ class InferenceMethods(TableReader):
     _report: FitReport
 
     def summary(self, level: float = 0.95) -> str:
-        """Return the settings, the totals of y, and the shrunken fit beside the table of `conf_int`, as text."""
+        """Return the table of `conf_int` as text, with the shrunken fit beside it, measured from the same references.
+
+        Above it stand the family, the modelled class, the dispersion that the errors use, and their kind and degrees of
+        freedom. Below it are the settings of the shrunken fit, and its total of y beside the observed one.
+        """
         check_is_fitted(self)
-        return summarise(type(self).__name__, self._model, self._report, level)
+        return summarise(type(self).__name__, self._model, self._report, self._infer, level)
 
     def conf_int(self, level: float = 0.95) -> pd.DataFrame:
         """Return intervals for the true coefficients: estimate ± t std_error, from the training data.
@@ -27,7 +33,10 @@ class InferenceMethods(TableReader):
         cannot lie on a boundary. It does not depend on the radius, the shift or the penalties.
 
         The errors allow for overdispersion and unequal variances, and for the `groups` given to `fit`.
-        Each level of a category is measured from the mean of its levels.
+
+        Each level of a category is measured from the first, or from the one in `reference`; and each class from the
+        first, or from `reference_class`. Columns of X that sum to a constant, as a full set of dummies does, are
+        measured from the first of them. A reference keeps its row, with 0 in each column but a p_value of 1.
 
         Returns:
             One row for each coefficient, intercept first, with estimate, std_error, lower, upper and the two-sided
@@ -37,7 +46,8 @@ class InferenceMethods(TableReader):
             ValueError: if no slope is identified, as with more columns than rows.
         """
         check_is_fitted(self)
-        table = infer(self._model, self._model.sample, level).table
+        check_level(level)
+        table = coefficient_table(self._infer(), level)
         warn_if_not_identified(table)
         return table
 
@@ -68,3 +78,6 @@ class InferenceMethods(TableReader):
         table = bootstrap_intervals(self._model, sample, level, repeats, random_state)
         warn_if_not_identified(table)
         return table
+
+    def _infer(self) -> Inference:
+        return infer(self._model, self._model.sample)

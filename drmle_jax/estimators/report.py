@@ -1,4 +1,4 @@
-"""A fit in the user's terms: coefficients in the user's units, values for each of the user's rows, and a summary."""
+"""A fit in the user's terms: coefficients in the user's units, and values for each of the user's rows."""
 
 from typing import NamedTuple
 
@@ -6,10 +6,9 @@ import numpy as np
 import pandas as pd
 
 from drmle_jax.estimators.fitted import FittedModel
-from drmle_jax.estimators.inference.intervals import Inference, infer
 from drmle_jax.estimators.inputs.rows import InputRows
-from drmle_jax.estimators.inputs.standardising import StandardisedDesign, standardise
-from drmle_jax.estimators.model.observations import Sample, WeightKind
+from drmle_jax.estimators.inputs.standardising import StandardisedDesign
+from drmle_jax.estimators.model.observations import Sample
 from drmle_jax.estimators.settings import Settings
 from drmle_jax.estimators.tuning.final_fit import FinalFit
 from drmle_jax.estimators.tuning.tune import Tuning
@@ -26,6 +25,7 @@ class FitReport(NamedTuple):
     shift: float
     l2: float
     dispersion: float
+    corruption: float
     row_weight: np.ndarray
     distrusted: np.ndarray
     converged: bool
@@ -80,6 +80,7 @@ def build_report(
         shift=model.plan.shift,
         l2=tuning.step.l2,
         dispersion=model.response.dispersion,
+        corruption=model.settings.corruption,
         row_weight=trust,
         distrusted=trust < DISTRUSTED_BELOW,
         converged=fit.converged,
@@ -94,27 +95,6 @@ def build_report(
         observed_total=given_weight @ _with_last_class(rows.target.statistic[sample.used]),
         predicted_total=given_weight @ _mean_of_y(model.response.mean(eta), sample),
     )
-
-
-def summarise(estimator_name: str, model: FittedModel, report: FitReport, level: float) -> str:
-    """Return the text of an estimator's `summary`."""
-    table = pd.DataFrame({"shrunken fit": _centred_coefficients(model)}, model.labels)
-    try:
-        inference = infer(model, model.sample, level)
-    except ValueError as error:
-        note = f"No intervals. {error}"
-    else:
-        table[inference.table.columns] = inference.table.to_numpy()
-        note = _describe_intervals(inference, level)
-    lines = [
-        *_describe_fit(estimator_name, model, report),
-        "",
-        table.to_string(float_format="%.4g"),
-        "",
-        "shrunken fit: the model that predicts.",
-        note,
-    ]
-    return "\n".join(lines)
 
 
 def _in_user_units(w: np.ndarray, design: StandardisedDesign, sample: Sample, settings: Settings) -> np.ndarray:
@@ -148,59 +128,3 @@ def _for_all_rows(values: np.ndarray, sample: Sample, missing: float) -> np.ndar
     result = np.full((len(sample.used), *values.shape[1:]), missing)
     result[sample.used] = values
     return result
-
-
-def _centred_coefficients(model: FittedModel) -> np.ndarray:
-    """Return the coefficients (M,) with each level measured from the mean of its levels, as in the intervals."""
-    coefficients = model.coefficients
-    if model.settings.l1:
-        design = standardise(model.sample, fit_intercept=model.settings.fit_intercept)
-        coefficients = design.centre_levels(coefficients)
-    return model.for_user(coefficients).ravel()
-
-
-def _describe_fit(estimator_name: str, model: FittedModel, report: FitReport) -> list[str]:
-    settings = model.settings
-    response = model.response
-    family = response.name if isinstance(response.name, str) else type(response.name).__name__
-    lines = [
-        f"{estimator_name}: {family} family, {response.link} link, dispersion {report.dispersion:.4g}",
-        _describe_sample(model.sample),
-        f"radius {report.radius:.4g}, shift {report.shift:g}, l1 {settings.l1:g}, l2 {report.l2:.4g}, "
-        f"nominal: {_describe_nominal(model, report)}",
-    ]
-    if settings.corruption > 0:
-        lines.append(f"corruption {settings.corruption:g}: {report.distrusted.sum():,} rows distrusted")
-    lines.append(f"converged in {report.n_iter} steps" if report.converged else "DID NOT CONVERGE")
-    observed = _list_totals(report.observed_total)
-    predicted = _list_totals(report.predicted_total)
-    lines.append(f"total of y: observed {observed}; predicted {predicted}")
-    return lines
-
-
-def _describe_sample(sample: Sample) -> str:
-    rows = len(sample.rows.cell)
-    text = f"{sample.size:,.0f} observations in {rows:,} rows"
-    is_weighted = sample.weight_kind is not WeightKind.FREQUENCY or sample.size > rows
-    return f"{text}: {sample.weight_kind.value}" if is_weighted else text
-
-
-def _describe_nominal(model: FittedModel, report: FitReport) -> str:
-    if not model.plan.fitted_nominal:
-        return "empirical"
-    return "penalised fit" if report.l2 or model.settings.l1 else "MLE"
-
-
-def _list_totals(totals: np.ndarray) -> str:
-    return ", ".join(f"{total:.6g}" for total in np.ravel(totals))
-
-
-def _describe_intervals(inference: Inference, level: float) -> str:
-    note = f"estimate: the unshrunken, bias-reduced fit, with its {100 * level:g}% interval"
-    if inference.units.clustered:
-        clusters = len(np.unique(inference.units.observations.group))
-        note += f", from {clusters:,} clusters"
-    note += "."
-    if inference.table["estimate"].isna().to_numpy().any():
-        note += " NaN: not identified."
-    return note

@@ -40,6 +40,7 @@ class Settings(NamedTuple):
     cv: SplitsLike
     formula: str | None
     reference: Mapping[str, Hashable]
+    reference_class: Hashable | None
     weights_are: Literal["frequency", "trials", "exposure", "survey"] | None
     corruption: float
     exposure: str | int | None
@@ -93,6 +94,7 @@ def resolve_settings(estimator: BaseEstimator) -> Settings:
         cv=arguments["cv"],
         formula=arguments["formula"],
         reference=dict(arguments["reference"] or {}),
+        reference_class=arguments.get("reference_class"),
         weights_are=arguments["weights_are"],
         corruption=arguments["corruption"],
         exposure=arguments.get("exposure"),
@@ -154,6 +156,7 @@ _ALLOWED = {
     "cv": [_whole(2), _Allowed("a splitter or a list of splits", _gives_splits), _NONE],
     "formula": [_instance_of("the right side of a formula, as text", str), _NONE],
     "reference": [_instance_of("a dictionary from columns to levels", Mapping), _NONE],
+    "reference_class": [_instance_of("one of the labels in y", Hashable)],
     "weights_are": [_one_of("frequency", "trials", "exposure", "survey"), _NONE],
     "exposure": [_instance_of("a column's name or position", str, Integral), _NONE],
     "link": [_instance_of("the name of a link", str)],

@@ -1,4 +1,4 @@
-"""The table of estimates, standard errors, intervals and p-values, for the coefficients as the user sees them."""
+"""Tables of estimates, with their standard errors, Student's intervals and p-values."""
 
 from typing import NamedTuple
 
@@ -7,65 +7,46 @@ import pandas as pd
 from scipy import stats
 
 from drmle_jax.estimators.fitted import FittedModel
-from drmle_jax.estimators.inference.errors import contrast_variances
-from drmle_jax.estimators.inference.refit import Refit, refit
-from drmle_jax.estimators.inference.units import IndependentUnits, find_independent_units
-from drmle_jax.estimators.inputs.standardising import StandardisedDesign, standardise
+from drmle_jax.estimators.inference import estimates
+from drmle_jax.estimators.inference.estimates import Estimates, Inference
+from drmle_jax.estimators.inference.refit import Refit
+from drmle_jax.estimators.inference.units import IndependentUnits
 from drmle_jax.estimators.interface import warn_user
-from drmle_jax.estimators.model.dispersion import at_null_dispersion
-from drmle_jax.estimators.model.glm import Glm
 from drmle_jax.estimators.model.observations import Sample
 
 # Arbitrary: a warning lists at most this many coefficients.
 _MOST_NAMES_IN_A_WARNING = 10
 
 
-class Inference(NamedTuple):
-    """What a sample says about the true coefficients.
-
-    Attributes:
-        fit: Firth's fit.
-        units: the parts of the sample that are taken to be independent.
-        contrasts: the map from the fit's coefficients to the user's, shape (M, K D).
-        table: that of `conf_int`, with M rows.
-    """
-
-    fit: Refit
-    units: IndependentUnits
-    contrasts: np.ndarray
-    table: pd.DataFrame
-
-
-def infer(model: FittedModel, sample: Sample, level: float) -> Inference:
-    """Refit the model to a sample without shrinking it, and return its intervals at a confidence level."""
+def check_level(level: float) -> None:
+    """Raise a ValueError unless `level` is a confidence level."""
     if not 0 < level < 1:
-        raise ValueError(f"level must be between 0 and 1, but is {level}.")
-    design = standardise(sample, fit_intercept=model.settings.fit_intercept)
-    slopes_identified = design.identified[1:]
-    if len(slopes_identified) and not slopes_identified.any():
-        raise ValueError(
-            f"No slope is identified: the {sample.x.shape[1]} coded columns span only {design.x.shape[1] - 1} "
-            f"directions in {len(sample.x)} distinct rows. Select or merge columns."
-        )
-    fit = _refit_design(model, sample, design)
-    units = find_independent_units(fit, model.settings.dispersion_estimator)
-    contrasts = _contrasts_for_user(model, design)
+        raise ValueError(f"level must be between 0 and 1, such as 0.95, but is {level}.")
 
-    # The rows are ordered by coefficient, and then by class.
-    rows_per_coefficient = len(contrasts) // len(design.identified)
-    known = np.repeat(design.identified, rows_per_coefficient) & contrasts.any(axis=1)
-    estimate = np.where(known, contrasts @ fit.w, np.nan)
-    estimate[0] += sample.origin
-    if not model.settings.fit_intercept:
-        estimate[:rows_per_coefficient] = 0
 
-    variances = contrast_variances(fit, units, contrasts[known])
-    error = np.full(len(known), np.nan)
-    dof = np.full(len(known), np.nan)
-    error[known] = np.sqrt(variances.variance)
-    dof[known] = variances.dof
-    table = pd.DataFrame(_student_intervals(estimate, error, dof, level), model.labels)
-    return Inference(fit=fit, units=units, contrasts=contrasts, table=table)
+def interval_table(estimates: Estimates, labels: pd.Index, level: float) -> pd.DataFrame:
+    """Return estimate, std_error, lower, upper and the two-sided p_value against 0, with a row for each label.
+
+    What is 0 by definition has an interval of that one point, and a p-value of 1.
+    """
+    check_level(level)
+    estimate, std_error, dof = estimates
+    half_width = std_error * stats.t.ppf((1 + level) / 2, dof)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        statistic = np.where((estimate == 0) & (std_error == 0), 0, np.abs(estimate) / std_error)
+    columns = {
+        "estimate": estimate,
+        "std_error": std_error,
+        "lower": estimate - half_width,
+        "upper": estimate + half_width,
+        "p_value": 2 * stats.t.sf(statistic, dof),
+    }
+    return pd.DataFrame(columns, labels)
+
+
+def coefficient_table(inference: Inference, level: float) -> pd.DataFrame:
+    """Return the table of `conf_int`."""
+    return interval_table(inference.coefficients(), inference.labels, level)
 
 
 def warn_if_not_identified(table: pd.DataFrame) -> None:
@@ -82,37 +63,14 @@ def warn_if_not_identified(table: pd.DataFrame) -> None:
     )
 
 
-def _refit_design(model: FittedModel, sample: Sample, design: StandardisedDesign) -> Refit:
-    """Return Firth's fit on the design's columns that are not all zeros."""
-    estimator = model.settings.dispersion_estimator
-    glm = at_null_dispersion(Glm(sample=sample, x=design.x, response=model.response), estimator)
-    if model.settings.fit_intercept or glm.response.family.is_unconstrained:
-        (start,) = glm.null_predictor(glm.cells)
-    else:
-        # With no intercept the null model may lie outside the family's domain, but the robust fit lies inside.
-        start = model.predictor(sample.x, sample.offset)
-    full_rank = Glm(sample=sample, x=design.x[:, design.x.any(axis=0)], response=glm.response)
-    return refit(full_rank, start, estimator)
+class _ForBootstrap(NamedTuple):
+    fit: Refit
+    units: IndependentUnits
+    contrasts: np.ndarray
+    table: pd.DataFrame
 
 
-def _contrasts_for_user(model: FittedModel, design: StandardisedDesign) -> np.ndarray:
-    """Return the matrix (M, K D) whose columns are the user's coefficients for each of the refit's unit vectors."""
-    to_user = design.centre_levels(design.to_user)[:, design.x.any(axis=0)]
-    columns = to_user.shape[1]
-    images = []
-    for unit_vector in np.eye(model.dim * columns):
-        w = unit_vector.reshape(model.dim, columns).T
-        coefficients = (to_user @ w).reshape(model.coefficients.shape)
-        images.append(model.for_user(coefficients).ravel())
-    return np.array(images).T
-
-
-def _student_intervals(estimate: np.ndarray, error: np.ndarray, dof: np.ndarray, level: float) -> dict[str, np.ndarray]:
-    half_width = error * stats.t.ppf((1 + level) / 2, dof)
-    return {
-        "estimate": estimate,
-        "std_error": error,
-        "lower": estimate - half_width,
-        "upper": estimate + half_width,
-        "p_value": 2 * stats.t.sf(np.abs(estimate) / error, dof),
-    }
+def infer(model: FittedModel, sample: Sample, level: float) -> _ForBootstrap:
+    """Return what the bootstrap reads of an inference."""
+    found = estimates.infer(model, sample)
+    return _ForBootstrap(found.fit, found.errors, found.contrasts, coefficient_table(found, level))

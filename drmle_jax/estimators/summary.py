@@ -1,0 +1,179 @@
+"""The text of an estimator's `summary`: what was modelled, the table of coefficients, and the fit that predicts."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+
+from drmle_jax.estimators.fitted import FittedModel
+from drmle_jax.estimators.inference.estimates import Estimates, Inference
+from drmle_jax.estimators.inference.intervals import check_level, interval_table
+from drmle_jax.estimators.model.observations import Sample, WeightKind
+from drmle_jax.estimators.report import FitReport
+
+# Arbitrary: journals print a p-value below this as a bound.
+_LEAST_P_VALUE = 1e-4
+_SHRUNKEN = "shrunken fit"
+
+
+def summarise(
+    estimator_name: str, model: FittedModel, report: FitReport, get_inference: Callable[[], Inference], level: float
+) -> str:
+    """Return the text. If `get_inference` finds that the sample gives no intervals, the text says why."""
+    check_level(level)
+    try:
+        inference = get_inference()
+    except ValueError as error:
+        dispersion = report.dispersion
+        description = [f"No intervals. {error}"]
+        table = _table_of_coef(model)
+        notes = ["coef_: the shrunken fit, in which no level is a reference."]
+    else:
+        estimates = inference.coefficients()
+        dispersion = inference.fit.glm.response.dispersion * inference.fit.dispersion
+        description = [_describe_errors(inference, estimates)]
+        table = _table_of_intervals(model, inference, estimates, level)
+        notes = _explain_columns(inference, level)
+
+    paragraphs = [
+        [
+            f"{estimator_name}: {_describe_family(model)}, dispersion {dispersion:.4g}",
+            *_describe_classes(model),
+            _describe_sample(model.sample),
+            *description,
+        ],
+        [line.rstrip() for line in table.to_string().splitlines()],
+        notes,
+        _describe_shrunken_fit(model, report),
+    ]
+    return "\n\n".join("\n".join(lines) for lines in paragraphs)
+
+
+def _describe_family(model: FittedModel) -> str:
+    response = model.response
+    family = response.name if isinstance(response.name, str) else type(response.name).__name__
+    text = f"{family} family"
+    if family == "binomial":
+        text += f" of {response.size} trials" if response.size > 1 else " of 1 trial"
+    if family == "tweedie":
+        text += f" of power {response.power:g}"
+    return f"{text}, {response.link} link"
+
+
+def _describe_classes(model: FittedModel) -> list[str]:
+    if model.classes is None:
+        return []
+    labels = [repr(label) for label in model.classes.tolist()]
+    reference = labels.pop(model.reference_class)
+    noun = "class" if len(labels) == 1 else "classes"
+    return [f"modelled {noun}: {', '.join(labels)}, against the reference class {reference}"]
+
+
+def _describe_sample(sample: Sample) -> str:
+    rows = len(sample.rows.cell)
+    text = f"{sample.size:,.0f} observations in {rows:,} rows"
+    is_weighted = sample.weight_kind is not WeightKind.FREQUENCY or sample.size > rows
+    return f"{text}: {sample.weight_kind.value}" if is_weighted else text
+
+
+def _describe_errors(inference: Inference, estimates: Estimates) -> str:
+    kind = "clustered" if inference.errors.clustered else "for independent rows"
+    return f"standard errors: {kind}; {_describe_dof(_distinct_dof(inference, estimates))}"
+
+
+def _distinct_dof(inference: Inference, estimates: Estimates) -> np.ndarray:
+    """Return the degrees of freedom that the table's intervals use, in order, and rounded as they are printed."""
+    return np.unique(estimates.dof[inference.identified & ~inference.is_fixed].round(1))
+
+
+def _describe_dof(distinct_dof: np.ndarray) -> str:
+    if np.isinf(distinct_dof).all():
+        return "normal quantiles (infinite degrees of freedom)"
+    if len(distinct_dof) == 1:
+        return f"Student's t with {_format_dof(distinct_dof[0])} degrees of freedom"
+    return "Student's t with each row's degrees of freedom (df)"
+
+
+def _table_of_coef(model: FittedModel) -> pd.DataFrame:
+    coefficients = model.for_user(model.coefficients).ravel()
+    return pd.DataFrame({"coef_": [_format_number(value) for value in coefficients]}, model.labels)
+
+
+def _table_of_intervals(model: FittedModel, inference: Inference, estimates: Estimates, level: float) -> pd.DataFrame:
+    """Return the table as text. The row of a reference holds only its 0."""
+    numbers = interval_table(estimates, inference.labels, level)
+    table = numbers.drop(columns="p_value").map(_format_number)
+    if len(_distinct_dof(inference, estimates)) > 1:
+        table["df"] = [_format_dof(dof) for dof in estimates.dof]
+    table["p_value"] = [_format_p_value(p) for p in numbers["p_value"]]
+    table[_SHRUNKEN] = [_format_number(value) for value in _shrunken_coefficients(model, inference)]
+
+    table.loc[inference.is_fixed] = ""
+    table.loc[inference.is_fixed, "estimate"] = "0"
+    table.loc[inference.is_fixed, "std_error"] = "reference"
+    if inference.design.is_fixed[0]:
+        table.iloc[: len(model.class_contrasts), 1] = "not fitted"
+    return table
+
+
+def _shrunken_coefficients(model: FittedModel, inference: Inference) -> np.ndarray:
+    """Return the coefficients (M,) that predict, measured from the same references as the estimates."""
+    coefficients = inference.design.from_references(model.coefficients.reshape(-1, model.dim))
+    return (coefficients @ model.class_contrasts.T).ravel()
+
+
+def _explain_columns(inference: Inference, level: float) -> list[str]:
+    notes = [f"estimate: the unshrunken, bias-reduced fit, with its {100 * level:g}% interval."]
+    if inference.design.is_fixed[1:].any():
+        notes.append("Each level is measured from its reference.")
+    if not inference.identified.all():
+        notes.append("NaN: not identified.")
+    return notes
+
+
+def _describe_shrunken_fit(model: FittedModel, report: FitReport) -> list[str]:
+    settings = model.settings
+    lines = [
+        f"radius {report.radius:.4g}, shift {report.shift:g}, l1 {settings.l1:g}, l2 {report.l2:.4g}, "
+        f"nominal: {_describe_nominal(model, report)}",
+        f"converged in {report.n_iter} steps" if report.converged else "DID NOT CONVERGE",
+    ]
+    totals = f"total of y: observed {_list(report.observed_total)}; predicted {_list(report.predicted_total)}"
+    if model.classes is not None:
+        counted = model.classes[1:] if len(model.classes) == 2 else model.classes
+        totals += f" (counts of {', '.join(map(repr, counted.tolist()))})"
+    if settings.corruption > 0:
+        lines.append(f"corruption {settings.corruption:g}: {report.distrusted.sum():,} rows distrusted")
+        totals += " (in the rows that the screening kept)"
+    return [f"{_SHRUNKEN}: the model that predicts", *(f"  {line}" for line in (*lines, totals))]
+
+
+def _describe_nominal(model: FittedModel, report: FitReport) -> str:
+    if not model.plan.fitted_nominal:
+        return "empirical"
+    return "penalised fit" if report.l2 or model.settings.l1 else "MLE"
+
+
+def _list(totals: np.ndarray) -> str:
+    return ", ".join(f"{total:.6g}" for total in np.ravel(totals))
+
+
+def _format_number(value: float) -> str:
+    """Return four significant digits, with their zeros. A number of five to nine figures is written in full."""
+    if np.isnan(value):
+        return "NaN"
+    if value == 0:
+        return "0"
+    if 1e3 <= abs(value) < 1e9:
+        return f"{value:.0f}"
+    return f"{value:#.4g}".removesuffix(".")
+
+
+def _format_dof(dof: float) -> str:
+    return "NaN" if np.isnan(dof) else f"{dof:.1f}".removesuffix(".0")
+
+
+def _format_p_value(p: float) -> str:
+    if np.isnan(p):
+        return "NaN"
+    return f"<{_LEAST_P_VALUE:.4f}" if p < _LEAST_P_VALUE else f"{p:.4f}"
