@@ -54,10 +54,13 @@ def with_status(
     # A model that runs off to infinity takes any formula to its limits, so a missing minimiser is named first.
     is_unstable = fit.status == Status.UNSTABLE_PSI
     fault = first_fault(problem.status, jnp.where(is_unstable, Status.VALID.value, fit.status))
+    has_no_weight = _has_no_weight(problem, weights, loss_scale)
+    # `runs_away` does not say in which cell, and one that has no weight may run away from a true minimiser.
+    all_have_weight = ~jnp.any(has_no_weight & (problem.conditions.cells.p > 0))
     status = first_fault(
         fault,
-        (jnp.any(separable & ~_has_no_weight(problem, weights, loss_scale)), Status.NO_MINIMISER),
-        (runs_away(problem, fit) & (fit.iterations < limits.max_steps), Status.NO_MINIMISER),
+        (jnp.any(separable & ~has_no_weight), Status.NO_MINIMISER),
+        (runs_away(problem, fit) & all_have_weight & (fit.iterations < limits.max_steps), Status.NO_MINIMISER),
         (is_unstable, Status.UNSTABLE_PSI),
         (~fit.converged & (fit.iterations >= limits.max_steps), Status.MAX_STEPS),
         (~fit.converged | ~_resolves_all_directions(problem), Status.STALLED),

@@ -15,6 +15,8 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import drmle_jax as dr
+from experiments.stress.hard_problems import draw
+from experiments.stress.textbook import TEXTBOOK
 from tests.cases import CELLS, COLUMNS, FAMILIES, OWN
 
 pytestmark = pytest.mark.slow
@@ -179,6 +181,14 @@ def test_a_group_that_lacks_a_class_has_no_mle(absent):
     y[(x[:, -1] == 1) & (y == absent)] = (absent + 1) % 3
     fit = dr.solve(OWN_CATEGORICAL, dr.empirical_nominal(OWN_CATEGORICAL, x, y), eps=0.0, rho=0.0)
     assert fit.status == dr.Status.NO_MINIMISER
+
+
+@pytest.mark.slow
+def test_a_minimiser_is_not_denied_for_a_cell_that_the_worst_law_leaves_out():
+    problems = draw("categorical", "plain", "float64", count=60, seed=0)
+    nominal, shift, rho = jax.tree.map(lambda field: field[26], (problems.nominal, problems.shift, problems.rho))
+    assert dr.solve(FAMILIES["categorical"], nominal, shift=shift, rho=rho).converged
+    assert dr.solve(TEXTBOOK["categorical"].family(), nominal, shift=shift, rho=rho).status != dr.Status.NO_MINIMISER
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
