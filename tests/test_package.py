@@ -32,6 +32,7 @@ LAYERS = [
 ]
 KLTV_LAYERS = ["runtime", "numerics", "families", "kltv"]
 IMPORTERS = {
+    "formulaic": ["estimators"],
     "jaxopt": ["solver"],
     "matplotlib": ["plots"],
     "pandas": ["estimators", "plots"],

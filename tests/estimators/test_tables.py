@@ -61,7 +61,7 @@ def test_every_way_to_code_a_table_gives_one_fit():
 
 def test_a_level_unseen_in_training_is_named():
     model = RobustLogisticRegression().fit(FRAME, Y > 3)
-    for change, cause in (({"town": "Hamar"}, r"'town'.*'Hamar'"), ({"zone": 9}, r"'zone'.*9")):
+    for change, cause in (({"town": "Hamar"}, r"'town'.*'Hamar'"), ({"zone": 8}, r"'zone'.*8")):
         with pytest.raises(ValueError, match=cause):
             model.predict(FRAME.assign(**change))
 
