@@ -63,7 +63,7 @@ def build_report(
 ) -> FitReport:
     """Return the fitted attributes. `trust` is that of the screening in each of the user's rows."""
     sample = model.sample
-    coefficients = model.for_user(model.coefficients)
+    names, coefficients = model.coding.as_given(model.for_user(model.coefficients))
     choice = tuning.radius_choice
     cell = sample.rows.cell
     weight = sample.rows.weight
@@ -75,7 +75,7 @@ def build_report(
     return FitReport(
         coef=coefficients[1:].T,
         intercept=coefficients[0],
-        coef_names=np.array(model.coding.names, object),
+        coef_names=np.array(names, object),
         radius=tuning.radius,
         shift=model.plan.shift,
         l2=tuning.step.l2,

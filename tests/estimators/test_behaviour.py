@@ -125,7 +125,8 @@ def test_a_one_norm_selects_columns():
 
 
 def test_the_coverage_radius_is_chi_squared():
-    assert_allclose(RobustGLM(radius="coverage").fit(X, COUNTS, 100 * WEIGHTS).radius_, 1.920729, rtol=1e-6)
+    model = RobustGLM(radius="coverage", weights_are="frequency").fit(X, COUNTS, 100 * WEIGHTS)
+    assert_allclose(model.radius_, 1.920729, rtol=1e-6)
 
 
 def test_data_sets_of_other_sizes_compile_nothing():
