@@ -63,6 +63,8 @@ class RobustEstimator(InferenceMethods):
 
         settings = resolve_settings(self)
         rows = self._read_training_rows(X, y, sample_weight, offset, groups, settings)
+        # A formula or a constant column can also say whether there is an intercept.
+        settings = settings._replace(fit_intercept=rows.coding.has_intercept)
         sample, trust = prepare_sample(rows, settings)
         design = standardise(sample, fit_intercept=settings.fit_intercept, rotate=not settings.l1)
         with jax.enable_x64(True):
@@ -140,6 +142,7 @@ class RobustEstimator(InferenceMethods):
         self.shift_ = report.shift
         self.l2_ = report.l2
         self.dispersion_ = report.dispersion
+        self.corruption_ = report.corruption
         self.row_weight_ = report.row_weight
         self.distrusted_ = report.distrusted
         self.converged_ = report.converged
