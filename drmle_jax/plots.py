@@ -113,7 +113,7 @@ def worst_case_law(model: _Estimator, ax: Axes | None = None) -> Axes:
 def row_weights(model: _Estimator, ax: Axes | None = None, named: int = 12) -> Axes:
     """Plot the trust in each training row of a model with `corruption`. Up to `named` distrusted rows are numbered."""
     check_is_fitted(model)
-    if not model.corruption:
+    if not model.corruption_:
         raise ValueError("Every row is trusted in full unless corruption is above 0. Fit with corruption=0.1, say.")
     ax = _axes(ax)
     weight = model.row_weight_

@@ -82,6 +82,7 @@ def test_row_weights_mark_the_distrusted_rows(ax):
     y = FRAME["age"].to_numpy() + np.random.default_rng(1).uniform(-1, 1, 60)
     y[[7, 30]] = 99
     model = RobustGLM("gaussian", radius=0, corruption=0.1).fit(FRAME, y)
+    model.set_params(corruption=0)
     trusted, distrusted = plots.row_weights(model, ax).collections
     assert_array_equal(distrusted.get_offsets(), [[7, 0], [30, 0]])
     assert_array_equal(trusted.get_offsets()[:, 1], np.delete(model.row_weight_, [7, 30]))
@@ -90,4 +91,4 @@ def test_row_weights_mark_the_distrusted_rows(ax):
 @pytest.mark.parametrize(("plot", "cure"), [(plots.coefficient_path, 'radius="cv"'), (plots.row_weights, "corruption")])
 def test_a_plot_with_nothing_to_show_says_what_to_fit(plot, cure):
     with pytest.raises(ValueError, match=cure):
-        plot(RobustGLM(radius=0).fit(FRAME, COUNTS))
+        plot(RobustGLM(radius=0).fit(FRAME, COUNTS).set_params(radius="cv", corruption=0.1))

@@ -11,12 +11,20 @@ from drmle_jax.estimators.fitted import FittedModel
 from drmle_jax.estimators.inputs.rows import InputRows, Target, number_per_row
 from drmle_jax.estimators.interface import SplitsLike, TableLike, ValuesLike, warn_user
 from drmle_jax.estimators.model.intercept import null_intercept
-from drmle_jax.estimators.model.response import FAMILIES_WITH_DISPERSION, LINKS, ResponseDistribution
+from drmle_jax.estimators.model.response import (
+    DEFAULT_POWER,
+    FAMILIES_WITH_DISPERSION,
+    HOW_TO_GIVE_TRIALS,
+    LINKS,
+    ResponseDistribution,
+)
 from drmle_jax.families import ScalarFamily
 from drmle_jax.nominal.pooling import CellMeans
 
 # Arbitrary: a mean deviance below this, from residuals of about 1e-10, is that of a perfect fit.
 _NEGLIGIBLE_DEVIANCE = 1e-20
+
+_FAMILIES_WITH_PARAMETER = {"dispersion": FAMILIES_WITH_DISPERSION, "power": ("tweedie",)}
 
 
 class RobustGLM(RegressorMixin, RobustEstimator):
@@ -44,9 +52,9 @@ class RobustGLM(RegressorMixin, RobustEstimator):
         link: "auto" is log for counts and positive y, logit for proportions, and otherwise canonical. Proportions
             also take "probit", and exponential and gamma "inverse".
         dispersion: s in Var(y) = s mu^power, or in mu + s mu^2 for the negative binomial. None estimates it.
-        power: the Tweedie power, between 1 and 2.
-        trials: the binomial's number of trials. For a number per row, fit "bernoulli" to the proportions, with
-            the trials as weights.
+        power: the Tweedie power, between 1 and 2; by default 1.5.
+        trials: the binomial's number of trials; by default 1. For a number per row, fit "bernoulli" to the
+            proportions, with the trials as weights. A family refuses a dispersion, power or trials that it lacks.
         l1, l2: penalties on the slopes of standardised columns, in units of the information of one row:
             l2 = 0.5 about halves uncorrelated slopes. With None, l2 is tuned if the nominal is "ridge", or if
             it is "auto" and the radius is tuned; otherwise it is 0.
@@ -58,7 +66,8 @@ class RobustGLM(RegressorMixin, RobustEstimator):
         coef_, intercept_: one slope for each coded column, and a number. With an intercept and l1 = 0, the levels
             of a category sum to 0.
         coef_names_: the name of each slope. A level's is "column_level".
-        radius_, shift_, l2_, dispersion_: the values used.
+        radius_, shift_, l2_, corruption_, dispersion_: the values that the fit used. The dispersion is 1 for a family
+            that has none. The standard errors estimate their own, which `summary` prints.
         row_weight_, distrusted_: the trust in each row, from 0 to 1, and whether it is below 0.1. It is 1 without
             `corruption`, and NaN in a row of `sample_weight` 0.
         converged_, n_iter_: of the final fit. A fit that did not converge also warns.
@@ -85,8 +94,8 @@ class RobustGLM(RegressorMixin, RobustEstimator):
         exposure: str | int | None = None,
         link: str = "auto",
         dispersion: float | None = None,
-        power: float = 1.5,
-        trials: int = 1,
+        power: float | None = None,
+        trials: int | None = None,
         l1: float = 0.0,
         l2: float | None = None,
         coverage: float = 0.95,
@@ -121,14 +130,10 @@ class RobustGLM(RegressorMixin, RobustEstimator):
     def predict(self, X: TableLike, offset: ValuesLike = None) -> np.ndarray:
         """Return the mean of y, shape (N,). With no offset and no exposure column, it is for one unit of exposure."""
         eta = self._predictor(X, offset)
-        response = self._model.response
-        mean = response.mean(eta)
+        mean = self._model.response.mean_or_limit(eta)
         if not np.all(np.isfinite(mean)):
             warn_user("Some rows are so far from the training data that the link gives no finite mean.", RuntimeWarning)
-        # Past the end of an inverse link's range the mean is infinite. With no exposure it is the least possible.
-        mean = np.where(np.isnan(mean), np.inf, mean)
-        least_mean, _ = response.bounds
-        return np.where(eta == -np.inf, least_mean, mean)
+        return mean
 
     def score(self, X: TableLike, y: ValuesLike, sample_weight: ValuesLike = None, offset: ValuesLike = None) -> float:
         """Return D^2 = 1 - deviance / null deviance. The null model has these rows' best intercept and their offset."""
@@ -143,8 +148,10 @@ class RobustGLM(RegressorMixin, RobustEstimator):
         return 1.0 if deviance <= negligible else 0.0
 
     def _read_target(self, y: ValuesLike, weights: np.ndarray, model: FittedModel | None) -> Target:
-        y = number_per_row("y", y, len(weights))
         response = self._stated_response() if model is None else model.response
+        if response.has_trials and np.asarray(y).shape[1:] == (2,):
+            raise ValueError(f"y has two columns, but must have one. {HOW_TO_GIVE_TRIALS}")
+        y = number_per_row("y", y, len(weights))
         response.check(y[weights > 0])
         return Target(y=y, statistic=y, response=response)
 
@@ -155,10 +162,12 @@ class RobustGLM(RegressorMixin, RobustEstimator):
             raise ValueError(
                 f"link must be 'auto' or one of {links} for the family {self.family}, but is {self.link!r}."
             )
-        if self.dispersion is not None and self.family not in FAMILIES_WITH_DISPERSION:
-            raise ValueError(
-                f"The family {self.family} has no dispersion to set. These have: {', '.join(FAMILIES_WITH_DISPERSION)}."
-            )
+        for name, families in _FAMILIES_WITH_PARAMETER.items():
+            if getattr(self, name) is not None and self.family not in families:
+                raise ValueError(
+                    f"The family {self.family} has no {name} to set. Leave {name}= out, or choose a family that has: "
+                    f"{', '.join(families)}."
+                )
         link = links[0] if self.link == "auto" else self.link
         if self.exposure is not None and link != "log":
             raise ValueError(f"exposure multiplies the mean, so it needs the log link, but the link is {link!r}.")
@@ -166,8 +175,8 @@ class RobustGLM(RegressorMixin, RobustEstimator):
             name=self.family,
             link=link,
             dispersion=1.0 if self.dispersion is None else self.dispersion,
-            power=self.power,
-            size=self.trials if self.family == "binomial" else 1,
+            power=DEFAULT_POWER if self.power is None else self.power,
+            size=(self.trials or 1) if self.family == "binomial" else 1,
         )
 
 

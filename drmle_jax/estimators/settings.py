@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator
 
 from drmle_jax.estimators.interface import Argument, SplitsLike
 from drmle_jax.estimators.model.dispersion import DispersionEstimator
-from drmle_jax.estimators.model.response import FAMILIES_WITH_DISPERSION, LINKS
+from drmle_jax.estimators.model.response import FAMILIES_WITH_DISPERSION, HOW_TO_GIVE_TRIALS, LINKS
 from drmle_jax.families import ScalarFamily
 
 
@@ -161,8 +161,8 @@ _ALLOWED = {
     "exposure": [_instance_of("a column's name or position", str, Integral), _NONE],
     "link": [_instance_of("the name of a link", str)],
     "dispersion": [_between(0, np.inf), _NONE],
-    "power": [_between(1, 2)],
-    "trials": [_whole(1)],
+    "power": [_between(1, 2), _NONE],
+    "trials": [_whole(1), _NONE],
     "l1": [_NON_NEGATIVE],
     "l2": [_NON_NEGATIVE, _NONE],
     "coverage": [_between(0, 1)],
@@ -176,6 +176,5 @@ def check_arguments(estimator: BaseEstimator) -> None:
     for name, value in estimator.get_params(deep=False).items():
         if name in _ALLOWED and not any(kind.holds(value) for kind in _ALLOWED[name]):
             choices = " or ".join(kind.description for kind in _ALLOWED[name])
-            raise ValueError(
-                f"The {name!r} parameter of {type(estimator).__name__} must be {choices}, but is {value!r}."
-            )
+            message = f"The {name!r} parameter of {type(estimator).__name__} must be {choices}, but is {value!r}."
+            raise ValueError(f"{message} {HOW_TO_GIVE_TRIALS}" if name == "trials" else message)

@@ -203,8 +203,8 @@ def test_groups_keep_the_tuning_from_learning_their_noise():
     ("model", "y"),
     [(RobustGLM(), COUNTS), (RobustGLM("bernoulli"), COUNTS > 1), slow(RobustLogisticRegression(), LABELS)],
 )
-def test_the_default_keeps_the_total(model, y):
-    model.fit(X, y, WEIGHTS)
+def test_a_tuned_radius_keeps_the_total(model, y):
+    model.set_params(l2=0.01).fit(X, y, WEIGHTS)
     fitted = getattr(model, "predict_proba", model.predict)(X)
     assert model.radius_ > 0
     assert_allclose(WEIGHTS @ fitted, WEIGHTS @ (y if fitted.ndim == 1 else np.eye(3)[y]), rtol=1e-9)

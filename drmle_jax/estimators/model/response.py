@@ -34,6 +34,14 @@ LINKS = {
 
 FAMILIES_WITH_DISPERSION = ("gaussian", "gamma", "negative_binomial", "tweedie", "inverse_gaussian")
 
+HOW_TO_GIVE_TRIALS = (
+    'For counts of successes, say out of how many: RobustGLM("binomial", trials=n) if each row has n trials, or else '
+    'RobustGLM("bernoulli", weights_are="trials").fit(X, successes / trials, sample_weight=trials).'
+)
+"""The advice in each error that counts of successes can cause."""
+
+# Arbitrary: the Tweedie power that is halfway between the Poisson's and the gamma's.
+DEFAULT_POWER = 1.5
 # Derived: the natural parameter is mu / s, -1 / (s mu) and -1 / (2 s mu^2) for these links, at the dispersion s.
 _NATURAL_OVER_PREDICTOR = {"identity": 1, "inverse": -1, "inverse_squared": -0.5}
 # Arbitrary: a block is long enough to hide the cost of a call, and short enough that padding it costs little.
@@ -74,7 +82,7 @@ class ResponseDistribution:
     name: str | ScalarFamily
     link: str
     dispersion: float = 1.0
-    power: float = 1.5
+    power: float = DEFAULT_POWER
     size: int = 1
 
     @functools.cached_property
@@ -108,6 +116,11 @@ class ResponseDistribution:
     def has_classes(self) -> bool:
         """Whether one observation is a label, whose mean settles its variance."""
         return self.name in ("bernoulli", "categorical")
+
+    @property
+    def has_trials(self) -> bool:
+        """Whether y is a number or a share of successes."""
+        return self.name in ("bernoulli", "binomial")
 
     @functools.cached_property
     def bounds(self) -> tuple[float, float]:
@@ -151,6 +164,12 @@ class ResponseDistribution:
         """Return E[T], in the shape of eta."""
         return self.moments(eta).mean.reshape(eta.shape)
 
+    def mean_or_limit(self, eta: np.ndarray) -> np.ndarray:
+        """Return E[T]. It is infinite past the end of an inverse link's range, and the least possible at -inf."""
+        mean = self.mean(eta)
+        least_mean, _ = self.bounds
+        return np.where(eta == -np.inf, least_mean, np.where(np.isnan(mean), np.inf, mean))
+
     def deviance(self, statistic: np.ndarray, eta: np.ndarray) -> np.ndarray:
         """Return each row's scaled deviance, 2 KL(statistic||model), which is at the model's dispersion."""
         (deviance,) = self._map_in_blocks(_deviance, *np.broadcast_arrays(eta, statistic))
@@ -166,13 +185,15 @@ class ResponseDistribution:
         outside = ~self.contains(y)
         if not outside.any():
             return
+        value = y[outside][0]
         if self.bounds != (0, np.inf):
             rule = "between {:g} and {:g}".format(*self.bounds)
         elif self.reaches_boundary:
             rule = "non-negative"
         else:
             rule = 'positive; family="tweedie" allows zeros'
-        raise ValueError(f"y holds {y[outside][0]:g}, but for the family {self.name} it must be {rule}.")
+        message = f"y holds {value:g}, but for the family {self.name} it must be {rule}."
+        raise ValueError(f"{message} {HOW_TO_GIVE_TRIALS}" if self.has_trials and value > 0 else message)
 
     def _map_in_blocks(
         self, function: Callable[..., Array | tuple[Array, ...]], first: np.ndarray, *rest: np.ndarray
