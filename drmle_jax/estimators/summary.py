@@ -30,7 +30,7 @@ def summarise(
         notes = ["coef_: the shrunken fit, in which no level is a reference."]
     else:
         estimates = inference.coefficients()
-        dispersion = inference.fit.glm.response.dispersion * inference.fit.dispersion
+        dispersion = inference.errors.dispersion
         description = [_describe_errors(inference, estimates)]
         table = _table_of_intervals(model, inference, estimates, level)
         notes = _explain_columns(inference, level)
@@ -77,8 +77,7 @@ def _describe_sample(sample: Sample) -> str:
 
 
 def _describe_errors(inference: Inference, estimates: Estimates) -> str:
-    kind = "clustered" if inference.errors.clustered else "for independent rows"
-    return f"standard errors: {kind}; {_describe_dof(_distinct_dof(inference, estimates))}"
+    return f"standard errors: {inference.errors.kind}; {_describe_dof(_distinct_dof(inference, estimates))}"
 
 
 def _distinct_dof(inference: Inference, estimates: Estimates) -> np.ndarray:

@@ -96,8 +96,9 @@ def test_each_family_recovers_its_slope_and_dispersion(family):
         "negative_binomial": (rng.poisson(mean * rng.gamma(4, 1 / 4, 250)), 999),
         "binomial": (rng.binomial(30, expit(ETA - 1)), 30),
     }[family]
-    model = RobustGLM(family, trials=30, corruption=0.1).fit(TABLE, np.where(BAD, wrong, y))
-    clean = RobustGLM(family, trials=30).fit(TABLE[~BAD], y[~BAD])
+    options = {"trials": 30} if family == "binomial" else {}
+    model = RobustGLM(family, **options, corruption=0.1).fit(TABLE, np.where(BAD, wrong, y))
+    clean = RobustGLM(family, **options).fit(TABLE[~BAD], y[~BAD])
     ours, expected = model.conf_int(), clean.conf_int()
     assert model.distrusted_[BAD].all() and model.distrusted_[~BAD].sum() <= 1
     assert np.all(np.abs(ours["estimate"] - expected["estimate"]) < expected["std_error"])

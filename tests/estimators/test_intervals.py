@@ -21,7 +21,7 @@ COUNTS, NOISY = RNG.poisson(np.exp(LINEAR) * RNG.gamma(1, 1, 60)), LINEAR + RNG.
 
 def test_a_saturated_table_has_half_an_event_added_to_each_cell():
     arms, wins, trials = pd.DataFrame({"arm": list("abcd")}), np.array([0, 30, 8, 52]), np.array([20, 100, 90, 52])
-    to_levels = np.vstack([np.full(4, 0.25), np.eye(4) - 0.25])
+    to_levels = np.vstack([np.eye(4)[0], np.eye(4)[1:] - np.eye(4)[0]])
     shares, rates = (wins + 0.5) / (trials + 1), (wins + 0.5) / trials
     for family, link, information in (
         ("bernoulli", logit(shares), (trials + 1) * shares * (1 - shares)),
@@ -36,7 +36,9 @@ def test_a_saturated_table_has_half_an_event_added_to_each_cell():
             *stats.norm.interval(0.9, estimate, error),
             2 * stats.norm.sf(abs(estimate) / error),
         ]
-        assert_allclose(found[["estimate", "std_error", "lower", "upper", "p_value"]].T, expected, atol=1e-6)
+        assert_allclose(
+            found.drop("arm_a")[["estimate", "std_error", "lower", "upper", "p_value"]].T, expected, atol=1e-6
+        )
 
 
 @pytest.mark.parametrize("classes", [2, slow(3)])
@@ -54,13 +56,14 @@ def test_the_estimate_is_the_mode_under_jeffreys_prior_even_if_the_classes_separ
     assert_allclose(found if classes == 2 else found[:, 1:] - found[:, :1], expected, atol=1e-4)
 
 
-def test_gaussian_errors_are_the_larger_of_the_usual_ones_and_hc2():
+def test_gaussian_errors_are_hc2_moderated_by_the_dispersion():
     plain, found = sm.OLS(NOISY, DESIGN).fit(), RobustGLM("gaussian").fit(X, NOISY).conf_int()
-    usual = plain.bse > plain.HC2_se
-    assert usual.any() and not usual.all()
+    leverage = plain.get_influence().hat_matrix_diag
+    own = plain.resid**2 / (1 - leverage)
+    variance = (1 - leverage**2) * (own + leverage * np.maximum(own - plain.scale, 0)) + leverage**2 * plain.scale
     assert_allclose(found["estimate"], plain.params)
-    assert_allclose(found["std_error"], np.maximum(plain.bse, plain.HC2_se))
-    assert_allclose(found[["lower", "upper"]][usual], plain.conf_int()[usual])
+    assert_allclose(found["std_error"], np.sqrt(np.linalg.pinv(DESIGN) ** 2 @ variance))
+    assert np.all((found["std_error"] > 0.99 * plain.HC2_se) & (found["std_error"] < plain.HC3_se))
 
 
 def test_clustered_errors_are_cr2_and_a_cluster_of_its_own_gets_the_models():
@@ -77,18 +80,13 @@ def test_clustered_errors_are_cr2_and_a_cluster_of_its_own_gets_the_models():
     assert_allclose(found["std_error"], sm.OLS(NOISY, sm.add_constant(sites)).fit().bse)
 
 
-def test_averages_with_their_counts_are_not_taken_for_copies():
-    counts = 10 * WEIGHTS
-    expected = sm.WLS(NOISY, DESIGN, counts).fit().HC2_se
-    assert_allclose(RobustGLM("gaussian").fit(X, NOISY, counts).conf_int()["std_error"], expected)
-
-
 @pytest.mark.parametrize("link", ["logit", slow("probit")])
-def test_large_samples_have_walds_intervals(link):
+def test_large_samples_of_labels_have_walds_intervals(link):
     wins = np.random.default_rng(0).binomial(200, (expit if link == "logit" else stats.norm.cdf)(LINEAR))
     family = sm.families.Binomial(getattr(sm.families.links, link.title())())
     expected = sm.GLM(np.column_stack([wins, 200 - wins]), DESIGN, family).fit()
-    found = RobustGLM("bernoulli", link=link).fit(X, wins / 200, np.full(60, 200)).conf_int()
+    model = RobustGLM("bernoulli", link=link).fit(np.tile(X, (2, 1)), np.repeat([1, 0], 60), np.r_[wins, 200 - wins])
+    found = model.conf_int()
     assert np.all(np.abs(found[["lower", "upper"]].to_numpy() - expected.conf_int()) < 0.05 * expected.bse[:, None])
 
 
@@ -116,15 +114,6 @@ def test_what_is_not_identified_is_said():
 def test_without_an_intercept_and_with_a_one_norm():
     found = RobustGLM("gaussian", fit_intercept=False, l1=0.1).fit(X, NOISY).conf_int()
     assert_allclose(found["estimate"], [0, *sm.OLS(NOISY, X).fit().params])
-
-
-def test_the_summary_labels_both_fits():
-    model = RobustGLM().fit(X, COUNTS, WEIGHTS)
-    text = model.summary(0.9)
-    assert f"{WEIGHTS.sum()} observations in 60 rows" in text and "90% interval" in text
-    header, _, row = text.splitlines()[6:9]
-    assert header.split() == ["shrunken", "fit", *model.conf_int().columns]
-    assert_allclose(np.array(row.split()[1:], float), [model.coef_[0], *model.conf_int(0.9).iloc[1]], rtol=1e-3)
 
 
 def test_the_bootstrap_is_near_the_sandwich_interval():

@@ -35,7 +35,8 @@ def draw(family, design, seed=0):
 
 
 def fit(family, *data, **keywords):
-    model = RobustLogisticRegression() if family == "categorical" else RobustGLM(family, trials=4)
+    options = {"trials": 4} if family == "binomial" else {}
+    model = RobustLogisticRegression() if family == "categorical" else RobustGLM(family, **options)
     return model.fit(*data, **keywords)
 
 
@@ -43,9 +44,13 @@ def means(model, x):
     return getattr(model, "predict_proba", model.predict)(x)
 
 
-def assert_same(first, second):
+def assert_same_fit(first, second):
     assert_allclose([first.l2_, first.radius_], [second.l2_, second.radius_], rtol=1e-4, atol=1e-9)
     assert_allclose(first.coef_, second.coef_, atol=1e-6)
+
+
+def assert_same(first, second):
+    assert_same_fit(first, second)
     assert_allclose(first.conf_int(), second.conf_int(), atol=1e-6)
 
 
@@ -76,8 +81,11 @@ def test_proportions_and_their_trials(design):
     wins = rng.binomial(trials, expit(x @ [0.6, -0.4, 0]))
     rows, outcomes = np.repeat(x, trials, axis=0), (np.arange(30) < wins[:, None])[np.arange(30) < trials[:, None]]
     expected = fit("bernoulli", rows, outcomes)
-    assert_same(fit("bernoulli", x, wins / trials, trials), expected)
-    assert_same(fit("bernoulli", x, np.float32(wins / trials), trials), expected)
+    proportions = fit("bernoulli", x, wins / trials, trials)
+    # Only the proportions say which trials belong together, so the errors need not be the same.
+    assert_same_fit(proportions, expected)
+    assert_allclose(proportions.conf_int()["estimate"], expected.conf_int()["estimate"], atol=1e-6)
+    assert_same(fit("bernoulli", x, np.float32(wins / trials), trials), proportions)
     assert_allclose(RobustLogisticRegression().fit(rows, outcomes).coef_[0], expected.coef_, atol=1e-6)
 
 

@@ -6,8 +6,9 @@ No interval that is centred on a shrunken fit covers, so these refit the sample 
 |---|---|
 | `firth` | the bias-reduced fit of many data sets |
 | `refit` | that fit to the sample, with its dispersion |
-| `units` | which parts of the sample are independent |
-| `sandwich`, `errors` | the standard errors, and the choice between the model's and the sandwich's |
+| `leverage` | each independent unit's part of the information |
+| `sandwich`, `freedom` | covariances from the spread of those units, and their degrees of freedom |
+| `errors` | the one covariance from which all errors and tests come, and the rule for its kind |
 | `intervals` | the table of `conf_int`, in the user's coefficients |
 | `bootstrap` | intervals from refits with random weights |
 """

@@ -6,10 +6,9 @@ import numpy as np
 import pandas as pd
 
 from drmle_jax.estimators.fitted import FittedModel
-from drmle_jax.estimators.inference.errors import contrast_variances
+from drmle_jax.estimators.inference.errors import Errors, estimate_errors
 from drmle_jax.estimators.inference.reference import ReferenceDesign, reference_design
 from drmle_jax.estimators.inference.refit import Refit, refit
-from drmle_jax.estimators.inference.units import IndependentUnits, find_independent_units
 from drmle_jax.estimators.model.dispersion import at_null_dispersion
 from drmle_jax.estimators.model.glm import Glm
 from drmle_jax.estimators.model.observations import Sample
@@ -34,7 +33,7 @@ class Inference(NamedTuple):
     Attributes:
         design: the reference coding of the columns.
         fit: Firth's fit.
-        errors: the source of its standard errors.
+        errors: its covariance.
         contrasts: the map from the fit's coefficients to the user's, shape (M, K D).
         estimate: the user's coefficients, shape (M,). One that is not identified holds an arbitrary solution.
         is_fixed: which of them are 0 by definition, shape (M,).
@@ -43,7 +42,7 @@ class Inference(NamedTuple):
 
     design: ReferenceDesign
     fit: Refit
-    errors: IndependentUnits
+    errors: Errors
     contrasts: np.ndarray
     estimate: np.ndarray
     is_fixed: np.ndarray
@@ -68,9 +67,8 @@ class Inference(NamedTuple):
         std_error = np.where(known, 0.0, np.nan)
         dof = np.where(known, np.inf, np.nan)
         if varies.any():
-            variances = contrast_variances(self.fit, self.errors, contrasts[varies])
-            std_error[varies] = np.sqrt(variances.variance)
-            dof[varies] = variances.dof
+            std_error[varies] = self.errors.std_errors(contrasts[varies])
+            dof[varies] = self.errors.dof(contrasts[varies])
         return Estimates(estimate=np.where(known, weights @ self.estimate, np.nan), std_error=std_error, dof=dof)
 
     def coefficients(self) -> Estimates:
@@ -95,7 +93,7 @@ def infer(model: FittedModel, sample: Sample) -> Inference:
     return Inference(
         design=design,
         fit=fit,
-        errors=find_independent_units(fit, model.settings.dispersion_estimator),
+        errors=estimate_errors(fit),
         contrasts=contrasts,
         estimate=estimate,
         is_fixed=is_fixed,

@@ -1,18 +1,11 @@
 """Tables of estimates, with their standard errors, Student's intervals and p-values."""
 
-from typing import NamedTuple
-
 import numpy as np
 import pandas as pd
 from scipy import stats
 
-from drmle_jax.estimators.fitted import FittedModel
-from drmle_jax.estimators.inference import estimates
 from drmle_jax.estimators.inference.estimates import Estimates, Inference
-from drmle_jax.estimators.inference.refit import Refit
-from drmle_jax.estimators.inference.units import IndependentUnits
 from drmle_jax.estimators.interface import warn_user
-from drmle_jax.estimators.model.observations import Sample
 
 # Arbitrary: a warning lists at most this many coefficients.
 _MOST_NAMES_IN_A_WARNING = 10
@@ -61,16 +54,3 @@ def warn_if_not_identified(table: pd.DataFrame) -> None:
     warn_user(
         f"The columns are constant or collinear, so the data do not identify {listed}. Drop or merge some of them."
     )
-
-
-class _ForBootstrap(NamedTuple):
-    fit: Refit
-    units: IndependentUnits
-    contrasts: np.ndarray
-    table: pd.DataFrame
-
-
-def infer(model: FittedModel, sample: Sample, level: float) -> _ForBootstrap:
-    """Return what the bootstrap reads of an inference."""
-    found = estimates.infer(model, sample)
-    return _ForBootstrap(found.fit, found.errors, found.contrasts, coefficient_table(found, level))

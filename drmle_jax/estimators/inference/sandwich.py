@@ -1,14 +1,13 @@
-"""Standard errors from the spread of independent units, which need no model of the variance.
+"""Covariances from the spread of independent units, which need no model of the variance.
 
-Take coordinates in which the Fisher information is the identity. Let s_u be the score of unit u, and H_u its own part
-of the information, whose eigenvalues are its leverages. The variance of a contrast c'w is
+In the coordinates of `leverage`, the covariance of the fit is the sum of those of the units' scores s_u. The fit takes
+up the share H_u of each, so the estimate is
 
-    sum_u (c' (I - H_u)^-power s_u)^2.
+    sum_u (I - H_u)^-1/2 s_u s_u' (I - H_u)^-1/2.
 
-A power of 1/2 makes that unbiased where the model holds (HC2, and CR2 for clusters), and 1 is the jackknife (HC3). What
-one unit alone determines has leverage 1 and leaves no residual, so it gets the model's variance.
-
-With a_u = c' H_u c, the effective number of units is (sum a_u)^2 / sum a_u^2. The degrees of freedom are one fewer.
+That is unbiased where the model holds, and is known as HC2, or for groups as CR2. What one unit alone determines has
+leverage 1 and leaves no residual, so it gets the model's variance. The events that Firth's adjustment adds count as
+data. Without them a level with no events, whose residuals are all tiny, would seem to be known precisely.
 """
 
 from typing import NamedTuple
@@ -16,103 +15,155 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from drmle_jax.estimators.inference.firth import flat_predictor
+from drmle_jax.estimators.inference.freedom import VarianceShares, units_that_matter
+from drmle_jax.estimators.inference.leverage import FULL_LEVERAGE, WhiteDesign, unit_roots
 from drmle_jax.estimators.inference.refit import Refit
-from drmle_jax.estimators.inference.units import IndependentUnits
 
-# Arbitrary: a unit whose leverages sum to less than this is corrected by that sum, which spares a decomposition.
-_SLIGHT_LEVERAGE = 0.05
-# Arbitrary: a leverage above this is 1, up to rounding.
-_FULL_LEVERAGE = 1 - 1e-7
-
-
-class ContrastVariances(NamedTuple):
-    """The variances of M contrasts, and the degrees of freedom of their Student's laws."""
-
-    variance: np.ndarray
-    dof: np.ndarray
+# Arbitrary: a unit whose leverages sum to less than this is corrected by a power series, which spares a decomposition.
+_LEVERAGE_FOR_SERIES = 0.5
+# Derived: each term of that series is less than half of the last, so this many reach the tolerance.
+_MOST_TERMS = 30
+# Arbitrary: the relative error allowed in a corrected score.
+_SERIES_TOLERANCE = 1e-9
 
 
-class _UnitScores(NamedTuple):
-    """U distinct units: how often each occurs (U,), its weight in each cell (U, C), and its score (U, K D)."""
+class WhiteCovariance(NamedTuple):
+    """The covariance (P, P) of a fit in the coordinates of `leverage`, and what it was estimated from."""
 
-    repeats: np.ndarray
-    weight_in_cells: sparse.csr_array
-    score: np.ndarray
-
-
-def sandwich_variances(
-    fit: Refit, units: IndependentUnits, whitener: np.ndarray, contrasts: np.ndarray, power: float
-) -> ContrastVariances:
-    """Return the variances of `contrasts` (M, K D). `whitener` times its transpose is the inverse information."""
-    x = fit.glm.x
-    dim = fit.moments.mean.shape[1]
-    white_contrasts = contrasts @ whitener
-    white_x = np.einsum("cd,kdp->ckp", x, whitener.reshape(dim, x.shape[1], -1), optimize=True)
-    # One observation in cell c has the information R_c' R_c, where R_c (K, K D) is this root.
-    information_root = _square_root(fit.moments.information) @ white_x
-
-    scores = _score_units(fit, units, white_x)
-    corrected, without_residual = _correct_for_leverage(scores, information_root, white_contrasts, power)
-    variance = scores.repeats @ (corrected @ white_contrasts.T) ** 2 + fit.dispersion * without_residual
-
-    shares = scores.weight_in_cells @ np.sum((information_root @ white_contrasts.T) ** 2, axis=1)
-    with np.errstate(invalid="ignore"):
-        effective_units = (scores.repeats @ shares) ** 2 / (scores.repeats @ shares**2)
-    return ContrastVariances(variance=variance, dof=np.maximum(effective_units - 1, 1))
+    matrix: np.ndarray
+    shares: VarianceShares
 
 
-def _square_root(matrices: np.ndarray) -> np.ndarray:
-    """Return R with R' R equal to each of some positive semidefinite matrices (C, K, K)."""
-    values, vectors = np.linalg.eigh(matrices)
-    return (vectors * np.sqrt(values.clip(0))[:, None, :]).swapaxes(1, 2)
+def sandwich_of_rows(fit: Refit, design: WhiteDesign) -> WhiteCovariance:
+    """Return the covariance if each copy of each row is a unit, and y is a scalar.
+
+    Let h be a unit's leverage, s the dispersion, and v its squared Pearson residual over 1 - h, which is HC2's estimate
+    of its variance. The variance that it gets here is
+
+        (1 - h^2) (v + h max(v - s, 0)) + h^2 s.
+
+    A unit that varies more than the others draws the fit further than 1 - h allows for, so its excess is raised, as in
+    HC3. And a unit with little residual left borrows from the dispersion, so two equal rows cannot give an error of 0.
+    """
+    rows = fit.glm.sample.rows
+    trials = rows.weight / rows.copies
+    leverage = np.minimum(trials * design.leverage[rows.cell], FULL_LEVERAGE)
+    own_share = np.where(leverage < FULL_LEVERAGE, 1 - leverage**2, 0)
+    own_variance = fit.squared_residual / (1 - leverage)
+    own_variance += leverage * np.maximum(own_variance - fit.dispersion, 0)
+    variance = own_share * own_variance + (1 - own_share) * fit.dispersion
+
+    own_count = rows.sum_by_cell(rows.weight * own_share)
+    matrix = design.information(rows.sum_by_cell(rows.weight * variance))
+    matrix += _variance_of_added_events(fit, design, own_count)
+
+    # The shares of a cell's units are multiples of one another, so one unit with their sum of squares stands for all.
+    squared_weight = rows.sum_by_cell(rows.copies * (trials * own_share) ** 2 / (1 - leverage))
+    weight = sparse.csr_array(sparse.diags_array(np.sqrt(squared_weight)))
+    weight.eliminate_zeros()
+    total = np.eye(len(matrix))
+    shares = VarianceShares(
+        design=design,
+        weight=units_that_matter(design, weight[squared_weight > 0], total),
+        total=total,
+        own=design.information(own_count),
+        pooled_dof=fit.dispersion_dof,
+        spent_dof=0,
+        most_dof=fit.residual_dof,
+    )
+    return WhiteCovariance(matrix=matrix, shares=shares)
 
 
-def _score_units(fit: Refit, units: IndependentUnits, white_x: np.ndarray) -> _UnitScores:
-    observations = units.observations
-    cell = observations.cell
-    if units.clustered:
-        groups, unit = np.unique(observations.group, return_inverse=True)
-        repeats = np.ones(len(groups))
-        weight = observations.weight
-    else:
-        unit = np.arange(len(cell))
-        repeats = observations.copies
-        weight = observations.weight / observations.copies
+def sandwich_of_groups(fit: Refit, design: WhiteDesign, group: np.ndarray) -> WhiteCovariance:
+    """Return the covariance if the rows of each group are one unit. `group` numbers them 0, 1, 2, ... for each row."""
+    sample = fit.glm.sample
+    rows = sample.rows
+    groups = int(group.max()) + 1
+    cells, dim, coefficients = design.x.shape
 
-    def by_unit_and_cell(values: np.ndarray) -> sparse.csr_array:
-        return sparse.csr_array((values, (unit, cell)), shape=(len(repeats), len(white_x)))
+    def by_group_and_cell(values: np.ndarray) -> sparse.csr_array:
+        return sparse.csr_array((values, (group, rows.cell)), shape=(groups, cells))
 
-    _, dim, coefficients = white_x.shape
-    residual = observations.statistic.reshape(len(cell), dim) - fit.moments.mean[cell]
-    score_on_predictor = weight[:, None] * fit.moments.slope[cell] * residual
-    score = np.zeros((len(repeats), coefficients))
-    for k in range(dim):
-        score += by_unit_and_cell(score_on_predictor[:, k]) @ white_x[:, k]
-    return _UnitScores(repeats=repeats, weight_in_cells=by_unit_and_cell(weight), score=score)
+    residual = rows.statistic.reshape(len(group), dim) - fit.moments.mean[rows.cell]
+    residual *= rows.weight[:, None] * fit.moments.slope[rows.cell]
+    scores_on_predictor = [by_group_and_cell(residual[:, k]) for k in range(dim)]
+    x_by_class = np.ascontiguousarray(design.x.swapaxes(0, 1))
+    # A survey's weight multiplies the variance of its row's score once more than it does the information.
+    variance_weight = rows.weight**2 if sample.has_survey_weights else rows.weight
+    model_variance = fit.dispersion * np.bincount(group, variance_weight) / np.bincount(group, rows.weight)
+
+    variance_count = rows.sum_by_cell(variance_weight)
+    matrix = _variance_of_added_events(fit, design, variance_count)
+    for units, roots in unit_roots(design, by_group_and_cell(rows.weight)):
+        scores = np.zeros((len(units), coefficients))
+        for on_predictor, x in zip(scores_on_predictor, x_by_class, strict=True):
+            scores += on_predictor[units] @ x
+        matrix += _variance_of_scores(scores, roots, model_variance[units])
+
+    total = design.information(variance_count)
+    shares = VarianceShares(
+        design=design,
+        weight=units_that_matter(design, by_group_and_cell(variance_weight), total),
+        total=total,
+        own=total,
+        pooled_dof=np.inf,
+        spent_dof=1,
+        most_dof=groups - 1,
+    )
+    return WhiteCovariance(matrix=matrix, shares=shares)
 
 
-def _correct_for_leverage(
-    scores: _UnitScores, information_root: np.ndarray, white_contrasts: np.ndarray, power: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return each (I - H_u)^-power s_u; and the part (M,) of each contrast's variance that leaves no residual."""
-    weights = scores.weight_in_cells
-    _, dim, coefficients = information_root.shape
-    total_leverage = weights @ np.sum(information_root**2, axis=(1, 2))
-    # The H_u of a scalar y in one cell has rank 1, and s_u lies along it, so the total is its one leverage.
-    has_rank_one = np.diff(weights.indptr) * dim == 1
-    is_simple = (total_leverage < _SLIGHT_LEVERAGE) | (has_rank_one & (total_leverage < _FULL_LEVERAGE))
-    corrected = scores.score.copy()
-    corrected[is_simple] /= (1 - total_leverage[is_simple, None]) ** power
+def _variance_of_scores(scores: np.ndarray, roots: np.ndarray, model_variance: np.ndarray) -> np.ndarray:
+    """Return the part (P, P) of the covariance that comes from some units' scores (B, P) and roots (B, r, P)."""
+    is_slight = np.einsum("brp,brp->b", roots, roots) < _LEVERAGE_FOR_SERIES
+    slight = _correct_by_series(scores[is_slight], roots[is_slight])
 
-    without_residual = np.zeros(len(white_contrasts))
-    for unit in np.flatnonzero(~is_simple):
-        stored = slice(weights.indptr[unit], weights.indptr[unit + 1])
-        root = np.sqrt(weights.data[stored])[:, None, None] * information_root[weights.indices[stored]]
-        _, singular_values, axes = np.linalg.svd(root.reshape(-1, coefficients), full_matrices=False)
-        leverage = singular_values**2
-        is_full = leverage > _FULL_LEVERAGE
-        factor = np.zeros(len(leverage))
-        factor[~is_full] = (1 - leverage[~is_full]) ** -power
-        corrected[unit] += (factor - 1) * (axes @ corrected[unit]) @ axes
-        without_residual += np.sum((white_contrasts @ axes[is_full].T) ** 2, axis=1)
-    return corrected, without_residual
+    _, singular_values, axes = np.linalg.svd(roots[~is_slight], full_matrices=False)
+    leverage = singular_values**2
+    is_full = leverage > FULL_LEVERAGE
+    factor = np.where(is_full, 0, np.maximum(1 - leverage, 1 - FULL_LEVERAGE) ** -0.5)
+    # A score lies in the span of its unit's axes.
+    along_axes = np.einsum("brp,bp->br", axes, scores[~is_slight])
+    large = np.einsum("br,brp->bp", factor * along_axes, axes)
+    without_residual = (np.sqrt(model_variance[~is_slight])[:, None, None] * axes)[is_full]
+    return slight.T @ slight + large.T @ large + without_residual.T @ without_residual
+
+
+def _correct_by_series(scores: np.ndarray, roots: np.ndarray) -> np.ndarray:
+    """Return each (I - H_u)^-1/2 s_u, by the binomial series."""
+    corrected = scores.copy()
+    term = scores
+    for order in range(1, _MOST_TERMS + 1):
+        along_rows = np.einsum("brp,bp->br", roots, term)
+        term = (1 - 0.5 / order) * np.einsum("br,brp->bp", along_rows, roots)
+        corrected += term
+        if np.linalg.norm(term) <= _SERIES_TOLERANCE * np.linalg.norm(scores):
+            break
+    return corrected
+
+
+def _variance_of_added_events(fit: Refit, design: WhiteDesign, count: np.ndarray) -> np.ndarray:
+    """Return the variance (P, P) of the score of the events by which Firth's adjustment moves each cell's mean.
+
+    That is the model's variance of `count` (C,) observations, times the share of their events that was added.
+    """
+    response = fit.glm.response
+    _, dim, coefficients = design.x.shape
+    if not response.reaches_boundary:
+        return np.zeros((coefficients, coefficients))
+    (eta,) = flat_predictor(fit.glm, fit.w[None])
+    bias = fit.bias_dispersion * response.bias_of_mean(eta, design.x @ design.x.swapaxes(1, 2))
+    mean = fit.moments.mean
+    count = fit.dispersion * count
+    if dim == 1:
+        low, high = response.bounds
+        distance_to_boundary = np.maximum(np.minimum(mean - low, high - mean), np.finfo(float).tiny)
+        return design.information(count * (np.abs(bias) / distance_to_boundary)[:, 0])
+
+    added_labels = count[:, None] * np.abs(np.column_stack([bias, bias.sum(axis=1)]))
+    variance = np.zeros((coefficients, coefficients))
+    for label, added in zip(np.eye(dim + 1, dim), added_labels.T, strict=True):
+        score = np.einsum("ck,ckp->cp", label - mean, design.x)
+        variance += (added * score.T) @ score
+    return variance

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from drmle_jax import families, outliers
-from drmle_jax.estimators.inputs.sample import TWO_DIGIT_ERROR
 from drmle_jax.estimators.inputs.standardising import pad_columns
+from drmle_jax.estimators.inputs.weights import TWO_DIGIT_ERROR
 from drmle_jax.estimators.interface import CorruptionWarning, warn_user
 from drmle_jax.estimators.model.observations import DispersionFloor, Observations, Sample, WeightKind
 from drmle_jax.estimators.model.response import ResponseDistribution

@@ -99,12 +99,15 @@ def pearson_chi_squared(glm: Glm, moments: ResponseMoments, estimator: Dispersio
     observations = glm.sample.observations
     deviation = observations.statistic - glm.cells.mean[0][observations.cell]
     squares_within = observations.sum_by_cell(observations.weight * deviation**2)
-    return _standardised_sum(squares_within + _squares_between(glm, moments), moments)
+    squares_between = glm.cells.count[0] * (glm.cells.mean[0] - moments.mean[..., 0]) ** 2
+    variance = np.maximum(moments.variance[..., 0, 0], _LEAST_VARIANCE)
+    return np.sum((squares_within + squares_between) / variance, axis=-1)
 
 
-def pearson_chi_squared_of_cells(glm: Glm, moments: ResponseMoments) -> np.ndarray:
-    """Return the part of Pearson's statistic that comes from the cells' means, for a scalar family."""
-    return _standardised_sum(_squares_between(glm, moments), moments)
+def squared_pearson_residuals(rows: Observations, moments: ResponseMoments) -> np.ndarray:
+    """Return the squared residual of one copy of each entry over its variance, shape (A,), for a scalar family."""
+    variance = np.maximum(moments.variance[:, 0, 0], _LEAST_VARIANCE)
+    return rows.weight / rows.copies * (rows.statistic - moments.mean[rows.cell, 0]) ** 2 / variance[rows.cell]
 
 
 def pearson_dispersion(chi_squared: np.ndarray | float, residual_dof: np.ndarray | float, least: float) -> np.ndarray:
@@ -114,7 +117,7 @@ def pearson_dispersion(chi_squared: np.ndarray | float, residual_dof: np.ndarray
     return np.maximum(estimate, least)
 
 
-def is_overdispersed(chi_squared: float, residual_dof: float) -> bool:
+def _is_overdispersed(chi_squared: float, residual_dof: float) -> bool:
     """Return whether Pearson's statistic is too large for the family's variance."""
     return bool(residual_dof >= _LEAST_RESIDUAL_DOF and stats.chi2.sf(chi_squared, residual_dof) < _SIGNIFICANCE)
 
@@ -122,7 +125,8 @@ def is_overdispersed(chi_squared: float, residual_dof: float) -> bool:
 def has_independent_events(glm: Glm, chi_squared: float, residual_dof: float) -> bool:
     """Return whether the sample is a table of counts that vary no more than those of independent events would.
 
-    A row of such a table is a whole kind of observation, which the other rows may say nothing about.
+    A row of such a table is a whole kind of observation, which the other rows may say nothing about. This steers only
+    the folds, and never the standard errors.
     """
     sample = glm.sample
     are_counts = glm.response.name in ("poisson", "binomial") and sample.dispersion_floor is DispersionFloor.ONE
@@ -131,17 +135,9 @@ def has_independent_events(glm: Glm, chi_squared: float, residual_dof: float) ->
     slopes = glm.x.shape[1] - 1
     is_small_table = 2 * slopes <= sample.size < _FEW_COUNTS
     is_table = is_small_table or _has_only_indicators(sample.x)
-    return is_table and sample.size > 1 and not is_overdispersed(chi_squared, residual_dof)
+    return is_table and sample.size > 1 and not _is_overdispersed(chi_squared, residual_dof)
 
 
 def _has_only_indicators(x: np.ndarray) -> bool:
     """Return whether no column takes more than two values."""
     return bool(np.all((x == x.min(axis=0)) | (x == x.max(axis=0))))
-
-
-def _squares_between(glm: Glm, moments: ResponseMoments) -> np.ndarray:
-    return glm.cells.count[0] * (glm.cells.mean[0] - moments.mean[..., 0]) ** 2
-
-
-def _standardised_sum(squares: np.ndarray, moments: ResponseMoments) -> np.ndarray:
-    return np.sum(squares / np.maximum(moments.variance[..., 0, 0], _LEAST_VARIANCE), axis=-1)

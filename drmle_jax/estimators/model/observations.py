@@ -12,8 +12,9 @@ class WeightKind(enum.Enum):
     """How a user's weights were read. Each value is the sentence that the summary prints."""
 
     FREQUENCY = "each weight is a number of observations"
+    TRIALS = "each y is a proportion or an average, and its weight the number of trials"
     EXPOSURE = "each y is a rate, and its weight the exposure"
-    RELATIVE = "the weights count only by their ratios"
+    SURVEY = "survey weights, which count only by their ratios"
 
 
 class DispersionFloor(enum.Enum):
@@ -23,7 +24,7 @@ class DispersionFloor(enum.Enum):
     """The observations are counted one by one, so they vary at least as the family says."""
 
     DESIGN_EFFECT = enum.auto()
-    """The observations have unequal relative weights, which raise the variance by Kish's design effect."""
+    """The observations have unequal survey weights, which raise the variance by Kish's design effect."""
 
     NONE = enum.auto()
     """The family's variance cannot be meant, as for Poisson y that are not counts, or fractions with no trials."""
@@ -82,13 +83,16 @@ class Sample(NamedTuple):
         x: each cell's coded columns, shape (C, d).
         offset: each cell's offset, shape (C, K).
         observations: what the fit sees. Equal observations share an entry.
-        rows: the same data with one entry for each row that is used. Its statistic is (T(y) - origin) scale.
+        rows: the same data with one entry for each row that is used. Its statistic is (T(y) - origin) scale. Its
+            copies are the independent units of the standard errors, and each has weight / copies trials behind it.
         used: which of the user's rows those are, shape (N,).
         origin: the value of y that counts as 0.
         scale: the factor on each used row's y, which turns a rate into a count.
+        unit_of_y: what counts as one event, if a Poisson y is not made of counts. Otherwise it is 1.
         weight_kind: how the user's weights were read.
+        doubt_about_weights: why that reading is not plain enough for standard errors, or None.
         dispersion_floor: what bounds the dispersion from below.
-        design_effect: the mean square of relative weights whose mean is 1. It is 1 for other weights.
+        design_effect: the mean square of survey weights whose mean is 1. It is 1 for other weights.
         grouped: whether the user gave groups.
     """
 
@@ -99,7 +103,9 @@ class Sample(NamedTuple):
     used: np.ndarray
     origin: float
     scale: np.ndarray
+    unit_of_y: float
     weight_kind: WeightKind
+    doubt_about_weights: str | None
     dispersion_floor: DispersionFloor
     design_effect: float
     grouped: bool
@@ -108,6 +114,16 @@ class Sample(NamedTuple):
     def size(self) -> float:
         """The number of observations."""
         return float(self.observations.copies.sum())
+
+    @property
+    def independent_rows(self) -> float:
+        """The number of rows, with each copy that a frequency weight makes."""
+        return float(self.rows.copies.sum())
+
+    @property
+    def has_survey_weights(self) -> bool:
+        """Whether the rows have survey weights that are not all equal."""
+        return self.design_effect != 1
 
     @property
     def has_one_group(self) -> bool:
