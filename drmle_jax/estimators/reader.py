@@ -56,7 +56,8 @@ class TableReader(BaseEstimator, abc.ABC):
     def _read_table(self, X: TableLike, *, reset: bool) -> RawTable:
         """Return X as a table. scikit-learn records its columns' names and number if `reset`, and else checks them."""
         table: TableLike = as_table(X)
-        validate_data(self, table, reset=reset, skip_check_array=True)
+        if reset or not self._model.coding.finds_by_name(table):
+            validate_data(self, table, reset=reset, skip_check_array=True)
         return table
 
     def _require_offset(self, offset: ValuesLike) -> None:
