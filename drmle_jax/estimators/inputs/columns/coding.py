@@ -1,6 +1,5 @@
 """How X becomes the coded columns of a model: its terms, its intercept and its exposure."""
 
-import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -27,6 +26,7 @@ from drmle_jax.estimators.inputs.columns.terms import (
     code_terms,
     coded_names,
     mark_references,
+    width_of,
     with_references,
 )
 from drmle_jax.estimators.settings import Settings
@@ -87,19 +87,21 @@ class Coding(NamedTuple):
         labels = labels_of(table)
         inputs = unique_names([label if isinstance(label, str) else f"x{j}" for j, label in enumerate(labels)])
         exposure = None if settings.exposure is None else _learn_exposure(settings.exposure, table, inputs, used)
-        features = [j for j, name in enumerate(inputs) if exposure is None or name != exposure.name]
+        features = {name: j for j, name in enumerate(inputs) if exposure is None or name != exposure.name}
 
+        has_intercept = settings.fit_intercept
         if settings.formula is None:
-            columns = {j: _learn_column(table, j, inputs[j], used) for j in features}
-            constant = _find_constant(table, columns, used, fit_intercept=settings.fit_intercept)
-            coded = [column for column in columns.values() if constant is None or column is not constant.column]
-            terms = [(TermFactor(label=column.name, source=column),) for column in coded]
-            has_intercept = settings.fit_intercept or constant is not None
+            columns = [_learn_column(table, j, name, used) for name, j in features.items()]
+            terms: list[Term] = [(TermFactor(label=column.name, source=column),) for column in columns]
         else:
-            formula = learn_formula(settings.formula, _by_position(table, inputs), used, [inputs[j] for j in features])
-            constant = None
+            formula = learn_formula(settings.formula, _by_position(table, inputs), used, list(features))
             terms = formula.terms
-            has_intercept = settings.fit_intercept and formula.has_intercept
+            has_intercept = has_intercept and formula.has_intercept
+
+        constant = _find_constant(table, terms, features, used, has_intercept=has_intercept)
+        if constant is not None:
+            terms = [term for term in terms if len(term) > 1 or term[0].source is not constant.column]
+            has_intercept = True
 
         terms = with_references(terms, _name_references(settings, labels, inputs, terms))
         term_names = unique_names([":".join(factor.label for factor in term) for term in terms])
@@ -120,7 +122,7 @@ class Coding(NamedTuple):
         indices = {}
         start = 0
         for name, term in self.products.items():
-            width = math.prod(factor.source.width for factor in term)
+            width = width_of(term)
             indices[name] = start + np.arange(width)
             start += width
         return indices
@@ -155,7 +157,7 @@ class Coding(NamedTuple):
         """Return the table as numbers. Rows that are not `used` may hold levels that training did not see."""
         if used is None:
             used = np.ones(shape_of(table)[0], bool)
-        if isinstance(table, pd.DataFrame) or not self._is_plain_numbers():
+        if isinstance(table, pd.DataFrame) or not self._takes_a_matrix_as_it_is():
             values = self._values_by_name(table)
             x = _join(code_terms(list(self.products.values()), values, used), len(used))
         else:
@@ -169,11 +171,9 @@ class Coding(NamedTuple):
             _check_constant(self.constant, values, used)
         return CodedTable(x=x, exposure=None if self.exposure is None else _read_exposure(self.exposure, values, used))
 
-    def _is_plain_numbers(self) -> bool:
+    def _takes_a_matrix_as_it_is(self) -> bool:
         """Return whether a matrix's columns are already the coded ones, but for the constant and the exposure."""
-        sources = [factor.source for term in self.products.values() for factor in term]
-        are_numbers = all(isinstance(source, Column) and source.kind is ColumnKind.NUMBERS for source in sources)
-        return are_numbers and not self.has_formula
+        return not self.has_formula and all(map(_plain_numbers, self.products.values()))
 
     def _values_by_name(self, table: RawTable) -> ValuesByName:
         if not self.finds_by_name(table):
@@ -231,24 +231,33 @@ def _name_references(
 
 
 def _find_constant(
-    table: RawTable, columns: dict[int, Column], used: np.ndarray, *, fit_intercept: bool
+    table: RawTable, terms: list[Term], positions: dict[str, int], used: np.ndarray, *, has_intercept: bool
 ) -> ConstantColumn | None:
-    """Return the first column of ones among these, by their positions, that is meant as the intercept.
+    """Return the first term that is a column of ones and is meant as the intercept.
 
     Beside another intercept, one with a name of its own is not: it is a variable that these rows do not identify.
     """
-    needs_name = fit_intercept and has_names(table)
+    needs_name = has_intercept and has_names(table)
     first_row = int(used.argmax())
     first_values = table.iloc[first_row].tolist() if isinstance(table, pd.DataFrame) else dense(table[[first_row]])[0]
-    place = 0
-    for position, column in columns.items():
-        is_named_otherwise = needs_name and column.name.lower() not in _NAMES_OF_A_CONSTANT
-        if column.kind is ColumnKind.NUMBERS and not is_named_otherwise and first_values[position] == 1:
-            values = table.iloc[:, position] if isinstance(table, pd.DataFrame) else column_of(table, position)
-            if np.all(values[used] == 1):
-                return ConstantColumn(column=column, place=place, holds_intercept=not fit_intercept)
-        place += column.width
+    for number, term in enumerate(terms):
+        column = _plain_numbers(term)
+        if column is None or column.name not in positions:
+            continue
+        position = positions[column.name]
+        if first_values[position] != 1 or (needs_name and column.name.lower() not in _NAMES_OF_A_CONSTANT):
+            continue
+        values = table.iloc[:, position] if isinstance(table, pd.DataFrame) else column_of(table, position)
+        if np.all(values[used] == 1):
+            place = sum(map(width_of, terms[:number]))
+            return ConstantColumn(column=column, place=place, holds_intercept=not has_intercept)
     return None
+
+
+def _plain_numbers(term: Term) -> Column | None:
+    """Return the column if the term is nothing but one column of numbers."""
+    source = term[0].source
+    return source if len(term) == 1 and isinstance(source, Column) and source.kind is ColumnKind.NUMBERS else None
 
 
 def _check_constant(constant: ConstantColumn, table: ValuesByName, used: np.ndarray) -> None:

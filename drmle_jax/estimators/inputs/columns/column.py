@@ -49,6 +49,9 @@ class Column(NamedTuple):
     @staticmethod
     def learn(name: str, values: pd.Series, used: np.ndarray, *, as_category: bool = False) -> "Column":
         """Return what the `used` rows show of a column. With `as_category`, each value is a level whatever its type."""
+        if isinstance(values.dtype, pd.ArrowDtype) and values.dtype.type is pd.CategoricalDtype.type:
+            # Arrow's own conversion keeps the levels that its dictionary declares, and their order.
+            values = values.array.__arrow_array__().to_pandas()  # pyright: ignore[reportAttributeAccessIssue]
         kind = _kind_of(name, values)
         if kind is not ColumnKind.CATEGORIES and not as_category:
             return Column(name=name, kind=kind)

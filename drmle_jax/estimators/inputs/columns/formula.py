@@ -2,7 +2,6 @@
 
 import ast
 import difflib
-import math
 import re
 from collections.abc import Collection
 from typing import NamedTuple
@@ -11,9 +10,12 @@ import numpy as np
 
 from drmle_jax.estimators.inputs.columns.column import Column, ValuesByName
 from drmle_jax.estimators.inputs.columns.expression import INPUTS, Computation, Expression
-from drmle_jax.estimators.inputs.columns.terms import Term, TermFactor
+from drmle_jax.estimators.inputs.columns.terms import Term, TermFactor, width_of
 
 _QUOTED_NAME = re.compile(r"`([^`]*)`")
+_NOT_COLUMNS = ("np", "int", "float", "str")
+"""Names that an expression may use without calling them. A column of such a name goes in backticks there."""
+
 # Arbitrary: the solver takes far fewer coefficients, and merely naming many more would exhaust the memory.
 _WIDEST_TERM = 100_000
 # Arbitrary: an error lists at most this many columns.
@@ -56,7 +58,7 @@ def learn_formula(formula: str, table: ValuesByName, used: np.ndarray, features:
                 learn = _learn_name if is_name else _learn_python
                 factors[part.expr] = learn(part.expr, table, used)
         terms.append(tuple(factors[part.expr] for part in term.factors))
-        width = math.prod(factor.source.width for factor in terms[-1])
+        width = width_of(terms[-1])
         if width > _WIDEST_TERM:
             raise ValueError(f"The formula's {term} has {width:,} coefficients. Merge the rare levels of categories.")
     return FormulaTerms(terms=terms, has_intercept=len(terms) < len(parsed))
@@ -81,6 +83,8 @@ def _learn_python(label: str, table: ValuesByName, used: np.ndarray) -> TermFact
     node = ast.parse(_QUOTED_NAME.sub(lambda match: f"Q({match[1]!r})", label), mode="eval").body
     if _arguments_of("offset", node) is not None:
         raise ValueError(f"The formula cannot hold {label}. Name a column in exposure=, or pass offset= to fit.")
+    if any(isinstance(part, ast.BitXor) for part in ast.walk(node)):
+        raise ValueError(f"The formula's {label} is Python, in which a power is written with ** and not with ^.")
     arguments = _arguments_of("C", node)
     if not arguments:
         return TermFactor(label=label, source=_learn_source(label, node, table, used, as_category=False))
@@ -133,7 +137,7 @@ def _arguments_of(function: str, node: ast.AST) -> list[ast.expr] | None:
 
 def _column_name(node: ast.AST, columns: Collection[str]) -> str | None:
     """Return the name of the column for which a node stands, plainly, with dots or in quotes; or else None."""
-    if isinstance(node, ast.Name) and node.id != "np":
+    if isinstance(node, ast.Name) and node.id not in _NOT_COLUMNS:
         return node.id
     if isinstance(node, ast.Attribute) and ast.unparse(node) in columns:
         return ast.unparse(node)

@@ -104,7 +104,13 @@ def unique_names(names: Sequence[str], reserved: Iterable[str] = ()) -> list[str
 
 def _as_frame(X: TableLike) -> pd.DataFrame:
     """Return a data frame of any library as one of pandas, whose labels all differ."""
-    frame = X if isinstance(X, pd.DataFrame) else pd.DataFrame({name: _foreign_column(X[name]) for name in X.columns})
+    if isinstance(X, pd.DataFrame):
+        frame = X
+    elif hasattr(X, "column_names"):
+        # This is an Arrow table, whose `columns` are not its labels.
+        frame = X.to_pandas()
+    else:
+        frame = pd.DataFrame({name: _foreign_column(X[name]) for name in X.columns})
     if 0 in frame.shape:
         raise ValueError(f"X needs at least 1 sample and 1 feature, but has shape {frame.shape}.")
     if frame.columns.is_unique:
@@ -112,8 +118,9 @@ def _as_frame(X: TableLike) -> pd.DataFrame:
     return frame.set_axis(unique_names([str(label) for label in frame.columns]), axis=1)
 
 
-def _foreign_column(values: ValuesLike) -> np.ndarray | pd.Categorical:
+def _foreign_column(values: ValuesLike) -> np.ndarray | pd.Categorical | list[np.ndarray]:
     """Return a column of another library's data frame. An Enum of polars keeps the levels that it declares."""
+    array = np.asarray(values)
     if type(values.dtype).__name__ == "Enum":
-        return pd.Categorical(np.asarray(values), categories=list(values.dtype.categories))
-    return np.asarray(values)
+        return pd.Categorical(array, categories=list(values.dtype.categories))
+    return array if array.ndim == 1 else list(array)

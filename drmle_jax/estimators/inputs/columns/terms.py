@@ -7,6 +7,7 @@ products of one from each factor, and the first factor varies fastest.
 import collections
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -57,6 +58,11 @@ class TermFactor(NamedTuple):
 
 Term = tuple[TermFactor, ...]
 """The factors that are multiplied."""
+
+
+def width_of(term: Term) -> int:
+    """Return the number of a term's coded columns."""
+    return math.prod(factor.source.width for factor in term)
 
 
 def code_terms(terms: Sequence[Term], table: ValuesByName, used: np.ndarray) -> list[Matrix]:
