@@ -100,7 +100,7 @@ class Coding(NamedTuple):
 
         constant = _find_constant(table, terms, features, used, has_intercept=has_intercept)
         if constant is not None:
-            terms = [term for term in terms if len(term) > 1 or term[0].source is not constant.column]
+            terms = [term for term in terms if _plain_numbers(term) is not constant.column]
             has_intercept = True
 
         terms = with_references(terms, _name_references(settings, labels, inputs, terms))

@@ -76,15 +76,17 @@ class Levels(NamedTuple):
     def indicators(self, codes: np.ndarray) -> sparse.csr_array:
         """Return the indicators of the seen levels. A declared level that was not seen has an equal share of each."""
         width = len(self.seen)
-        mean_level = np.full((1, width), 1 / width)
-        no_level = np.zeros((1, width))
-        blocks = [sparse.eye_array(width), sparse.csr_array(mean_level), sparse.csr_array(no_level)]
-        patterns = sparse.csr_array(sparse.vstack(blocks))
+        # Each code fills a run of columns: its own, all of them, or none.
+        start_of_code = np.zeros(len(self.declared) + 1, int)
+        start_of_code[self.seen] = np.arange(width)
+        length_of_code = np.full(len(self.declared) + 1, width)
+        length_of_code[self.seen] = 1
+        length_of_code[UNKNOWN] = 0
 
-        pattern_of_code = np.full(len(self.declared) + 1, width)
-        pattern_of_code[self.seen] = np.arange(width)
-        pattern_of_code[UNKNOWN] = width + 1
-        return patterns[pattern_of_code[codes]]
+        lengths = length_of_code[codes]
+        row_starts = np.append(0, np.cumsum(lengths))
+        columns = np.arange(row_starts[-1]) + np.repeat(start_of_code[codes] - row_starts[:-1], lengths)
+        return sparse.csr_array((1 / np.repeat(lengths, lengths), columns, row_starts), shape=(len(codes), width))
 
 
 def _tidy(value: Hashable) -> Hashable:

@@ -90,6 +90,8 @@ def unique_names(names: Sequence[str], reserved: Iterable[str] = ()) -> list[str
     """Return the names, with ".1", ".2" and so on after each that is reserved or repeats an earlier one."""
     taken = set(reserved)
     given = set(names)
+    if len(given) == len(names) and given.isdisjoint(taken):
+        return list(names)
     unique = []
     for name in names:
         candidate = name

@@ -17,7 +17,7 @@ from scipy import sparse
 from drmle_jax.estimators.inputs.columns.column import Column, ValuesByName
 from drmle_jax.estimators.inputs.columns.expression import Expression
 from drmle_jax.estimators.inputs.columns.levels import UNKNOWN
-from drmle_jax.estimators.inputs.columns.table import Matrix, unique_names
+from drmle_jax.estimators.inputs.columns.table import Matrix, shape_of, unique_names
 from drmle_jax.estimators.interface import warn_user
 
 _Item = TypeVar("_Item")
@@ -118,8 +118,9 @@ def _effects_of_factor(factor: TermFactor) -> list[frozenset[str]]:
     return effects
 
 
-def _names_in_term(term: Term, level_format: str) -> Iterator[str]:
-    return map(":".join, _combinations(_names_in_factor(factor.source, level_format) for factor in term))
+def _names_in_term(term: Term, level_format: str) -> Iterable[str]:
+    names = [_names_in_factor(factor.source, level_format) for factor in term]
+    return names[0] if len(term) == 1 else map(":".join, _combinations(names))
 
 
 def _names_in_factor(source: Column | Expression, level_format: str) -> list[str]:
@@ -137,8 +138,8 @@ def _combinations(choices: Iterable[list[_Item]]) -> Iterator[tuple[_Item, ...]]
 
 def _multiply_rows(first: Matrix, second: Matrix) -> sparse.csr_array:
     """Return the product of each column of one matrix with each of another, with the first varying fastest."""
-    rows, first_width = np.shape(first)
-    _, second_width = np.shape(second)
+    rows, first_width = shape_of(first)
+    _, second_width = shape_of(second)
     entries = sparse.coo_array(first)
     # Row k of this is the second matrix's row beside entry k of the first.
     partners = sparse.coo_array(sparse.csr_array(second)[entries.row])
