@@ -24,7 +24,7 @@ from drmle_jax.nominal.pooling import CellMeans
 # Arbitrary: a mean deviance below this, from residuals of about 1e-10, is that of a perfect fit.
 _NEGLIGIBLE_DEVIANCE = 1e-20
 
-_FAMILIES_WITH_PARAMETER = {"dispersion": FAMILIES_WITH_DISPERSION, "power": ("tweedie",)}
+_FAMILIES_WITH_PARAMETER = {"dispersion": FAMILIES_WITH_DISPERSION, "power": ("tweedie",), "trials": ("binomial",)}
 
 
 class RobustGLM(RegressorMixin, RobustEstimator):
@@ -176,7 +176,7 @@ class RobustGLM(RegressorMixin, RobustEstimator):
             link=link,
             dispersion=1.0 if self.dispersion is None else self.dispersion,
             power=DEFAULT_POWER if self.power is None else self.power,
-            size=(self.trials or 1) if self.family == "binomial" else 1,
+            size=1 if self.trials is None else self.trials,
         )
 
 

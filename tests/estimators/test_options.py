@@ -74,6 +74,9 @@ def test_that_advice_gives_the_binomial_fit_of_statsmodels():
 @pytest.mark.parametrize(
     ("family", "name", "value"),
     [
+        ("poisson", "trials", 1),
+        ("bernoulli", "trials", 10),
+        (dr.families.binomial(20), "trials", 10),
         ("gamma", "power", 1.5),
         ("poisson", "dispersion", 2.0),
     ],

@@ -1,10 +1,13 @@
 """What `summary` prints, read back from its text."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
+from scipy import stats
 
 from drmle_jax.estimators import RobustGLM, RobustLogisticRegression
 
@@ -51,6 +54,16 @@ def test_the_dispersion_is_pearsons(family, peer):
     assert expected > 3
     # Firth's fit to counts is not quite the MLE.
     assert float(title.split("dispersion ")[1]) == pytest.approx(expected, rel=0.05 if family == "poisson" else 1e-3)
+
+
+def test_the_kind_of_error_is_named_with_degrees_of_freedom_that_give_the_interval():
+    text = RobustGLM("gaussian").fit(TABLE, COUNTS, groups=np.arange(60) // 5).summary()
+    assert re.search("standard errors: cluster.*12 groups.*Student's t", text)
+    row = {name: float(word) for name, word in printed_rows(text)["site_north"].items()}
+    assert row["df"] < 12
+    assert_allclose(
+        stats.t.interval(0.95, row["df"], row["estimate"], row["std_error"]), [row["lower"], row["upper"]], rtol=5e-3
+    )
 
 
 @pytest.mark.parametrize(("reference_class", "modelled", "other"), [(None, "well", "ill"), ("well", "ill", "well")])
