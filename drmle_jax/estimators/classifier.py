@@ -21,12 +21,14 @@ class RobustLogisticRegression(ClassifierMixin, RobustEstimator):
     """Logistic or multinomial regression fitted against the worst law within KL radii of the data (Theorem 3.3).
 
     The model shrinks towards the class frequencies, and does not depend on which class comes first. The
-    arguments and attributes are those of `RobustGLM`, without the family's and `exposure`, and with these differences.
+    arguments and attributes are those of `RobustGLM`, such as `formula` and `reference`, but without the family's
+    and `exposure`, and with these differences.
 
     Args:
         reference_class: the label from which `conf_int`, `summary` and the other tables measure the classes; by
             default the first in sorted order. With two classes, they describe the other one. Predictions and `coef_`
             do not depend on it.
+        weights_are: "frequency" or "survey", because a label has no trials or exposure behind it.
         corruption: for two classes only.
         link: "logit", or for two classes "probit".
 

@@ -45,6 +45,13 @@ class RobustGLM(RegressorMixin, RobustEstimator):
             shift > 0 or the radius is 0 or "coverage"; "ridge" if the radius is "cv"; and otherwise "mle".
         cv: a number of folds, to which the observations are assigned at random whatever the order of the rows; or
             a splitter or a list of splits, which is used as it is.
+        formula: the right side of a formula, such as "arm * age + bs(weight, df=4)", for interactions, splines and
+            other functions of the columns of X. With None, each column is one term.
+        reference: the level from which `conf_int`, `summary` and the other tables measure each category, such as
+            {"arm": "control"}; by default its first. Predictions and `coef_` do not depend on it.
+        weights_are: what `sample_weight` holds. "frequency" makes each row that many independent observations.
+            "trials" makes it one proportion or average, and "exposure" one rate. With "survey", only the weights'
+            ratios count. None takes the plain reading, and refuses weights that have none.
         corruption: the largest share of the rows that may be arbitrary, in y or in X. `outliers.screen` weighs them
             down, and all else acts on the result. It is not for the Tweedie, inverse Gaussian or a custom family.
         exposure: the name or position of a column of X that multiplies the mean, and is not a feature. It needs
@@ -65,7 +72,7 @@ class RobustGLM(RegressorMixin, RobustEstimator):
     Attributes:
         coef_, intercept_: one slope for each coded column, and a number. With an intercept and l1 = 0, the levels
             of a category sum to 0.
-        coef_names_: the name of each slope. A level's is "column_level".
+        coef_names_: the name of each slope. A level's is "column_level", or "column[level]" if two would clash.
         radius_, shift_, l2_, corruption_, dispersion_: the values that the fit used. The dispersion is 1 for a family
             that has none. The standard errors estimate their own, which `summary` prints.
         row_weight_, distrusted_: the trust in each row, from 0 to 1, and whether it is below 0.1. It is 1 without

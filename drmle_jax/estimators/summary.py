@@ -1,5 +1,6 @@
 """The text of an estimator's `summary`: what was modelled, the table of coefficients, and the fit that predicts."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -9,10 +10,19 @@ from drmle_jax.estimators.fitted import FittedModel
 from drmle_jax.estimators.inference.estimates import Estimates, Inference
 from drmle_jax.estimators.inference.intervals import check_level, interval_table
 from drmle_jax.estimators.model.observations import Sample, WeightKind
+from drmle_jax.estimators.model.response import ResponseDistribution
 from drmle_jax.estimators.report import FitReport
 
 # Arbitrary: journals print a p-value below this as a bound.
 _LEAST_P_VALUE = 1e-4
+# Arbitrary: a row has this many decimals, unless its standard error is very small or large.
+_USUAL_DECIMALS = 4
+# Arbitrary: a standard error shows at least this many digits.
+_DIGITS_OF_AN_ERROR = 3
+# Arbitrary: a row that would need more decimals than this is written with exponents.
+_MOST_DECIMALS = 8
+# Arbitrary: a standard error or degrees of freedom of at least this are written with no decimals.
+_LARGE = 100
 _SHRUNKEN = "shrunken fit"
 
 
@@ -24,20 +34,20 @@ def summarise(
     try:
         inference = get_inference()
     except ValueError as error:
-        dispersion = report.dispersion
+        title = _describe_family(model.response)
         description = [f"No intervals. {error}"]
         table = _table_of_coef(model)
         notes = ["coef_: the shrunken fit, in which no level is a reference."]
     else:
         estimates = inference.coefficients()
-        dispersion = inference.errors.dispersion
+        title = f"{_describe_family(inference.fit.glm.response)}, dispersion {inference.errors.dispersion:.4g}"
         description = [_describe_errors(inference, estimates)]
         table = _table_of_intervals(model, inference, estimates, level)
         notes = _explain_columns(inference, level)
 
     paragraphs = [
         [
-            f"{estimator_name}: {_describe_family(model)}, dispersion {dispersion:.4g}",
+            f"{estimator_name}: {title}",
             *_describe_classes(model),
             _describe_sample(model.sample),
             *description,
@@ -49,12 +59,13 @@ def summarise(
     return "\n\n".join("\n".join(lines) for lines in paragraphs)
 
 
-def _describe_family(model: FittedModel) -> str:
-    response = model.response
+def _describe_family(response: ResponseDistribution) -> str:
     family = response.name if isinstance(response.name, str) else type(response.name).__name__
     text = f"{family} family"
     if family == "binomial":
         text += f" of {response.size} trials" if response.size > 1 else " of 1 trial"
+    if family == "negative_binomial":
+        text += f" of variance mu + {response.dispersion:.4g} mu^2"
     if family == "tweedie":
         text += f" of power {response.power:g}"
     return f"{text}, {response.link} link"
@@ -80,32 +91,36 @@ def _describe_errors(inference: Inference, estimates: Estimates) -> str:
     return f"standard errors: {inference.errors.kind}; {_describe_dof(_distinct_dof(inference, estimates))}"
 
 
-def _distinct_dof(inference: Inference, estimates: Estimates) -> np.ndarray:
-    """Return the degrees of freedom that the table's intervals use, in order, and rounded as they are printed."""
-    return np.unique(estimates.dof[inference.identified & ~inference.is_fixed].round(1))
+def _distinct_dof(inference: Inference, estimates: Estimates) -> set[str]:
+    """Return the degrees of freedom that the table's intervals use, as they are printed."""
+    return set(map(_format_dof, estimates.dof[inference.identified & ~inference.is_fixed]))
 
 
-def _describe_dof(distinct_dof: np.ndarray) -> str:
-    if np.isinf(distinct_dof).all():
+def _describe_dof(distinct_dof: set[str]) -> str:
+    if distinct_dof <= {"inf"}:
         return "normal quantiles (infinite degrees of freedom)"
     if len(distinct_dof) == 1:
-        return f"Student's t with {_format_dof(distinct_dof[0])} degrees of freedom"
+        (dof,) = distinct_dof
+        return f"Student's t with {dof} degrees of freedom"
     return "Student's t with each row's degrees of freedom (df)"
 
 
 def _table_of_coef(model: FittedModel) -> pd.DataFrame:
     coefficients = model.for_user(model.coefficients).ravel()
-    return pd.DataFrame({"coef_": [_format_number(value) for value in coefficients]}, model.labels)
+    return pd.DataFrame({"coef_": [f"{value:.6g}" for value in coefficients]}, model.labels)
 
 
 def _table_of_intervals(model: FittedModel, inference: Inference, estimates: Estimates, level: float) -> pd.DataFrame:
     """Return the table as text. The row of a reference holds only its 0."""
     numbers = interval_table(estimates, inference.labels, level)
-    table = numbers.drop(columns="p_value").map(_format_number)
+    formats = [_row_format(std_error) for std_error in estimates.std_error]
+    table = pd.DataFrame(index=inference.labels)
+    for name in ("estimate", "std_error", "lower", "upper"):
+        table[name] = _format_rows(numbers[name].to_numpy(), formats)
     if len(_distinct_dof(inference, estimates)) > 1:
         table["df"] = [_format_dof(dof) for dof in estimates.dof]
     table["p_value"] = [_format_p_value(p) for p in numbers["p_value"]]
-    table[_SHRUNKEN] = [_format_number(value) for value in _shrunken_coefficients(model, inference)]
+    table[_SHRUNKEN] = _format_rows(_shrunken_coefficients(model, inference), formats)
 
     table.loc[inference.is_fixed] = ""
     table.loc[inference.is_fixed, "estimate"] = "0"
@@ -157,19 +172,24 @@ def _list(totals: np.ndarray) -> str:
     return ", ".join(f"{total:.6g}" for total in np.ravel(totals))
 
 
-def _format_number(value: float) -> str:
-    """Return four significant digits, with their zeros. A number of five to nine figures is written in full."""
-    if np.isnan(value):
-        return "NaN"
-    if value == 0:
-        return "0"
-    if 1e3 <= abs(value) < 1e9:
-        return f"{value:.0f}"
-    return f"{value:#.4g}".removesuffix(".")
+def _row_format(std_error: float) -> str:
+    """Return the format of a row's numbers, whose precision follows that of its estimate."""
+    if not 0 < std_error < np.inf:
+        return "z.6g"
+    if std_error >= _LARGE:
+        return "z.0f"
+    decimals = max(_USUAL_DECIMALS, _DIGITS_OF_AN_ERROR - 1 - math.floor(math.log10(std_error)))
+    return f"z.{decimals}f" if decimals <= _MOST_DECIMALS else "z.3e"
+
+
+def _format_rows(values: np.ndarray, formats: list[str]) -> list[str]:
+    return ["NaN" if np.isnan(value) else format(value, spec) for value, spec in zip(values, formats, strict=True)]
 
 
 def _format_dof(dof: float) -> str:
-    return "NaN" if np.isnan(dof) else f"{dof:.1f}".removesuffix(".0")
+    if np.isnan(dof):
+        return "NaN"
+    return f"{dof:.0f}" if dof >= _LARGE else f"{dof:.1f}".removesuffix(".0")
 
 
 def _format_p_value(p: float) -> str:

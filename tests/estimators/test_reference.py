@@ -121,6 +121,14 @@ def test_classes_are_measured_as_in_statsmodels(reference_class, order):
     assert_allclose(model.predict_proba(frame)[::3], COUNTS / COUNTS.sum(axis=1, keepdims=True), atol=1e-6)
 
 
+def test_an_empty_cell_has_a_finite_odds_ratio():
+    counts = np.array([[14, 30, 16], [0, 22, 28], [25, 15, 10]])
+    model, *_ = fit_counts(counts, l2=0.1)
+    logs = np.log(counts + 0.5)
+    log_odds_ratios = logs - logs[:1] - logs[:, :1] + logs[0, 0]
+    assert_allclose(model.conf_int()["estimate"].iloc[3:], log_odds_ratios.ravel(), atol=1e-6)
+
+
 def test_a_reference_class_must_be_a_class():
     with pytest.raises(ValueError, match=r"reference_class='tram' is not among the classes of y, \['bike', 'bus'"):
         fit_counts(COUNTS, reference_class="tram")

@@ -41,10 +41,12 @@ def test_the_table_is_that_of_conf_int_beside_the_shrunken_fit_from_the_same_ref
     assert_allclose(found[expected.columns], expected, rtol=1e-3, atol=1e-4)
 
 
-def test_a_one_norms_zeros_stay_zeros():
-    model = RobustGLM(l1=0.2, l2=0).fit(TABLE.assign(noise=np.arange(60) % 2), COUNTS)
-    assert model.coef_[-1] == 0 and model.coef_[1:4].any()
-    assert printed_rows(model.summary())["noise"]["shrunken"] == "0"
+@pytest.mark.parametrize(("unit", "origin"), [(1e-5, 0), (1e-12, 0), (1e6, 0), (0.01, 2019)])
+def test_each_row_shows_the_digits_that_its_error_calls_for(unit, origin):
+    model = RobustGLM("gaussian").fit(TABLE, origin + unit * COUNTS)
+    expected = model.conf_int().drop("site_east").drop(columns="p_value")
+    found = pd.DataFrame(printed_rows(model.summary())).T.loc[expected.index, expected.columns].astype(float)
+    assert np.all(np.abs(found - expected).max(axis=1) < 0.01 * expected["std_error"])
 
 
 @pytest.mark.parametrize(("family", "peer"), [("poisson", sm.families.Poisson()), ("gaussian", sm.families.Gaussian())])
@@ -54,6 +56,12 @@ def test_the_dispersion_is_pearsons(family, peer):
     assert expected > 3
     # Firth's fit to counts is not quite the MLE.
     assert float(title.split("dispersion ")[1]) == pytest.approx(expected, rel=0.05 if family == "poisson" else 1e-3)
+
+
+def test_the_negative_binomials_own_dispersion_is_printed_apart():
+    expected = sm.NegativeBinomial(COUNTS, DESIGN).fit(disp=0).params["alpha"]
+    title = RobustGLM("negative_binomial").fit(TABLE, COUNTS).summary().splitlines()[0]
+    assert float(re.search(r"variance mu \+ (\S+) mu", title)[1]) == pytest.approx(expected, rel=0.01)
 
 
 def test_the_kind_of_error_is_named_with_degrees_of_freedom_that_give_the_interval():

@@ -63,13 +63,11 @@ class Inference(NamedTuple):
         """Return the estimates of R weighted sums of the coefficients, for weights (R, M)."""
         contrasts = weights @ self.contrasts
         known = self.identifies(weights)
-        varies = known & contrasts.any(axis=1)
-        std_error = np.where(known, 0.0, np.nan)
-        dof = np.where(known, np.inf, np.nan)
-        if varies.any():
-            std_error[varies] = self.errors.std_errors(contrasts[varies])
-            dof[varies] = self.errors.dof(contrasts[varies])
-        return Estimates(estimate=np.where(known, weights @ self.estimate, np.nan), std_error=std_error, dof=dof)
+        return Estimates(
+            estimate=np.where(known, weights @ self.estimate, np.nan),
+            std_error=np.where(known, self.errors.std_errors(contrasts), np.nan),
+            dof=np.where(known, self.errors.dof(contrasts), np.nan),
+        )
 
     def coefficients(self) -> Estimates:
         """Return the estimates of the coefficients themselves."""

@@ -15,8 +15,6 @@ from drmle_jax.estimators.model.observations import Sample
 
 # Arbitrary: a sum that moves by less than this share of its terms is still, up to the rounding of float32 columns.
 _NEGLIGIBLE_MOVE = 1e-6
-# Arbitrary: a smaller part in a relation is rounding. Clearing it keeps the exact zeros of a 1-norm penalty.
-_NEGLIGIBLE_PART = 1e-12
 
 
 class ReferenceDesign(NamedTuple):
@@ -83,7 +81,7 @@ def reference_design(model: FittedModel, sample: Sample) -> ReferenceDesign:
         to_user=to_user,
         is_fixed=is_fixed,
         identified=identified,
-        relations=_relations(sample, design.x, to_user, is_fixed | ~identified, peak),
+        relations=_relations(sample, design.x, to_user, is_fixed | ~identified),
         peak=peak,
     )
 
@@ -127,9 +125,7 @@ def _require_a_slope(sample: Sample, design: StandardisedDesign, slopes_identifi
         )
 
 
-def _relations(
-    sample: Sample, x: np.ndarray, to_user: np.ndarray, is_redundant: np.ndarray, peak: np.ndarray
-) -> np.ndarray:
+def _relations(sample: Sample, x: np.ndarray, to_user: np.ndarray, is_redundant: np.ndarray) -> np.ndarray:
     """Return `ReferenceDesign.relations`: each redundant column, less its least-squares fit by the design x."""
     redundant = np.flatnonzero(is_redundant)
     count = sample.observations.cell_count
@@ -140,7 +136,7 @@ def _relations(
     squared_lengths = np.einsum("c,cd,cd->d", count, x, x)
     fitted = x.T @ (count[:, None] * columns) / np.where(squared_lengths > 0, squared_lengths, 1)[:, None]
 
-    relations = np.zeros((len(peak), len(peak)))
+    relations = np.zeros((len(to_user), len(to_user)))
     relations[:, redundant] = -to_user @ fitted
     relations[redundant, redundant] += 1
-    return np.where(np.abs(relations) * peak[:, None] < _NEGLIGIBLE_PART * peak, 0, relations)
+    return relations
