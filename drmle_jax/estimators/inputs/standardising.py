@@ -80,7 +80,7 @@ def standardise(sample: Sample, *, fit_intercept: bool, rotate: bool = True) -> 
     standard *= inverse_deviation
     scales = inverse_deviation / peak
 
-    axes = principal_axes(np.sqrt(share)[:, None] * standard, _relative_rounding(x, peak) * inverse_deviation)
+    axes = principal_axes(np.sqrt(share)[:, None] * standard, relative_rounding(x, peak) * inverse_deviation)
     if rotate:
         standard = standard @ axes
         to_slopes = scales[:, None] * axes
@@ -103,7 +103,7 @@ def pad_columns(x: np.ndarray) -> np.ndarray:
     return pad(x, 1, round_up(x.shape[1], _COLUMN_MULTIPLE))
 
 
-def _relative_rounding(x: np.ndarray, peak: np.ndarray) -> np.ndarray:
+def relative_rounding(x: np.ndarray, peak: np.ndarray) -> np.ndarray:
     """Return each column's error over its largest value. It is float32's for inexact values that went through it."""
     with np.errstate(over="ignore"):
         fits_float32 = np.all(x.astype(np.float32) == x, axis=0)
