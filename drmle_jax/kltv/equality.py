@@ -11,12 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import ndtr, ndtri
 from jax.scipy.stats import norm
-from jax.tree_util import Partial
 
 from drmle_jax.kltv import huber
 from drmle_jax.kltv.arguments import in_float64
-from drmle_jax.kltv.derivatives import envelope, implicit_root, undefined_where
-from drmle_jax.numerics.arrays import machine_eps
+from drmle_jax.kltv.derivatives import undefined_where
 from drmle_jax.numerics.roots import boundary, highest_point
 from drmle_jax.runtime.compiling import much_work, program
 from drmle_jax.runtime.types import Numbers
@@ -37,7 +35,8 @@ def equality_rate(eps: Numbers) -> Array:
     """Return r_eq(eps): the rate up to which the almost-sure and worst-case radii are equal (Figure 4).
 
     It is `worst_case_rate` at the D where the nearest of the worst data sets is just eps from a normal law.
-    `eps` is a number; at 0 the radii always agree. It computes in float64 when called eagerly.
+    `eps` is a number; at 0 the radii always agree. It computes in float64 when called eagerly. Its derivative
+    is NaN.
     """
     return in_float64(equality_rate_kernel, eps)
 
@@ -48,17 +47,13 @@ def equality_rate_kernel(eps: Array) -> Array:
     fixed_eps = jax.lax.stop_gradient(eps)
     least_radius = ndtri(0.5 + fixed_eps)
     radius = boundary(
-        lambda radius: _excess_distance(fixed_eps, radius) >= 0, least_radius, least_radius + _EQUALITY_SEARCH_WIDTH
+        lambda radius: _distance_of_worst_data(radius, fixed_eps) >= fixed_eps,
+        least_radius,
+        least_radius + _EQUALITY_SEARCH_WIDTH,
     )
-    radius = implicit_root(Partial(_excess_distance, eps), radius, tolerance=machine_eps(eps) ** 0.5)
-    rate = jnp.where(eps == 0, jnp.inf, huber.rate_kernel(radius, eps, "normal"))
-    # The distance is a sum of absolute values on a grid, whose curvature is in their kinks. So only its slope is kept.
-    rate = envelope(rate, Partial(jnp.multiply, rate), undefined_where(True, jnp.ones_like(eps), eps))
-    return undefined_where(~jnp.isfinite(rate), rate, eps)
-
-
-def _excess_distance(eps: Array, radius: Array) -> Array:
-    return _distance_of_worst_data(radius, eps) - eps
+    rate = jnp.where(eps == 0, jnp.inf, huber.rate_kernel(radius, fixed_eps, "normal"))
+    # The distance is the least of a sum of absolute values. At a kink of that sum the envelope theorem does not hold.
+    return undefined_where(True, rate, eps)
 
 
 def _distance_of_worst_data(radius: Array, eps: Array) -> Array:

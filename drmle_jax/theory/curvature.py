@@ -18,12 +18,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from drmle_jax.ambiguity.conditional import IntervalBall, conditional_ball
+from drmle_jax.ambiguity.conditional import ConditionalBall, IntervalBall, conditional_ball
 from drmle_jax.ambiguity.formula_error import is_sound_at
 from drmle_jax.families import Family
 from drmle_jax.families.custom import CustomScalar, FromLogPartition
 from drmle_jax.families.vector import Categorical
-from drmle_jax.numerics.arrays import machine_eps, nan_unless
+from drmle_jax.numerics.arrays import expand, machine_eps, nan_unless
 from drmle_jax.numerics.linalg import matmul
 from drmle_jax.numerics.roots import highest_point
 from drmle_jax.numerics.slopes import first_order_only, nan_slope, nan_with_slopes_unless, spoil_slopes
@@ -50,6 +50,8 @@ _MOST_BOX_DIMENSIONS = 6
 _INTERIOR_EXPONENT = 0.75
 # Arbitrary: an eigenvalue below this many roundings of the trace is taken to be 0.
 _EIGENVALUE_ROUNDINGS = 8
+# Arbitrary: a ball is whole if its radius is right to machine epsilon to this power. Half the digits may be lost.
+_RADIUS_EXPONENT = 0.4
 
 
 class _Extreme(NamedTuple):
@@ -202,7 +204,31 @@ def _unit_pattern(dimension: int) -> np.ndarray:
 def _search_balls(family: Family, centres: Array, rho: Array, largest: Array) -> _Extreme:
     """Maximise the signed eigenvalue in the ball around one centre or, for a scalar family, between those of two."""
     ball = conditional_ball(family, centres, jnp.broadcast_to(rho, len(centres)))
+    extreme = _search_ball(family, ball, centres, largest)
+    if isinstance(family, FromLogPartition):
+        return nan_unless(_reaches_its_radius(family, ball, centres, rho), extreme)
+    return extreme
 
+
+def _reaches_its_radius(family: Family, ball: ConditionalBall, centres: Array, rho: Array) -> Array:
+    """Return whether the ball is whole along both senses of each axis. An overflow of Psi would cut it short."""
+    family, ball, centres, rho = jax.lax.stop_gradient((family, ball, centres, rho))
+    natural, interior = family.natural_inside(centres)
+
+    def is_whole_along(direction: Array) -> Array:
+        u = jnp.broadcast_to(direction.reshape(1, *family.shape_of_statistic), centres.shape)
+        _, gamma = ball.worst(family, u)
+        # Any other ball is a point, or ends where the means do.
+        is_tilted = interior & (gamma != 0) & (gamma != jnp.inf)
+        step = u / expand(gamma, u)
+        error = jnp.abs(family.kl(natural + step, natural, step=-step) - rho)
+        return jnp.all(~is_tilted | (error <= machine_eps(rho) ** _RADIUS_EXPONENT * rho))
+
+    axes = jnp.eye(centres[0].size, dtype=centres.dtype)
+    return jnp.all(jax.vmap(is_whole_along)(jnp.concatenate([axes, -axes])))
+
+
+def _search_ball(family: Family, ball: ConditionalBall, centres: Array, largest: Array) -> _Extreme:
     def objective(mean: Array) -> Array:
         eigenvalue = _signed_eigenvalue(covariance_at(family, mean), largest)
         _, interior = family.natural_inside(mean)
@@ -217,7 +243,7 @@ def _search_balls(family: Family, centres: Array, rho: Array, largest: Array) ->
         means, _ = ball.worst(family, direction[None])
         return means[0]
 
-    directions = jnp.asarray(_start_directions(centres.shape[1]), rho.dtype)
+    directions = jnp.asarray(_start_directions(centres.shape[1]), centres.dtype)
     found = jax.vmap(lambda direction: _ascend(objective, furthest_along, direction))(directions)
     best = jnp.argmax(found.eigenvalue)
     return _Extreme(mean=found.mean[best], eigenvalue=found.eigenvalue[best])

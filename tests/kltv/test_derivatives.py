@@ -112,7 +112,7 @@ CASES = {
         for_families(kltv.least_favourable),
         [(np.array([0.0, 0.3, 2.0]), *point) for point in RADIUS_POINTS],
     ),
-    # These three are solved on grids, whose roughness a long step averages out.
+    # These two are solved on grids, whose roughness a long step averages out.
     "almost_sure_rate": Case(
         "almost_sure_rate",
         lambda radius, eps: kltv.almost_sure_rate(radius, eps).rate,
@@ -128,9 +128,6 @@ CASES = {
         step=1e-3,
         tolerance=3e-3,
         has_second_derivatives=False,
-    ),
-    "equality_rate": Case(
-        "equality_rate", kltv.equality_rate, [(0.1,), (0.25,)], step=1e-3, tolerance=3e-3, has_second_derivatives=False
     ),
 }
 
@@ -168,7 +165,14 @@ REFUSALS = {
 
 def test_every_public_function_is_in_a_table():
     public = {name for name in kltv.__all__ if not inspect.isclass(getattr(kltv, name))}
-    assert public == {case.name for case in CASES.values()} | set(REFUSALS)
+    assert public == {case.name for case in CASES.values()} | set(REFUSALS) | {"equality_rate"}
+
+
+@pytest.mark.slow
+def test_the_slope_of_the_equality_rate_is_not_claimed():
+    rate, slope = jax.value_and_grad(kltv.equality_rate)(0.1)
+    assert np.isfinite(rate)
+    assert np.isnan(slope)
 
 
 def central_differences(function, x, directions, step):
