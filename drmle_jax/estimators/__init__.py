@@ -12,6 +12,7 @@ Each part imports only from those above it.
 | `fitted` | what an estimator keeps of a fit |
 | `inference` | the unshrunken refit, and its standard errors |
 | `report` | the fitted attributes, the summary and the curves |
+| `diagnostics` | the residuals and the log likelihood of the model that predicts |
 | `reader`, `inference_methods` | the estimators' methods that read a user's rows, and that give intervals and tests |
 | `base`, `regressor`, `classifier` | the scikit-learn classes |
 """

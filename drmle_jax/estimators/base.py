@@ -1,4 +1,4 @@
-"""What the regressor and the classifier share: `fit`, and the curves that show what a shift does."""
+"""What the regressor and the classifier share: `fit`, and the ways to see how well it fits some rows."""
 
 from typing import Self
 
@@ -9,12 +9,13 @@ from sklearn.base import clone
 from sklearn.utils import Tags
 
 from drmle_jax.ambiguity.robust_mean import robust_mean
+from drmle_jax.estimators import diagnostics
 from drmle_jax.estimators.fitted import FittedModel
-from drmle_jax.estimators.inference_methods import InferenceMethods
+from drmle_jax.estimators.inference_methods import InferenceMethods, KeptInference
 from drmle_jax.estimators.inputs.rows import InputRows
 from drmle_jax.estimators.inputs.standardising import standardise
 from drmle_jax.estimators.interface import TableLike, ValuesLike
-from drmle_jax.estimators.reader import prepare_sample
+from drmle_jax.estimators.reader import prepare_sample, row_labels
 from drmle_jax.estimators.report import FitReport, build_model, build_report
 from drmle_jax.estimators.settings import check_arguments, resolve_settings
 from drmle_jax.estimators.tuning.final_fit import fit_at
@@ -51,8 +52,7 @@ class RobustEstimator(InferenceMethods):
             X: a data frame, array or sparse matrix, shape (N, d). Category and text columns are coded with one
                 indicator for each level, and dates and durations as days.
             y: shape (N,).
-            sample_weight: shape (N,). Whole numbers are frequencies, or the trials behind a proportion. Beside
-                a rate they are its exposure. Any others count only by their ratios. A row of weight 0 is left out.
+            sample_weight: shape (N,), read as `weights_are` says. A row of weight 0 is left out.
             offset: added to the predictor, such as log exposure; shape (N,), or (N, classes) for three or more.
             groups: labels of clusters, shape (N,). Folds hold out whole groups, and intervals allow for them.
                 shift="cv" needs them: they stand for the sites or periods whose like will come next.
@@ -74,6 +74,52 @@ class RobustEstimator(InferenceMethods):
         self._store(model, build_report(model, rows, trust, design, tuning, fit))
         return self
 
+    def residuals(
+        self,
+        X: TableLike,
+        y: ValuesLike,
+        sample_weight: ValuesLike = None,
+        offset: ValuesLike = None,
+        *,
+        kind: diagnostics.ResidualKind = "response",
+    ) -> pd.Series | pd.DataFrame:
+        """Return the residuals of the shrunken fit, the one that predicts, on training rows or new ones.
+
+            response:  y - mu
+            pearson:   (y - mu) sqrt(n / V(mu))
+            deviance:  sign(y - mu) sqrt(n d(y, mu))
+
+        V is the variance function and d the unit deviance, neither scaled by the dispersion. n is the row's weight if
+        the fit read its weights as trials or exposure, and otherwise 1. With `radius=0` these are the MLE's residuals.
+
+        Returns:
+            A series with the index of X, which is NaN in a row of weight 0. For two classes, y marks the modelled one.
+            For more, the response and Pearson residuals have a column for each class, with V(mu) = mu, and the
+            deviance residual has no sign.
+        """
+        rows = self._read_new_rows(X, y, sample_weight, offset)
+        values = diagnostics.residuals(self._model, rows, kind)
+        if values.ndim == 1:
+            return pd.Series(values, index=row_labels(X), name=kind)
+        return pd.DataFrame(values, index=row_labels(X), columns=self._model.classes)
+
+    def log_likelihood(
+        self, X: TableLike, y: ValuesLike, sample_weight: ValuesLike = None, offset: ValuesLike = None
+    ) -> float:
+        """Return the log likelihood of the shrunken fit, the one that predicts, with all constants, at `dispersion_`.
+
+        For AIC or a likelihood ratio test, fit with `radius=0`, which gives the MLE.
+
+        The weights are read as `fit` read its own. A frequency multiplies the row's log density, and so does a survey
+        weight, once scaled to mean 1. With trials or an exposure, the probability is that of the row's count. For a
+        continuous y they divide the dispersion.
+
+        Raises:
+            ValueError: for a family given as an object, or a discrete family that was fitted to y that are not counts.
+        """
+        rows = self._read_new_rows(X, y, sample_weight, offset)
+        return diagnostics.log_likelihood(self._model, rows)
+
     def stress_curve(
         self,
         X: TableLike,
@@ -85,7 +131,8 @@ class RobustEstimator(InferenceMethods):
     ) -> pd.DataFrame:
         """Return the model's mean deviance on these rows under their worst reweighting within each KL `shift`.
 
-        It is the scaled deviance. So two models' curves can be compared only if they have the same `dispersion_`.
+        The deviance is not scaled by `dispersion_`, so the curves of two models of one family can be compared. For the
+        Gaussian family it is the squared error. The negative binomial takes Poisson's, which is free of the dispersion.
         """
         shifts = _STRESS_SHIFTS if shifts is None else np.asarray(shifts, float).ravel()
         if not np.all(shifts >= 0):
@@ -93,7 +140,7 @@ class RobustEstimator(InferenceMethods):
         rows = self._read_new_rows(X, y, sample_weight, offset)
         used = rows.weights > 0
         length = padded_length(int(used.sum()), CHEAP_ROWS_IN_A_PIPELINE)
-        deviance = pad(self._deviances(rows), 0, length)
+        deviance = pad(diagnostics.comparable_deviances(self._model, rows), 0, length)
         weights = pad(rows.weights[used], 0, length)
         with jax.enable_x64(True):
             worst = [float(robust_mean(deviance, shift, weights=weights)) for shift in shifts]
@@ -135,6 +182,7 @@ class RobustEstimator(InferenceMethods):
         """Set the fitted attributes."""
         self._model = model
         self._report = report
+        self._kept_inference = KeptInference(model)
         self.coef_ = report.coef
         self.intercept_ = report.intercept
         self.coef_names_ = report.coef_names

@@ -14,6 +14,9 @@ ValuesLike = Any
 SplitsLike = Any
 """What a user may pass as `cv`: a number of folds, a splitter, a list of splits, or None."""
 
+ContrastsLike = Any
+"""What a user may pass as contrasts: weights by label in a dictionary or a series, several such, or a matrix."""
+
 Argument = Any
 """A constructor's argument before it has been checked."""
 

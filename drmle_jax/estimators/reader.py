@@ -3,11 +3,12 @@
 import abc
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from drmle_jax.estimators.fitted import FittedModel
-from drmle_jax.estimators.inputs.columns import Coding, RawTable, as_table, shape_of
+from drmle_jax.estimators.inputs.columns import Coding, Matrix, RawTable, as_table, shape_of
 from drmle_jax.estimators.inputs.rows import InputRows, Target, as_offset, as_weights, read_rows, warn_if_misaligned
 from drmle_jax.estimators.inputs.sample import centre_y, pool
 from drmle_jax.estimators.inputs.screening import screen
@@ -68,13 +69,22 @@ class TableReader(BaseEstimator, abc.ABC):
                 "the exposure a column of X and name it with exposure=, which every scorer respects."
             )
 
-    def _predictor(self, X: TableLike, offset: ValuesLike) -> np.ndarray:
-        """Return the fitted model's eta for new rows, shape (N, K)."""
+    def _read_predictors(self, X: TableLike, offset: ValuesLike) -> tuple[Matrix, np.ndarray]:
+        """Return the coded columns (N, d) of new rows, and their offset (N, K) with the log of any exposure."""
         check_is_fitted(self)
         warn_if_misaligned(X=X, offset=offset)
         coded = self._model.coding.apply(self._read_table(X, reset=False))
-        total_offset = as_offset(offset, coded.exposure, shape_of(coded.x)[0], self._model.dim)
-        return self._model.predictor(coded.x, total_offset)
+        return coded.x, as_offset(offset, coded.exposure, shape_of(coded.x)[0], self._model.dim)
+
+    def _predictor(self, X: TableLike, offset: ValuesLike) -> np.ndarray:
+        """Return the fitted model's eta for new rows, shape (N, K)."""
+        x, total_offset = self._read_predictors(X, offset)
+        return self._model.predictor(x, total_offset)
+
+
+def row_labels(X: TableLike) -> pd.Index | None:
+    """Return the index that a result for each row of X should have, or None if X has none."""
+    return X.index if isinstance(X, pd.DataFrame) else None
 
 
 def prepare_sample(rows: InputRows, settings: Settings) -> tuple[Sample, np.ndarray]:

@@ -109,17 +109,16 @@ def _compare(family: str, seen: Grouped, new: Grouped) -> ShiftTrial:
     tuned = RobustGLM(family, shift="cv").fit(seen.x, seen.y, groups=seen.group)
     unshifted = RobustGLM(family, shift=0).fit(seen.x, seen.y, groups=seen.group)
     return ShiftTrial(
-        tuned_deviance=_unscaled_deviance(tuned, new),
-        unshifted_deviance=_unscaled_deviance(unshifted, new),
+        tuned_deviance=_mean_deviance(tuned, new),
+        unshifted_deviance=_mean_deviance(unshifted, new),
         shift=tuned.shift_,
         converged=tuned.converged_ and unshifted.converged_,
     )
 
 
-def _unscaled_deviance(model: RobustGLM, new: Grouped) -> float:
-    """Return the mean deviance in units that do not depend on the model's own estimate of the dispersion."""
+def _mean_deviance(model: RobustGLM, new: Grouped) -> float:
     (deviance,) = model.stress_curve(new.x, new.y, shifts=[0])["deviance"]
-    return deviance * model.dispersion_
+    return deviance
 
 
 def _row(name: str, trials: list[ShiftTrial]) -> Row:
