@@ -1,10 +1,11 @@
 """Test whether the estimators' 95% intervals cover the true slopes 95% of the time. Neither paper does this.
 
-For seven kinds of data and two sample sizes:
+For each of eleven kinds of data, at one or two sample sizes:
 
-1. Draw six slopes and a sample, many times over.
-2. Compute our `conf_int` and `bootstrap` intervals, and the Wald interval of statsmodels.
-3. Report the share of the slopes that each covers, and the width of ours over Wald's.
+1. Draw up to six slopes and a sample, many times over.
+2. Compute our `conf_int` and `bootstrap` intervals, and two of statsmodels: Wald's, which is its default, and the one
+   that is right for that kind of data.
+3. Report the share of the slopes that each covers, and our standard error over the right one.
 """
 
 from typing import NamedTuple
@@ -17,17 +18,31 @@ from tqdm.auto import tqdm
 
 from drmle_jax.estimators import RobustGLM
 from experiments.common.figures import MARKERS, panels
-from experiments.common.study import Finding, Row, Study, with_error
+from experiments.common.study import Finding, Row, Study, ratio_draws, with_error
 
-# The family that is fitted to each kind of data.
+
+class Kind(NamedTuple):
+    """The family that is fitted to a kind of data, the errors of statsmodels that suit it, and its sample sizes."""
+
+    family: str
+    right_errors: str
+    sizes: tuple[int, ...] = (50, 500)
+    weights_are: str | None = None
+
+
+# Arbitrary: the kinds of data and their sizes.
 KINDS = {
-    "Poisson": "poisson",
-    "overdispersed counts": "poisson",
-    "logistic": "bernoulli",
-    "gamma": "gamma",
-    "rates": "poisson",
-    "proportions": "bernoulli",
-    "clustered counts": "poisson",
+    "Poisson": Kind("poisson", "model"),
+    "overdispersed counts": Kind("poisson", "HC0"),
+    "logistic": Kind("bernoulli", "model"),
+    "gamma": Kind("gamma", "model"),
+    "rates": Kind("poisson", "model"),
+    "proportions": Kind("bernoulli", "model"),
+    "clustered counts": Kind("poisson", "clustered"),
+    "equal rows, curved effect": Kind("bernoulli", "HC0", sizes=(500, 8000)),
+    "overdispersed proportions": Kind("bernoulli", "HC0", sizes=(60, 500)),
+    "whole survey weights": Kind("bernoulli", "HC0", sizes=(500,), weights_are="survey"),
+    "table of overdispersed counts": Kind("poisson", "Pearson", sizes=(10,)),
 }
 _STATSMODELS_FAMILIES = {
     "poisson": sm.families.Poisson(),
@@ -35,8 +50,7 @@ _STATSMODELS_FAMILIES = {
     "gamma": sm.families.Gamma(sm.families.links.Log()),
 }
 
-# Arbitrary: the sample sizes, the numbers of repeats and the seed.
-SIZES = (50, 500)
+# Arbitrary: the numbers of repeats and the seed.
 REPEATS = 400
 FULL_REPEATS = 2000
 _SEED = 10
@@ -55,27 +69,40 @@ _EXPOSURE_UNIT = 50
 _SMALL_SAMPLE_BELOW = 100
 _SMALL_CLUSTER = 5
 _LARGE_CLUSTER = 10
+# Arbitrary: the ages in a trial are whole years in this range, and the log odds fall by this much towards its ends.
+_AGE_RANGE = (20, 80)
+_FALL_WITH_AGE = 2
+# Arbitrary: the sum of the two parameters of the beta law of a row's own probability.
+_BETA_CONCENTRATION = 5
+# Arbitrary: the range of the number of people for whom a respondent stands.
+_SURVEY_WEIGHT_RANGE = (2000, 20000)
+# Arbitrary: the small table has this exposure in each row, and counts with this many times Poisson's variance.
+_TABLE_EXPOSURE = 50
+_TABLE_DISPERSION = 3
 # Arbitrary: the intervals do not depend on the shrinkage, so a fixed ridge spares the tuning.
 _RIDGE = 0.01
 
 
-class _FitArguments(NamedTuple):
-    """The arguments of `fit`."""
+class _Draw(NamedTuple):
+    """The arguments of `fit`, and the true values of the first few slopes, which are those that count."""
 
     x: np.ndarray
     y: np.ndarray
+    slopes: np.ndarray
     weights: np.ndarray | None = None
     groups: np.ndarray | None = None
 
 
 class IntervalTrial(NamedTuple):
-    """The share of the slopes that each method's intervals cover in one sample, and their mean widths."""
+    """The share of the slopes that each method's intervals cover in one sample, and their mean errors and widths."""
 
     conf_int_coverage: float
     bootstrap_coverage: float
     wald_coverage: float
+    right_coverage: float
+    conf_int_error: float
+    right_error: float
     conf_int_width: float
-    bootstrap_width: float
     wald_width: float
 
 
@@ -84,7 +111,7 @@ _Results = dict[tuple[str, int], list[IntervalTrial]]
 
 def run(study: Study) -> None:
     repeats = FULL_REPEATS if study.full else REPEATS
-    cases = [(kind, n) for kind in KINDS for n in SIZES]
+    cases = [(kind, n) for kind in KINDS for n in KINDS[kind].sizes]
     results: _Results = {}
     for kind, n in tqdm(cases, "intervals", leave=False):
         results[kind, n] = study.resumable(measure)(kind, n, repeats)
@@ -93,8 +120,9 @@ def run(study: Study) -> None:
         title="The estimators' intervals",
         claim="Not in the paper: 95% intervals should cover the true slopes 95% of the time, and on clean data be "
         "about as narrow as Wald's.",
-        measured=f"Coverage of {SLOPES} normal slopes over {repeats} repeats, with one standard error. Wald's interval "
-        "is that of statsmodels, which takes the family's variance and independent rows for granted.",
+        measured=f"Coverage of up to {SLOPES} normal slopes over {repeats} repeats, with one standard error. Wald's "
+        "interval is that of statsmodels, which takes the family's variance and independent trials for granted. Its "
+        "right errors are those that an expert would ask it for.",
         table=[_row(kind, n, trials) for (kind, n), trials in results.items()],
         figure=study.save(_plot(results), "intervals"),
     )
@@ -109,29 +137,99 @@ def measure(kind: str, n: int, repeats: int) -> list[IntervalTrial]:
 def covered(kind: str, n: int, repeat: int, resamples: int = 400) -> IntervalTrial:
     """Draw one sample, and compare each method's intervals with its true slopes."""
     rng = np.random.default_rng([_SEED, n, repeat])
-    slopes = _SLOPE_DEVIATION * rng.normal(size=SLOPES)
-    x, y, weights, groups = _draw(kind, n, slopes, rng)
+    draw = _draw(kind, n, _SLOPE_DEVIATION * rng.normal(size=SLOPES), rng)
+    counted = slice(1, 1 + len(draw.slopes))
 
-    model = RobustGLM(KINDS[kind], radius=0, l2=_RIDGE).fit(x, y, sample_weight=weights, groups=groups)
+    def coverage(ends: np.ndarray) -> float:
+        lower, upper = ends[counted].T
+        return float(np.mean((lower <= draw.slopes) & (draw.slopes <= upper)))
+
+    def width(ends: np.ndarray) -> float:
+        return float(np.mean(np.ptp(ends[counted], axis=1)))
+
+    model = RobustGLM(KINDS[kind].family, radius=0, l2=_RIDGE, weights_are=KINDS[kind].weights_are)
+    model.fit(draw.x, draw.y, sample_weight=draw.weights, groups=draw.groups)
     conf_int = model.conf_int()
-    bootstrap = model.bootstrap(x, y, sample_weight=weights, groups=groups, repeats=resamples)
-    wald = sm.GLM(y, sm.add_constant(x), _STATSMODELS_FAMILIES[KINDS[kind]], var_weights=weights).fit().conf_int()
-
-    conf_int_coverage, conf_int_width = _coverage_and_width(conf_int[["lower", "upper"]].to_numpy(), slopes)
-    bootstrap_coverage, bootstrap_width = _coverage_and_width(bootstrap[["lower", "upper"]].to_numpy(), slopes)
-    wald_coverage, wald_width = _coverage_and_width(np.asarray(wald), slopes)
+    ends = conf_int[["lower", "upper"]].to_numpy()
+    bootstrap = model.bootstrap(draw.x, draw.y, sample_weight=draw.weights, groups=draw.groups, repeats=resamples)
+    peer = _statsmodels_intervals(KINDS[kind], draw)
     return IntervalTrial(
-        conf_int_coverage=conf_int_coverage,
-        bootstrap_coverage=bootstrap_coverage,
-        wald_coverage=wald_coverage,
-        conf_int_width=conf_int_width,
-        bootstrap_width=bootstrap_width,
-        wald_width=wald_width,
+        conf_int_coverage=coverage(ends),
+        bootstrap_coverage=coverage(bootstrap[["lower", "upper"]].to_numpy()),
+        wald_coverage=coverage(peer.wald_ends),
+        right_coverage=coverage(peer.right_ends),
+        conf_int_error=float(conf_int["std_error"].to_numpy()[counted].mean()),
+        right_error=float(peer.right_errors[counted].mean()),
+        conf_int_width=width(ends),
+        wald_width=width(peer.wald_ends),
     )
 
 
-def _draw(kind: str, n: int, slopes: np.ndarray, rng: np.random.Generator) -> _FitArguments:
-    """Draw n rows of one of `KINDS`, with normal columns."""
+class _PeerIntervals(NamedTuple):
+    """The ends (1 + d, 2) of statsmodels' default intervals and of its right ones, and the latter's standard errors."""
+
+    wald_ends: np.ndarray
+    right_ends: np.ndarray
+    right_errors: np.ndarray
+
+
+def _statsmodels_intervals(kind: Kind, draw: _Draw) -> _PeerIntervals:
+    glm = sm.GLM(draw.y, sm.add_constant(draw.x), _STATSMODELS_FAMILIES[kind.family], var_weights=draw.weights)
+    wald = glm.fit()
+    wald_ends = wald.conf_int()
+    match kind.right_errors:
+        case "model":
+            right = wald
+        case "Pearson":
+            right = glm.fit(scale="X2", use_t=True)
+        case "clustered":
+            right = glm.fit(cov_type="cluster", cov_kwds={"groups": draw.groups}, use_t=True)
+        case _:
+            right = glm.fit(cov_type=kind.right_errors)
+    return _PeerIntervals(wald_ends=wald_ends, right_ends=right.conf_int(), right_errors=right.bse)
+
+
+def _draw(kind: str, n: int, slopes: np.ndarray, rng: np.random.Generator) -> _Draw:
+    """Draw n rows of one of `KINDS`."""
+    match kind:
+        case "equal rows, curved effect":
+            return _draw_trial(n, rng)
+        case "overdispersed proportions":
+            return _draw_litters(n, slopes[:3], rng)
+        case "table of overdispersed counts":
+            return _draw_table(n, slopes[: n // 2], rng)
+        case _:
+            return _draw_with_normal_columns(kind, n, slopes, rng)
+
+
+def _draw_trial(n: int, rng: np.random.Generator) -> _Draw:
+    """Draw an arm and an age. The arm has no effect, and by symmetry the best straight line in age has no slope."""
+    youngest, oldest = _AGE_RANGE
+    age = rng.integers(youngest, oldest, size=n, endpoint=True)
+    from_middle = (2 * age - youngest - oldest) / (oldest - youngest)
+    y = rng.binomial(1, expit(_INTERCEPT - _FALL_WITH_AGE * from_middle**2))
+    return _Draw(x=np.column_stack([rng.integers(2, size=n), from_middle]), y=y, slopes=np.zeros(2))
+
+
+def _draw_litters(n: int, slopes: np.ndarray, rng: np.random.Generator) -> _Draw:
+    """Draw proportions in the few cells of binary columns. Each row has a probability of its own."""
+    x = rng.integers(2, size=(n, len(slopes)))
+    mean = expit(_INTERCEPT + x @ slopes)
+    trials = rng.integers(*_TRIALS_RANGE, size=n)
+    probability = rng.beta(_BETA_CONCENTRATION * mean, _BETA_CONCENTRATION * (1 - mean))
+    return _Draw(x=x, y=rng.binomial(trials, probability) / trials, slopes=slopes, weights=trials)
+
+
+def _draw_table(n: int, slopes: np.ndarray, rng: np.random.Generator) -> _Draw:
+    """Draw a count for each pair of a level of two and a level of n / 2."""
+    levels = n // 2
+    x = np.column_stack([np.arange(n) // levels, np.tile(np.eye(levels)[:, 1:], (2, 1))])
+    mean = _TABLE_EXPOSURE * np.exp(_INTERCEPT + x @ slopes)
+    excess = _TABLE_DISPERSION - 1
+    return _Draw(x=x, y=rng.poisson(rng.gamma(mean / excess, excess)), slopes=slopes)
+
+
+def _draw_with_normal_columns(kind: str, n: int, slopes: np.ndarray, rng: np.random.Generator) -> _Draw:
     x = rng.normal(size=(n, SLOPES))
     cluster_size = _SMALL_CLUSTER if n < _SMALL_SAMPLE_BELOW else _LARGE_CLUSTER
     cluster = np.arange(n) // cluster_size
@@ -145,28 +243,27 @@ def _draw(kind: str, n: int, slopes: np.ndarray, rng: np.random.Generator) -> _F
 
     match kind:
         case "Poisson":
-            return _FitArguments(x=x, y=rng.poisson(mean))
+            return _Draw(x=x, slopes=slopes, y=rng.poisson(mean))
         case "overdispersed counts":
-            return _FitArguments(x=x, y=rng.poisson(mean * rng.exponential(size=n)))
+            return _Draw(x=x, slopes=slopes, y=rng.poisson(mean * rng.exponential(size=n)))
         case "logistic":
-            return _FitArguments(x=x, y=rng.binomial(1, expit(eta)))
+            return _Draw(x=x, slopes=slopes, y=rng.binomial(1, expit(eta)))
         case "gamma":
-            return _FitArguments(x=x, y=rng.gamma(_RESPONSE_SHAPE, mean / _RESPONSE_SHAPE))
+            return _Draw(x=x, slopes=slopes, y=rng.gamma(_RESPONSE_SHAPE, mean / _RESPONSE_SHAPE))
         case "rates":
-            return _FitArguments(x=x, y=rng.poisson(exposure * mean / _EXPOSURE_UNIT) / exposure, weights=exposure)
+            return _Draw(
+                x=x, slopes=slopes, y=rng.poisson(exposure * mean / _EXPOSURE_UNIT) / exposure, weights=exposure
+            )
         case "proportions":
-            return _FitArguments(x=x, y=rng.binomial(trials, expit(eta)) / trials, weights=trials)
+            return _Draw(x=x, slopes=slopes, y=rng.binomial(trials, expit(eta)) / trials, weights=trials)
         case "clustered counts":
             effects = rng.gamma(_CLUSTER_SHAPE, 1 / _CLUSTER_SHAPE, size=n)
-            return _FitArguments(x=x, y=rng.poisson(mean * effects[cluster]), groups=cluster)
+            return _Draw(x=x, slopes=slopes, y=rng.poisson(mean * effects[cluster]), groups=cluster)
+        case "whole survey weights":
+            weights = rng.integers(*_SURVEY_WEIGHT_RANGE, size=n)
+            return _Draw(x=x, slopes=slopes, y=rng.binomial(1, expit(eta)), weights=weights)
         case _:
             raise KeyError(kind)
-
-
-def _coverage_and_width(ends: np.ndarray, slopes: np.ndarray) -> tuple[float, float]:
-    """Summarise the slopes' intervals. `ends` has a row for each coefficient, and the intercept's is first."""
-    lower, upper = ends[1:].T
-    return float(np.mean((lower <= slopes) & (slopes <= upper))), float(np.mean(upper - lower))
 
 
 def _coverages(trials: list[IntervalTrial]) -> dict[str, list[float]]:
@@ -174,29 +271,30 @@ def _coverages(trials: list[IntervalTrial]) -> dict[str, list[float]]:
         "conf_int": [trial.conf_int_coverage for trial in trials],
         "bootstrap": [trial.bootstrap_coverage for trial in trials],
         "Wald": [trial.wald_coverage for trial in trials],
+        "right errors": [trial.right_coverage for trial in trials],
     }
 
 
 def _row(kind: str, n: int, trials: list[IntervalTrial]) -> Row:
-    wald_widths = np.array([trial.wald_width for trial in trials])
-    conf_int_widths = np.array([trial.conf_int_width for trial in trials])
-    bootstrap_widths = np.array([trial.bootstrap_width for trial in trials])
+    errors = ratio_draws([trial.conf_int_error for trial in trials], [trial.right_error for trial in trials])
+    widths = [trial.conf_int_width / trial.wald_width for trial in trials]
     return {
         "data": kind,
         "N": n,
         **{method: with_error(shares) for method, shares in _coverages(trials).items()},
-        "conf_int width / Wald's": f"{np.mean(conf_int_widths / wald_widths):.2f}",
-        "bootstrap width / Wald's": f"{np.mean(bootstrap_widths / wald_widths):.2f}",
+        "which are": KINDS[kind].right_errors,
+        "our error / the right one": f"{errors.mean():.2f}",
+        "our width / Wald's": f"{np.mean(widths):.2f}",
     }
 
 
 def _plot(results: _Results) -> Figure:
-    figure, (ax,) = panels(height=4.6)
+    figure, (ax,) = panels(height=6.4)
     by_case = [_coverages(trials) for trials in results.values()]
     for method, marker in zip(by_case[0], MARKERS, strict=False):
         ax.plot([np.mean(coverages[method]) for coverages in by_case], range(len(results)), marker, label=method)
     ax.axvline(0.95, color="black", linewidth=1)
     ax.set_yticks(range(len(results)), [f"{kind}, N = {n}" for kind, n in results])
     ax.set(xlabel="coverage of 95% intervals", ylim=(len(results), -1))
-    figure.legend(loc="outside upper center", ncols=3)
+    figure.legend(loc="outside upper center", ncols=4)
     return figure

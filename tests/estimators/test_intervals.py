@@ -128,6 +128,8 @@ def test_the_bootstrap_is_near_the_sandwich_interval():
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.slow
 def test_intervals_cover(kind):
-    # 360 intervals, so that the limits are about four standard errors from 0.95.
-    coverage = np.mean([covered(kind, 50, repeat, resamples=50)[:2] for repeat in range(60)], axis=0)
+    # At least 240 intervals, so that the limits are over three standard errors from 0.95.
+    size = min(KINDS[kind].sizes)
+    repeats = 60 if size == 50 else 120
+    coverage = np.mean([covered(kind, size, repeat, resamples=50)[:2] for repeat in range(repeats)], axis=0)
     assert np.all((coverage > 0.9) & (coverage < 0.995))

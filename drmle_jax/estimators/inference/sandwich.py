@@ -61,7 +61,6 @@ def sandwich_of_rows(fit: Refit, design: WhiteDesign) -> WhiteCovariance:
     # The shares of a cell's units are multiples of one another, so one unit with their sum of squares stands for all.
     squared_weight = rows.sum_by_cell(rows.copies * (trials * own_share) ** 2 / (1 - leverage))
     weight = sparse.csr_array(sparse.diags_array(np.sqrt(squared_weight)))
-    weight.eliminate_zeros()
     total = np.eye(len(matrix))
     shares = VarianceShares(
         design=design,
@@ -93,15 +92,14 @@ def sandwich_of_groups(fit: Refit, design: WhiteDesign, group: np.ndarray) -> Wh
     variance_weight = rows.weight**2 if sample.has_survey_weights else rows.weight
     model_variance = fit.dispersion * np.bincount(group, variance_weight) / np.bincount(group, rows.weight)
 
-    variance_count = rows.sum_by_cell(variance_weight)
-    matrix = _variance_of_added_events(fit, design, variance_count)
+    matrix = _variance_of_added_events(fit, design, rows.cell_count)
     for units, roots in unit_roots(design, by_group_and_cell(rows.weight)):
         scores = np.zeros((len(units), coefficients))
         for on_predictor, x in zip(scores_on_predictor, x_by_class, strict=True):
             scores += on_predictor[units] @ x
         matrix += _variance_of_scores(scores, roots, model_variance[units])
 
-    total = design.information(variance_count)
+    total = design.information(rows.sum_by_cell(variance_weight))
     shares = VarianceShares(
         design=design,
         weight=units_that_matter(design, by_group_and_cell(variance_weight), total),

@@ -58,11 +58,12 @@ def _describe(sample: Sample, observations: Observations) -> np.ndarray:
     if statistic.ndim == 2:
         statistic = _centred_over_classes(statistic, 1 - statistic.sum(axis=1))
         offset = _centred_over_classes(offset, np.zeros(len(offset)))
+    mean_weight = observations.weight.sum() / observations.copies.sum()
     return np.column_stack(
         [
             _STATISTIC_FACTOR * _centre_and_scale(statistic),
             _OFFSET_FACTOR * _centre_and_scale(offset),
-            _WEIGHT_FACTOR * np.log(observations.weight / observations.copies),
+            _WEIGHT_FACTOR * np.log(observations.weight / observations.copies / mean_weight),
             _COPIES_FACTOR * np.log(observations.copies),
         ]
     )
