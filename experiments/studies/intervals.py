@@ -50,9 +50,10 @@ _STATSMODELS_FAMILIES = {
     "gamma": sm.families.Gamma(sm.families.links.Log()),
 }
 
-# Arbitrary: the numbers of repeats and the seed.
+# Arbitrary: the numbers of repeats and of bootstrap resamples, and the seed.
 REPEATS = 400
 FULL_REPEATS = 2000
+_RESAMPLES = 200
 _SEED = 10
 # Arbitrary: the true model has this intercept, and this many normal slopes of this standard deviation.
 _INTERCEPT = 0.3
@@ -134,7 +135,7 @@ def measure(kind: str, n: int, repeats: int) -> list[IntervalTrial]:
     return [covered(kind, n, repeat) for repeat in range(repeats)]
 
 
-def covered(kind: str, n: int, repeat: int, resamples: int = 400) -> IntervalTrial:
+def covered(kind: str, n: int, repeat: int, resamples: int = _RESAMPLES) -> IntervalTrial:
     """Draw one sample, and compare each method's intervals with its true slopes."""
     rng = np.random.default_rng([_SEED, n, repeat])
     draw = _draw(kind, n, _SLOPE_DEVIATION * rng.normal(size=SLOPES), rng)
