@@ -149,6 +149,16 @@ def test_a_joint_test_is_near_welchs_and_a_small_tables_is_the_usual_f_test():
         assert found.p_value == pytest.approx(expected.pvalue, rel=tolerance, abs=tolerance / 10)
 
 
+def test_a_joint_test_of_many_small_levels_has_welchs_degrees_of_freedom():
+    level = np.arange(60) % 10
+    y = np.random.default_rng(0).normal(size=60)
+    inference = inference_of(unshrunken("gaussian").fit(np.eye(10)[level, 1:], y))
+    found = inference.errors.joint_test(inference.contrasts[1:], inference.estimate[1:])
+    # Welch's for k levels of n rows with equal variances. The moderation adds a few.
+    welch_dof = (10**2 - 1) / (3 * 10 * (1 - 1 / 10) ** 2 / (6 - 1))
+    assert welch_dof < found.dof < 1.1 * welch_dof
+
+
 def test_balanced_groups_give_the_t_test_of_their_means_and_no_joint_test_of_too_much():
     rng = np.random.default_rng(0)
     y = rng.normal(size=(4, 15))

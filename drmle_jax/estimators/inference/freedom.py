@@ -9,7 +9,9 @@ For q contrasts the shares are matrices A_u, and the first term becomes
 
     1 / m = sum_u (tr A_u^2 + (tr A_u)^2) / (q (q + 1)).
 
-Wald's statistic then has about the law of Hotelling's T^2 with m degrees of freedom (Tipton and Pustejovsky, 2015).
+For groups, Wald's statistic then has about the law of Hotelling's T^2 with m degrees of freedom (Tipton and
+Pustejovsky, 2015). For rows, whose variances are moderated, that law leaves the test little power. They get the
+law of Johansen (1980), which extends Welch's analysis of variance.
 """
 
 from typing import NamedTuple
@@ -24,6 +26,8 @@ from drmle_jax.estimators.model.information import batches
 _MOST_UNITS_IN_FULL = 4096
 # Derived: all units of less leverage than this add less than this to 1 / dof, and so 0.12% to a 95% interval.
 _NEGLIGIBLE_LEVERAGE = 1e-3
+# Arbitrary: a covariance with no noise that matters gets this much, so that nothing is divided by 0.
+_LEAST_SPREAD = 1e-12
 
 
 class VarianceShares(NamedTuple):
@@ -34,7 +38,8 @@ class VarianceShares(NamedTuple):
         weight: with the cells' information, this gives the A_u of the U units that matter; shape (U, C).
         total, own: the sum of all shares, and of those that the units' own residuals estimate; shape (P, P).
         pooled_dof: the degrees of freedom of the dispersion, which estimates the rest. It is infinite if that is known.
-        spent_dof: how many the fit has taken from the units, unless `weight` already allows for that.
+        of_groups: whether the units are groups, which lose one degree of freedom to the fit. For rows, `weight` already
+            allows for what each one loses.
         most_dof: the most that any contrast can have.
     """
 
@@ -43,7 +48,7 @@ class VarianceShares(NamedTuple):
     total: np.ndarray
     own: np.ndarray
     pooled_dof: float
-    spent_dof: float
+    of_groups: bool
     most_dof: float
 
     def dof(self, contrasts: np.ndarray) -> np.ndarray:
@@ -59,7 +64,7 @@ class VarianceShares(NamedTuple):
                 shares = np.sum(_project(roots, contrasts[batch]) ** 2, axis=1)
                 squared_shares[batch] += np.sum(shares**2, axis=0)
         with np.errstate(divide="ignore"):
-            own_dof = np.maximum(1 / squared_shares - self.spent_dof, 1)
+            own_dof = np.maximum(1 / squared_shares - int(self.of_groups), 1)
         return self._with_pooled(own_dof, quadratic_forms(self.own, contrasts))
 
     def f_law(self, contrasts: np.ndarray) -> tuple[float, float]:
@@ -71,19 +76,18 @@ class VarianceShares(NamedTuple):
         if rank == 1:
             return 1.0, self.dof(contrasts).item()
         contrasts = np.linalg.solve(np.linalg.cholesky(contrasts @ self.total @ contrasts.T), contrasts)
-        spread = 0.0
+        spread = _LEAST_SPREAD
         for _, roots in unit_roots(self.design, self.weight):
             projected = _project(roots, contrasts)
             if projected.shape[1] > rank:
                 projected = projected.swapaxes(1, 2)
             shares = projected @ projected.swapaxes(1, 2)
             spread += np.sum(shares**2) + np.sum(np.trace(shares, axis1=1, axis2=2) ** 2)
-        hotelling_dof = rank * (rank + 1) / spread - self.spent_dof if spread > 0 else np.inf
-        own_dof = hotelling_dof - rank + 1
+        scale, own_dof = _hotelling_law(rank, spread) if self.of_groups else _johansen_law(rank, spread)
         if own_dof <= 0:
             return np.nan, np.nan
         own_share = quadratic_forms(self.own, contrasts).mean()
-        return 1 - (rank - 1) / hotelling_dof, float(self._with_pooled(own_dof, own_share))
+        return scale, float(self._with_pooled(own_dof, own_share))
 
     def _with_pooled(self, own_dof: np.ndarray | float, own_share: np.ndarray | float) -> np.ndarray:
         pooled_part = np.maximum(1 - np.square(own_share), 0) / self.pooled_dof
@@ -103,6 +107,19 @@ def quadratic_forms(matrix: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     """Return v' matrix v for each of the vectors (..., P)."""
     flat = vectors.reshape(-1, len(matrix))
     return np.einsum("mp,mp->m", flat @ matrix, flat).reshape(vectors.shape[:-1])
+
+
+def _hotelling_law(rank: int, spread: float) -> tuple[float, float]:
+    """Return the scale and the degrees of freedom of the F law, where `spread` is sum_u tr A_u^2 + (tr A_u)^2."""
+    wishart_dof = max(rank * (rank + 1) / spread - 1, 1)
+    dof = wishart_dof - rank + 1
+    return dof / wishart_dof, dof
+
+
+def _johansen_law(rank: int, spread: float) -> tuple[float, float]:
+    """Return the same by Johansen's approximation."""
+    dof = 2 * rank * (rank + 2) / (3 * spread)
+    return 1 / (1 + spread * (rank - 1) / (rank * (rank + 2))), dof
 
 
 def _project(roots: np.ndarray, contrasts: np.ndarray) -> np.ndarray:

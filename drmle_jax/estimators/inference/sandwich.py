@@ -68,7 +68,7 @@ def sandwich_of_rows(fit: Refit, design: WhiteDesign) -> WhiteCovariance:
         total=total,
         own=design.information(own_count),
         pooled_dof=fit.dispersion_dof,
-        spent_dof=0,
+        of_groups=False,
         most_dof=fit.residual_dof,
     )
     return WhiteCovariance(matrix=matrix, shares=shares)
@@ -106,7 +106,7 @@ def sandwich_of_groups(fit: Refit, design: WhiteDesign, group: np.ndarray) -> Wh
         total=total,
         own=total,
         pooled_dof=np.inf,
-        spent_dof=1,
+        of_groups=True,
         most_dof=groups - 1,
     )
     return WhiteCovariance(matrix=matrix, shares=shares)

@@ -31,6 +31,8 @@ _LARGEST_SNAP = 0.01
 _FEWEST_ROWS_OF_A_TABLE = 8
 # Arbitrary: a frequency table lists more than one value of y in a good part of its cells.
 _FEWEST_ROWS_PER_CELL_OF_A_TABLE = 1.5
+# Arbitrary: the cells of a frequency table share their values of y, so it has fewer of those than rows.
+_MOST_VALUES_PER_ROW_OF_A_TABLE = 0.8
 # Arbitrary: in any kind of table, the median row may plainly have this many copies.
 _FEW_COPIES = 10
 # Arbitrary: or this many if y is continuous, since such a y seldom repeats, and is often an average of a few.
@@ -217,7 +219,7 @@ def _may_be_frequencies(rows: Observations, median_copies: float, response: Resp
     if median_copies <= (_FEW_COPIES_OF_A_MEASUREMENT if is_measured else _FEW_COPIES):
         return True
     entries = len(rows.cell)
-    if is_measured and 2 * len(np.unique(rows.statistic)) > entries and rows.cell.max() > 0:
+    if is_measured and len(np.unique(rows.statistic)) > _MOST_VALUES_PER_ROW_OF_A_TABLE * entries:
         return False
     if not _cells_list_several_values(rows):
         return entries < _FEWEST_ROWS_OF_A_SURVEY and not is_measured
