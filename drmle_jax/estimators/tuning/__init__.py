@@ -4,6 +4,7 @@
 |---|---|
 | `solver` | the call of `sweep` |
 | `folds`, `held_out` | cross-validation folds, and the scores and weights of settings on them |
+| `levels` | which held-out observations have a level that the rest lack |
 | `ridge_path`, `ridge` | the ridge fits with their marginal likelihoods, and the choice among them |
 | `robust_step` | the robust fits, once the ridge weight is settled |
 | `radius`, `shift` | the choices of those two |

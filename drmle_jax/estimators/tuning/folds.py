@@ -1,5 +1,6 @@
 """Cross-validation folds of observations, not of rows: a weighted row is many observations."""
 
+import dataclasses
 from numbers import Integral
 from typing import NamedTuple
 
@@ -10,8 +11,10 @@ from drmle_jax.estimators.inputs.ordering import canonical_order, number_by_firs
 from drmle_jax.estimators.inputs.rows import InputRows
 from drmle_jax.estimators.inputs.sample import split_into_trials
 from drmle_jax.estimators.interface import SplitsLike
+from drmle_jax.estimators.model.dispersion import has_independent_events
 from drmle_jax.estimators.model.glm import Glm
 from drmle_jax.estimators.model.observations import DispersionFloor, Observations, Subsamples
+from drmle_jax.estimators.tuning.levels import UnseenLevels, find_unseen_levels
 
 # Arbitrary: a fixed seed gives the same data the same fit.
 _SEED = 0
@@ -22,49 +25,118 @@ _MOST_GROUP_FOLDS = 12
 
 
 class Folds(NamedTuple):
-    """What each fold is trained and tested on, and the number of pieces in which one observation is tested."""
+    """What each fold is trained and tested on.
+
+    Attributes:
+        train, test: F data sets each.
+        hold_out_groups: whether the units are groups, within which the observations may depend on one another.
+        pieces_per_observation: the number of pieces in which one observation is tested.
+    """
 
     train: Subsamples
     test: Subsamples
+    hold_out_groups: bool
     pieces_per_observation: int = 1
 
 
-def make_folds(cv: SplitsLike, glm: Glm, rows: InputRows, *, split_events: bool) -> Folds:
+def make_folds(cv: SplitsLike, glm: Glm, rows: InputRows, chi_squared: float, residual_dof: float) -> Folds:
     """Return the user's own folds, or else as many random ones as `cv` asks for.
 
-    The units that are assigned at random are the groups if there are any, the events in each count if
-    `split_events`, and otherwise the observations.
+    They hold out whole groups, if there are any. But a model that has a level for every group predicts for those same
+    groups, and its levels take up what the observations of a group share. It gets the folds of a sample with no groups.
+    Pearson's statistic and its degrees of freedom are those of the least penalised fit.
     """
     if cv is not None and not isinstance(cv, Integral):
         return _folds_of_splitter(cv, glm, rows)
     folds = _DEFAULT_FOLDS if cv is None else int(cv)
-    rng = np.random.default_rng(_SEED)
-    observations = glm.sample.observations
-    if split_events and glm.response.name == "binomial":
-        observations = split_into_trials(observations, glm.response.size)
-    observations = _shuffle(observations, glm, rng)
-
-    if split_events and glm.response.name == "poisson":
-        return _thin_counts(folds, observations, rng)
     if glm.sample.grouped:
-        group = number_by_first_appearance(observations.group)
-        test_share = _assign_in_turn(group, _limit_folds(folds, group.max() + 1, "group"))
-    else:
-        test_share = _assign_observations(folds, observations, glm, rng)
-    return Folds(train=Subsamples.of(observations, 1 - test_share), test=Subsamples.of(observations, test_share))
+        rng = np.random.default_rng(_SEED)
+        observations = _shuffle(glm.sample.observations, glm, rng)
+        by_group = _assign_groups(folds, observations)
+        unseen = find_unseen_levels(glm, observations, by_group)
+        if not _groups_are_levels(unseen, observations):
+            held_out = _spread_levels(by_group, unseen, observations, rng)
+            return _folds_of_shares(observations, held_out, hold_out_groups=True)
+        glm = _without_groups(glm)
+    return _independent_folds(folds, glm, split_events=has_independent_events(glm, chi_squared, residual_dof))
 
 
 def leave_groups_out(glm: Glm) -> Folds:
     """Leave out each group in turn, or several at a time if they are many. Every group counts alike in the tests.
 
+    A group that has a level of its own cannot be predicted from the others, so a part of it is left out each time.
     The tests' weights sum to the size of an unweighted sample that is as precise.
     """
-    observations = _shuffle(glm.sample.observations, glm, np.random.default_rng(_SEED))
+    rng = np.random.default_rng(_SEED)
+    observations = _shuffle(glm.sample.observations, glm, rng)
+    by_group = _assign_groups(_MOST_GROUP_FOLDS, observations)
+    held_out = _spread_levels(by_group, find_unseen_levels(glm, observations, by_group), observations, rng)
     group = number_by_first_appearance(observations.group)
     sizes = np.bincount(group, observations.weight)
-    held_out = _assign_in_turn(group, min(len(sizes), _MOST_GROUP_FOLDS))
     test_share = held_out / (sizes[group] * np.mean(1 / sizes))
-    return Folds(train=Subsamples.of(observations, 1 - held_out), test=Subsamples.of(observations, test_share))
+    return Folds(
+        train=Subsamples.of(observations, 1 - held_out),
+        test=Subsamples.of(observations, test_share),
+        hold_out_groups=True,
+    )
+
+
+def _independent_folds(folds: int, glm: Glm, *, split_events: bool) -> Folds:
+    """Assign the events in each count at random if `split_events`, and otherwise the observations."""
+    rng = np.random.default_rng(_SEED)
+    observations = glm.sample.observations
+    if split_events and glm.response.name == "binomial":
+        observations = split_into_trials(observations, glm.response.size)
+    observations = _shuffle(observations, glm, rng)
+    if split_events and glm.response.name == "poisson":
+        return _thin_counts(folds, observations, rng)
+    at_random = _assign_observations(folds, observations, glm, rng)
+    held_out = _spread_levels(at_random, find_unseen_levels(glm, observations, at_random), observations, rng)
+    return _folds_of_shares(observations, held_out, hold_out_groups=False)
+
+
+def _folds_of_shares(observations: Observations, held_out: np.ndarray, *, hold_out_groups: bool) -> Folds:
+    return Folds(
+        train=Subsamples.of(observations, 1 - held_out),
+        test=Subsamples.of(observations, held_out),
+        hold_out_groups=hold_out_groups,
+    )
+
+
+def _without_groups(glm: Glm) -> Glm:
+    observations = glm.sample.observations
+    in_one_group = observations._replace(group=np.zeros_like(observations.group)).merge_equal()
+    return dataclasses.replace(glm, sample=glm.sample._replace(observations=in_one_group, grouped=False))
+
+
+def _assign_groups(folds: int, observations: Observations) -> np.ndarray:
+    """Return indicators (F, A) that give whole groups to the folds in turn."""
+    group = number_by_first_appearance(observations.group)
+    return _assign_in_turn(group, _limit_folds(folds, group.max() + 1, "group"))
+
+
+def _groups_are_levels(unseen: UnseenLevels, observations: Observations) -> bool:
+    """Return whether folds of whole groups hide a level of every observation, and mostly without need.
+
+    With more indicators than rows they hide as much, but so would any folds.
+    """
+    return bool(unseen.in_fold.all() and np.average(unseen.avoidable, weights=observations.copies) > 0.5)
+
+
+def _spread_levels(
+    held_out: np.ndarray, unseen: UnseenLevels, observations: Observations, rng: np.random.Generator
+) -> np.ndarray:
+    """Return the shares (F, A), with the observations of each level that lay all in one fold dealt out anew.
+
+    Otherwise the tuning would see no use in that level's coefficient, and would shrink it away.
+    """
+    moved = unseen.avoidable
+    if not moved.any():
+        return held_out
+    turn = _turn_by_label(number_by_first_appearance(unseen.label[moved]))
+    held_out = held_out.copy()
+    held_out[:, moved] = _assign_copies(turn, observations.copies[moved], len(held_out), rng)
+    return held_out
 
 
 def _folds_of_splitter(cv: SplitsLike, glm: Glm, rows: InputRows) -> Folds:
@@ -80,7 +152,11 @@ def _folds_of_splitter(cv: SplitsLike, glm: Glm, rows: InputRows) -> Folds:
         times_selected = np.array([np.bincount(index[selection], minlength=len(index)) for selection in selections])
         return Subsamples.of(sample.rows, times_selected[:, sample.used])
 
-    return Folds(train=subsamples([train for train, _ in splits]), test=subsamples([test for _, test in splits]))
+    return Folds(
+        train=subsamples([train for train, _ in splits]),
+        test=subsamples([test for _, test in splits]),
+        hold_out_groups=sample.grouped,
+    )
 
 
 def _shuffle(observations: Observations, glm: Glm, rng: np.random.Generator) -> Observations:
@@ -89,18 +165,27 @@ def _shuffle(observations: Observations, glm: Glm, rng: np.random.Generator) -> 
 
 
 def _assign_observations(folds: int, observations: Observations, glm: Glm, rng: np.random.Generator) -> np.ndarray:
-    """Return the share (F, A) of each entry that each fold holds out.
-
-    One copy of each entry goes to the folds in turn, class by class, which keeps them even. The other copies must fall
-    at random: if each fold had its exact share, it would look like the rest, and show no noise.
-    """
+    """Return the share (F, A) of each entry that each fold holds out. Labels go class by class, to keep them even."""
     copies = observations.copies
     folds = _limit_folds(folds, int(copies.sum()), "sample")
     if glm.response.has_classes and glm.sample.dispersion_floor is not DispersionFloor.NONE:
-        order_by_class = np.argsort(number_by_first_appearance(observations.statistic), kind="stable")
-        turn = np.argsort(order_by_class)
+        turn = _turn_by_label(number_by_first_appearance(observations.statistic))
     else:
         turn = np.arange(len(copies))
+    return _assign_copies(turn, copies, folds, rng)
+
+
+def _turn_by_label(label: np.ndarray) -> np.ndarray:
+    """Return each entry's place when they are sorted by their labels."""
+    return np.argsort(np.argsort(label, kind="stable"))
+
+
+def _assign_copies(turn: np.ndarray, copies: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:
+    """Return the share (F, A) of each entry's copies that each fold holds out.
+
+    One copy of each entry goes to the folds in turn. The other copies must fall at random: if each fold had its exact
+    share, it would look like the rest, and show no noise.
+    """
     return (_assign_at_random(copies - 1, folds, rng) + _assign_in_turn(turn, folds)) / copies
 
 
@@ -114,6 +199,7 @@ def _thin_counts(folds: int, observations: Observations, rng: np.random.Generato
     return Folds(
         train=Subsamples(observations=observations, weight=(folds - 1) * weight, statistic=train_rate),
         test=Subsamples(observations=observations, weight=weight, statistic=test_rate),
+        hold_out_groups=False,
         pieces_per_observation=folds,
     )
 

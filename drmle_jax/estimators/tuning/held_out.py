@@ -2,7 +2,7 @@
 
 A setting's weight is the geometric mean of its held-out likelihood and of its marginal likelihood, or evidence. The
 tuning takes the weighted mean of the settings, which is steadier than the best one. The evidence takes the observations
-to be independent, so it is left out if they come in groups.
+to be independent, so it is left out if the folds hold out groups.
 """
 
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from drmle_jax.estimators.interface import warn_user
 from drmle_jax.estimators.model.glm import Glm
+from drmle_jax.estimators.model.response import FAMILIES_WITH_DISPERSION
 from drmle_jax.estimators.model.scoring import total_deviances
 from drmle_jax.estimators.tuning.folds import Folds
 from drmle_jax.estimators.tuning.solver import GridFits
@@ -28,31 +29,35 @@ class HeldOutScores(NamedTuple):
 
     Attributes:
         negative_log_likelihood: half the total deviance, as if each observation were held out once; shape (L,).
-        deviance: the mean deviance of an observation, shape (L,).
+        deviance: the mean deviance of an observation, shape (L,). Like the likelihood, it is the model's scaled one.
+        deviance_scale: the factor that undoes that scaling.
         failed: the number of folds whose fit failed, shape (L,).
         usable: whether each fold says anything, which one that lacks a class does not; shape (F,).
     """
 
     negative_log_likelihood: np.ndarray
     deviance: np.ndarray
+    deviance_scale: float
     failed: np.ndarray
     usable: np.ndarray
 
-    def weigh_settings(self, dispersion: float, negative_log_evidence: np.ndarray | None) -> np.ndarray:
+    def weigh_settings(
+        self, dispersion: float, negative_log_evidence: np.ndarray | None, log_prior: np.ndarray | float = 0.0
+    ) -> np.ndarray:
         """Return the settings' weights, which sum to 1. If every setting failed, the last and strongest has it all."""
         criterion = self.negative_log_likelihood / dispersion
         if negative_log_evidence is not None:
             criterion = (criterion + negative_log_evidence) / 2
         if not np.isfinite(criterion).any():
             return np.eye(len(criterion))[-1]
-        return softmax(-criterion)
+        return softmax(log_prior - criterion)
 
     def tabulate(self, parameter: str, values: np.ndarray, weights: np.ndarray) -> pd.DataFrame:
-        """Return these settings' rows of `cv_results_`."""
+        """Return these settings' rows of `cv_results_`. The deviances are not scaled, so all rows can be compared."""
         columns = {
             "parameter": np.full(len(values), parameter),
             "value": values,
-            "deviance": self.deviance,
+            "deviance": self.deviance * self.deviance_scale,
             "weight": weights,
             "failed": self.failed,
         }
@@ -79,9 +84,17 @@ def score_folds(glm: Glm, fits: GridFits, folds: Folds) -> HeldOutScores:
     return HeldOutScores(
         negative_log_likelihood=mean_deviance * effective_size / 2,
         deviance=mean_deviance / folds.pieces_per_observation,
+        deviance_scale=_deviance_scale(glm),
         failed=np.count_nonzero(~solved, axis=0),
         usable=usable,
     )
+
+
+def _deviance_scale(glm: Glm) -> float:
+    """Return the deviance of the user's y over the model's. The negative binomial's dispersion is not a factor."""
+    response = glm.response
+    is_factor = response.name in FAMILIES_WITH_DISPERSION and response.name != "negative_binomial"
+    return response.dispersion if is_factor else glm.sample.unit_of_y
 
 
 def nan_to_infinity(losses: np.ndarray) -> np.ndarray:

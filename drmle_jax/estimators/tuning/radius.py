@@ -1,6 +1,9 @@
 """The choice of the radius: a weighted mean of radii from 0 to the point at which the fit collapses.
 
 The radii are weighted as `held_out` says. Each has the evidence of the ridge fit that fits the sample equally well.
+
+A tuned ridge has already shrunk the fit as far as the data ask. Any further shrinkage that the same data seem to favour
+is mostly their noise, so the radius then stays 0 unless one predicts the held-out observations clearly better.
 """
 
 from typing import NamedTuple
@@ -18,6 +21,8 @@ from drmle_jax.estimators.tuning.solver import CellSubset, GridSolver
 RADIUS_FRACTIONS = np.linspace(0, 1, 8) ** 4
 # Arbitrary: the radii are averaged as this root, which is close to the log, as for the ridge, but is finite at 0.
 _ROOT_FOR_AVERAGING = 6
+# Derived: a likelihood ratio test of one parameter at the 5% level asks for this gain in log likelihood, 3.84 / 2.
+_CLEAR_GAIN = 1.92
 # Derived: two rounds of 16 points over 13 decades find the collapse point to within 15%, which is enough for a grid.
 _COLLAPSE_ROUNDS = 2
 # Arbitrary: a subset of a large table has at least this many draws.
@@ -65,6 +70,9 @@ def choose_radius(whole: RobustStep, ridge: RidgeChoice, dispersion: float) -> R
     if ridge.evidence is not None:
         negative_log_evidence = ridge.evidence.at(negative_log_likelihood(glm, glm.predictor(path)) / dispersion)
     weights = scores.weigh_settings(dispersion, negative_log_evidence)
+    gain = (scores.negative_log_likelihood[0] - scores.negative_log_likelihood.min()) / dispersion
+    if whole.plan.l2 is None and gain < _CLEAR_GAIN:
+        weights = np.eye(len(radii))[0]
     radius = float(weights @ radii ** (1 / _ROOT_FOR_AVERAGING)) ** _ROOT_FOR_AVERAGING
     return RadiusChoice(
         radius=radius,

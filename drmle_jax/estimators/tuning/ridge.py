@@ -1,4 +1,7 @@
-"""The choice of the ridge weight: the mean of the logs of the path's weights, each weighted as `held_out` says."""
+"""The choice of the ridge weight: the mean of the logs of the path's weights, each weighted as `held_out` says.
+
+It is chosen for the ridge fit itself, whatever robust step follows.
+"""
 
 from typing import NamedTuple
 
@@ -10,9 +13,6 @@ from drmle_jax.estimators.tuning.folds import Folds
 from drmle_jax.estimators.tuning.held_out import nan_to_infinity, score_folds
 from drmle_jax.estimators.tuning.ridge_path import RidgePath
 from drmle_jax.estimators.tuning.solver import GridSolver
-
-# Arbitrary: the robust step shrinks as well, so the ridge fit that serves as its nominal is left a little loose.
-_SHARE_OF_L2_FOR_NOMINAL = 0.7
 
 
 class EvidenceCurve(NamedTuple):
@@ -36,7 +36,7 @@ class RidgeChoice(NamedTuple):
         dispersion: the variance about the fit that predicted best, over the model's.
         folds: the folds that were used.
         fold_w: their fits at `l2`, shape (F, D, K). They are NaN in a fold that is not usable.
-        evidence: the path's evidence. It is None if l2 was given, or if the observations come in groups.
+        evidence: the path's evidence. It is None if l2 was given, or if the folds hold out groups.
         table: the rows of `cv_results_`, or None if l2 was given.
     """
 
@@ -62,15 +62,14 @@ def choose_ridge(solver: GridSolver, plan: Plan, path: RidgePath, folds: Folds) 
         )
 
     evidence = None
-    if not glm.sample.grouped:
+    if not folds.hold_out_groups:
         evidence = EvidenceCurve(
             negative_log_likelihood=path.negative_log_likelihood / dispersion,
             negative_log_evidence=path.negative_log_evidence(dispersion),
         )
-    weights = scores.weigh_settings(dispersion, None if evidence is None else evidence.negative_log_evidence)
+    negative_log_evidence = None if evidence is None else evidence.negative_log_evidence
+    weights = scores.weigh_settings(dispersion, negative_log_evidence, path.log_prior)
     l2 = float(np.exp(weights @ np.log(path.l2)))
-    if plan.fitted_nominal and plan.radius is None:
-        l2 *= _SHARE_OF_L2_FOR_NOMINAL
     return RidgeChoice(
         l2=l2,
         dispersion=dispersion,

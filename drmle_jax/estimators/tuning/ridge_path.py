@@ -6,6 +6,10 @@ Fisher information at the fit w, and s the dispersion, Laplace's method gives, u
     -log evidence = (negative log likelihood + w' P w / 2) / s + (log det(I + P) - log det P) / 2.
 
 The fit uses up tr((I + P)^-1 I) degrees of freedom.
+
+The weights have a prior too, with density 1 / (l2 + knee). It is even in log l2 above the knee, and even in l2 below.
+If the sample's classes separate, every weaker ridge fits a little better, and only this prior stops the descent. The
+knee moves down for as long as the data have much to gain, so no weight is ruled out.
 """
 
 from typing import NamedTuple
@@ -29,10 +33,12 @@ from drmle_jax.estimators.tuning.solver import GridSolver
 _POINTS = 16
 # Arbitrary: a weight l2 divides uncorrelated slopes by about 1 + 2 l2, so this one leaves a fortieth of them.
 _STRONGEST_L2 = 20.0
-# Arbitrary: the weakest weight is this over N, a prior with a tenth of the information of one observation.
-_WEAKEST_TOTAL_L2 = 0.05
-# Arbitrary: however small the sample is, the weakest weight is at most this, which shrinks a slope by 0.2%.
-_LARGEST_WEAKEST_L2 = 1e-3
+# Arbitrary: the knee starts at this over N, a ridge with a tenth of the information of one observation.
+_TOTAL_L2_AT_KNEE = 0.05
+# Arbitrary: however small the sample is, the knee is at most this, which shrinks a slope by 0.2%.
+_HIGHEST_KNEE = 1e-3
+# Arbitrary: the path starts at this share of the knee, where the prior has a twentieth of its height.
+_WEAKEST_OVER_KNEE = 0.05
 # Arbitrary: still weaker ridges are tried if they might beat the best log evidence by this much.
 _GAIN_WORTH_EXTENDING = 2.0
 # Arbitrary: those go down to this share of the weakest weight.
@@ -54,6 +60,7 @@ class RidgePath(NamedTuple):
         chi_squared, residual_dof: Pearson's statistic, and its degrees of freedom.
         dispersion: Pearson's estimate of the variance about each fit, over the model's.
         gain_without_ridge: the log likelihood that one Newton step would gain if the ridge were taken away.
+        log_prior: the log of the prior density of log l2, up to a constant.
     """
 
     l2: np.ndarray
@@ -66,6 +73,7 @@ class RidgePath(NamedTuple):
     residual_dof: np.ndarray
     dispersion: np.ndarray
     gain_without_ridge: np.ndarray
+    log_prior: np.ndarray
 
     def negative_log_evidence(self, dispersion: float) -> np.ndarray:
         """Return minus the log marginal likelihood of each ridge weight. It is infinite for a failed fit."""
@@ -76,24 +84,43 @@ def fit_ridge_path(solver: GridSolver, l2: float | None, estimator: DispersionEs
     """Return the path at a given l2 alone, or for None, over the weights that could matter."""
     if l2 is not None:
         return _fit_at(solver, np.array([l2]), estimator)
-    weakest = min(_WEAKEST_TOTAL_L2 / solver.glm.sample.size, _LARGEST_WEAKEST_L2)
+    knee = min(_TOTAL_L2_AT_KNEE / solver.glm.sample.size, _HIGHEST_KNEE)
+    weakest = _WEAKEST_OVER_KNEE * knee
     path = _fit_at(solver, np.geomspace(weakest, _STRONGEST_L2, _POINTS), estimator)
-    if not _weaker_might_do_better(path):
-        return path
+    if _weaker_might_do_better(path)[0]:
+        weaker_l2 = weakest * np.geomspace(_EXTENSION, 1, _POINTS + 1)[:-1]
+        path = _concatenate([_fit_at(solver, weaker_l2, estimator), path])
 
-    weaker_l2 = weakest * np.geomspace(_EXTENSION, 1, _POINTS + 1)[:-1]
-    path = _concatenate([_fit_at(solver, weaker_l2, estimator), path])
-    best = path.negative_log_evidence(path.dispersion[0]).argmin()
-    first = int(np.clip(best - _POINTS_BELOW_BEST, 0, _POINTS))
-    return RidgePath._make(field[first : first + _POINTS] for field in path)
+    knee = _lower_knee(knee, path)
+    return _around_best(path._replace(log_prior=-np.log1p(knee / path.l2)))
 
 
-def _weaker_might_do_better(path: RidgePath) -> bool:
-    """Return whether even the weakest ridge costs much, as for a year and its square, or a y with hardly any noise."""
+def _lower_knee(knee: float, path: RidgePath) -> float:
+    """Return the knee, or if weaker ridges might do much better, the strongest weight below it at which none might."""
+    is_below = path.l2 <= knee
+    is_weak_enough = ~_weaker_might_do_better(path)[is_below]
+    if is_weak_enough[-1]:
+        return knee
+    return float(path.l2[is_below][is_weak_enough].max(initial=path.l2[0]))
+
+
+def _weaker_might_do_better(path: RidgePath) -> np.ndarray:
+    """Return whether a ridge weaker than each might be much better than it and all stronger ones, shape (L,).
+
+    That is so for a year and its square, for a y with hardly any noise, and for classes that hardly overlap.
+    """
     dispersion = path.dispersion[0]
     negative_log_evidence = path.negative_log_evidence(dispersion)
-    within_reach = negative_log_evidence[0] - path.gain_without_ridge[0] / dispersion
-    return within_reach < negative_log_evidence.min() - _GAIN_WORTH_EXTENDING
+    best_from_here = np.minimum.accumulate(negative_log_evidence[::-1])[::-1]
+    within_reach = negative_log_evidence - path.gain_without_ridge / dispersion
+    return within_reach < best_from_here - _GAIN_WORTH_EXTENDING
+
+
+def _around_best(path: RidgePath) -> RidgePath:
+    """Return as many points of an extended path as the folds will refit. They lie around its most probable one."""
+    best = np.argmin(path.negative_log_evidence(path.dispersion[0]) - path.log_prior)
+    first = int(np.clip(best - _POINTS_BELOW_BEST, 0, len(path.l2) - _POINTS))
+    return RidgePath._make(field[first : first + _POINTS] for field in path)
 
 
 def _fit_at(solver: GridSolver, l2: np.ndarray, estimator: DispersionEstimator) -> RidgePath:
@@ -140,6 +167,7 @@ def _describe(glm: Glm, l2: np.ndarray, w: np.ndarray, status: np.ndarray, estim
             residual_dof=residual_dof,
             dispersion=pearson_dispersion(chi_squared, residual_dof, least),
             gain_without_ridge=np.sum(penalty_gradient * step_without_ridge, axis=(1, 2)) / 2,
+            log_prior=np.zeros(len(l2)),
         )
 
 

@@ -1,7 +1,7 @@
 """The robust fits of F data sets, once the ridge weight is settled.
 
 With the empirical nominal, the penalties act in the robust step itself. With a fitted nominal they shape that fit. The
-robust step then keeps a little of the ridge, and the zeros that a 1-norm made.
+robust step then keeps a little of the ridge, and the zeros that a 1-norm made. At a radius of 0 it gives that fit back.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from drmle_jax.estimators.settings import Plan
 from drmle_jax.estimators.tuning.solver import GridFits, GridSolver, Nominals, empirical_nominals
 from drmle_jax.fitting import collapse
 from drmle_jax.nominal.pooling import CellMeans
+from drmle_jax.status import Status
 
 # Arbitrary: with no ridge at all, the step would send the coefficients of nearly collinear columns far apart.
 _SHARE_OF_L2_KEPT = 0.05
@@ -34,11 +35,13 @@ class StepData(NamedTuple):
         observed: the data's counts and means.
         nominals: the centres of the ambiguity sets.
         column_l2: the step's own ridge weight on each column, shape (F, 1, D).
+        nominal_w: the coefficients of a fitted nominal, shape (F, D, K); or None for the empirical one.
     """
 
     observed: CellMeans[np.ndarray]
     nominals: Nominals
     column_l2: np.ndarray
+    nominal_w: np.ndarray | None
 
 
 class RobustStep(NamedTuple):
@@ -61,11 +64,11 @@ class RobustStep(NamedTuple):
             assert w is not None
             fitted = CellMeans(count=observed.count, mean=glm.response.mean(glm.predictor(w)))
             nominals = Nominals(cells=fitted, baseline=nominals.baseline)
-            # At a radius of 0 the step must give back the nominal's own fit.
-            column_l2 *= 0 if plan.radius == 0 else _SHARE_OF_L2_KEPT
+            column_l2 *= _SHARE_OF_L2_KEPT
             if solver.l1:
                 column_l2[:, 0][_zero_slopes(w)] = _PINNING_L2
-        data = StepData(observed=observed, nominals=nominals, column_l2=column_l2)
+        nominal_w = w if plan.fitted_nominal else None
+        data = StepData(observed=observed, nominals=nominals, column_l2=column_l2, nominal_w=nominal_w)
         return RobustStep(solver=solver, plan=plan, l2=l2, data=data)
 
     def join(self, other: "RobustStep") -> "RobustStep":
@@ -91,11 +94,11 @@ class RobustStep(NamedTuple):
         """
         plan = self.plan
         fits = self.solve(shift=plan.shift, radius=radius)
-        pinned = self.data.column_l2 >= _PINNING_L2
-        w = np.where(pinned if fits.w.ndim == 3 else pinned[..., None], 0, fits.w)
+        if self.data.nominal_w is not None:
+            fits = self._true_to_nominal(fits, np.atleast_1d(radius), self.data.nominal_w)
         if plan.radius is None and plan.shift == 0 and plan.shrink_to_baseline and self.solver.glm.has_intercept:
-            w = self._with_best_intercepts(w)
-        return fits._replace(w=w)
+            fits = fits._replace(w=self._with_best_intercepts(fits.w))
+        return fits
 
     def collapse_radius(self, rounds: int) -> float:
         """Return the largest radius found not to collapse the fit of one data set, at the plan's shift."""
@@ -106,6 +109,16 @@ class RobustStep(NamedTuple):
     def collapse_shift(self, rounds: int) -> float:
         """Return the largest shift found not to collapse the fit of one data set, at a radius of 0."""
         return _search_for_collapse(lambda shift: self.solve(shift=shift, radius=0), rounds)
+
+    def _true_to_nominal(self, fits: GridFits, radii: np.ndarray, nominal_w: np.ndarray) -> GridFits:
+        """Return the fits with the nominal's own at a radius of 0, and with its 1-norm's zeros at every radius."""
+        is_nominal = (radii == 0) & np.isfinite(fits.value)
+        w = fits.w.copy()
+        w[:, radii == 0] = nominal_w[:, None]
+        if self.solver.l1:
+            w.swapaxes(1, 2)[_zero_slopes(nominal_w)] = 0
+        status = np.where(is_nominal, Status.CONVERGED, fits.status)
+        return fits._replace(w=w, status=status, converged=fits.converged | is_nominal)
 
     def _with_best_intercepts(self, w: np.ndarray) -> np.ndarray:
         glm = self.solver.glm

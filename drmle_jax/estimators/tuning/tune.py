@@ -19,7 +19,6 @@ from drmle_jax.estimators.inputs.standardising import StandardisedDesign
 from drmle_jax.estimators.model.dispersion import (
     DispersionEstimator,
     at_null_dispersion,
-    has_independent_events,
     negative_binomial_dispersion,
 )
 from drmle_jax.estimators.model.glm import Glm
@@ -108,8 +107,7 @@ def _tune_at_shift(first_solver: GridSolver, rows: InputRows, settings: Settings
         step, status = _whole_step(solver, plan, plan.l2, path)
         return Tuning(step=step, radius=plan.radius, nominal_status=status, radius_choice=None, tables=[])
 
-    split_events = has_independent_events(path_solver.glm, path.chi_squared[0], path.residual_dof[0])
-    folds = make_folds(settings.cv, path_solver.glm, rows, split_events=split_events)
+    folds = make_folds(settings.cv, path_solver.glm, rows, path.chi_squared[0], path.residual_dof[0])
     ridge = choose_ridge(path_solver, plan, path, folds)
     solver, excess_dispersion = _absorb_dispersion(path_solver, ridge.dispersion, estimator)
     step, status = _whole_step(solver, plan, ridge.l2, path)
