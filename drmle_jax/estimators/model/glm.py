@@ -37,6 +37,11 @@ class Glm:
         everything = Subsamples.of(observations, np.ones((1, len(observations.cell))))
         return everything.cell_means(self.response.bounds)
 
+    @property
+    def observations_per_weight(self) -> float:
+        """What turns a cell's count into a number of observations. It is 1 unless the weights have a unit."""
+        return self.sample.size / float(self.sample.observations.weight.sum())
+
     @functools.cached_property
     def pooled_predictor(self) -> np.ndarray:
         """The predictor whose mean is that of all observations, shape (1, K)."""

@@ -56,7 +56,8 @@ def choose_radius(whole: RobustStep, ridge: RidgeChoice, dispersion: float) -> R
     whole = _on_subset_if_large(whole)
     glm = whole.solver.glm
     collapse_radius = whole.collapse_radius(_COLLAPSE_ROUNDS)
-    largest = collapse_radius if np.isfinite(collapse_radius) else np.median(glm.cells.count)
+    median_count = np.median(glm.cells.count) * glm.observations_per_weight
+    largest = collapse_radius if np.isfinite(collapse_radius) else median_count
     radii = RADIUS_FRACTIONS * largest
 
     training_cells = ridge.folds.train.cell_means(glm.response.bounds)

@@ -102,7 +102,7 @@ class RobustStep(NamedTuple):
 
     def collapse_radius(self, rounds: int) -> float:
         """Return the largest radius found not to collapse the fit of one data set, at the plan's shift."""
-        largest_count = self.data.observed.count.max()
+        largest_count = self.data.observed.count.max() * self.solver.glm.observations_per_weight
         rho = _search_for_collapse(lambda rho: self.solve(shift=self.plan.shift, radius=largest_count * rho), rounds)
         return float(largest_count * rho)
 
