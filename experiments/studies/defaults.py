@@ -2,7 +2,8 @@
 
 Each comparison repeats a pair of fits, and reports the ratio of their mean losses:
 
-1. The default against ridge, in small samples of simulated counts and of real labels.
+1. The default against ridge, in small samples of simulated counts and of real labels. It is also set against its own
+   ridge fit, which has the same tuning and no radius. That tells the tuning's gain from the radius's.
 2. A fit with a shift against the MLE, when a hidden minority of the rows has one slope reversed.
 3. The default against the MLE, on many rare counts with a weak signal.
 """
@@ -28,7 +29,7 @@ from experiments.common import labelled_data
 from experiments.common.arrays import numpy_nominal, with_intercept
 from experiments.common.figures import panels
 from experiments.common.poisson_design import FAMILY, draw_truth
-from experiments.common.study import Finding, Study, Table, ratio_draws, standard_error, with_error
+from experiments.common.study import Finding, Row, Study, Table, ratio_draws, standard_error, with_error
 
 # Arbitrary: the variations of the first paper's Poisson population, as keywords of `draw_truth`.
 DESIGNS: dict[str, dict[str, float]] = {
@@ -72,10 +73,12 @@ _RARE_TEST_ROWS = 200_000
 
 
 class RidgeTrial(NamedTuple):
-    """The losses of the default and of ridge on one small sample, and whether the default converged."""
+    """The losses of the default, of ridge and of our own ridge fit; and the default's radius and convergence."""
 
     default: float
     ridge: float
+    own_ridge: float
+    radius: float
     converged: bool
 
 
@@ -118,34 +121,49 @@ def _small_samples(study: Study, poisson_repeats: int, logistic_repeats: int) ->
                 problems[f"{name}, {n} rows"] = measure
 
     ratios: dict[str, np.ndarray] = {}
+    table: Table = []
     for name, measure in tqdm(problems.items(), "small samples", leave=False):
-        default, ridge, converged = zip(*measure(), strict=True)
+        default, ridge, own_ridge, radii, converged = zip(*measure(), strict=True)
         study.count_flags(converged)
         ratios[name] = ratio_draws(default, ridge)
+        row: Row = {
+            "problem": name,
+            "default / ridge": with_error(ratios[name]),
+            "default / its own ridge fit": with_error(ratio_draws(default, own_ridge)),
+            "a radius was taken": f"{np.count_nonzero(radii)} of {len(radii)}",
+        }
+        table.append(row)
 
     losses = [name for name, draws in ratios.items() if draws.mean() > 1]
     return Finding(
         title="The estimators' default in small samples",
-        claim="Not in the paper: the default should be no worse than cross-validated ridge regression.",
+        claim="Not in the paper: the default should be no worse than cross-validated ridge regression, nor than its "
+        "own ridge fit.",
         measured=f"Mean loss over ridge's, with one standard error: the true KL at N = {_POISSON_ROWS} over "
         f"{poisson_repeats} Poisson problems, and held-out log loss over {logistic_repeats} splits. It loses on: "
         f"{'; '.join(losses) or 'none'}.",
-        table=[{"problem": name, "default / ridge": with_error(draws)} for name, draws in ratios.items()],
+        table=table,
         figure=study.save(_plot_ratios(ratios), "defaults"),
     )
 
 
 def small_poisson(design: str, repeats: int) -> list[RidgeTrial]:
-    """Score both fits by their true KL divergence, on a new population and sample in each repeat."""
-    trials = []
-    for repeat in range(repeats):
-        rng = np.random.default_rng([_POISSON_SEED, repeat])
-        truth = draw_truth(rng, **DESIGNS[design])
-        x, y = truth.sample(rng, _POISSON_ROWS)
-        model = RobustGLM().fit(x[:, 1:], y)
-        default, ridge = np.asarray(truth.divergence(np.array([_coefficients(model), poisson_ridge(x, y)])))
-        trials.append(RidgeTrial(default=default, ridge=ridge, converged=model.converged_))
-    return trials
+    """Return a trial on a new population and sample for each repeat."""
+    return [poisson_trial(design, repeat) for repeat in range(repeats)]
+
+
+def poisson_trial(design: str, repeat: int) -> RidgeTrial:
+    """Score the three fits by their true KL divergence."""
+    rng = np.random.default_rng([_POISSON_SEED, repeat])
+    truth = draw_truth(rng, **DESIGNS[design])
+    x, y = truth.sample(rng, _POISSON_ROWS)
+    model = RobustGLM().fit(x[:, 1:], y)
+    own_ridge = RobustGLM(radius=0, nominal="ridge").fit(x[:, 1:], y)
+    w = np.array([_coefficients(model), poisson_ridge(x, y), _coefficients(own_ridge)])
+    losses = np.asarray(truth.divergence(w))
+    return RidgeTrial(
+        default=losses[0], ridge=losses[1], own_ridge=losses[2], radius=model.radius_, converged=model.converged_
+    )
 
 
 def poisson_ridge(x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -164,23 +182,27 @@ def poisson_ridge(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def small_logistic(x: np.ndarray, y: np.ndarray, n: int, repeats: int) -> list[RidgeTrial]:
-    """Fit both to n of the rows, and score them by their log loss on the rest."""
-    trials = []
-    for seed in range(repeats):
-        train, test = train_test_split(np.arange(len(y)), train_size=n, stratify=y, random_state=seed)
-        search = LogisticRegressionCV(Cs=20, scoring="neg_log_loss", max_iter=1000)
-        search.set_params(l1_ratios=(0,), use_legacy_attributes=False)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The least populated class")
-            default = RobustLogisticRegression().fit(x[train], y[train])
-            ridge = make_pipeline(StandardScaler(), search).fit(x[train], y[train])
-        trial = RidgeTrial(
-            default=log_loss(y[test], default.predict_proba(x[test])),
-            ridge=log_loss(y[test], ridge.predict_proba(x[test])),
-            converged=default.converged_,
-        )
-        trials.append(trial)
-    return trials
+    """Return a trial on a new split for each repeat."""
+    return [logistic_trial(x, y, n, seed) for seed in range(repeats)]
+
+
+def logistic_trial(x: np.ndarray, y: np.ndarray, n: int, seed: int) -> RidgeTrial:
+    """Make the three fits to n of the rows, and score them by their log loss on the rest."""
+    train, test = train_test_split(np.arange(len(y)), train_size=n, stratify=y, random_state=seed)
+    search = LogisticRegressionCV(Cs=20, scoring="neg_log_loss", max_iter=1000)
+    search.set_params(l1_ratios=(0,), use_legacy_attributes=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The least populated class")
+        default = RobustLogisticRegression().fit(x[train], y[train])
+        own_ridge = RobustLogisticRegression(radius=0, nominal="ridge").fit(x[train], y[train])
+        ridge = make_pipeline(StandardScaler(), search).fit(x[train], y[train])
+    return RidgeTrial(
+        default=log_loss(y[test], default.predict_proba(x[test])),
+        ridge=log_loss(y[test], ridge.predict_proba(x[test])),
+        own_ridge=log_loss(y[test], own_ridge.predict_proba(x[test])),
+        radius=default.radius_,
+        converged=default.converged_,
+    )
 
 
 def _plot_ratios(ratios: dict[str, np.ndarray]) -> Figure:
