@@ -61,11 +61,14 @@ def test_the_reference_changes_neither_the_fit_nor_a_difference_of_levels():
     assert_allclose(from_sand.conf_int().loc["soil_clay"], [-estimate, error, -upper, -lower, p_value])
 
 
-@pytest.mark.parametrize("drop_first", [False, True])
-def test_a_users_dummies_give_the_table_of_their_categories(drop_first):
-    expected = RobustGLM("gaussian").fit(TABLE, YIELD).conf_int()
-    table = RobustGLM("gaussian").fit(pd.get_dummies(TABLE, drop_first=drop_first), YIELD).conf_int()
-    assert len(table) == (5 if drop_first else 7)
+@pytest.mark.parametrize(
+    ("coding", "fit_intercept"), [({}, True), ({"drop_first": True}, True), ({}, False), ({"columns": ["seed"]}, False)]
+)
+def test_a_users_dummies_give_the_table_of_their_categories(coding, fit_intercept):
+    model = RobustGLM("gaussian", fit_intercept=fit_intercept)
+    expected = model.fit(TABLE, YIELD).conf_int()
+    table = model.fit(pd.get_dummies(TABLE, **coding), YIELD).conf_int()
+    assert len(table) == (5 if "drop_first" in coding else 7)
     assert_allclose(table, expected.loc[table.index], atol=1e-9)
 
 

@@ -59,12 +59,14 @@ def reference_design(model: FittedModel, sample: Sample) -> ReferenceDesign:
     Raises:
         ValueError: if the sample identifies no slope.
     """
-    is_fixed = np.append(not model.coding.has_intercept, model.coding.is_reference)
-    design = _standardise_without(sample, is_fixed)
-    first_dummies = _first_dummies(model.coding, design, is_fixed)
-    if first_dummies:
-        is_fixed[first_dummies] = True
-        design = _standardise_without(sample, is_fixed)
+    coding = model.coding
+    is_fixed = np.append(not coding.has_intercept, coding.is_reference)
+    # Only a design with an intercept shows which columns sum to a constant.
+    design = _standardise_without(sample, is_fixed, fit_intercept=True)
+    dummies = _reference_dummies(coding, design, is_fixed)
+    if dummies or not coding.has_intercept:
+        is_fixed[dummies] = True
+        design = _standardise_without(sample, is_fixed, fit_intercept=coding.has_intercept)
 
     places = _places_in_design(is_fixed)
     to_user = np.zeros((len(is_fixed), design.x.shape[1]))
@@ -86,9 +88,9 @@ def reference_design(model: FittedModel, sample: Sample) -> ReferenceDesign:
     )
 
 
-def _standardise_without(sample: Sample, is_fixed: np.ndarray) -> StandardisedDesign:
+def _standardise_without(sample: Sample, is_fixed: np.ndarray, *, fit_intercept: bool) -> StandardisedDesign:
     x = sample.x[:, ~is_fixed[1:]] if is_fixed[1:].any() else sample.x
-    return standardise(sample._replace(x=x), fit_intercept=not is_fixed[0])
+    return standardise(sample._replace(x=x), fit_intercept=fit_intercept)
 
 
 def _places_in_design(is_fixed: np.ndarray) -> np.ndarray:
@@ -96,16 +98,19 @@ def _places_in_design(is_fixed: np.ndarray) -> np.ndarray:
     return np.append(0, 1 + np.flatnonzero(~is_fixed[1:]))
 
 
-def _first_dummies(coding: Coding, design: StandardisedDesign, is_fixed: np.ndarray) -> list[int]:
+def _reference_dummies(coding: Coding, design: StandardisedDesign, is_fixed: np.ndarray) -> list[int]:
     """Return the place of the first in each set of the user's own columns that sum to a constant, as dummies do.
 
-    A category's indicators are no such set. If they sum to a constant without their reference, the sample lacks that
-    level, and no other may stand in for it.
+    A category's indicators get no reference here. If they sum to a constant beside an intercept, the sample lacks their
+    reference level, and no other may stand in for it.
     """
     stands_alone = {1 + columns[0] for columns in coding.terms.values() if len(columns) == 1}
     places = _places_in_design(is_fixed)
     sets = [places[level_set.members] for level_set in design.level_sets]
-    return [int(members[0]) for members in sets if stands_alone.issuperset(members)]
+    firsts = [int(members[0]) for members in sets if stands_alone.issuperset(members)]
+    # With no intercept, one set takes its place and keeps all its levels: a category if there is one, or the first.
+    first_is_whole = not coding.has_intercept and len(firsts) == len(sets)
+    return firsts[1:] if first_is_whole else firsts
 
 
 def _identified_without_centring(design: StandardisedDesign) -> np.ndarray:
