@@ -36,9 +36,10 @@ class RobustGLM(RegressorMixin, RobustEstimator):
     Args:
         family: "gaussian", "poisson", "bernoulli", "binomial", "exponential", "gamma", "negative_binomial",
             "tweedie", "inverse_gaussian", or a scalar family from `drmle_jax.families`.
-        radius: a in rho_c = a / N_c, which guards against a small sample. "cv" tunes it, and "coverage" takes
-            Lemma 4.4's value, which is for cells with many rows. 0 with shift 0 is the plain MLE. A tuned fit with
-            no shift ends with the intercept that is best for its slopes; a given radius does not.
+        radius: a in rho_c = a / N_c, which guards against a small sample. "cv" tunes it; beside a tuned ridge it
+            is 0 unless a radius clearly helps on held-out rows. "coverage" takes Lemma 4.4's value, which is for
+            cells with many rows. 0 with shift 0 is the plain MLE. A tuned fit with no shift ends with the intercept
+            that is best for its slopes; a given radius does not.
         shift: eps - eps_min: how far, in KL, the population may move. "cv" chooses it by leaving out the
             `groups` given to `fit`, one at a time.
         nominal: "empirical", "mle" or "ridge" (a cross-validated ridge fit). "auto" is "empirical" if
@@ -79,7 +80,8 @@ class RobustGLM(RegressorMixin, RobustEstimator):
             `corruption`, and NaN in a row of `sample_weight` 0.
         converged_, n_iter_: of the final fit. A fit that did not converge also warns.
         cv_results_, coef_path_, collapse_radius_: the tuning table, the coefficients at each radius tried, and
-            the largest radius that keeps a slope; None unless tuned.
+            the largest radius that keeps a slope; None unless tuned. The table's deviances are means over held-out
+            observations, and are not divided by the dispersion.
         nominal_weight_, worst_weight_, nominal_mean_, worst_mean_: each row's probability and mean of y, under
             the nominal and under the least favourable law.
         observed_total_, predicted_total_: the weighted sums of y and of its fitted mean, less any

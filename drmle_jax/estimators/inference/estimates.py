@@ -57,7 +57,7 @@ class Inference(NamedTuple):
         """Return whether the data determine each of R weighted sums of the coefficients, for weights (R, M)."""
         columns = len(self.design.is_fixed)
         by_class = np.where(self.is_fixed, 0, weights).reshape(len(weights), columns, len(self.labels) // columns)
-        return self.design.identifies(by_class.swapaxes(1, 2)).all(axis=1)
+        return np.asarray(self.design.identifies(by_class.swapaxes(1, 2)).all(axis=1))
 
     def combine(self, weights: np.ndarray) -> Estimates:
         """Return the estimates of R weighted sums of the coefficients, for weights (R, M)."""
