@@ -200,16 +200,17 @@ def test_a_joint_test_counts_dependent_contrasts_once(logit, peer):
     [
         ({"arm_d": 1}, 0, "'arm_d' is not the label"),
         ([1, 0, 0, 0, 0], 0, "each of the 7 rows"),
-        ({"age": np.nan}, 0, "missing value"),
+        ({"age": np.nan}, 0, "finite numbers"),
         ({}, 0, "at least one"),
-        ("age = 0", 0, "not text"),
+        ("age = 0", 0, "Write it as {'age': 1}"),
+        (["arm_b", "arm_c"], 0, "Write it as"),
         ({"arm_a": 1}, 0, "0 by definition"),
         ({"age": 1}, [0, 1], "one for each of 1"),
         ([{"age": 1}, {"age": 2}], 1, "depend on each other"),
     ],
 )
 def test_a_faulty_hypothesis_is_refused(logit, contrasts, values, message):
-    with pytest.raises((ValueError, TypeError), match=message):
+    with pytest.raises(ValueError, match=message):
         logit.test_contrasts(contrasts, values)
 
 

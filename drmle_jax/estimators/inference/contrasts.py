@@ -1,6 +1,6 @@
 """Linear contrasts of the coefficients: how a user writes them, their covariance, and their joint Wald test."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import NamedTuple
 
 import numpy as np
@@ -35,9 +35,7 @@ class WaldTest(NamedTuple):
 
 def read_contrasts(given: ContrastsLike, labels: pd.Index) -> Contrasts:
     """Return contrasts that are written by the coefficients' `labels`, or as a matrix with a column for each label."""
-    if isinstance(given, str):
-        raise TypeError(f"A contrast is a dictionary from labels to weights, such as {{{labels[-1]!r}: 1}}, not text.")
-    if not np.size(given) or (isinstance(given, Mapping) and not given):
+    if isinstance(given, Sized) and not len(given):
         raise ValueError("There must be at least one contrast, with at least one weight.")
     if isinstance(given, pd.DataFrame):
         return Contrasts(weights=_by_label([row for _, row in given.iterrows()], labels), names=given.index)
@@ -107,18 +105,28 @@ def _by_label(rows: list[ContrastsLike], labels: pd.Index) -> np.ndarray:
                     f"{label!r} is not the label of a coefficient. Those are the index of conf_int(), which begins "
                     f"{list(labels[:_MOST_LABELS_IN_AN_ERROR])}."
                 )
-            weights[position, place[label]] += weight
-    return as_numbers("The table of contrasts", weights)
+            weights[position, place[label]] += _as_weights(weight, labels).item()
+    return weights
 
 
 def _by_position(matrix: ContrastsLike, labels: pd.Index) -> np.ndarray:
-    weights = as_numbers("The table of contrasts", np.atleast_2d(matrix))
+    weights = np.atleast_2d(_as_weights(matrix, labels))
     if weights.shape[1:] != (len(labels),):
         raise ValueError(
             f"A contrast needs a weight for each of the {len(labels)} rows of conf_int(), the intercept and the "
             f"references among them, but these have shape {weights.shape}. Or give a dictionary from labels to weights."
         )
     return weights
+
+
+def _as_weights(values: ContrastsLike, labels: pd.Index) -> np.ndarray:
+    try:
+        return as_numbers("A contrast", np.atleast_1d(values))
+    except (TypeError, ValueError):
+        raise ValueError(
+            "A contrast's weights must be finite numbers, by label or in rows of one length. Write it as "
+            f"{{{labels[-1]!r}: 1}}, with 0 or nothing for a coefficient that has no part in it."
+        ) from None
 
 
 def _written_out(weights: np.ndarray, labels: pd.Index) -> str:
