@@ -54,8 +54,9 @@ class RobustEstimator(InferenceMethods):
             y: shape (N,).
             sample_weight: shape (N,), read as `weights_are` says. A row of weight 0 is left out.
             offset: added to the predictor, such as log exposure; shape (N,), or (N, classes) for three or more.
-            groups: labels of clusters, shape (N,). Folds hold out whole groups, and intervals allow for them.
-                shift="cv" needs them: they stand for the sites or periods whose like will come next.
+            groups: labels of clusters, shape (N,). Folds hold out whole groups, unless the groups are also a column,
+                and intervals allow for them. shift="cv" needs them: they stand for the sites or periods whose like
+                will come next.
         """
         check_arguments(self)
         # A fit that fails must not leave the last one's coefficients beside the names of its own columns.
@@ -159,6 +160,7 @@ class RobustEstimator(InferenceMethods):
         """Return the held-out deviance at each shift and each radius, given as a fraction of the largest tried.
 
         Held-out rows come from the same population, so this shows the price of a shift, and not its benefit.
+        The deviance is not divided by the dispersion.
         """
         if self.__sklearn_is_fitted__():
             self._require_offset(offset)

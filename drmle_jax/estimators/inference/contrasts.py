@@ -43,8 +43,10 @@ def read_contrasts(given: ContrastsLike, labels: pd.Index) -> Contrasts:
         return Contrasts(weights=_by_label(list(given.values()), labels), names=pd.Index(list(given)))
 
     rows = [given] if _has_labels(given) else given
-    is_labelled = isinstance(rows, list | tuple) and all(map(_has_labels, rows))
-    weights = _by_label(list(rows), labels) if is_labelled else _by_position(rows, labels)
+    if isinstance(rows, list | tuple) and all(map(_has_labels, rows)):
+        weights = _by_label(list(rows), labels)
+    else:
+        weights = _by_position(rows, labels)
     return Contrasts(weights=weights, names=pd.Index([_written_out(row, labels) for row in weights]))
 
 

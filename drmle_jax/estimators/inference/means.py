@@ -26,7 +26,9 @@ def mean_intervals(
     for batch in batches(len(offset), len(inference.labels)):
         rows = np.column_stack([np.ones(len(offset[batch])), dense(x[batch])])
         parts.append(intervals(model, inference, rows, offset[batch], level))
-    columns = pd.Index(_COLUMNS) if model.dim == 1 else pd.MultiIndex.from_product([_COLUMNS, model.classes])
+    columns = pd.Index(_COLUMNS)
+    if model.classes is not None and len(model.classes) > 2:
+        columns = pd.MultiIndex.from_product([_COLUMNS, model.classes])
     table = np.concatenate(parts).reshape(len(offset), len(columns))
 
     unknown = np.flatnonzero(np.isnan(table).any(axis=1))

@@ -70,8 +70,8 @@ def term_tests(model: FittedModel, inference: Inference) -> pd.DataFrame:
 
 def warn_if_not_tested(table: pd.DataFrame) -> None:
     """Name the rows of a table of Wald tests that have no p-value, and say why."""
-    is_spanned = table["df"] == 0
-    lacks_units = table["p_value"].isna() & ~is_spanned
+    is_spanned = table["df"].to_numpy() == 0
+    lacks_units = np.isnan(table["p_value"].to_numpy()) & ~is_spanned
     if is_spanned.any():
         names = ", ".join(table.index[is_spanned])
         warn_user(f"The columns are constant or collinear, so the data cannot test {names}. Drop or merge some.")
@@ -93,7 +93,7 @@ def _column_space(model: FittedModel, inference: Inference) -> _ColumnSpace:
         to_basis=root.T,
         rounding=np.append(0, relative_rounding(model.sample.x, design.peak[1:])),
         to_user=design.to_user[:, design.x.any(axis=0)],
-        is_independent=~design.relations.any(axis=1),
+        is_independent=np.count_nonzero(design.relations, axis=1) == 0,
     )
 
 
