@@ -4,8 +4,8 @@ For each of eleven kinds of data, at one or two sample sizes:
 
 1. Draw up to six slopes and a sample, many times over.
 2. Compute our `conf_int` and `bootstrap` intervals, and two of statsmodels: Wald's, which is its default, and the one
-   that is right for that kind of data.
-3. Report the share of the slopes that each covers, and our standard error over the right one.
+   that an expert would ask it for.
+3. Report the share of the slopes that each covers, and our standard error over the expert's.
 """
 
 from typing import NamedTuple
@@ -25,7 +25,7 @@ class Kind(NamedTuple):
     """The family that is fitted to a kind of data, the errors of statsmodels that suit it, and its sample sizes."""
 
     family: str
-    right_errors: str
+    expert_errors: str
     sizes: tuple[int, ...] = (50, 500)
     weights_are: str | None = None
 
@@ -100,9 +100,9 @@ class IntervalTrial(NamedTuple):
     conf_int_coverage: float
     bootstrap_coverage: float
     wald_coverage: float
-    right_coverage: float
+    expert_coverage: float
     conf_int_error: float
-    right_error: float
+    expert_error: float
     conf_int_width: float
     wald_width: float
 
@@ -122,8 +122,8 @@ def run(study: Study) -> None:
         claim="Not in the paper: 95% intervals should cover the true slopes 95% of the time, and on clean data be "
         "about as narrow as Wald's.",
         measured=f"Coverage of up to {SLOPES} normal slopes over {repeats} repeats, with one standard error. Wald's "
-        "interval is that of statsmodels, which takes the family's variance and independent trials for granted. Its "
-        "right errors are those that an expert would ask it for.",
+        "interval is that of statsmodels, which takes the family's variance and independent trials for granted. The "
+        "expert's is the one that it offers for that kind of data.",
         table=[_row(kind, n, trials) for (kind, n), trials in results.items()],
         figure=study.save(_plot(results), "intervals"),
     )
@@ -158,36 +158,36 @@ def covered(kind: str, n: int, repeat: int, resamples: int = _RESAMPLES) -> Inte
         conf_int_coverage=coverage(ends),
         bootstrap_coverage=coverage(bootstrap[["lower", "upper"]].to_numpy()),
         wald_coverage=coverage(peer.wald_ends),
-        right_coverage=coverage(peer.right_ends),
+        expert_coverage=coverage(peer.expert_ends),
         conf_int_error=float(conf_int["std_error"].to_numpy()[counted].mean()),
-        right_error=float(peer.right_errors[counted].mean()),
+        expert_error=float(peer.expert_errors[counted].mean()),
         conf_int_width=width(ends),
         wald_width=width(peer.wald_ends),
     )
 
 
 class _PeerIntervals(NamedTuple):
-    """The ends (1 + d, 2) of statsmodels' default intervals and of its right ones, and the latter's standard errors."""
+    """The ends (1 + d, 2) of statsmodels' default intervals and of the expert's, and the latter's standard errors."""
 
     wald_ends: np.ndarray
-    right_ends: np.ndarray
-    right_errors: np.ndarray
+    expert_ends: np.ndarray
+    expert_errors: np.ndarray
 
 
 def _statsmodels_intervals(kind: Kind, draw: _Draw) -> _PeerIntervals:
     glm = sm.GLM(draw.y, sm.add_constant(draw.x), _STATSMODELS_FAMILIES[kind.family], var_weights=draw.weights)
     wald = glm.fit()
     wald_ends = wald.conf_int()
-    match kind.right_errors:
+    match kind.expert_errors:
         case "model":
-            right = wald
+            expert = wald
         case "Pearson":
-            right = glm.fit(scale="X2", use_t=True)
+            expert = glm.fit(scale="X2", use_t=True)
         case "clustered":
-            right = glm.fit(cov_type="cluster", cov_kwds={"groups": draw.groups}, use_t=True)
+            expert = glm.fit(cov_type="cluster", cov_kwds={"groups": draw.groups}, use_t=True)
         case _:
-            right = glm.fit(cov_type=kind.right_errors)
-    return _PeerIntervals(wald_ends=wald_ends, right_ends=right.conf_int(), right_errors=right.bse)
+            expert = glm.fit(cov_type=kind.expert_errors)
+    return _PeerIntervals(wald_ends=wald_ends, expert_ends=expert.conf_int(), expert_errors=expert.bse)
 
 
 def _draw(kind: str, n: int, slopes: np.ndarray, rng: np.random.Generator) -> _Draw:
@@ -272,19 +272,19 @@ def _coverages(trials: list[IntervalTrial]) -> dict[str, list[float]]:
         "conf_int": [trial.conf_int_coverage for trial in trials],
         "bootstrap": [trial.bootstrap_coverage for trial in trials],
         "Wald": [trial.wald_coverage for trial in trials],
-        "right errors": [trial.right_coverage for trial in trials],
+        "expert": [trial.expert_coverage for trial in trials],
     }
 
 
 def _row(kind: str, n: int, trials: list[IntervalTrial]) -> Row:
-    errors = ratio_draws([trial.conf_int_error for trial in trials], [trial.right_error for trial in trials])
+    errors = ratio_draws([trial.conf_int_error for trial in trials], [trial.expert_error for trial in trials])
     widths = [trial.conf_int_width / trial.wald_width for trial in trials]
     return {
         "data": kind,
         "N": n,
         **{method: with_error(shares) for method, shares in _coverages(trials).items()},
-        "which are": KINDS[kind].right_errors,
-        "our error / the right one": f"{errors.mean():.2f}",
+        "expert's errors": KINDS[kind].expert_errors,
+        "our error / expert's": f"{errors.mean():.2f}",
         "our width / Wald's": f"{np.mean(widths):.2f}",
     }
 

@@ -59,7 +59,7 @@ class VarianceShares(NamedTuple):
         for _, roots in unit_roots(self.design, self.weight):
             if coefficients < min(roots.shape[1], len(contrasts)):
                 # A triangular factor is a root of the same matrix, with fewer rows.
-                roots = np.linalg.qr(roots, mode="r")
+                roots = np.asarray(np.linalg.qr(roots, mode="r"))
             for batch in batches(len(contrasts), roots[..., 0].size):
                 shares = np.sum(_project(roots, contrasts[batch]) ** 2, axis=1)
                 squared_shares[batch] += np.sum(shares**2, axis=0)
