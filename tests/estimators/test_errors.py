@@ -114,6 +114,17 @@ def test_a_level_with_no_events_is_not_known_precisely(arguments):
     assert model.conf_int()["std_error"]["x1"] == pytest.approx(np.sqrt(2), rel=0.1)
 
 
+def test_classes_that_separate_get_the_same_errors_either_way_round_and_of_the_models_size():
+    x = np.random.default_rng(0).normal(size=(60, 2))
+    first, second = (
+        unshrunken("bernoulli").fit(x, y, groups=np.arange(60) // 3).conf_int()["std_error"]
+        for y in (x[:, 0] > 0, x[:, 0] <= 0)
+    )
+    assert_allclose(first, second, rtol=1e-5)
+    ratio = first / unshrunken("bernoulli").fit(x, x[:, 0] > 0).conf_int()["std_error"]
+    assert np.all((ratio > 0.5) & (ratio < 2))
+
+
 @pytest.mark.parametrize("unit", ["row", "group", "respondent"])
 def test_intervals_and_tests_agree_whatever_the_reference(unit):
     rng = np.random.default_rng(0)

@@ -156,7 +156,9 @@ def _variance_of_added_events(fit: Refit, design: WhiteDesign, count: np.ndarray
     count = fit.dispersion * count
     if dim == 1:
         low, high = response.bounds
-        distance_to_boundary = np.maximum(np.minimum(mean - low, high - mean), np.finfo(float).tiny)
+        # A probability within one rounding of 1 is stored as 1.
+        rounding = np.maximum(np.spacing(np.abs(mean)), np.finfo(float).tiny)
+        distance_to_boundary = np.maximum(np.minimum(mean - low, high - mean), rounding)
         return design.information(count * (np.abs(bias) / distance_to_boundary)[:, 0])
 
     added_labels = count[:, None] * np.abs(np.column_stack([bias, bias.sum(axis=1)]))
