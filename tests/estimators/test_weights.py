@@ -110,6 +110,7 @@ def test_the_unit_of_an_amounts_exposure_does_not_matter(family):
     expected = sm.GLM(y, DESIGN, peer, var_weights=LARGE).fit(cov_type="HC0")
     assert_allclose(first.conf_int()["std_error"], expected.bse, rtol=0.06)
     for other in others:
+        assert_allclose(other.predict(X), first.predict(X), rtol=1e-4)
         assert_allclose(other.conf_int(), first.conf_int(), atol=1e-6)
 
 
