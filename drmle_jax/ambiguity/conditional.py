@@ -20,7 +20,9 @@ from jax import Array
 
 from drmle_jax.ambiguity.interval_ends import IntervalEnd, interval_ends
 from drmle_jax.ambiguity.tilt import tilt
+from drmle_jax.ambiguity.worst_mean_error import EndErrors
 from drmle_jax.families import Family, ScalarFamily
+from drmle_jax.families.custom import FromLogPartition
 from drmle_jax.families.vector import Categorical
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import select, weigh
@@ -41,12 +43,16 @@ class WorstMean(NamedTuple):
 
 
 class IntervalBall(NamedTuple):
-    """The balls of a scalar family. Their ends do not depend on the model, so they are found once."""
+    """The balls of a scalar family. Their ends do not depend on the model, so they are found once.
+
+    For a user's family, `balls_of_cells` also measures their `errors` once.
+    """
 
     mean: Array
     rho: Array
     lower: IntervalEnd
     upper: IntervalEnd
+    errors: EndErrors | None = None
 
     @staticmethod
     def around(family: ScalarFamily, mean: Array, rho: Array) -> "IntervalBall":
@@ -157,7 +163,11 @@ def conditional_ball(family: Family, mean: Array, rho: Array) -> ConditionalBall
 def balls_of_cells(family: Family, cells: Cells, rho: Array) -> tuple[ConditionalBall, Array]:
     """Return the balls around the cells' means, and MEAN_ON_BOUNDARY if the family cannot give one, or else VALID."""
     if cells.location is None:
-        return conditional_ball(family, cells.mean, rho), first_fault()
+        ball = conditional_ball(family, cells.mean, rho)
+        if isinstance(ball, IntervalBall) and isinstance(family, FromLogPartition):
+            unit_gammas = jnp.stack([ball.lower.unit_gamma, ball.upper.unit_gamma])
+            ball = ball._replace(errors=EndErrors.measure(family, cells.mean, rho, unit_gammas))
+        return ball, first_fault()
     natural, interior, _ = cells.location
     ball = SmoothBall(mean=cells.mean, rho=rho, natural=natural, interior=interior)
     if family.knows_faces:

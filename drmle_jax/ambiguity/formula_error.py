@@ -1,20 +1,20 @@
 """How far the noise in a user's formula for Psi can move each cell's worst loss.
 
-The worst mean is that of theta = th + u / gamma, where KL(theta||th) = rho. So the loss t = Psi(lambda) + <mean, u>
-has three sources of error: Psi at lambda; the means at th and theta, times u; and that equation, times gamma. The two
-roots th and theta are judged by their residuals, so a search that an overflow cut short shows as a large error.
+The loss t = Psi(lambda) + <mean, u> has the error of Psi at lambda, and that of the worst mean, which is found in
+`worst_mean_error.py`.
 """
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.ambiguity.conditional import ConditionalBall, SmoothBall
+from drmle_jax.ambiguity.conditional import ConditionalBall, IntervalBall, SmoothBall
+from drmle_jax.ambiguity.worst_mean_error import Centres, Tilt
 from drmle_jax.families import Family
 from drmle_jax.families.custom import FromLogPartition
 from drmle_jax.families.custom.noise import Noise, measure_noise
 from drmle_jax.nominal.cells import Cells
-from drmle_jax.numerics.arrays import expand, machine_eps, select
+from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.status import Status, first_fault
 
 # Arbitrary: where no gap is reported, a result must keep this share of the dtype's digits.
@@ -54,36 +54,43 @@ def formula_error(family: Family, cells: Cells, ball: ConditionalBall, natural: 
         return None
     family, cells, ball, natural, gamma = jax.lax.stop_gradient((family, cells, ball, natural, gamma))
     u = cells.u(natural)
-    centre, interior = (
-        (ball.natural, ball.interior) if isinstance(ball, SmoothBall) else family.natural_inside(cells.mean)
-    )
-    # In the other cells the worst mean is the nominal's, or an end of the range.
-    is_tilted = interior & (gamma != 0) & (gamma != jnp.inf)
-    step = select(is_tilted, u / expand(gamma, u), jnp.zeros_like(u))
-
-    # The noise at all points is measured in one call, which is quicker to compile.
-    points = [natural, centre, centre + step] + ([] if cells.baseline is None else [cells.baseline])
-    noise = measure_noise(family, jnp.stack(points))
-    at_model, at_centre, at_worst, *at_baseline = map(Noise, noise.psi, noise.mean)
-
-    mean_error = jnp.abs(family.mean(centre) - cells.mean) + at_centre.mean + at_worst.mean
-    divergence, is_plain = family.kl_and_whether_plain(centre + step, centre, -step)
-    radius_error = jnp.abs(divergence - ball.rho) + jnp.where(is_plain, at_centre.psi + at_worst.psi, 0)
-    error = jnp.where(is_tilted, family.inner(mean_error, jnp.abs(u)) + gamma * radius_error, 0)
+    models = [natural] if cells.baseline is None else [natural, cells.baseline]
+    if isinstance(ball, IntervalBall) and ball.errors is not None:
+        at_model, *at_baseline = _noise_at_each(family, models)
+        error = ball.errors.at(u)
+        is_beyond_reach = ball.errors.beyond_reach
+    else:
+        tilt = Tilt(centres=_centres_of(family, ball), u=u, gamma=gamma)
+        points = [tilt.centres.natural, tilt.worst_natural, *models]
+        at_centre, at_worst, at_model, *at_baseline = _noise_at_each(family, points)
+        error = tilt.error(family, at_centre, at_worst)
+        is_beyond_reach = tilt.centres.beyond_reach(family)
 
     # The certificate also relies on the model's mean.
     error += family.inner(at_model.mean, jnp.abs(u))
     if cells.baseline is None:
         error += at_model.psi
     else:
-        _, is_plain = family.kl_and_whether_plain(cells.baseline, natural, -u)
+        _, is_plain = family.kl_and_whether_plain(jnp.zeros_like(gamma), cells.baseline, natural, -u)
         error += jnp.where(is_plain, at_model.psi + at_baseline[0].psi, 0)
         error += family.inner(at_baseline[0].mean, jnp.abs(u))
 
     # A model outside the domain is a fault of its own, unless it was led there by a mean beyond the formula's reach.
     has_model = jnp.all(jnp.isfinite(family.psi(natural)))
     error = jnp.where(has_model, jnp.where(jnp.isnan(error), jnp.inf, error), 0)
-    # No theta was found for such a mean, so its ball has been taken for a point.
-    is_beyond_reach = jnp.isnan(family.phi_given(cells.mean, centre, interior))
     error = jnp.where(is_beyond_reach & ((ball.rho > 0) | ~has_model), jnp.inf, error)
     return jnp.where(cells.p > 0, error, 0)
+
+
+def _noise_at_each(family: FromLogPartition, points: list[Array]) -> list[Noise]:
+    """Return the noise at each array of thetas. It is measured in one call, which is quicker to compile."""
+    noise = measure_noise(family, jnp.stack(points))
+    return list(map(Noise, noise.psi, noise.mean))
+
+
+def _centres_of(family: FromLogPartition, ball: ConditionalBall) -> Centres:
+    if isinstance(ball, SmoothBall):
+        return Centres(mean=ball.mean, rho=ball.rho, natural=ball.natural, interior=ball.interior)
+    assert isinstance(ball, IntervalBall)
+    natural, interior = family.natural_inside(ball.mean)
+    return Centres(mean=ball.mean, rho=ball.rho, natural=natural, interior=interior)

@@ -8,6 +8,7 @@
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, Self, TypeVar, cast
 
@@ -21,7 +22,7 @@ from drmle_jax.families.base import Family, family_class, static
 from drmle_jax.families.custom.draws import average_of_draws, one_draw_each
 from drmle_jax.families.custom.limits import MeanLimits, find_limits
 from drmle_jax.families.scalar import point_inside
-from drmle_jax.numerics.arrays import expand, machine_eps, weigh
+from drmle_jax.numerics.arrays import expand, in_new_buffers, machine_eps, weigh
 from drmle_jax.runtime.compiling import little_work, program
 from drmle_jax.runtime.conversion import as_float
 from drmle_jax.runtime.loops import cond, in_any_lane, varying_as
@@ -52,6 +53,17 @@ class _Precomputed(NamedTuple):
 
     centre: Array
     limits: MeanLimits | None
+
+
+class _PlainKL(NamedTuple):
+    """KL by the formula of Lemma B.3, which cancels over a short step; and the size of that formula's terms."""
+
+    value: Array
+    size_of_terms: Array
+
+    @property
+    def rounding(self) -> Array:
+        return _KL_ROUNDING_ULPS * machine_eps(self.value) * self.size_of_terms
 
 
 @family_class
@@ -121,19 +133,27 @@ class FromLogPartition(Family):
 
     @_traced_once
     def _psi(self, theta: Array) -> Array:
-        return self._map(self._psi_of_one, theta)
+        """Return the user's Psi, but +inf outside the stated bounds and wherever it is not finite."""
+        lower, upper = (jnp.broadcast_to(jnp.asarray(end, theta.dtype), theta.shape) for end in self.box)
+        value = self._map(self._formula, theta)
+        outside = self.total((theta <= lower) | (theta >= upper), jnp.any) | ~jnp.isfinite(value)
+        return self._stored(jnp.where(outside & ~self.total(jnp.isnan(theta), jnp.any), jnp.inf, value))
 
     @_traced_once
     def _mean(self, theta: Array) -> Array:
-        return self._map(self._mean_of_one, theta)
+        return self._nan_outside(theta, self._map(self._gradient_of_formula, theta))
 
     @_traced_once
     def _covariance(self, theta: Array) -> Array:
-        def covariance_of_one(theta: Array) -> Array:
-            hessian, mean = jax.jacfwd(lambda theta: (self._mean_of_one(theta),) * 2, has_aux=True)(theta)
-            return jnp.where(jnp.isnan(mean).any(), jnp.nan, hessian)
+        return self._nan_outside(theta, self._map(jax.jacfwd(self._gradient_of_formula), theta))
 
-        return self._map(covariance_of_one, theta)
+    def _nan_outside(self, theta: Array, values: Array) -> Array:
+        """Return a derivative of the formula at theta, but NaN outside the domain."""
+        return self._stored(jnp.where(expand(jnp.isfinite(self._psi(theta)), values), values, jnp.nan))
+
+    def _stored(self, values: Array) -> Array:
+        """Return these values of Psi or of a derivative, in the form in which XLA handles them fastest."""
+        return in_new_buffers(values)
 
     def _phi(self, mean: Array) -> Array:
         has_nan = jnp.isnan(self.inner(mean, mean))
@@ -145,37 +165,55 @@ class FromLogPartition(Family):
         return jnp.where(expand(interior, mean), natural, jnp.nan)
 
     def _kl(self, theta1: Array, theta2: Array, step: Array) -> Array:
-        divergence, _ = self.kl_and_whether_plain(theta1, theta2, step)
+        return self.kl_beside(jnp.zeros((), step.dtype), theta1, theta2, step)
+
+    def kl_beside(self, radius: Array, theta1: Array, theta2: Array, step: Array) -> Array:
+        divergence, _ = self.kl_and_whether_plain(radius, theta1, theta2, step)
         return divergence
 
+    def kl_bound(self, theta1: Array, theta2: Array, step: Array) -> Array:
+        plain = self._plain_kl(theta1, theta2, step)
+        symmetric = jnp.abs(self.inner(self._mean(theta2) - self._mean(theta1), step))
+        return jnp.minimum(plain.value + plain.rounding, symmetric)
+
     @_traced_once
-    def kl_and_whether_plain(self, theta1: Array, theta2: Array, step: Array) -> tuple[Array, Array]:
-        """Return `kl`, and whether it is the plain formula, which holds the noise of Psi at both ends.
+    def kl_and_whether_plain(self, radius: Array, theta1: Array, theta2: Array, step: Array) -> tuple[Array, Array]:
+        """Return `kl_beside`, and whether it is the plain formula, which holds the noise of Psi at both ends.
 
         That formula cancels over a short step. The quadrature does not, but is right only there. So it must agree with
         the plain formula: to within its rounding, or to half the digits if the curvature hardly varies on the way.
         """
         ulp = machine_eps(step)
+        plain = self._plain_kl(theta1, theta2, step)
+        moves = self.total(step != 0, jnp.any)
+        lacks_digits = plain.rounding > ulp**_PLAIN_SHARE_OF_DIGITS * jnp.maximum(plain.value, radius)
+        cancels = moves & jnp.isfinite(plain.value) & lacks_digits
+
+        by_quadrature, is_short = cond(
+            in_any_lane(jnp.any(cancels)), lambda: self._kl_by_quadrature(theta1, step), lambda: (plain.value, cancels)
+        )
+        allowed = jnp.where(is_short, ulp**0.5 * plain.size_of_terms, plain.rounding)
+        confirmed = cancels & (jnp.abs(by_quadrature - plain.value) <= allowed)
+        # With no step the value is exactly 0, and the derivatives are the formula's.
+        otherwise = plain.value - jnp.where(moves, 0, jax.lax.stop_gradient(plain.value))
+        return jnp.where(confirmed, by_quadrature, otherwise), moves & ~confirmed
+
+    def _plain_kl(self, theta1: Array, theta2: Array, step: Array) -> _PlainKL:
         psi1 = self._psi(theta1)
         psi2 = self._psi(theta2)
         mean = self._mean(theta1)
-        plain = psi2 - psi1 - self.inner(mean, step)
-        size_of_terms = 1 + jnp.abs(psi1) + jnp.abs(psi2) + self.inner(jnp.abs(mean), jnp.abs(theta1))
-        rounding = _KL_ROUNDING_ULPS * ulp * size_of_terms
-        cancels = jnp.isfinite(plain) & (rounding > ulp**_PLAIN_SHARE_OF_DIGITS * plain)
-
-        by_quadrature, is_short = cond(
-            in_any_lane(jnp.any(cancels)), lambda: self._kl_by_quadrature(theta1, step), lambda: (plain, cancels)
+        return _PlainKL(
+            value=psi2 - psi1 - self.inner(mean, step),
+            size_of_terms=1 + jnp.abs(psi1) + jnp.abs(psi2) + self.inner(jnp.abs(mean), jnp.abs(theta1)),
         )
-        allowed = jnp.where(is_short, ulp**0.5 * size_of_terms, rounding)
-        confirmed = cancels & (jnp.abs(by_quadrature - plain) <= allowed)
-        return jnp.where(confirmed, by_quadrature, plain), ~confirmed
 
     def _kl_by_quadrature(self, theta: Array, step: Array) -> tuple[Array, Array]:
         """Return KL(theta||theta + step) by quadrature, and whether the step is short."""
+        # The domain is convex, so Psi need not be evaluated to see that the nodes are in it.
+        gradient = functools.partial(self._map, self._gradient_of_formula)
 
         def curvature(t: Array) -> Array:
-            _, hessian_times_step = jax.jvp(self._mean, (theta + t * step,), (step,))
+            _, hessian_times_step = jax.jvp(gradient, (theta + t * step,), (step,))
             return self.inner(hessian_times_step, step)
 
         # The rule is for the interval (-1, 1), and is moved to (0, 1).
@@ -199,20 +237,14 @@ class FromLogPartition(Family):
         results = jax.vmap(function)(vectors.reshape(-1, *self.shape_of_statistic))
         return jax.tree.map(lambda leaf: leaf.reshape(leading + leaf.shape[1:]), results)
 
-    def _psi_of_one(self, theta: Array) -> Array:
-        """Return the user's Psi at one theta, but +inf outside the stated bounds and wherever it is not finite."""
-        lower = jnp.asarray(self.lower, theta.dtype).reshape(theta.shape)
-        upper = jnp.asarray(self.upper, theta.dtype).reshape(theta.shape)
-        value = jnp.asarray(self.psi_fn(theta), theta.dtype)
-        outside = jnp.any((theta <= lower) | (theta >= upper)) | ~jnp.isfinite(value)
-        return jnp.where(outside & ~jnp.any(jnp.isnan(theta)), jnp.inf, value)
+    def _formula(self, theta: Array) -> Array:
+        """Return the user's Psi at one theta."""
+        return jnp.asarray(self.psi_fn(theta), theta.dtype)
 
-    def _mean_of_one(self, theta: Array) -> Array:
-        """Return grad Psi at one theta, but NaN outside the domain."""
+    def _gradient_of_formula(self, theta: Array) -> Array:
         # Under shard_map, a gradient at a theta that all devices share would be summed over them.
-        vary_as_psi = varying_as(lambda: self._psi_of_one(theta))
-        psi, gradient = jax.value_and_grad(self._psi_of_one)(vary_as_psi(theta))
-        return jnp.where(jnp.isfinite(psi), gradient, jnp.nan)
+        vary_as_psi = varying_as(lambda: self._formula(theta))
+        return jax.grad(self._formula)(vary_as_psi(theta))
 
 
 @program(static=("dtype",), work=little_work)

@@ -55,6 +55,11 @@ def is_root(family: ScalarFamily, target: Array, theta: Array) -> Array:
     return _residual(family, target, theta).is_small
 
 
+def mean_rounding(mean: Array, variance: Array, theta: Array) -> Array:
+    """Return how far a mean may be moved by its own rounding and by that of its theta."""
+    return _ROUNDING_ULPS * machine_eps(mean) * (jnp.abs(mean) + variance * jnp.abs(theta))
+
+
 def search_root(family: ScalarFamily, target: Array, start: Array, skip: Array) -> tuple[Array, Array]:
     """Return the theta whose mean is `target`, and whether it was found, elementwise. It has no reverse derivatives.
 
@@ -117,7 +122,7 @@ def _residual(family: ScalarFamily, target: Array, theta: Array) -> _Residual:
     size = jnp.abs(target - mean)
     usable_variance = jnp.where(jnp.isfinite(variance), jnp.abs(variance), 0)
     spread = jnp.minimum(jnp.sqrt(usable_variance), jnp.minimum(target - least, greatest - target))
-    rounding = _ROUNDING_ULPS * ulp * (jnp.abs(target) + usable_variance * jnp.abs(theta))
+    rounding = mean_rounding(target, usable_variance, theta)
     return _Residual(
         value=target - mean,
         mean=mean,

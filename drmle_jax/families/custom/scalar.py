@@ -11,15 +11,17 @@ from jax.typing import DTypeLike
 from drmle_jax.families.base import family_class
 from drmle_jax.families.custom.limits import MeanLimits
 from drmle_jax.families.custom.log_partition import FromLogPartition
-from drmle_jax.families.custom.root import is_root, search_root
+from drmle_jax.families.custom.root import is_root, mean_rounding, search_root
 from drmle_jax.families.scalar import ScalarFamily
 from drmle_jax.numerics.roots import increasing_root
 from drmle_jax.runtime.conversion import as_float
-from drmle_jax.runtime.loops import vary_alike
+from drmle_jax.runtime.loops import cond, in_any_lane, vary_alike
 from drmle_jax.runtime.types import Numbers
 
 # Arbitrary: a link is inverted for predictors of up to sinh(32), or 4e13.
 _WIDEST_ASINH = 32.0
+# Arbitrary: a probe goes this share further than a Newton step, which loosens its bound on KL by twice as much.
+_PROBE_MARGIN = 0.02
 
 
 @family_class
@@ -74,12 +76,31 @@ class CustomScalar(FromLogPartition, ScalarFamily):
         return jnp.where(interior, super().phi_given(mean, natural, interior), otherwise)
 
     def kl_of_change(self, theta: Array, step: Array, change: Array, fallback: Array) -> Array:
+        """Return an upper bound. Near the optimum it takes no search for the theta of the changed mean m.
+
+        KL rises along a ray of means. So if the mean at a probe is just beyond m, the probe's KL is a close bound.
+        """
+        mean = self._mean(theta)
+        to_probe = (1 + _PROBE_MARGIN) * step
+        probe = theta + to_probe
+        beyond = jnp.sign(step) * (self._mean(probe) - mean - change)
+        rounding = mean_rounding(mean, self._covariance(theta), theta)
+        is_just_beyond = jnp.abs(beyond - _PROBE_MARGIN * jnp.abs(change)) <= _PROBE_MARGIN * jnp.abs(change) + rounding
+        is_bound = is_just_beyond & self.contains(mean + change)
+        by_probe = self.kl_bound(probe, theta, step=-to_probe)
+        by_search = cond(
+            in_any_lane(jnp.any(~is_bound)), lambda: self._kl_by_search(theta, step, change, fallback), lambda: by_probe
+        )
+        return jnp.where(is_bound, by_probe, by_search)
+
+    def _kl_by_search(self, theta: Array, step: Array, change: Array, fallback: Array) -> Array:
         m = self.mean(theta) + change
         is_inside = self.contains(m)
         m = jnp.where(is_inside, m, fallback)
         natural, interior = self._natural_from(m, start=theta)
         on_boundary = self.phi_given(m, natural, interior) + self.psi(theta) - m * theta
-        return jnp.where(interior, self.kl(natural, theta), on_boundary) + jnp.where(is_inside, 0, step * change)
+        inside = self.kl_bound(natural, theta, step=theta - natural)
+        return jnp.where(interior, inside, on_boundary) + jnp.where(is_inside, 0, step * change)
 
     def _natural(self, mean: Array) -> Array:
         lower, upper = self.mean_bounds(mean.dtype)
