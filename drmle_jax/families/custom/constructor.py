@@ -101,11 +101,23 @@ def _bounds(domain: Sequence[float | Sequence[float]], shape: Shape) -> tuple[tu
 
 
 def _mended_if_needed(family: FromLogPartition) -> FromLogPartition:
-    """Return a scalar family with its Hessian mended, unless that is known to be needless. Mending takes time."""
+    """Return a scalar family with its Hessian mended, unless that is known to be needless. Mending takes time.
+
+    A rule for derivatives cannot use traced values that are not leaves. A formula that keeps some in its closure, as
+    under `shard_map`, stays as it is, and the measure of its noise reports a Hessian that has been lost.
+    """
+    if _closes_over_traced_values(family.psi_fn):
+        return family
     is_needed = _needs_mending(family)
     if not is_traced(is_needed) and not is_needed:
         return family
     return dataclasses.replace(family, psi_fn=jax.tree_util.Partial(mended, family.psi_fn))
+
+
+def _closes_over_traced_values(psi: Callable[[Array], Array]) -> bool:
+    """Return whether a scalar Psi, which is a pytree, uses traced values other than its leaves."""
+    traced = jax.make_jaxpr(lambda psi, theta: psi(theta))(psi, np.zeros((), jnp.result_type(float)))
+    return is_traced(traced.consts)
 
 
 @program(work=little_work)
