@@ -35,7 +35,9 @@ _LENGTH_OPTIONS = {
     "linesearch",
     "linesearch_init",
     "maxls",
+    "condition",
     "increase_factor",
+    "decrease_factor",
     "max_stepsize",
     "min_stepsize",
 }

@@ -68,7 +68,7 @@ class _Minima(NamedTuple):
 
     Attributes:
         v: the last minimum, in the design's coordinates.
-        move: how far that is from the one before, or 0 if the two were for the same width.
+        move: how far that is from the one before, or 0 until two minima lie inside the domain.
         e: what is still added to the predictor to keep it inside the domain, as in `Iterate`.
         width: the width for the next stage.
         value: the rounded objective at v, which is at least the true one.
