@@ -40,6 +40,8 @@ class Family(StatisticAlgebra):
     """Whether data can average to a mean on the boundary, as counts of 0 do."""
     knows_faces: ClassVar[bool] = True
     """Whether the family knows the KL ball and the recession cone of a mean on the boundary."""
+    has_costly_cells: ClassVar[bool] = False
+    """Whether Psi's derivatives take most of a fit's time, so that even a few idle cells are felt."""
     is_count: ClassVar[bool] = False
     """Whether y is known to be a whole number of events."""
     has_identity_link: ClassVar[bool] = False
@@ -225,6 +227,10 @@ class Family(StatisticAlgebra):
         natural, interior = self.natural_inside(mean)
         on_boundary = self.phi_given(mean, natural, interior) + self.psi(theta) - self.inner(mean, theta)
         return jnp.where(interior, self.kl(natural, theta), on_boundary)
+
+    def kl_bound_from_mean(self, mean: Array, theta: Array) -> Array:
+        """Return `kl_from_mean`, or a bound on it like `kl_bound`."""
+        return self.kl_from_mean(mean, theta)
 
     def kl_of_change(self, theta: Array, step: Array, change: Array, fallback: Array) -> Array:
         """Return KL(m||theta) or an upper bound on it, shape (C,), for m = mean(theta) + change.

@@ -73,7 +73,7 @@ class Cells(NamedTuple):
     def divergence_to(self, family: Family, natural: Array) -> Array:
         """Return about KL(mu_c||natural) in each cell, shape (C,). It serves to judge the size of a loss."""
         if self.location is None:
-            return family.kl_from_mean(self.mean, natural)
+            return family.kl_bound_from_mean(self.mean, natural)
         own, interior, _ = self.location
         return jnp.where(interior, family.kl_bound(own, natural, step=natural - own), jnp.inf)
 

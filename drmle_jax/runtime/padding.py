@@ -18,6 +18,8 @@ CHEAP_ROWS_IN_A_KERNEL = 2**10
 CHEAP_ROWS_IN_A_PIPELINE = 2**15
 # Arbitrary: where this many rows are cheap, all shorter data share one program.
 _SHORTEST_LENGTH = 64
+# Measured: with costly rows, a fit of five cells takes less than half as long at this length as at the one above.
+_SHORTEST_COSTLY_LENGTH = 8
 # Arbitrary: a job this many times below its cheap size can afford four times its rows.
 _MARGIN_FOR_QUADRUPLING = 32
 # Arbitrary: with eight lengths for each doubling, padding adds at most an eighth to the work.
@@ -49,17 +51,22 @@ class Padding(NamedTuple):
     padded: int
 
     @staticmethod
-    def of(length: int, inputs: PyTree, *, lanes: int = 1, cheap_rows: int = CHEAP_ROWS_IN_A_KERNEL) -> "Padding":
+    def of(
+        length: int, inputs: PyTree, *, lanes: int = 1, cheap_rows: int = CHEAP_ROWS_IN_A_KERNEL, costly: bool = False
+    ) -> "Padding":
         """Choose the padding for a job on `inputs`, which passes over `length` rows in each of its `lanes`.
 
-        The lanes share `cheap_rows` among them.
+        The lanes share `cheap_rows` among them. If even a few rows are `costly`, there is one more, shorter length.
         Nothing is added under a trace, to arrays that the user placed on a device, or to a very large job.
         """
         leaves = jax.tree.leaves(inputs)
         numbers = max(length * lanes, *(np.size(leaf) for leaf in leaves))
         if numbers > _MOST_NUMBERS_TO_COPY or not can_use_numpy(leaves):
             return Padding(length=length, padded=length)
-        return Padding(length=length, padded=padded_length(length, cheap_rows // lanes))
+        padded = padded_length(length, cheap_rows // lanes)
+        if costly and length <= _SHORTEST_COSTLY_LENGTH:
+            padded = min(padded, _SHORTEST_COSTLY_LENGTH)
+        return Padding(length=length, padded=padded)
 
     def pad(self, tree: Tree, axis: int = 0, value: float = 0) -> Tree:
         """Append `value` to each leaf along an axis. The caller must make those rows count for nothing."""

@@ -12,6 +12,13 @@ Option = tuple[str, int | bool | str]
 # compiles in a third of the time.
 LEAST_WORK_TO_OPTIMISE = 512
 
+_OPTIMISED: tuple[Option, ...] = (("xla_backend_optimization_level", 1),)
+_UNOPTIMISED: tuple[Option, ...] = (
+    ("xla_backend_optimization_level", 0),
+    # Measured: hoisting code out of nested loops takes 40% of the first fit of a user's vector family.
+    ("xla_disable_hlo_passes", "while-loop-invariant-code-motion"),
+)
+
 CPU_OPTIONS: tuple[Option, ...] = (
     ("xla_cpu_prefer_vector_width", 512),
     # Measured: if the library that does the matrix products also sums over a few classes, a sweep is 1.6 times as slow.
@@ -26,8 +33,8 @@ def options_for(work: int) -> tuple[Option, ...]:
     """Return the options for a program that passes over `work` cells in all its lanes."""
     if not on_cpu():
         return ()
-    level = 1 if work >= LEAST_WORK_TO_OPTIMISE else 0
-    return _accepted((("xla_backend_optimization_level", level), *CPU_OPTIONS))
+    effort = _OPTIMISED if work >= LEAST_WORK_TO_OPTIMISE else _UNOPTIMISED
+    return _accepted(effort + CPU_OPTIONS)
 
 
 @functools.cache

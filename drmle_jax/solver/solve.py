@@ -93,7 +93,7 @@ def solve(
     check_memory(problem, devices=1 if mesh is None else mesh.size)
     if mesh is not None:
         return _solve_on_mesh(problem, mesh)
-    padding = Padding.of(len(rho), problem)
+    padding = Padding.of(len(rho), problem, costly=family.has_costly_cells)
     fit = solve_one(problem.padded(padding))
     return map_per_cell(padding.cut, fit)
 

@@ -75,6 +75,9 @@ class CustomScalar(FromLogPartition, ScalarFamily):
         otherwise = jnp.where(self.is_between_ends(mean), jnp.nan, self._phi_at_ends(mean))
         return jnp.where(interior, super().phi_given(mean, natural, interior), otherwise)
 
+    def kl_bound_from_mean(self, mean: Array, theta: Array) -> Array:
+        return self._kl_bound_from_mean(mean, theta, start=self.centre(mean.dtype))
+
     def kl_of_change(self, theta: Array, step: Array, change: Array, fallback: Array) -> Array:
         """Return an upper bound. Near the optimum it takes no search for the theta of the changed mean m.
 
@@ -96,11 +99,13 @@ class CustomScalar(FromLogPartition, ScalarFamily):
     def _kl_by_search(self, theta: Array, step: Array, change: Array, fallback: Array) -> Array:
         m = self.mean(theta) + change
         is_inside = self.contains(m)
-        m = jnp.where(is_inside, m, fallback)
-        natural, interior = self._natural_from(m, start=theta)
-        on_boundary = self.phi_given(m, natural, interior) + self.psi(theta) - m * theta
-        inside = self.kl_bound(natural, theta, step=theta - natural)
-        return jnp.where(interior, inside, on_boundary) + jnp.where(is_inside, 0, step * change)
+        divergence = self._kl_bound_from_mean(jnp.where(is_inside, m, fallback), theta, start=theta)
+        return divergence + jnp.where(is_inside, 0, step * change)
+
+    def _kl_bound_from_mean(self, mean: Array, theta: Array, start: Array) -> Array:
+        natural, interior = self._natural_from(mean, start)
+        on_boundary = self.phi_given(mean, natural, interior) + self.psi(theta) - mean * theta
+        return jnp.where(interior, self.kl_bound(natural, theta, step=theta - natural), on_boundary)
 
     def _natural(self, mean: Array) -> Array:
         lower, upper = self.mean_bounds(mean.dtype)

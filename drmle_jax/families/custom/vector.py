@@ -17,6 +17,8 @@ from drmle_jax.runtime.types import Shape
 class CustomVector(ImplicitVectorFamily, FromLogPartition):
     """A user's family with a vector statistic."""
 
+    has_costly_cells = True
+
     @property
     def shape_of_statistic(self) -> Shape:
         return (len(self.lower),)

@@ -81,6 +81,7 @@ class KKTValues(NamedTuple):
 
     Attributes:
         eta, lam: the predictor and the natural parameter, shape (C, K).
+        psi, mean: Psi(lambda), shape (C,), and its gradient, shape (C, K).
         g: grad Psi(lambda) - mu, shape (C, K).
         V: the curvature of each cell's loss, shape (C, K, K).
         loss: each cell's expected loss under mu, shape (C,).
@@ -89,6 +90,8 @@ class KKTValues(NamedTuple):
 
     eta: Array
     lam: Array
+    psi: Array
+    mean: Array
     g: Array
     V: Array
     loss: Array
@@ -191,7 +194,8 @@ class KKTConditions(NamedTuple):
         q, mu = self.law(point)
         eta = self.eta(point.v, point.e)
         lam = family.natural_at(eta)
-        g = family.mean(lam) - mu
+        mean = family.mean(lam)
+        g = mean - mu
         loss = self.cells.loss(family, lam, mu)
 
         lam_gradient = weigh(q, g) + sum(block.maximiser(y[name]) for name, block in self.theta_bounds.items())
@@ -202,7 +206,16 @@ class KKTConditions(NamedTuple):
             eta_gradient=family.times_link_slope(eta, lam_gradient),
             blocks={name: block.residuals(y[name], arguments[name]) for name, block in self.blocks.items()},
         )
-        return KKTValues(eta=eta, lam=lam, g=g, V=family.loss_curvature(eta, g), loss=loss, residuals=residuals)
+        return KKTValues(
+            eta=eta,
+            lam=lam,
+            psi=family.psi(lam),
+            mean=mean,
+            g=g,
+            V=family.loss_curvature(eta, g),
+            loss=loss,
+            residuals=residuals,
+        )
 
     def advance(self, point: Iterate, direction: Iterate, length: Array) -> Iterate:
         """Return the iterate after a step of this length along a Newton direction."""

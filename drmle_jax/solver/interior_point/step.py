@@ -156,9 +156,12 @@ def _search_length(
         lam_before = family.natural_at(eta)
         lam_after = family.natural_at(eta + length * d_eta)
         move = lam_after - lam_before
-        psi_before = family.psi(lam_before)
+        # Where few steps need this check, it is cheaper to find the old point's values again than to store them.
+        recompute = family.quadratic_range > 0
+        psi_before = family.psi(lam_before) if recompute else values.psi
+        mean_before = family.mean(lam_before) if recompute else values.mean
         psi_after = family.psi(lam_after)
-        rise = psi_after - psi_before - family.inner(family.mean(lam_before), move)
+        rise = psi_after - psi_before - family.inner(mean_before, move)
         rise -= ROUNDING_ULPS * machine_eps(q) * (jnp.abs(psi_before) + jnp.abs(psi_after) + request.unit)
         if not family.is_canonical:
             # Through a link, lambda itself leaves its tangent.
