@@ -111,3 +111,8 @@ def test_a_fit_with_a_link_is_that_of_the_built_in_one(name):
 def test_a_faulty_formula_is_named(psi, keywords, cause):
     with pytest.raises(ValueError, match=cause):
         build(psi, **keywords)
+
+
+def test_a_psi_that_is_convex_only_in_places_is_refused():
+    with pytest.raises(ValueError, match="strictly convex"):
+        dr.families.from_log_partition(lambda theta: theta**4 - theta**2)

@@ -19,6 +19,8 @@ from drmle_jax.runtime.compiling import little_work, program
 from drmle_jax.runtime.tracing import is_traced
 from drmle_jax.runtime.types import Shape
 
+# Arbitrary: convexity is checked at these distances from the centre.
+_CONVEXITY_STEPS = np.linspace(-4, 4, 33)
 # Arbitrary: phi is compared with Psi at this many random points near the centre.
 _POINTS_FOR_PHI = 16
 # Arbitrary: a link is tried at predictors up to 16 from 0.
@@ -92,12 +94,12 @@ def _traced_shape(name: str, function: Callable[[Array], Array], argument: jax.S
 
 
 def check_strictly_convex(family: Family) -> None:
-    """Check that Hess Psi is positive definite at the family's centre."""
-    hessian = _covariance_at_centre(family)
+    """Check that Hess Psi is positive definite at the family's centre, and that Psi is convex along each axis there."""
+    hessian, bends_down = _curvature_near_centre(family)
     if is_traced(hessian):
         return
     hessian = np.atleast_2d(hessian)
-    if not np.all(np.isfinite(hessian)) or np.linalg.eigvalsh(hessian).min() <= 0:
+    if not np.all(np.isfinite(hessian)) or np.linalg.eigvalsh(hessian).min() <= 0 or bends_down:
         raise ValueError(
             "psi is not finite and strictly convex at the points tried. Pass domain=(lower, upper), "
             "and make sure that no coordinate of T is determined by the others."
@@ -105,8 +107,16 @@ def check_strictly_convex(family: Family) -> None:
 
 
 @program(work=little_work)
-def _covariance_at_centre(family: Family) -> Array:
-    return family.covariance(family.centre(jnp.result_type(float)))
+def _curvature_near_centre(family: Family) -> tuple[Array, Array]:
+    """Return Hess Psi at the centre, and whether Psi lies above a chord near it by more than rounding explains."""
+    centre = family.centre(jnp.result_type(float))
+    moves = np.multiply.outer(_CONVEXITY_STEPS, np.eye(centre.size))
+    moves = jnp.asarray(moves.reshape(*moves.shape[:2], *centre.shape), centre.dtype)
+    psi = family.psi(centre[None, None] + moves)
+    second_difference = psi[:-2] - 2 * psi[1:-1] + psi[2:]
+    rounding = jnp.finfo(psi.dtype).eps ** 0.5 * (1 + jnp.abs(psi[1:-1]))
+    # Outside the domain Psi is infinite, and so is the rounding.
+    return family.covariance(centre), jnp.any(second_difference < -rounding)
 
 
 def check_conjugate(family: Family, phi: Callable[[Array], Array]) -> None:

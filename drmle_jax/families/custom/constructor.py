@@ -60,7 +60,8 @@ def from_log_partition(
         cdf: `(y, theta)` to P(Y <= y).
 
     Raises:
-        ValueError: if a function cannot be traced, or has the wrong shape; and outside a trace, if a check fails.
+        ValueError: if `psi`, `phi`, `link` or `sample` cannot be traced, or has the wrong shape; and outside a trace,
+            if a check fails.
     """
     if dim is not None and dim < 1:
         raise ValueError(f"dim must be at least 1, or None for a scalar family, but is {dim}.")
