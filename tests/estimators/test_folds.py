@@ -81,3 +81,9 @@ def test_the_order_of_the_rows_and_the_names_of_the_levels_do_not_matter():
     model = RobustGLM("gaussian").fit(np.column_stack([x, INDICATORS]), y, groups=groups)
     other = RobustGLM("gaussian").fit(np.column_stack([x, INDICATORS[:, ::-1]])[order], y[order], groups=-groups[order])
     assert other.l2_ == pytest.approx(model.l2_, rel=1e-6)
+
+
+def test_a_level_of_two_equal_rows_is_always_predicted():
+    y = np.random.default_rng(0).normal(size=22)
+    model = RobustGLM("gaussian", cv=2).fit(np.eye(22), y, sample_weight=np.full(22, 2))
+    assert model.cv_results_["deviance"].min() < 1e-4 * y.var()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.metrics import mean_poisson_deviance
+from sklearn.model_selection import KFold
 
 from drmle_jax.estimators import RobustGLM
 from experiments.studies.new_sites import SIZES, draw_sites, simulated
@@ -49,3 +50,11 @@ def test_a_new_site_gains_only_if_sites_differ(differ, limit):
 def test_it_needs_groups(groups, cause):
     with pytest.raises(ValueError, match=cause):
         RobustGLM(shift="cv").fit(np.arange(30.0)[:, None], np.arange(30) % 4, groups=groups)
+
+
+def test_a_generator_of_splits_serves_both_rounds_of_tuning():
+    x, y, site = small_sites()
+    splits = list(KFold(3, shuffle=True, random_state=0).split(x))
+    model = RobustGLM(shift="cv", cv=iter(splits)).fit(x, y, groups=site)
+    assert model.shift_ > 0
+    assert_allclose(model.coef_, RobustGLM(shift="cv", cv=splits).fit(x, y, groups=site).coef_)

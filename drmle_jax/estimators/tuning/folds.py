@@ -134,8 +134,13 @@ def _spread_levels(
     if not moved.any():
         return held_out
     turn = _turn_by_label(number_by_first_appearance(unseen.label[moved]))
+    folds = len(held_out)
+    copies = observations.copies[moved]
+    # An entry's second copy goes to the next fold, since the entry may be all that there is of its level.
+    has_second = copies > 1
+    first_two = _assign_in_turn(turn, folds) + has_second * _assign_in_turn(turn + 1, folds)
     held_out = held_out.copy()
-    held_out[:, moved] = _assign_copies(turn, observations.copies[moved], len(held_out), rng)
+    held_out[:, moved] = (first_two + _assign_at_random(copies - 1 - has_second, folds, rng)) / copies
     return held_out
 
 
@@ -165,28 +170,23 @@ def _shuffle(observations: Observations, glm: Glm, rng: np.random.Generator) -> 
 
 
 def _assign_observations(folds: int, observations: Observations, glm: Glm, rng: np.random.Generator) -> np.ndarray:
-    """Return the share (F, A) of each entry that each fold holds out. Labels go class by class, to keep them even."""
+    """Return the share (F, A) of each entry that each fold holds out.
+
+    One copy of each entry goes to the folds in turn, class by class, which keeps them even. The other copies must fall
+    at random: if each fold had its exact share, it would look like the rest, and show no noise.
+    """
     copies = observations.copies
     folds = _limit_folds(folds, int(copies.sum()), "sample")
     if glm.response.has_classes and glm.sample.dispersion_floor is not DispersionFloor.NONE:
         turn = _turn_by_label(number_by_first_appearance(observations.statistic))
     else:
         turn = np.arange(len(copies))
-    return _assign_copies(turn, copies, folds, rng)
+    return (_assign_at_random(copies - 1, folds, rng) + _assign_in_turn(turn, folds)) / copies
 
 
 def _turn_by_label(label: np.ndarray) -> np.ndarray:
     """Return each entry's place when they are sorted by their labels."""
     return np.argsort(np.argsort(label, kind="stable"))
-
-
-def _assign_copies(turn: np.ndarray, copies: np.ndarray, folds: int, rng: np.random.Generator) -> np.ndarray:
-    """Return the share (F, A) of each entry's copies that each fold holds out.
-
-    One copy of each entry goes to the folds in turn. The other copies must fall at random: if each fold had its exact
-    share, it would look like the rest, and show no noise.
-    """
-    return (_assign_at_random(copies - 1, folds, rng) + _assign_in_turn(turn, folds)) / copies
 
 
 def _thin_counts(folds: int, observations: Observations, rng: np.random.Generator) -> Folds:

@@ -21,11 +21,11 @@ class ShiftChoice(NamedTuple):
     table: pd.DataFrame
 
 
-def choose_shift(unshifted: RobustStep) -> ShiftChoice:
+def choose_shift(unshifted: RobustStep, dispersion: float) -> ShiftChoice:
     """Return the shift that predicts held-out groups best, at the ridge weight of the step for no shift.
 
     The radius is the one given, or else 0. A shift must gain one unit of held-out log likelihood over none, and one
-    that collapses every fit is not taken.
+    that collapses every fit is not taken. `dispersion` is the data's variance over that of their model.
     """
     solver = unshifted.solver
     radius = 0.0 if unshifted.plan.radius is None else unshifted.plan.radius
@@ -42,8 +42,9 @@ def choose_shift(unshifted: RobustStep) -> ShiftChoice:
     fits = in_folds.solve(shift=_SHIFTS, radius=radius)
     scores = score_folds(solver.glm, fits, folds)
 
-    # A shift must gain one unit of log likelihood. That unit is the dispersion, for which the least deviance stands.
-    criterion = scores.negative_log_likelihood + np.where(_SHIFTS > 0, scores.deviance.min(), 0)
+    # The unit of log likelihood is the dispersion. Held-out groups may show a larger one, in their mean deviance.
+    unit = max(dispersion, scores.deviance.min())
+    criterion = scores.negative_log_likelihood + np.where(_SHIFTS > 0, unit, 0)
     always_collapses = fits.collapsed.all(axis=0) & (_SHIFTS > 0)
     best = int(np.argmin(np.where(always_collapses, np.inf, criterion)))
     weights = np.eye(len(_SHIFTS))[best]

@@ -9,6 +9,7 @@
 For shift="cv" this is done for no shift, the shift is then chosen, and steps 2 to 5 are repeated if it is not 0.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +49,7 @@ class Tuning(NamedTuple):
         step: the problem. It holds the model at its final dispersion, the shift and the ridge weight.
         radius: the radius that was given or chosen.
         nominal_status: that of the fit that serves as the nominal. It is CONVERGED for the empirical nominal.
+        excess_dispersion: the data's variance over that of the step's model.
         radius_choice: what was tried for the radius, or None if it was given.
         tables: the parts of `cv_results_`.
     """
@@ -55,6 +57,7 @@ class Tuning(NamedTuple):
     step: RobustStep
     radius: float
     nominal_status: Status
+    excess_dispersion: float
     radius_choice: RadiusChoice | None
     tables: list[pd.DataFrame]
 
@@ -70,16 +73,13 @@ def tune(rows: InputRows, sample: Sample, design: StandardisedDesign, settings: 
     if settings.shift != "cv":
         return _tune_at_shift(solver, rows, settings, settings.shift)
 
+    if isinstance(settings.cv, Iterator):
+        # The splits may be needed twice.
+        settings = settings._replace(cv=list(settings.cv))
     unshifted = _tune_at_shift(solver, rows, settings, shift=0.0)
-    choice = choose_shift(unshifted.step)
+    choice = choose_shift(unshifted.step, unshifted.excess_dispersion)
     chosen = _tune_at_shift(solver, rows, settings, choice.shift) if choice.shift > 0 else unshifted
-    return Tuning(
-        step=chosen.step,
-        radius=chosen.radius,
-        nominal_status=chosen.nominal_status,
-        radius_choice=chosen.radius_choice,
-        tables=[choice.table, *chosen.tables],
-    )
+    return chosen._replace(tables=[choice.table, *chosen.tables])
 
 
 def _first_solver(rows: InputRows, sample: Sample, design: StandardisedDesign, settings: Settings) -> GridSolver:
@@ -103,20 +103,41 @@ def _tune_at_shift(first_solver: GridSolver, rows: InputRows, settings: Settings
     path_solver, path = _fit_path(first_solver, plan, estimator)
 
     if plan.radius is not None and plan.l2 is not None:
-        solver, _ = _absorb_dispersion(path_solver, float(path.dispersion[0]), estimator)
+        solver, excess_dispersion = _absorb_dispersion(path_solver, float(path.dispersion[0]), estimator)
         step, status = _whole_step(solver, plan, plan.l2, path)
-        return Tuning(step=step, radius=plan.radius, nominal_status=status, radius_choice=None, tables=[])
+        return Tuning(
+            step=step,
+            radius=plan.radius,
+            nominal_status=status,
+            excess_dispersion=excess_dispersion,
+            radius_choice=None,
+            tables=[],
+        )
 
     folds = make_folds(settings.cv, path_solver.glm, rows, path.chi_squared[0], path.residual_dof[0])
     ridge = choose_ridge(path_solver, plan, path, folds)
     solver, excess_dispersion = _absorb_dispersion(path_solver, ridge.dispersion, estimator)
     step, status = _whole_step(solver, plan, ridge.l2, path)
     if plan.radius is not None:
-        return Tuning(step=step, radius=plan.radius, nominal_status=status, radius_choice=None, tables=_tables(ridge))
+        return Tuning(
+            step=step,
+            radius=plan.radius,
+            nominal_status=status,
+            excess_dispersion=excess_dispersion,
+            radius_choice=None,
+            tables=_tables(ridge),
+        )
 
     choice = choose_radius(step, ridge, excess_dispersion)
     tables = _tables(ridge, choice)
-    return Tuning(step=step, radius=choice.radius, nominal_status=status, radius_choice=choice, tables=tables)
+    return Tuning(
+        step=step,
+        radius=choice.radius,
+        nominal_status=status,
+        excess_dispersion=excess_dispersion,
+        radius_choice=choice,
+        tables=tables,
+    )
 
 
 def _fit_path(solver: GridSolver, plan: Plan, estimator: DispersionEstimator) -> tuple[GridSolver, RidgePath]:
