@@ -11,7 +11,7 @@ Each part imports only from those above it.
 | `tuning` | the choice of the ridge weight, the radius and the shift, and the fit there. Only it calls `sweep` |
 | `fitted` | what an estimator keeps of a fit |
 | `inference` | the unshrunken refit, and its standard errors |
-| `report` | the fitted attributes, the summary and the curves |
+| `report`, `summary` | the fitted attributes, and the text of `summary` |
 | `diagnostics` | the residuals and the log likelihood of the model that predicts |
 | `reader`, `inference_methods` | the estimators' methods that read a user's rows, and that give intervals and tests |
 | `base`, `regressor`, `classifier` | the scikit-learn classes |

@@ -98,6 +98,7 @@ class RobustEstimator(InferenceMethods):
             For more, the response and Pearson residuals have a column for each class, with V(mu) = mu, and the
             deviance residual has no sign.
         """
+        self._require_weights(sample_weight)
         rows = self._read_new_rows(X, y, sample_weight, offset)
         values = diagnostics.residuals(self._model, rows, kind)
         if values.ndim == 1:
@@ -118,6 +119,7 @@ class RobustEstimator(InferenceMethods):
         Raises:
             ValueError: for a family given as an object, or a discrete family that was fitted to y that are not counts.
         """
+        self._require_weights(sample_weight)
         rows = self._read_new_rows(X, y, sample_weight, offset)
         return diagnostics.log_likelihood(self._model, rows)
 

@@ -18,7 +18,7 @@ class FittedModel(NamedTuple):
         settings, plan: what was asked for, and what that meant at the shift that was used.
         coding: how X becomes d coded columns.
         classes: a classifier's sorted labels, or None.
-        has_offset: whether the fit was given an offset.
+        has_offset, has_weights: whether the fit was given an offset, and weights other than 0 and 1.
         sample: the training data, pooled into cells.
         response: the distribution of y, at the fitted dispersion.
         coefficients: the intercept and the slopes of the coded columns, shape (1 + d, K).
@@ -29,6 +29,7 @@ class FittedModel(NamedTuple):
     coding: Coding
     classes: np.ndarray | None
     has_offset: bool
+    has_weights: bool
     sample: Sample
     response: ResponseDistribution
     coefficients: np.ndarray

@@ -205,6 +205,7 @@ class InferenceMethods(TableReader):
         """
         if repeats < 2:
             raise ValueError(f"repeats must be at least 2, but is {repeats}.")
+        self._require_weights(sample_weight)
         rows = self._read_new_rows(X, y, sample_weight, offset, groups)
         sample, _ = prepare_sample(rows, self._model.settings)
         table = bootstrap_intervals(self._model, sample, level, repeats, random_state)

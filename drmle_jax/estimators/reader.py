@@ -41,7 +41,12 @@ class TableReader(BaseEstimator, abc.ABC):
         weights = as_weights(sample_weight, shape_of(table)[0])
         target = self._read_target(y, weights, model=None)
         coding = Coding.learn(table, weights > 0, settings)
-        return read_rows(table, coding, target, weights, offset, groups)
+        rows = read_rows(table, coding, target, weights, offset, groups)
+        if np.array_equal(rows.weights, weights):
+            return rows
+        # Rows with no exposure have been left out, and may have been the only ones of their level.
+        coding = Coding.learn(table, rows.weights > 0, settings)
+        return read_rows(table, coding, target, rows.weights, offset, groups)
 
     def _read_new_rows(
         self, X: TableLike, y: ValuesLike, sample_weight: ValuesLike, offset: ValuesLike, groups: ValuesLike = None
@@ -67,6 +72,14 @@ class TableReader(BaseEstimator, abc.ABC):
             raise ValueError(
                 "The model was fitted with an offset, so comparing it with y needs one too. Pass offset=, or make "
                 "the exposure a column of X and name it with exposure=, which every scorer respects."
+            )
+
+    def _require_weights(self, sample_weight: ValuesLike) -> None:
+        check_is_fitted(self)
+        if self._model.has_weights and sample_weight is None:
+            raise ValueError(
+                "The model was fitted with weights, so this needs them too. Pass sample_weight=, or sample_weight=1 "
+                "if these rows have none."
             )
 
     def _read_predictors(self, X: TableLike, offset: ValuesLike) -> tuple[Matrix, np.ndarray]:

@@ -52,6 +52,7 @@ def build_model(
         coding=rows.coding,
         classes=rows.target.classes,
         has_offset=rows.has_offset,
+        has_weights=not np.isin(rows.weights, (0, 1)).all(),
         sample=glm.sample,
         response=glm.response,
         coefficients=_in_user_units(fit.w, design, glm.sample, settings),

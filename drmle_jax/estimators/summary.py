@@ -74,10 +74,15 @@ def _describe_family(response: ResponseDistribution) -> str:
 def _describe_classes(model: FittedModel) -> list[str]:
     if model.classes is None:
         return []
-    labels = [repr(label) for label in model.classes.tolist()]
+    labels = _quoted(model.classes)
     reference = labels.pop(model.reference_class)
     noun = "class" if len(labels) == 1 else "classes"
     return [f"modelled {noun}: {', '.join(labels)}, against the reference class {reference}"]
+
+
+def _quoted(labels: np.ndarray) -> list[str]:
+    """Return the labels as Python writes them. An array of objects may hold NumPy's own scalars."""
+    return [repr(label.item() if isinstance(label, np.generic) else label) for label in labels]
 
 
 def _describe_sample(sample: Sample) -> str:
@@ -155,7 +160,7 @@ def _describe_shrunken_fit(model: FittedModel, report: FitReport) -> list[str]:
     totals = f"total of y: observed {_list(report.observed_total)}; predicted {_list(report.predicted_total)}"
     if model.classes is not None:
         counted = model.classes[1:] if len(model.classes) == 2 else model.classes
-        totals += f" (counts of {', '.join(map(repr, counted.tolist()))})"
+        totals += f" (counts of {', '.join(_quoted(counted))})"
     if settings.corruption > 0:
         lines.append(f"corruption {settings.corruption:g}: {report.distrusted.sum():,} rows distrusted")
         totals += " (in the rows that the screening kept)"

@@ -9,6 +9,8 @@ No interval that is centred on a shrunken fit covers, so these refit the sample 
 | `leverage` | each independent unit's part of the information |
 | `sandwich`, `freedom` | covariances from the spread of those units, and their degrees of freedom |
 | `errors` | the one covariance from which all errors and tests come, and the rule for its kind |
-| `intervals` | the table of `conf_int`, in the user's coefficients |
+| `reference`, `estimates` | the design without its reference levels; and the refit in the user's coefficients |
+| `intervals` | the table of `conf_int` |
+| `contrasts`, `terms`, `means` | sums of coefficients, the test of each term, and intervals for the mean |
 | `bootstrap` | intervals from refits with random weights |
 """

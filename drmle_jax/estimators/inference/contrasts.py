@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from drmle_jax.estimators.inference.errors import WaldTest
 from drmle_jax.estimators.inference.estimates import Inference
 from drmle_jax.estimators.inputs.columns import as_numbers
 from drmle_jax.estimators.interface import ContrastsLike, ValuesLike
@@ -21,16 +22,6 @@ class Contrasts(NamedTuple):
 
     weights: np.ndarray
     names: pd.Index
-
-
-class WaldTest(NamedTuple):
-    """Wald's chi-squared statistic on `df` restrictions. The p-value is that of `f` in F(df, df_error)."""
-
-    statistic: float
-    df: int
-    p_value: float
-    f: float
-    df_error: float
 
 
 def read_contrasts(given: ContrastsLike, labels: pd.Index) -> Contrasts:
@@ -57,12 +48,6 @@ def covariance_table(inference: Inference) -> pd.DataFrame:
     return pd.DataFrame(np.where(is_known, covariance, np.nan), index=inference.labels, columns=inference.labels)
 
 
-def wald_test(inference: Inference, on_fit: np.ndarray, departures: np.ndarray) -> WaldTest:
-    """Test contrasts (R, K D) of the refit's coefficients, whose estimates less their null values are `departures`."""
-    test = inference.errors.joint_test(on_fit, departures)
-    return WaldTest(statistic=test.wald, df=test.df, p_value=test.p_value, f=test.f, df_error=test.dof)
-
-
 def joint_test(inference: Inference, contrasts: Contrasts, values: ValuesLike) -> WaldTest:
     """Test that all the contrasts equal their `values`, which are one number or one for each."""
     weights = contrasts.weights
@@ -77,7 +62,7 @@ def joint_test(inference: Inference, contrasts: Contrasts, values: ValuesLike) -
             f"The columns are constant or collinear, so the data do not identify {contrasts.names[is_open][0]}."
         )
     _require_a_hypothesis(weights[:, ~inference.is_fixed], values)
-    return wald_test(inference, weights @ inference.contrasts, weights @ inference.estimate - values)
+    return inference.errors.joint_test(weights @ inference.contrasts, weights @ inference.estimate - values)
 
 
 def _require_a_hypothesis(weights: np.ndarray, values: np.ndarray) -> None:

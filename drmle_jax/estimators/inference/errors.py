@@ -27,21 +27,21 @@ _FEWEST_DOF_FOR_A_SANDWICH = 10
 _RANK_TOLERANCE = 1e-9
 
 
-class JointTest(NamedTuple):
+class WaldTest(NamedTuple):
     """Wald's test that several contrasts are all 0.
 
     Attributes:
-        wald: the statistic, which in a large sample has the chi-squared law with `df` degrees of freedom.
+        statistic: Wald's, which in a large sample has the chi-squared law with `df` degrees of freedom.
         df: the number of independent contrasts.
-        f, dof: the statistic scaled to the law F(df, dof), which allows for the noise in the covariance.
         p_value: that of `f`. All but `df` are NaN if there are too few groups for so many contrasts.
+        f, df_error: the statistic scaled to the law F(df, df_error), which allows for the noise in the covariance.
     """
 
-    wald: float
+    statistic: float
     df: int
-    f: float
-    dof: float
     p_value: float
+    f: float
+    df_error: float
 
 
 class Errors(NamedTuple):
@@ -59,11 +59,6 @@ class Errors(NamedTuple):
     whitener: np.ndarray
     white_covariance: np.ndarray
     freedom: VarianceShares | float
-
-    @property
-    def covariance(self) -> np.ndarray:
-        """The covariance of w, shape (K D, K D)."""
-        return self.covariance_of(np.eye(len(self.whitener)))
 
     def covariance_of(self, contrasts: np.ndarray) -> np.ndarray:
         """Return the covariance of the contrasts, shape (M, M)."""
@@ -85,11 +80,11 @@ class Errors(NamedTuple):
             dof[varies] = self.freedom
         return dof
 
-    def joint_test(self, contrasts: np.ndarray, values: np.ndarray) -> JointTest:
+    def joint_test(self, contrasts: np.ndarray, values: np.ndarray) -> WaldTest:
         """Test that the contrasts, whose estimates are `values` (M,), are all 0. They may depend on one another."""
         basis, coordinates = _orthonormal(contrasts @ self.whitener, values)
         df = len(basis)
-        untestable = JointTest(wald=np.nan, df=df, f=np.nan, dof=np.nan, p_value=np.nan)
+        untestable = WaldTest(statistic=np.nan, df=df, p_value=np.nan, f=np.nan, df_error=np.nan)
         if df == 0:
             return untestable
         scale, dof = self.freedom.f_law(basis) if isinstance(self.freedom, VarianceShares) else (1.0, self.freedom)
@@ -99,7 +94,7 @@ class Errors(NamedTuple):
         wald = float(coordinates @ np.linalg.solve(covariance, coordinates))
         f = scale * wald / df
         p_value = stats.chi2.sf(df * f, df) if dof == np.inf else stats.f.sf(f, df, dof)
-        return JointTest(wald=wald, df=df, f=f, dof=dof, p_value=float(p_value))
+        return WaldTest(statistic=wald, df=df, p_value=float(p_value), f=f, df_error=dof)
 
 
 def estimate_errors(fit: Refit) -> Errors:

@@ -9,12 +9,16 @@ from drmle_jax.estimators.interface import warn_user
 
 # Arbitrary: a warning lists at most this many coefficients.
 _MOST_NAMES_IN_A_WARNING = 10
+# Arbitrary: statsmodels takes a level of significance in this place, and those in common use are at most this.
+_LARGEST_SIGNIFICANCE_LEVEL = 0.1
 
 
 def check_level(level: float) -> None:
-    """Raise a ValueError unless `level` is a confidence level."""
+    """Raise a ValueError unless `level` is a confidence level. Warn if it looks like a level of significance."""
     if not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1, such as 0.95, but is {level}.")
+    if level <= _LARGEST_SIGNIFICANCE_LEVEL:
+        warn_user(f"level={level:g} asks for a {level:.0%} interval. For a {1 - level:.0%} one, pass {1 - level:g}.")
 
 
 def interval_table(estimates: Estimates, labels: pd.Index, level: float) -> pd.DataFrame:
@@ -48,7 +52,7 @@ def warn_if_not_identified(table: pd.DataFrame) -> None:
     names = list(table.index.get_level_values(0)[is_unknown].unique())
     if not names:
         return
-    listed = ", ".join(names[:_MOST_NAMES_IN_A_WARNING])
+    listed = ", ".join(map(str, names[:_MOST_NAMES_IN_A_WARNING]))
     if len(names) > _MOST_NAMES_IN_A_WARNING:
         listed += " and more"
     warn_user(

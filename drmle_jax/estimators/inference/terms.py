@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from drmle_jax.estimators.fitted import FittedModel
-from drmle_jax.estimators.inference.contrasts import WaldTest, wald_test
+from drmle_jax.estimators.inference.errors import WaldTest
 from drmle_jax.estimators.inference.estimates import Inference
 from drmle_jax.estimators.inputs.standardising import relative_rounding
 from drmle_jax.estimators.interface import warn_user
@@ -47,25 +47,28 @@ class _ColumnSpace(NamedTuple):
 
 def term_tests(model: FittedModel, inference: Inference) -> pd.DataFrame:
     """Return the table of `test_terms`. A term that the others span has 0 degrees of freedom, and no test."""
-    coding = model.coding
+    columns_of = model.coding.terms
+    factors = model.coding.factors
+    if not columns_of:
+        raise ValueError("The model has only an intercept, and so no term to test. conf_int tests the intercept.")
     space = _column_space(model, inference)
     whitener = inference.errors.whitener
     from_white = np.linalg.inv(whitener)
 
     def white_basis(terms: list[str]) -> np.ndarray:
         """Return orthonormal columns that span the terms' contrasts in all classes, where the information is I."""
-        columns = [1 + column for term in terms for column in coding.terms[term]]
+        columns = [1 + column for term in terms for column in columns_of[term]]
         contrasts = np.kron(np.eye(model.dim), space.contrasts_of(columns))
         return np.linalg.qr((contrasts @ whitener).T).Q
 
     tests = []
-    for term in coding.terms:
-        containing = [other for other in coding.terms if coding.factors[term] < coding.factors[other]]
+    for term in columns_of:
+        containing = [other for other in columns_of if factors[term] < factors[other]]
         together = white_basis([term, *containing])
         own = together @ _complement(together.T @ white_basis(containing))
         contrasts = own.T @ from_white
-        tests.append(wald_test(inference, contrasts, contrasts @ inference.fit.w))
-    return pd.DataFrame(tests, index=pd.Index(list(coding.terms)), columns=pd.Index(WaldTest._fields))
+        tests.append(inference.errors.joint_test(contrasts, contrasts @ inference.fit.w))
+    return pd.DataFrame(tests, index=pd.Index(list(columns_of)), columns=pd.Index(WaldTest._fields))
 
 
 def warn_if_not_tested(table: pd.DataFrame) -> None:

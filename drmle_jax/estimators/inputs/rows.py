@@ -101,6 +101,8 @@ def one_per_row(name: str, values: ValuesLike, rows: int) -> np.ndarray:
     """Return the values as an array of shape (rows,). None of them may be missing."""
     if values is None or sparse.issparse(values):
         raise ValueError(f"The model requires {name} to be passed, but the target {name} is None or sparse.")
+    if isinstance(values, str):
+        raise ValueError(f"{name} must hold a value for each row, and not a name. Pass X[{values!r}].")
     array = np.asarray(values)
     # A masked array has lost its mask by now.
     refuse_missing(name, values if np.ma.isMA(values) else array)
@@ -128,7 +130,7 @@ def as_weights(sample_weight: ValuesLike, rows: int) -> np.ndarray:
     """Return the weights, shape (rows,). None or one number stands for equal weights."""
     if sample_weight is None:
         sample_weight = 1
-    if np.isscalar(sample_weight):
+    if np.isscalar(sample_weight) and not isinstance(sample_weight, str):
         sample_weight = np.full(rows, sample_weight)
     weights = number_per_row("sample_weight", sample_weight, rows)
     if weights.min() < 0:

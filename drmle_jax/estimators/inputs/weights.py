@@ -120,7 +120,7 @@ def _plain_kind(y: np.ndarray, weights: np.ndarray, response: ResponseDistributi
             return WeightKind.EXPOSURE
     if not weights_are_whole:
         return WeightKind.SURVEY
-    are_proportions = response.name in ("bernoulli", "binomial") and not _are_whole(y, FLOAT32_ERROR)
+    are_proportions = response.has_trials and not _are_whole(y, FLOAT32_ERROR)
     return WeightKind.TRIALS if are_proportions else WeightKind.FREQUENCY
 
 

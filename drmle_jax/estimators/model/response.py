@@ -134,11 +134,11 @@ class ResponseDistribution:
 
     @functools.cached_property
     def reaches_boundary(self) -> bool:
-        """Whether y can be at the low end of its range, as a count of 0 is."""
+        """Whether y can be at an end of its range, as a count of 0 is."""
         if self.has_classes:
             return True
-        low, _ = self.bounds
-        return self.contains(np.array([low])).item()
+        ends = np.array(self.bounds)
+        return bool(np.any(self.contains(ends) & np.isfinite(ends)))
 
     def contains(self, y: np.ndarray) -> np.ndarray:
         """Return whether the family can produce each y."""
