@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.ambiguity.conditional import ConditionalBall, IntervalBall, SmoothBall
-from drmle_jax.ambiguity.worst_mean_error import Centres, Tilt
+from drmle_jax.ambiguity.worst_mean_error import Centres, TiltedMean
 from drmle_jax.families import Family
 from drmle_jax.families.custom import FromLogPartition
 from drmle_jax.families.custom.noise import Noise, measure_noise
@@ -60,7 +60,7 @@ def formula_error(family: Family, cells: Cells, ball: ConditionalBall, natural: 
         error = ball.errors.at(u)
         is_beyond_reach = ball.errors.beyond_reach
     else:
-        tilt = Tilt(centres=_centres_of(family, ball), u=u, gamma=gamma)
+        tilt = TiltedMean(centres=_centres_of(family, ball), u=u, gamma=gamma)
         points = [tilt.centres.natural, tilt.worst_natural, *models]
         at_centre, at_worst, at_model, *at_baseline = _noise_at_each(family, points)
         error = tilt.error(family, at_centre, at_worst)

@@ -29,7 +29,7 @@ class Centres(NamedTuple):
         return jnp.isnan(family.phi_given(self.mean, self.natural, self.interior))
 
 
-class Tilt(NamedTuple):
+class TiltedMean(NamedTuple):
     """The worst law of each ball for u. If it is not tilted, its mean is the nominal's or an end of the range."""
 
     centres: Centres
@@ -61,7 +61,7 @@ class EndErrors(NamedTuple):
     """The errors of a scalar family's intervals, each of shape (C,). They serve every model, since they scale with |u|.
 
     Attributes:
-        lower, upper: the `Tilt.error` of each end, for |u| = 1.
+        lower, upper: the `TiltedMean.error` of each end, for |u| = 1.
         beyond_reach: as in `Centres`.
     """
 
@@ -76,14 +76,16 @@ class EndErrors(NamedTuple):
         natural, interior = family.natural_inside(mean)
         centres = Centres(mean=mean, rho=rho, natural=natural, interior=interior)
         signs = jnp.stack([-jnp.ones_like(mean), jnp.ones_like(mean)])
-        ends = jax.vmap(lambda u, gamma: Tilt(centres=centres, u=u, gamma=gamma).worst_natural)(signs, unit_gammas)
+        ends = jax.vmap(lambda u, gamma: TiltedMean(centres=centres, u=u, gamma=gamma).worst_natural)(
+            signs, unit_gammas
+        )
         # The noise at all points is measured in one call, which is quicker to compile.
         noise = measure_noise(family, jnp.concatenate([natural[None], ends]))
         at_centre = Noise(psi=noise.psi[0], mean=noise.mean[0])
         at_ends = Noise(psi=noise.psi[1:], mean=noise.mean[1:])
 
         def error_of_end(u: Array, gamma: Array, at_end: Noise) -> Array:
-            return Tilt(centres=centres, u=u, gamma=gamma).error(family, at_centre, at_end)
+            return TiltedMean(centres=centres, u=u, gamma=gamma).error(family, at_centre, at_end)
 
         lower, upper = jax.vmap(error_of_end)(signs, unit_gammas, at_ends)
         return EndErrors(lower=lower, upper=upper, beyond_reach=centres.beyond_reach(family))

@@ -101,7 +101,7 @@ def test_each_family_recovers_its_slope_and_dispersion(family):
     clean = RobustGLM(family, **options).fit(TABLE[~BAD], y[~BAD])
     ours, expected = model.conf_int(), clean.conf_int()
     assert model.distrusted_[BAD].all() and model.distrusted_[~BAD].sum() <= 1
-    assert np.all(np.abs(ours["estimate"] - expected["estimate"]) < expected["std_error"])
+    assert np.all(np.abs(ours["estimate"] - expected["estimate"]) <= expected["std_error"])
     assert_allclose(ours["std_error"], expected["std_error"], rtol=0.25)
     assert model.dispersion_ == pytest.approx(clean.dispersion_, rel=0.2)
 

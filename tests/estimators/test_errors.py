@@ -167,7 +167,7 @@ def test_a_joint_test_of_many_small_levels_has_welchs_degrees_of_freedom():
     found = inference.errors.joint_test(inference.contrasts[1:], inference.estimate[1:])
     # Welch's for k levels of n rows with equal variances. The moderation adds a few.
     welch_dof = (10**2 - 1) / (3 * 10 * (1 - 1 / 10) ** 2 / (6 - 1))
-    assert welch_dof < found.dof < 1.1 * welch_dof
+    assert welch_dof < found.df_error < 1.1 * welch_dof
 
 
 def test_balanced_groups_give_the_t_test_of_their_means_and_no_joint_test_of_too_much():
