@@ -14,6 +14,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import eval_jaxpr
 from jax.custom_batching import custom_vmap
 from jax.tree_util import Partial
 
@@ -31,7 +32,7 @@ def bind_closure(fn: Callable[[Array], Array], example: Array) -> Partial:
     jaxpr = traced.jaxpr
 
     def evaluate(closed_over: list[Array], x: Array) -> Array:
-        (result,) = jax.core.eval_jaxpr(jaxpr, closed_over, x)
+        (result,) = eval_jaxpr(jaxpr, closed_over, x)
         return result
 
     return Partial(evaluate, list(traced.consts))
