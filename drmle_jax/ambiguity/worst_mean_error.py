@@ -11,9 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from drmle_jax.families import ScalarFamily
 from drmle_jax.families.custom import FromLogPartition
 from drmle_jax.families.custom.noise import Noise, measure_noise
-from drmle_jax.numerics.arrays import expand, select
+from drmle_jax.numerics.arrays import expand, machine_eps, select
+
+# Derived: near an atom the mean decays exponentially in theta, and this many of its decay lengths hold 98% of the KL.
+_DECAY_LENGTHS = 6
 
 
 class Centres(NamedTuple):
@@ -62,7 +66,7 @@ class EndErrors(NamedTuple):
 
     Attributes:
         lower, upper: the `TiltedMean.error` of each end, for |u| = 1.
-        beyond_reach: as in `Centres`.
+        beyond_reach: as in `Centres`; or the formula has too few digits to tell whether the ball reaches an edge.
     """
 
     lower: Array
@@ -88,8 +92,26 @@ class EndErrors(NamedTuple):
             return TiltedMean(centres=centres, u=u, gamma=gamma).error(family, at_centre, at_end)
 
         lower, upper = jax.vmap(error_of_end)(signs, unit_gammas, at_ends)
-        return EndErrors(lower=lower, upper=upper, beyond_reach=centres.beyond_reach(family))
+        beyond_reach = centres.beyond_reach(family) | _is_falsely_saturated(family, centres, unit_gammas)
+        return EndErrors(lower=lower, upper=upper, beyond_reach=beyond_reach)
 
     def at(self, u: Array) -> Array:
         """Return the error in <worst mean, u>, shape (C,)."""
         return jnp.where(u == 0, 0, jnp.abs(u) * jnp.where(u < 0, self.lower, self.upper))
+
+
+def _is_falsely_saturated(family: FromLogPartition, centres: Centres, unit_gammas: Array) -> Array:
+    """Return the cells (C,) whose ball was wrongly taken to reach an edge of the means.
+
+    That was decided from Psi, which may have no digits near the edge. The divergence of a law on the way there comes
+    from the derivatives of Psi, and must be within the radius.
+    """
+    assert isinstance(family, ScalarFamily)
+    mean, rho, natural, interior = jax.tree.map(lambda field: jnp.stack([field, field]), centres)
+    to_edge = family.mean_bounds(mean.dtype)[:, None] - mean
+    step = _DECAY_LENGTHS * to_edge / family.covariance(natural)
+    is_saturated = interior & (rho > 0) & (unit_gammas == 0) & jnp.isfinite(step)
+    step = jnp.where(is_saturated, step, 0)
+    divergence = family.kl(natural + step, natural, step=-step)
+    is_too_far = jnp.isfinite(divergence) & (divergence > rho * (1 + machine_eps(rho) ** 0.5))
+    return jnp.any(is_too_far, axis=0)

@@ -112,3 +112,14 @@ def test_cancellation_in_psi_is_never_certified():
     nominal = nominal_of(expit(-14 + X[:, 1] ** 2), np.float32)
     assert dr.solve(FAMILIES["bernoulli"], nominal, shift=0.01, rho=0.0).converged
     assert dr.solve(BERNOULLI, nominal, shift=0.01, rho=0.0).status == dr.Status.UNSTABLE_PSI
+
+
+@pytest.mark.slow
+def test_a_ball_is_not_taken_to_reach_the_edge_where_psi_has_no_digits():
+    # In float32, log(1 + exp(theta)) is exactly 0 at these means.
+    mean = np.float32([1e-8, 2e-8, 3e-8])
+    x = np.float32([[1, -1], [1, 0], [1, 1]])
+    nominal = dr.Nominal(x, np.ones(3, np.float32), mean, baseline=np.log(np.float32([2e-8] * 3)))
+    own, twin = (dr.solve(family, nominal, shift=0.1, rho=4e-11) for family in (BERNOULLI, dr.families.bernoulli()))
+    assert twin.converged
+    assert own.status == dr.Status.UNSTABLE_PSI or np.isclose(own.value, twin.value, rtol=1e-3, atol=0)
