@@ -16,13 +16,16 @@ import numpy as np
 import pandas as pd
 
 from drmle_jax import Status
-from experiments.stress.hard_problems import FAMILIES, LAYOUTS, MANY_CELLS, draw
+from experiments.stress.hard_problems import FAMILIES, MANY_CLASSES, draw
 from experiments.stress.judge import TOLERANCES, check, check_textbook
+from experiments.stress.layouts import LAYOUTS, MANY_CELLS
 from experiments.stress.textbook import TEXTBOOK
 
-# Arbitrary: problems with many cells are slow, so there are this many times fewer of them.
-_FEWER_WITH_MANY_CELLS = 6
-# Arbitrary: the test fails if this share of the built-in families' float64 problems with a minimiser is unfinished.
+# Arbitrary: problems with many classes are slow, so there are this many times fewer of them.
+_FEWER_WITH_MANY_CLASSES = 4
+# Arbitrary: one family of each kind: with no boundary, one or two ends, a bound on theta, a link, and a vector T.
+_ONE_OF_EACH_KIND = ("gaussian", "poisson", "bernoulli", "gamma", "gamma, log", "categorical", MANY_CLASSES)
+# Arbitrary: the test fails if, in any layout, this share of the built-in float64 fits with a minimiser is unfinished.
 _UNFINISHED_LIMIT = 0.01
 # Arbitrary.
 _FAMILIES_AT_ONCE = 2
@@ -31,7 +34,7 @@ _BUILT_IN = "built-in"
 _TEXTBOOK = "textbook"
 _FAMILIES_OF_PART = {_BUILT_IN: list(FAMILIES), _TEXTBOOK: list(TEXTBOOK)}
 # A penalty does not depend on the family, so the textbook part saves the time of compiling it.
-_LAYOUTS_OF_PART = {_BUILT_IN: LAYOUTS, _TEXTBOOK: ("plain", "baseline")}
+_LAYOUTS_OF_PART = {_BUILT_IN: tuple(LAYOUTS), _TEXTBOOK: ("plain", "baseline")}
 _COUNTS_OF_PART = {
     _BUILT_IN: ["problems", "with a minimiser", "unfinished", "wrong"],
     _TEXTBOOK: ["problems", "with a minimiser", "twin unfinished", "failed honestly", "blamed the input", "wrong"],
@@ -49,6 +52,17 @@ class _Batch(NamedTuple):
     @property
     def built_in_name(self) -> str:
         return TEXTBOOK[self.family].twin if self.part == _TEXTBOOK else self.family
+
+    @property
+    def exists(self) -> bool:
+        """Whether the layout is tried for this family. With many classes, a wide problem's tall rival is too slow."""
+        name = self.built_in_name
+        layout = LAYOUTS[self.layout]
+        if self.layout == MANY_CELLS:
+            return FAMILIES[name].shape_of_statistic == ()
+        if layout.is_wide and name == MANY_CLASSES:
+            return False
+        return layout.for_all_families or name in _ONE_OF_EACH_KIND
 
 
 def main() -> None:
@@ -83,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--part", choices=list(_FAMILIES_OF_PART), help="by default, both")
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, help="by default, those of the part")
     parser.add_argument("--dtype", choices=list(TOLERANCES), help="by default, both")
-    parser.add_argument("--count", type=int, default=1200, help="problems for each family, layout and dtype")
+    parser.add_argument("--count", type=int, default=1200, help="problems in a plain batch; some layouts have fewer")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=_FAMILIES_AT_ONCE, help="how many families to judge at once")
     return parser
@@ -97,7 +111,7 @@ def _chosen_batches(args: argparse.Namespace) -> list[_Batch]:
         dtypes = [args.dtype] if args.dtype else TOLERANCES
         for name, layout, dtype in itertools.product(names, layouts, dtypes):
             batch = _Batch(part=part, family=name, layout=layout, dtype=dtype)
-            if layout != MANY_CELLS or FAMILIES[batch.built_in_name].shape_of_statistic == ():
+            if batch.exists:
                 batches.append(batch)
     return batches
 
@@ -114,7 +128,8 @@ def _check_batch(batch: _Batch, count: int, seed: int) -> pd.DataFrame:
     """Return the judge's row for each problem of a batch, and print their counts and any wrong fits."""
     start = time.perf_counter()
     spread = batch.layout == MANY_CELLS
-    size = max(count // _FEWER_WITH_MANY_CELLS, 1) if spread else count
+    thinning = LAYOUTS[batch.layout].thinning * (_FEWER_WITH_MANY_CLASSES if batch.family == MANY_CLASSES else 1)
+    size = max(count // thinning, 1)
     problems = draw(batch.built_in_name, batch.layout, batch.dtype, size, seed)
     judge = check_textbook if batch.part == _TEXTBOOK else check
     fits = judge(batch.family, batch.dtype, problems, np.random.default_rng(seed), spread)
@@ -141,8 +156,10 @@ def _report_built_in(fits: pd.DataFrame) -> list[str]:
     if np.any(fits["wrong"]):
         faults.append("A converged fit of a built-in family was wrong.")
     solvable_in_float64 = few_cells.loc[(few_cells["dtype"] == "float64") & few_cells["with a minimiser"]]
-    if solvable_in_float64["unfinished"].mean() >= _UNFINISHED_LIMIT:
-        faults.append(f"{_UNFINISHED_LIMIT:.0%} of the float64 problems that have a minimiser were unfinished.")
+    for layout, of_layout in solvable_in_float64.groupby("layout"):
+        share = np.mean(of_layout["unfinished"])
+        if share >= _UNFINISHED_LIMIT:
+            faults.append(f"{share:.1%} of the {layout} float64 problems that have a minimiser were unfinished.")
     return faults
 
 

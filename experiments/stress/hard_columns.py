@@ -10,6 +10,8 @@ import numpy as np
 # Arbitrary: every problem is padded to this shape, so that a batch is one sweep.
 CELLS = 24
 COLUMNS = 8
+# Arbitrary: a wide problem has this many columns, which is still wide if the solver pads the cells to 64.
+WIDE_COLUMNS = 144
 
 
 class _RawColumn(NamedTuple):
@@ -35,6 +37,9 @@ _BINARY_CHANCE = 0.2
 _DERIVED_CHANCE = 0.4
 _DEGREES = (1, 2, 3)
 _DEGREE_CHANCES = (0.5, 0.4, 0.1)
+_COPY_CHANCE = 0.05
+_EMPTY_CHANCE = 0.02
+_SIGNAL_CHANCE = 0.03
 # Arbitrary: the number of levels behind the dummies.
 _LEVELS = 4
 # Arbitrary: near copies differ by at least this power of the machine epsilon.
@@ -68,6 +73,31 @@ def draw_columns(kind: str, machine_eps: float, rng: np.random.Generator) -> Har
     if kind == "dummies":
         return _with_dummies(latent, rng)
     return _with_raw_powers(latent, _RAW_COLUMNS[kind], rng)
+
+
+def widen(columns: HardColumns, rng: np.random.Generator) -> HardColumns:
+    """Append columns until there are `WIDE_COLUMNS`. Only a few of them carry signal.
+
+    They are correlated normals or rare indicators, perhaps far from 0 and in units of their own. Some are copies of
+    their neighbours, and some are 0.
+    """
+    count = WIDE_COLUMNS - COLUMNS
+    correlation = rng.choice([0, 0.5, 0.99])
+    common = rng.normal(size=(CELLS, 1))
+    latent = np.sqrt(correlation) * common + np.sqrt(1 - correlation) * rng.normal(size=(CELLS, count))
+    if rng.random() < _BINARY_CHANCE:
+        latent = (latent > 1).astype(float)
+
+    centre = rng.choice([0, 10], p=[0.8, 0.2])
+    decades = rng.choice([0, 1, 4])
+    x = (latent + centre) * 10 ** rng.uniform(-decades, decades, count)
+    x = np.where(rng.random(count) < _COPY_CHANCE, np.roll(x, 1, axis=1), x)
+    x = np.where(rng.random(count) < _EMPTY_CHANCE, 0, x)
+    return HardColumns(
+        x=np.column_stack([columns.x, x]),
+        latent=np.column_stack([columns.latent, np.where(rng.random(count) < _SIGNAL_CHANCE, latent, 0)]),
+        derived=np.pad(columns.derived, (0, count)),
+    )
 
 
 def _latent_columns(rank: int, rng: np.random.Generator) -> np.ndarray:

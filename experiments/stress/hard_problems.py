@@ -1,17 +1,9 @@
-"""Random hard problems for every family, padded to one shape.
-
-A problem's layout says which options it has. Any problem may have offsets.
-
-| Layout | Has |
-|---|---|
-| plain | nothing more |
-| baseline | a baseline |
-| penalised | a baseline, and at least one of an l1 penalty, an l2 penalty and bounds |
-| many cells | a baseline, and perhaps an l2 penalty. It is meant to be `spread_out` |
+"""Random hard problems for every family, padded to one shape for each layout.
 
 The ranges of the draws are arbitrary. Their order is fixed, so that a seed gives the same problems in every release.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -20,11 +12,15 @@ from scipy.special import expit, softmax
 
 import drmle_jax as dr
 from experiments.common.arrays import numpy_nominal
-from experiments.stress.hard_columns import CELLS, COLUMNS, KIND_CHANCES, KINDS, draw_columns
+from experiments.stress.hard_columns import CELLS, COLUMNS, KIND_CHANCES, KINDS, draw_columns, widen
+from experiments.stress.hard_penalties import draw_penalty
+from experiments.stress.layouts import LAYOUTS
 
 # Arbitrary: the families' parameters.
 BINOMIAL_TRIALS = 1000
 CLASSES = 3
+_MANY_CLASSES = 12
+MANY_CLASSES = "categorical, many classes"
 FAMILIES = {
     "gaussian": dr.families.gaussian(2.0),
     "poisson": dr.families.poisson(),
@@ -40,15 +36,10 @@ FAMILIES = {
     "inverse_gaussian": dr.families.inverse_gaussian(2.0),
     "categorical": dr.families.categorical(CLASSES),
     "gaussian_mean_variance": dr.families.gaussian_mean_variance(),
+    MANY_CLASSES: dr.families.categorical(_MANY_CLASSES),
 }
 COUNT_FAMILIES = ("poisson", "negative_binomial", "tweedie")
 TRIALS = {"bernoulli": 1, "binomial": BINOMIAL_TRIALS}
-
-MANY_CELLS = "many cells"
-LAYOUTS = ("plain", "baseline", "penalised", MANY_CELLS)
-
-# The value of each of the penalty's keywords at which it has no effect.
-NO_PENALTY = {"l1": 0.0, "l2": 0.0, "lower": -np.inf, "upper": np.inf}
 
 # Arbitrary: how often each difficulty occurs.
 _FEWER_CELLS_THAN_COLUMNS_CHANCE = 0.15
@@ -56,19 +47,11 @@ _OFFSET_CHANCE = 0.4
 _EQUAL_RHO_CHANCE = 0.5
 _SAMPLE_MEANS_CHANCE = 0.5
 _TINY_MEANS_CHANCE = 0.1
-_SCALE_AWARE_PENALTY_CHANCE = 0.7
-_FURTHER_PENALTY_CHANCE = 0.3
-_PENALISED_INTERCEPT_CHANCE = 0.2
-_BOUNDED_SLOPE_CHANCE = 0.5
 
 # Arbitrary: a larger pooled logit means that a class is all but absent, so it makes no baseline.
 _LARGEST_POOLED_LOGIT = 10
 # Arbitrary: offsets stay within the pooled natural parameter divided by this, where the predictor has a unit.
 _OFFSET_DIVISOR = 4
-# Arbitrary: a column whose standard deviation is this small beside its largest entry is constant.
-_CONSTANT_BELOW = 1e-12
-# Arbitrary: the square of this is finite in float32.
-_LARGEST_RIDGE_UNIT = 1e15
 # Arbitrary.
 _LARGEST_COUNT_MEAN = 1e6
 # Derived: float32 holds the multiples of 2^-20 in [0, 1] exactly, so the last class's share is the same in both dtypes.
@@ -83,7 +66,7 @@ class Problems(NamedTuple):
     Attributes:
         shift: the marginal radius, shape (P,).
         rho: the conditional radii, shape (P, C).
-        penalty: the keywords l1, l2, lower and upper of `dr.sweep`; or no keywords.
+        penalty: those of the keywords l1, l2, lower and upper of `dr.sweep` that the layout has.
         derived: the columns that are sums of others up to rounding, shape (P, d).
         loss_scale: the order of the losses where those are all tiny, and otherwise 1.
         kind: what the problem's columns are, as an index into `KINDS`.
@@ -107,14 +90,14 @@ class Problems(NamedTuple):
 
 
 def without_link(name: str) -> str:
-    """Return a name from `FAMILIES` without any link that it gives."""
+    """Return a name from `FAMILIES` without any link, or other remark, that it gives."""
     return name.split(",")[0]
 
 
 def draw(name: str, layout: str, dtype: str, count: int, seed: int) -> Problems:
     """Draw `count` problems for the family `name`."""
     precision = np.finfo(dtype)
-    rng = np.random.default_rng([seed, list(FAMILIES).index(name), LAYOUTS.index(layout), precision.bits])
+    rng = np.random.default_rng([seed, list(FAMILIES).index(name), list(LAYOUTS).index(layout), precision.bits])
     singles = [_draw_one(name, layout, float(precision.eps), rng) for _ in range(count)]
     problems: Problems = jax.tree.map(lambda *leaves: np.stack(leaves), *singles)
 
@@ -148,13 +131,31 @@ def spread_out(problems: Problems, index: int, cells: int, rng: np.random.Genera
     return jax.tree.map(repeat, nominal), repeat(problems.rho)
 
 
+def made_tall(problems: Problems) -> Problems:
+    """Return the same problems, with each cell's weight shared among enough copies that cells outnumber columns."""
+    _, cells, columns = problems.x.shape
+    copies = columns // cells + 1
+
+    def repeat(field: np.ndarray) -> np.ndarray:
+        return np.repeat(field, copies, axis=1)
+
+    return problems._replace(
+        x=repeat(problems.x),
+        p=repeat(problems.p) / copies,
+        mean=repeat(problems.mean),
+        offset=repeat(problems.offset),
+        baseline=jax.tree.map(repeat, problems.baseline),
+        rho=repeat(problems.rho),
+    )
+
+
 def _pooled_natural(name: str, problems: Problems) -> np.ndarray:
     """Return the natural parameter of each pooled mean, shape (P, 1, K), or a central one if that is extreme."""
     family = FAMILIES[name]
     pooled_mean = np.einsum("pc,pc...->p...", problems.p, problems.mean)[:, None]
     natural = np.asarray(family.natural(pooled_mean))
     centre = np.asarray(family.centre(np.dtype(float)))[None, None]
-    limit = _LARGEST_POOLED_LOGIT if name == "categorical" else np.inf
+    limit = _LARGEST_POOLED_LOGIT if without_link(name) == "categorical" else np.inf
     return np.where(np.abs(natural) < limit, natural, centre)
 
 
@@ -172,11 +173,13 @@ def _draw_one(name: str, layout: str, machine_eps: float, rng: np.random.Generat
     counts[cells:] = 0
     positive_counts = np.maximum(counts, 1)
 
-    signal = _draw_signal(columns.latent, rng)
+    if LAYOUTS[layout].is_wide:
+        columns = widen(columns, rng)
+    signal = _draw_signal(columns.latent, max(2, math.prod(FAMILIES[name].shape_of_statistic)), rng)
     mean, loss_scale = _draw_means(without_link(name), signal, positive_counts, rng)
     rho = _draw_rho(loss_scale, positive_counts, rng)
     offset = _draw_offset(mean.shape, rng)
-    penalty = _penalty_for_layout(layout, columns.x, loss_scale, rng)
+    penalty = draw_penalty(layout, columns.x, loss_scale, rng)
     if name == "gaussian_mean_variance":
         # This family takes a penalty for each coordinate of T.
         penalty = {key: field[:, None] for key, field in penalty.items()}
@@ -196,12 +199,12 @@ def _draw_one(name: str, layout: str, machine_eps: float, rng: np.random.Generat
     )
 
 
-def _draw_signal(latent: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Draw two noisy linear functions of the latent columns, shape (CELLS, 2)."""
+def _draw_signal(latent: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Draw noisy linear functions of the latent columns, shape (CELLS, count)."""
     rank = np.count_nonzero(latent.any(axis=0))
-    linear = latent @ rng.normal(size=(COLUMNS, 2)) / np.sqrt(rank)
+    linear = latent @ rng.normal(size=(latent.shape[1], count)) / np.sqrt(rank)
     strength = rng.choice([0.1, 1, 2])
-    noise = rng.normal(size=(CELLS, 2))
+    noise = rng.normal(size=(CELLS, count))
     noise_level = rng.choice([0, 0.1, 1])
     return linear * strength + noise * noise_level
 
@@ -227,52 +230,6 @@ def _draw_offset(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray
     return offset if rng.random() < _OFFSET_CHANCE else np.zeros(shape)
 
 
-def _penalty_for_layout(
-    layout: str, x: np.ndarray, loss_scale: float, rng: np.random.Generator
-) -> dict[str, np.ndarray]:
-    if layout == "penalised":
-        return _draw_penalty(x, loss_scale, rng)
-    if layout == MANY_CELLS:
-        penalty = {key: np.full(COLUMNS, value) for key, value in NO_PENALTY.items()}
-        penalty["l2"] = _draw_penalty(x, loss_scale, rng)["l2"]
-        return penalty
-    return {}
-
-
-def _draw_penalty(x: np.ndarray, loss_scale: float, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """Draw penalties that follow the columns' scales or ignore them, and bounds that leave the intercept free."""
-    scales = _column_scales(x)
-    unit = scales if rng.random() < _SCALE_AWARE_PENALTY_CHANCE else np.ones(COLUMNS)
-    further_terms = rng.random(2) < _FURTHER_PENALTY_CHANCE
-    has_l1, has_l2, has_bounds = rng.permutation([True, *further_terms])
-    is_slope = np.arange(COLUMNS) > 0
-    is_penalised = is_slope | (rng.random() < _PENALISED_INTERCEPT_CHANCE)
-
-    def draw_bound() -> np.ndarray:
-        is_bounded = rng.random(COLUMNS) < _BOUNDED_SLOPE_CHANCE
-        distance = rng.choice([0, 0.1, 1], COLUMNS) / scales
-        return np.where(has_bounds & is_slope & is_bounded, distance, np.inf)
-
-    lower = -draw_bound()
-    upper = draw_bound()
-    l1 = loss_scale * unit * 10 ** rng.uniform(-6, 0)
-    l2 = loss_scale * unit.clip(0, _LARGEST_RIDGE_UNIT) ** 2 * 10 ** rng.uniform(-8, 1)
-    return {
-        "l1": np.where(has_l1 & is_penalised, l1, 0),
-        "l2": np.where(has_l2 & is_penalised, l2, 0),
-        "lower": lower,
-        "upper": upper,
-    }
-
-
-def _column_scales(x: np.ndarray) -> np.ndarray:
-    """Return each column's standard deviation, or its size if it is constant, or 1 if it is 0."""
-    deviation = x.std(axis=0)
-    largest = np.abs(x).max(axis=0)
-    size = np.where(largest > 0, largest, 1)
-    return np.where(deviation > _CONSTANT_BELOW * largest, deviation, size)
-
-
 def _draw_means(
     name: str, signal: np.ndarray, counts: np.ndarray, rng: np.random.Generator
 ) -> tuple[np.ndarray, float]:
@@ -296,7 +253,7 @@ def _tiny_means(name: str, eta: np.ndarray, rng: np.random.Generator) -> tuple[n
 
 def _ordinary_means(name: str, signal: np.ndarray, counts: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
     """Draw a model's means. Given `counts`, a discrete family has instead the means of samples of those sizes."""
-    eta, second_eta = signal.T
+    eta, second_eta, *_ = signal.T
     if name == "gaussian":
         return eta * 10 ** rng.uniform(-3, 6)
     if name in COUNT_FAMILIES:

@@ -57,7 +57,7 @@ def by_sweep_with_half_paired(family: Family, problems: Problems, dtype: str) ->
     """Solve the second half of a penalised batch each beside an unpenalised lane, whose coordinates it must share."""
     alone = by_sweep(family, problems, dtype)
     paired_penalty = dict(problems.penalty)
-    for key in ("l1", "l2"):
+    for key in {"l1", "l2"} & problems.penalty.keys():
         weights = problems.penalty[key]
         paired_penalty[key] = np.stack([weights, np.zeros_like(weights)])
     paired = by_sweep(family, problems._replace(penalty=paired_penalty), dtype)

@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from drmle_jax import Status
 from experiments.common import exact
 from experiments.stress import judge, routes
+from experiments.stress.geometry import recession_direction
 from experiments.stress.hard_problems import FAMILIES, draw
-from experiments.stress.judge import recession_direction
 from experiments.stress.textbook import TEXTBOOK
 from tests.cases import random_naturals
 
