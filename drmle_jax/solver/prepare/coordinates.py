@@ -92,6 +92,10 @@ class Coordinates(NamedTuple):
         """The derivative dw / dv, shape (d, m)."""
         return self.basis if self.change is None else matmul(self.basis, self.change)
 
+    def apply(self, v: Array) -> Array:
+        """Return the w at v, by plain products."""
+        return matmul(self.matrix, v)
+
     @property
     def coefficient_rows(self) -> Array:
         """Well-scaled rows (d, d) that stand for the entries of w in linear constraints on v.
