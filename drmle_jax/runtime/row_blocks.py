@@ -36,17 +36,18 @@ def is_tall(x: Array, copies: int = 1) -> bool:
 
 
 def over_blocks(
-    function: Callable[..., Array], tall: tuple[Array, ...], *shared: Array, join: _Join = jnp.add
+    function: Callable[..., Array], tall: tuple[Array, ...], *shared: Array, join: _Join = jnp.add, copies: int = 1
 ) -> Array:
     """Return `function(*tall, *shared)`, for a function that sums over the rows of the `tall` arrays.
 
-    If it reduces them in another way, `join` must combine two of its results in that way.
+    If it reduces them in another way, `join` must combine two of its results in that way. `copies` is as in
+    `map_blocks`.
     """
-    if not is_tall(tall[0]):
+    if not is_tall(tall[0], copies):
         return function(*tall, *shared)
 
     def reduce_own_rows(tall: tuple[Array, ...], *shared: Array) -> Array:
-        blocks = _Blocks.of(tall[0])
+        blocks = _Blocks.of(tall[0], copies)
 
         def add_block(index: Array, total: Array) -> Array:
             block = _slice_rows(tall, index * blocks.rows, blocks.rows)
