@@ -1,4 +1,4 @@
-"""Derivatives of a fit, by the implicit function theorem at the loop's last point.
+"""Derivatives of a fit, by the implicit function theorem at an optimal point, such as the loop's last.
 
 Write the optimality conditions as F(point, inputs) = 0. For a change in the inputs:
 
@@ -12,6 +12,7 @@ Write the optimality conditions as F(point, inputs) = 0. For a change in the inp
 Nothing looks back at the steps, so memory does not grow with their number.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -20,6 +21,8 @@ from jax import Array
 from jax.custom_derivatives import zero_from_primal
 
 from drmle_jax.ambiguity.conditional import IntervalBall, SimplexBall
+from drmle_jax.ambiguity.marginal import MarginalRadius
+from drmle_jax.ambiguity.worst_case import Balls
 from drmle_jax.ambiguity.zero_radii import (
     ZeroRadiusSlopes,
     varies_among_cells,
@@ -31,13 +34,14 @@ from drmle_jax.numerics.linalg import factorise, matmul, transpose_apply
 from drmle_jax.numerics.slopes import nan_slope, sparse_jvp, spoil_slopes, undefined_slope
 from drmle_jax.runtime.compiling import numpy_promotion
 from drmle_jax.runtime.loops import scan
-from drmle_jax.runtime.types import PyTree
+from drmle_jax.runtime.types import PyTree, Tree
 from drmle_jax.solver.interior_point.blocks.base import PairResiduals
 from drmle_jax.solver.interior_point.blocks.simplex import exceeds_rounding
 from drmle_jax.solver.interior_point.fit import fit_by_interior_point
 from drmle_jax.solver.interior_point.inputs import CheckedProblem, PreparedProblem
 from drmle_jax.solver.interior_point.kkt import Iterate, KKTConditions, KKTResiduals, KKTValues
 from drmle_jax.solver.interior_point.newton import NewtonSystem
+from drmle_jax.solver.prepare.coordinates import Coordinates
 from drmle_jax.solver.problem import Limits
 from drmle_jax.solver.result import Fit
 
@@ -48,7 +52,22 @@ _FLOAT32_TARGET = 3e-6
 # Measured: on Poisson fits with two kinks, these take an error of 8% after one refinement to below 1e-4.
 _FLOAT32_REFINEMENTS = 8
 
-_FitAndPoint = tuple[Fit, Iterate]
+FitAndPoint = tuple[Fit, Iterate]
+
+
+class StatedProblem(NamedTuple):
+    """All that the derivatives read of a problem.
+
+    Attributes:
+        conditions: the optimality conditions.
+        balls, radius: the ambiguity set.
+        coordinates: the map from v to w. It is None if v is w itself, and the cells are known to determine it.
+    """
+
+    conditions: KKTConditions
+    balls: Balls
+    radius: MarginalRadius
+    coordinates: Coordinates | None
 
 
 class _Solution(NamedTuple):
@@ -93,7 +112,7 @@ def spoil_failures(fit: Fit, inputs: PyTree, ranks: PyTree) -> Fit:
 
 
 @jax.custom_jvp
-def _solve(prepared: PreparedProblem, limits: Limits) -> _FitAndPoint:
+def _solve(prepared: PreparedProblem, limits: Limits) -> FitAndPoint:
     """Return the fit and the last point. The point has derivatives too, which second derivatives of the fit need."""
     return fit_by_interior_point(prepared, limits)
 
@@ -101,24 +120,59 @@ def _solve(prepared: PreparedProblem, limits: Limits) -> _FitAndPoint:
 @numpy_promotion()
 def _solve_jvp(
     primals: tuple[PreparedProblem, Limits], tangents: tuple[PreparedProblem, Limits]
-) -> tuple[_FitAndPoint, _FitAndPoint]:
+) -> tuple[FitAndPoint, FitAndPoint]:
     prepared, limits = primals
     d_prepared, _ = tangents
-    fit, last_point = _solve(prepared, _limits_for_derivatives(limits))
+    target = jnp.minimum(limits.target, gap_for_derivatives(limits.target))
+    optimum = _solve(prepared, limits._replace(target=target, for_derivatives=jnp.ones_like(target, bool)))
+    return optimum, change_in_optimum(_state, prepared, d_prepared, optimum)
 
-    conditions = CheckedProblem.of(prepared).conditions
+
+_solve.defjvp(_solve_jvp, symbolic_zeros=True)
+
+
+def gap_for_derivatives(like: Array) -> float:
+    """Return the largest relative gap of a point at which derivatives are taken, in the dtype of `like`."""
+    return _FLOAT64_TARGET if like.dtype == jnp.float64 else _FLOAT32_TARGET
+
+
+def _state(prepared: PreparedProblem) -> StatedProblem:
+    return StatedProblem(
+        conditions=CheckedProblem.of(prepared).conditions,
+        balls=prepared.balls,
+        radius=prepared.radius,
+        coordinates=prepared.design.coordinates,
+    )
+
+
+def change_in_optimum(
+    state: Callable[[Tree], StatedProblem], inputs: Tree, d_inputs: Tree, optimum: FitAndPoint
+) -> FitAndPoint:
+    """Return the change in a fit and in its point, by the three steps above. It is 0 unless the fit has converged.
+
+    Args:
+        state: makes the problem from the inputs.
+        inputs, d_inputs: the inputs and their change, which may hold symbolic zeros.
+        optimum: the fit, and a point at which the conditions hold.
+    """
+    fit, last_point = optimum
+    problem = state(inputs)
+    conditions = problem.conditions
     point = last_point._replace(e=None)
     if conditions.regulariser is not None:
         point = point._replace(y=conditions.regulariser.with_signs_at_zero_l1(point.y, point.v))
 
-    fixed, d_fixed = sparse_jvp(lambda inputs: _at_fixed_point(inputs, point, fit), prepared, d_prepared, fit.converged)
+    def at_fixed_point(inputs: Tree) -> _AtFixedPoint:
+        return _at_fixed_point(state(inputs), point, fit)
+
+    fixed, d_fixed = sparse_jvp(at_fixed_point, inputs, d_inputs, fit.converged)
     d_point = _change_in_point(conditions, point, fixed.values, d_fixed.values.residuals)
-    _, d_from_point = jax.jvp(lambda point: _solution(prepared, conditions, point), (point,), (d_point,))
+    _, d_from_point = jax.jvp(lambda point: _solution(problem, point), (point,), (d_point,))
     d_solution = jax.tree.map(jnp.add, d_fixed.solution, d_from_point)
     _, (d_solution, d_point) = jax.jvp(
         spoil_slopes, ((fixed.solution, point), fixed.undefined), ((d_solution, d_point), d_fixed.undefined)
     )
-    is_arbitrary = _arbitrary_fields(conditions, fit)
+    is_arbitrary = _arbitrary_fields(problem, fit)
     d_solution = jax.tree.map(_nan_where, is_arbitrary, fixed.solution, d_solution)
     # The gap depends on where the steps stopped, so it has no derivative in anything that moves the value.
     d_gap = _nan_where(jnp.bool_(True), fixed.lagrangian, d_fixed.lagrangian)
@@ -126,10 +180,7 @@ def _solve_jvp(
     d_fit = zero_from_primal(fit, symbolic_zeros=True)
     d_fit = d_fit._replace(value=d_fixed.lagrangian, gap=d_gap, **d_solution._asdict())
     d_last_point = d_point._replace(e=zero_from_primal(last_point.e, symbolic_zeros=True))
-    return (fit, last_point), (d_fit, d_last_point)
-
-
-_solve.defjvp(_solve_jvp, symbolic_zeros=True)
+    return d_fit, d_last_point
 
 
 def _nan_where(is_arbitrary: Array, field: Array, d_field: Array) -> Array:
@@ -138,14 +189,15 @@ def _nan_where(is_arbitrary: Array, field: Array, d_field: Array) -> Array:
     return d_field + d_zeros
 
 
-def _arbitrary_fields(conditions: KKTConditions, fit: Fit) -> _Solution:
+def _arbitrary_fields(problem: StatedProblem, fit: Fit) -> _Solution:
     """Return whether each field is one of many optimal ones. Which of them the steps reach is not differentiable.
 
     Under the baseline, all laws have the same risk. And w can move freely if the cells that have weight do not
     determine the predictors of the others, which shows as a huge leverage. A penalty is taken to settle w.
     """
+    conditions = problem.conditions
     w_is_free = jnp.bool_(False)
-    if conditions.regulariser is None:
+    if conditions.regulariser is None and problem.coordinates is not None:
         x = jax.lax.stop_gradient(conditions.cells.x)
         matrix = conditions.prepared_x.gram(_has_weight(conditions, fit).astype(x.dtype))
         root = factorise(jax.lax.stop_gradient(matrix), jnp.sum(x**2, axis=0)).inverse_root
@@ -167,37 +219,32 @@ def _has_weight(conditions: KKTConditions, fit: Fit) -> Array:
     return fit.q > machine_eps(fit.q) ** 0.5 * conditions.weights.p
 
 
-def _limits_for_derivatives(limits: Limits) -> Limits:
-    largest_target = _FLOAT64_TARGET if limits.tol.dtype == jnp.float64 else _FLOAT32_TARGET
-    target = jnp.minimum(limits.target, largest_target)
-    return limits._replace(target=target, for_derivatives=jnp.ones_like(target, bool))
-
-
-def _at_fixed_point(prepared: PreparedProblem, point: Iterate, fit: Fit) -> _AtFixedPoint:
+def _at_fixed_point(problem: StatedProblem, point: Iterate, fit: Fit) -> _AtFixedPoint:
     """Return the functions of the inputs whose derivatives, at an optimal point, give those of the fit."""
-    conditions = CheckedProblem.of(prepared).conditions
+    conditions = problem.conditions
     values = _evaluate_with_lagrangians(conditions, point)
 
     constraint_terms = conditions.weights.constraint_terms(point.weights, values.residuals.blocks["weights"])
     lagrangian = jnp.sum(conditions.q(point) * values.loss) - constraint_terms
     if conditions.regulariser is not None:
         lagrangian += conditions.regulariser.lagrangian(point.y, point.v)
-    slopes = _slopes_at_zero_radii(prepared, conditions, values, fit)
+    slopes = _slopes_at_zero_radii(problem, values, fit)
     return _AtFixedPoint(
         values=values,
         lagrangian=lagrangian + slopes.risk,
-        solution=_solution(prepared, conditions, point),
+        solution=_solution(problem, point),
         undefined=slopes.all_cells + jnp.sum(slopes.each_cell),
     )
 
 
-def _solution(prepared: PreparedProblem, conditions: KKTConditions, point: Iterate) -> _Solution:
+def _solution(problem: StatedProblem, point: Iterate) -> _Solution:
     """Return the fields of the fit at an optimal point. A multiplier that is infinite has a constant in its place."""
+    conditions = problem.conditions
     q, mean = conditions.law(point)
     is_finite = conditions.weights.has_interior
-    alpha = point.weights.a - point.weights.beta * (1 + prepared.balls.centre.eps_min)
+    alpha = point.weights.a - point.weights.beta * (1 + problem.balls.centre.eps_min)
 
-    ball = prepared.balls.conditional
+    ball = problem.balls.conditional
     if isinstance(ball, IntervalBall):
         # The iteration knows an interval only by its ends, and so has no multiplier of rho.
         lam = conditions.family.natural_at(conditions.eta(point.v))
@@ -208,7 +255,7 @@ def _solution(prepared: PreparedProblem, conditions: KKTConditions, point: Itera
         gamma = point.y["ball"].gamma
 
     return _Solution(
-        w=matmul(prepared.design.coordinates.matrix, point.v),
+        w=point.v if problem.coordinates is None else problem.coordinates.apply(point.v),
         q=q,
         mean=mean,
         alpha=jnp.where(is_finite, alpha, 0),
@@ -217,12 +264,11 @@ def _solution(prepared: PreparedProblem, conditions: KKTConditions, point: Itera
     )
 
 
-def _slopes_at_zero_radii(
-    prepared: PreparedProblem, conditions: KKTConditions, values: KKTValues, fit: Fit
-) -> ZeroRadiusSlopes:
+def _slopes_at_zero_radii(problem: StatedProblem, values: KKTValues, fit: Fit) -> ZeroRadiusSlopes:
     """Return the marks for the balls that take no part in the iteration, and so have no multipliers in it."""
+    conditions = problem.conditions
     cells = conditions.cells
-    ball = prepared.balls.conditional
+    ball = problem.balls.conditional
     is_point = ball.rho == 0 if isinstance(ball, IntervalBall) else ~exceeds_rounding(ball.rho)
     steep_cells = is_point & varies_within_cells(conditions.family, ball, cells.u(values.lam))
     steep_weights = ~conditions.weights.has_interior & varies_among_cells(cells, values.loss)
@@ -231,7 +277,7 @@ def _slopes_at_zero_radii(
         conditions.family,
         cells,
         ball,
-        prepared.radius,
+        problem.radius,
         steep_cells=steep_cells & ~fit.collapsed,
         steep_weights=steep_weights & ~fit.collapsed,
         has_weight=_has_weight(conditions, fit),
