@@ -114,6 +114,14 @@ class _Posed(NamedTuple):
     status: Array
 
 
+class DualSolution(NamedTuple):
+    """A fit, with the function that was minimised (its kinks have the width 1) and the ambiguity set."""
+
+    fit: Fit
+    dual: ManyCellDual
+    balls: Balls
+
+
 def suits_dual(problem: Problem) -> bool:
     """Return whether `fit_by_dual` applies, and is likely to be accepted. It never replaces a solver that was named."""
     cells, columns = problem.nominal.x.shape[-2:]
@@ -124,6 +132,11 @@ def suits_dual(problem: Problem) -> bool:
 
 def fit_by_dual(problem: Problem) -> Fit:
     """Solve Theorem 3.3 on the user's own x, which is never copied. Unless the fit has converged, it means nothing."""
+    return solve_by_dual(problem).fit
+
+
+def solve_by_dual(problem: Problem, *, retry: bool = True) -> DualSolution:
+    """Do as `fit_by_dual` does, and keep what was posed. Without `retry` there is only one attempt."""
     _compile_first_attempt(problem)
     family, nominal, radius, rho, penalty, limits, init, _ = problem
     dual, rest_of_balls, status = _pose(family, nominal, radius, rho, penalty)
@@ -139,7 +152,10 @@ def fit_by_dual(problem: Problem) -> Fit:
         _, fit = run(_SECOND_ATTEMPT, end)
         return fit
 
-    return unless(fit.converged, fit, lambda: unless(end.descent.gave_up, fit, second_fit))
+    last_fit = fit
+    if retry:
+        last_fit = unless(fit.converged, fit, lambda: unless(end.descent.gave_up, fit, second_fit))
+    return DualSolution(fit=last_fit, dual=dual, balls=rest_of_balls.joined_with(dual))
 
 
 @once_per_shape
