@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from drmle_jax.families.algebra import StatisticAlgebra
 from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
+from drmle_jax.numerics.cell_matrices import CellMatrices
 from drmle_jax.runtime.conversion import as_count, as_float, cast
 from drmle_jax.runtime.types import Numbers, PyTree, Shape
 
@@ -138,6 +139,10 @@ class Family(StatisticAlgebra):
         """Return Cov(T) = Hess Psi(theta), shape (..., K, K)."""
         return self._covariance(self._as_vectors(theta))
 
+    def cell_covariance(self, theta: Array) -> CellMatrices:
+        """Return `covariance` in the family's own form, which for many classes is compact."""
+        return self.covariance(theta)
+
     def variance_function(self, mean: Numbers) -> Array:
         """Return Cov(T) as a function of the mean, shape (..., K, K)."""
         return self.covariance(self.natural(mean))
@@ -181,6 +186,13 @@ class Family(StatisticAlgebra):
         slope, _ = self.link_slopes(predictor)
         return slope * values
 
+    def times_squared_link_slope(self, predictor: Array, curvature: CellMatrices) -> CellMatrices:
+        """Apply the chain rule twice, to each cell's matrix of second derivatives in theta."""
+        if self.is_canonical:
+            return curvature
+        assert isinstance(curvature, Array)
+        return self.times_link_slope(predictor, self.times_link_slope(predictor, curvature))
+
     def information(self, theta: Array) -> Array:
         """Return one observation's Fisher information on its predictor, shape (..., K, K)."""
         covariance = self.covariance(theta)
@@ -188,15 +200,19 @@ class Family(StatisticAlgebra):
             return covariance
         return covariance * self.link_slope_at_natural(theta) ** 2
 
-    def loss_curvature(self, predictor: Array, g: Array) -> Array:
+    def cell_information(self, theta: Array) -> CellMatrices:
+        """Return `information` in the family's own form."""
+        return self.cell_covariance(theta) if self.is_canonical else self.information(theta)
+
+    def loss_curvature(self, predictor: Array, g: Array) -> CellMatrices:
         """Return the curvature V of the loss Psi(theta) - <mu, theta>, given g = grad Psi(theta) - mu.
 
         The loss's second derivative in the predictor is theta'^2 V, so V = Cov(T) + g theta'' / theta'^2, where
-        primes are derivatives in the predictor. V has shape (..., K, K), and is kept positive against rounding.
+        primes are derivatives in the predictor. V is in the family's own form, and is kept positive against rounding.
         """
-        covariance = self.covariance(self.natural_at(predictor))
         if self.is_canonical:
-            return covariance
+            return self.cell_covariance(self.natural_at(predictor))
+        covariance = self.covariance(self.natural_at(predictor))
         first, second = self.link_slopes(predictor)
         return jnp.maximum(covariance + g * (second / first / first), machine_eps(g) * covariance)
 

@@ -14,6 +14,7 @@ from drmle_jax.families import sampling
 from drmle_jax.families.base import Family, family_class, static
 from drmle_jax.families.scalar import nan_unless_negative
 from drmle_jax.numerics.arrays import machine_eps
+from drmle_jax.numerics.cell_matrices import CellMatrices, CompactMatrices, OuterProduct, sum_of_others
 from drmle_jax.numerics.stable import itakura_saito, log_or_minus_inf, mass_divergence, x_log_x
 from drmle_jax.runtime.conversion import as_float
 from drmle_jax.runtime.types import Numbers, Shape
@@ -22,6 +23,8 @@ from drmle_jax.runtime.types import Numbers, Shape
 _ZERO_VARIANCE_ULPS = 8
 # Arbitrary: over a longer step in the logits, a difference of log probabilities loses few digits.
 _SHORT_STEP = 1
+# Arbitrary: for this many classes or fewer, a cell's matrix is written out.
+_FEW_CLASSES = 4
 
 
 @family_class
@@ -39,6 +42,18 @@ class Categorical(Family):
     def quadratic_range(self) -> float:
         # Derived: two logits may move in opposite directions, so this is half the range of a binomial.
         return 0.5
+
+    @property
+    def has_compact_matrices(self) -> bool:
+        return self.classes > _FEW_CLASSES
+
+    def cell_covariance(self, theta: Array) -> CellMatrices:
+        if not self.has_compact_matrices:
+            return self.covariance(theta)
+        masses = self._masses_at(theta)
+        variances = masses * sum_of_others(masses)
+        mean = masses[..., :-1]
+        return CompactMatrices(diagonal=variances[..., :-1], products=(OuterProduct(left=-mean, right=mean),))
 
     def masses(self, mean: Array) -> Array:
         """Return the probabilities of all classes, shape (..., classes). The last is what `mean` leaves over."""

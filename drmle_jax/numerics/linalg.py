@@ -4,11 +4,11 @@ Coefficients have shape (d,) or (d, K). A matrix that acts on them has shape (d 
 """
 
 import functools
+import importlib
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from drmle_jax.numerics.arrays import in_new_buffers, machine_eps
@@ -24,10 +24,6 @@ matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 _LEAST_PIVOT_ULPS = 8
 # Arbitrary: an accelerator pays for each round of a loop, and the compiler for each round that is unrolled.
 _LARGEST_ORDER_TO_UNROLL = 16
-# Arbitrary: the largest C d^2 for which the products x_c x_c' are stored. In float64 they then take about 4 MB.
-_MOST_PRODUCTS = 2**20
-# Arbitrary: the same limit if they serve only one Gram matrix, and so must repay their cost at once.
-_MOST_PRODUCTS_FOR_ONE_USE = 2**15
 
 
 class Factor(NamedTuple):
@@ -112,73 +108,6 @@ def back_substitute(upper: Array, rhs: Array) -> Array:
     return fori_loop(0, len(upper), solve_row, jnp.zeros_like(rhs))
 
 
-class PreparedMatrix(NamedTuple):
-    """A design matrix that is prepared for many products. Lanes that share x share the other fields too.
-
-    Attributes:
-        x: the design matrix, shape (C, d).
-        products: the upper triangle of each x_c x_c', shape (C, d (d + 1) / 2), or None if that is too large.
-        transposed: x', by which a CPU multiplies three times as fast. It is stored only on a CPU, with `products`.
-    """
-
-    x: Array
-    products: Array | None
-    transposed: Array | None
-
-    @staticmethod
-    def of(x: Array, dim: int = 1) -> "PreparedMatrix":
-        """Prepare x for Gram matrices whose weights have shape (C, dim, dim)."""
-        cells, columns = x.shape
-        # With no more columns than `dim`, the products take no more room than the weights do.
-        if cells * columns**2 > _MOST_PRODUCTS and columns > dim:
-            return PreparedMatrix(x=x, products=None, transposed=None)
-        left, right = np.triu_indices(columns)
-        return PreparedMatrix(x=x, products=x[:, left] * x[:, right], transposed=together(x.T) if on_cpu() else None)
-
-    def apply(self, w: Array) -> Array:
-        """Return x w, shape (C,) or (C, K), for w of shape (d,) or (d, K)."""
-        if self.transposed is None:
-            return apply(self.x, w)
-        return matmul(w.T, self.transposed).T
-
-    def gram(self, weights: Array) -> Array:
-        """Return sum_c x_c x_c' (Kronecker) weights_c, shape (d K, d K), for weights of shape (C,) or (C, K, K)."""
-        cells, columns = self.x.shape
-        dim = _dim_of(weights)
-        # Each of the K^2 entries of the weights has a (d, d) Gram matrix of its own.
-        entries = weights.reshape(cells, -1).T
-        if self.products is None:
-            grams = jax.lax.map(lambda entry: over_blocks(_weighted_gram, (self.x, entry)), entries)
-        else:
-            grams = matmul(entries, self.products)[:, _places_in_triangle(columns)]
-        return grams.reshape(dim, dim, columns, columns).transpose(2, 0, 3, 1).reshape(columns * dim, -1)
-
-
-def gram(x: Array, weights: Array) -> Array:
-    """Return sum_c x_c x_c' (Kronecker) weights_c, as `PreparedMatrix.gram` does, for an x that is used only once."""
-    if weights.ndim == 1 and x.size * x.shape[1] > _MOST_PRODUCTS_FOR_ONE_USE:
-        return over_blocks(_weighted_gram, (x, weights))
-    return PreparedMatrix.of(x, _dim_of(weights)).gram(weights)
-
-
-def _dim_of(weights: Array) -> int:
-    """Return K, for weights of shape (C,) or (C, K, K)."""
-    return 1 if weights.ndim == 1 else weights.shape[1]
-
-
-def _places_in_triangle(order: int) -> np.ndarray:
-    """Return where each entry of a symmetric matrix stands in the list of its upper triangle."""
-    rows, columns = np.triu_indices(order)
-    places = np.empty((order, order), np.int32)
-    places[rows, columns] = np.arange(len(rows))
-    places[columns, rows] = np.arange(len(rows))
-    return places
-
-
-def _weighted_gram(x: Array, weights: Array) -> Array:
-    return cross_product(weights[:, None] * x, x)
-
-
 def cross_product(left: Array, right: Array) -> Array:
     """Return left' right. On a CPU the transpose is written out first, since one fused into the product can be slow."""
     transposed = jax.lax.optimization_barrier(left.T) if on_cpu() else left.T
@@ -208,6 +137,13 @@ def apply(x: Array, w: Array) -> Array:
     contracted_axes = ((0,), (1,))
     batch_axes = ((), ())
     return jax.lax.dot_general(w, x, (contracted_axes, batch_axes), precision="highest").T
+
+
+def __getattr__(name: str):  # noqa: ANN202
+    """Find the names that have moved to `gram.py`. Delete this once nothing imports them from here."""
+    if name in ("PreparedMatrix", "gram"):
+        return getattr(importlib.import_module("drmle_jax.numerics.gram"), name)
+    raise AttributeError(name)
 
 
 def masked(x: Array, used: Array) -> Array:

@@ -29,6 +29,7 @@ from drmle_jax.ambiguity.worst_case import WorstCase, worst_law
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import expand, machine_eps, weigh
+from drmle_jax.numerics.cell_matrices import CellMatrices, weigh_matrices
 from drmle_jax.numerics.linalg import factorise, transpose_apply
 from drmle_jax.numerics.reductions import largest, reduce_together, sums
 from drmle_jax.numerics.stable import expm1
@@ -139,7 +140,7 @@ def possible_gain(conditions: KKTConditions, point: Iterate, eta: Array, law: We
     g = family.mean(family.natural_at(eta)) - mu
     curvature = family.loss_curvature(eta, g)
     gradient = transpose_apply(x, chain(weigh(q, g)))
-    hessian = conditions.prepared_x.gram(chain(chain(weigh(q, curvature))))
+    hessian = conditions.prepared_x.gram(family.times_squared_link_slope(eta, weigh_matrices(q, curvature)))
     if regulariser is None:
         dv = -factorise(hessian).solve(gradient)
         from_penalty = 0
@@ -173,7 +174,9 @@ def _penalised_step(regulariser: Regulariser, point: Iterate, gradient: Array, h
     return _PenalisedStep(dv=dv, gradient=penalty_gradient, gain=jnp.abs(regulariser.lagrangian(y, v) - tangent))
 
 
-def cell_gains_of_step(family: Family, eta: Array, mu: Array, curvature: Array, d_eta: Array) -> tuple[Array, Array]:
+def cell_gains_of_step(
+    family: Family, eta: Array, mu: Array, curvature: CellMatrices, d_eta: Array
+) -> tuple[Array, Array]:
     """Return the change that a Newton step d_eta makes in each cell's mean, and the cell's term in `possible_gain`.
 
     The term is KL(m||lambda) for the new mean m, with two exceptions:
@@ -214,7 +217,7 @@ def loss_error(
         lam_error = eta_error
     else:
         lam_error = jnp.abs(family.times_link_slope(eta, eta_error + ulp * jnp.abs(eta) / 2)) + 2 * ulp * jnp.abs(lam)
-    variance = jnp.abs(family.quadratic(family.covariance(lam), lam_error))
+    variance = jnp.abs(family.quadratic(family.cell_covariance(lam), lam_error))
 
     if isinstance(ball, IntervalBall):
         # Across a kink the worst mean jumps to the other end, which in a skewed family can be very far.

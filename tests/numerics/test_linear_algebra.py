@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from drmle_jax.numerics.linalg import back_substitute, factorise, gram
+from drmle_jax.numerics.gram import gram
+from drmle_jax.numerics.linalg import back_substitute, factorise
 from drmle_jax.numerics.precise import precise_product
 from drmle_jax.numerics.whitening import whiten
 
@@ -30,6 +31,7 @@ def test_gram_is_a_sum_of_kronecker_products(cells):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(cells, 3))
     weights = rng.normal(size=(cells, 2, 2))
+    weights += weights.mT
     assert_allclose(gram(x, weights), np.einsum("ci,cj,ckl->ikjl", x, x, weights).reshape(6, 6), rtol=1e-9)
 
 

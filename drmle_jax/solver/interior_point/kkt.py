@@ -23,7 +23,8 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import expand, weigh
-from drmle_jax.numerics.linalg import PreparedMatrix
+from drmle_jax.numerics.cell_matrices import CellMatrices
+from drmle_jax.numerics.gram import PreparedMatrix
 from drmle_jax.numerics.reductions import add_up, reduce_together
 from drmle_jax.runtime.types import PyTree
 from drmle_jax.solver.interior_point.blocks.base import AnyBlock, BallBlock, ByBlock, ComplementaryPair, step_along
@@ -83,7 +84,7 @@ class KKTValues(NamedTuple):
         eta, lam: the predictor and the natural parameter, shape (C, K).
         psi, mean: Psi(lambda), shape (C,), and its gradient, shape (C, K).
         g: grad Psi(lambda) - mu, shape (C, K).
-        V: the curvature of each cell's loss, shape (C, K, K).
+        V: the curvature of each cell's loss, a K by K matrix.
         loss: each cell's expected loss under mu, shape (C,).
         residuals: the residuals of the conditions.
     """
@@ -93,7 +94,7 @@ class KKTValues(NamedTuple):
     psi: Array
     mean: Array
     g: Array
-    V: Array
+    V: CellMatrices
     loss: Array
     residuals: KKTResiduals
 

@@ -22,6 +22,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import weigh
+from drmle_jax.numerics.cell_matrices import CellMatrices, weigh_matrices
 from drmle_jax.numerics.linalg import Factor, diagonal_of, factorise, transpose_apply, transpose_apply_each
 from drmle_jax.numerics.reductions import reduce_together, together
 from drmle_jax.solver.interior_point.blocks.base import BlockStep, Linearisation, PairResiduals
@@ -56,7 +57,7 @@ class NewtonSystem(NamedTuple):
     Attributes:
         conditions, point, values: the conditions, the iterate, and the conditions' values there.
         blocks: each block's own equations, by its name.
-        cell_hessian: q (V + W_ball) + W_theta, shape (C, K, K).
+        cell_hessian: q (V + W_ball) + W_theta, a K by K matrix for each cell.
         factor: the factored matrix.
     """
 
@@ -64,7 +65,7 @@ class NewtonSystem(NamedTuple):
     point: Iterate
     values: KKTValues
     blocks: dict[str, Linearisation]
-    cell_hessian: Array
+    cell_hessian: CellMatrices
     factor: Factor
 
     @staticmethod
@@ -75,8 +76,9 @@ class NewtonSystem(NamedTuple):
         them, and does not change where the steps lead.
         """
         blocks = {name: block.linearise(point.y[name]) for name, block in conditions.blocks.items()}
-        cell_hessian = weigh(conditions.q(point), values.V + blocks["ball"].W)
-        cell_hessian += sum(conditions.family.diagonal(blocks[name].W) for name in conditions.theta_bounds)
+        cell_hessian = weigh_matrices(conditions.q(point), values.V + blocks["ball"].W)
+        for name in conditions.theta_bounds:
+            cell_hessian += conditions.family.cell_diagonal(blocks[name].W)
 
         regulariser = conditions.regulariser
         penalty_hessian = None
@@ -168,7 +170,7 @@ class NewtonSystem(NamedTuple):
 def _factorise(
     conditions: KKTConditions,
     values: KKTValues,
-    cell_hessian: Array,
+    cell_hessian: CellMatrices,
     weights_matrix: SimplexMatrix,
     penalty_hessian: Array | None,
 ) -> Factor:
@@ -178,7 +180,8 @@ def _factorise(
     # With a link, each derivative in lambda takes one factor d lambda / d eta.
     chain = functools.partial(family.times_link_slope, values.eta)
 
-    gram_weights = chain(chain(cell_hessian + weigh(weights_matrix.k, family.outer(g, g))))
+    from_weights = weigh_matrices(weights_matrix.k, family.cell_outer(g))
+    gram_weights = family.times_squared_link_slope(values.eta, cell_hessian + from_weights)
     downdates = [chain(weigh(vector, g)) for vector in weights_matrix.downdates()]
     gram_weights, downdates = together((gram_weights, downdates))
 

@@ -11,7 +11,8 @@ from jax import Array
 
 from drmle_jax.ambiguity.conditional import SimplexBall
 from drmle_jax.families.vector import Categorical
-from drmle_jax.numerics.linalg import matmul
+from drmle_jax.numerics.arrays import machine_eps, sum_last_axis
+from drmle_jax.numerics.cell_matrices import CellMatrices, CompactMatrices, OuterProduct, sum_of_others
 from drmle_jax.solver.interior_point.blocks.base import BlockStep, ComplementaryPair, Linearisation, PairResiduals
 from drmle_jax.solver.interior_point.blocks.simplex import (
     SimplexBlock,
@@ -20,8 +21,8 @@ from drmle_jax.solver.interior_point.blocks.simplex import (
     SimplexUnknowns,
 )
 
-# Arbitrary: for about this many classes or fewer, a sum written out is faster than a matrix product in each cell.
-_FEW_CLASSES = 4
+# Derived: an entry of a compact W takes about this many roundings, each of at most its first term's diagonal.
+_ROUNDING_ULPS = 4
 
 
 class CategoricalBlock(NamedTuple):
@@ -59,14 +60,16 @@ class CategoricalBlock(NamedTuple):
     def constraint_terms(self, y: SimplexUnknowns, residuals: SimplexResiduals) -> Array:
         return self.simplex.constraint_terms(y, residuals)
 
-    def linearise(self, y: SimplexUnknowns) -> Linearisation[SimplexUnknowns, SimplexResiduals, Array]:
-        """Return the simplex's Newton equations, with W written out in shape (C, K, K)."""
+    def linearise(self, y: SimplexUnknowns) -> Linearisation[SimplexUnknowns, SimplexResiduals, CellMatrices]:
+        """Return the simplex's Newton equations, with W in the family's own form."""
         over_classes = self.simplex.linearise(y)
 
         def solve(residuals: SimplexResiduals, pair_residuals: PairResiduals, du: Array) -> BlockStep[SimplexUnknowns]:
             step = over_classes.solve(residuals, pair_residuals, self._as_t(du))
             return BlockStep(dy=step.dy, dm=self.maximiser(step.dy), rates=step.rates)
 
+        if self.family.has_compact_matrices:
+            return Linearisation(W=_as_compact(over_classes.W), solve=solve)
         return Linearisation(W=_as_sum_of_squares(over_classes.W, y), solve=solve)
 
     def advance(self, y: SimplexUnknowns, dy: SimplexUnknowns, length: Array) -> SimplexUnknowns:
@@ -93,8 +96,28 @@ def _as_sum_of_squares(matrix: SimplexMatrix, y: SimplexUnknowns) -> Array:
     d_level = (k / mass).T[:, None, :-1]
     jacobian = jnp.eye(classes, classes - 1, dtype=k.dtype) - d_level - centred.T[:, :, None] * d_beta
     weighted = k.T[:, :, None] * jacobian
-    if classes <= _FEW_CLASSES:
-        squares = jnp.sum(weighted[:, :, :, None] * jacobian[:, :, None, :], axis=1)
-    else:
-        squares = matmul(weighted.mT, jacobian)
+    squares = jnp.sum(weighted[:, :, :, None] * jacobian[:, :, None, :], axis=1)
     return squares + (y.sigma / y.beta)[:, None, None] * d_beta.mT * d_beta
+
+
+def _as_compact(matrix: SimplexMatrix) -> CompactMatrices:
+    """Return each cell's W = (diag(k) - k k' / mass) - (k centred)(k centred)' / spread.
+
+    Where one class has nearly all of k, the first term cancels, and so does that class's centred L. Both are found
+    from the other classes instead. The difference of the two terms can still cancel, so the diagonal is raised by as
+    much as rounding could take from it. That keeps W positive semidefinite.
+    """
+    k = matrix.k.T
+    share = k / matrix.mass[:, None]
+    centred = matrix.centred.T
+    centred -= sum_last_axis(share * centred)
+    moment = k * centred
+    d_beta = moment / matrix.spread[:, None]
+    diagonal = (1 + _ROUNDING_ULPS * machine_eps(k)) * share * sum_of_others(k) - d_beta * moment
+    return CompactMatrices(
+        diagonal=diagonal[:, :-1],
+        products=(
+            OuterProduct(left=-share[:, :-1], right=k[:, :-1]),
+            OuterProduct(left=-d_beta[:, :-1], right=moment[:, :-1]),
+        ),
+    )

@@ -1,0 +1,143 @@
+"""Gram matrices sum_c x_c x_c' (Kronecker) M_c, of a design matrix x (C, d) and a matrix M_c for each cell.
+
+The result has shape (d K, d K), in the order of `w.ravel()`. Each of its entries is a sum over the cells of an entry of
+M_c times an entry of x_c x_c'. Both are symmetric, so one matrix product of their two triangles gives all of them.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from drmle_jax.numerics.cell_matrices import CellMatrices, CompactMatrices
+from drmle_jax.numerics.linalg import apply, cross_product, matmul
+from drmle_jax.numerics.reductions import together
+from drmle_jax.runtime.devices import on_cpu
+from drmle_jax.runtime.row_blocks import over_blocks
+
+# Arbitrary: the largest C d^2 for which the products x_c x_c' are stored. In float64 they then take about 4 MB.
+_MOST_PRODUCTS = 2**20
+# Arbitrary: the same limit if they serve only one Gram matrix, and so must repay their cost at once.
+_MOST_PRODUCTS_FOR_ONE_USE = 2**15
+# Arbitrary: from this K on, the entries of M_c are so many that they repay forming the products x_c x_c' anew.
+_LEAST_DIM_FOR_PRODUCTS = 5
+# Arbitrary: a cell counts as at most this many numbers, so that a block has enough cells for a fast matrix product.
+_MOST_NUMBERS_PER_CELL = 2**13
+
+
+class PreparedMatrix(NamedTuple):
+    """A design matrix that is prepared for many products. Lanes that share x share the other fields too.
+
+    Attributes:
+        x: the design matrix, shape (C, d).
+        products: the upper triangle of each x_c x_c', shape (C, d (d + 1) / 2), or None if that is too large.
+        transposed: x', by which a CPU multiplies three times as fast. It is stored only on a CPU, with `products`.
+    """
+
+    x: Array
+    products: Array | None
+    transposed: Array | None
+
+    @staticmethod
+    def of(x: Array, dim: int = 1) -> "PreparedMatrix":
+        """Prepare x for Gram matrices whose cells' matrices are `dim` by `dim`."""
+        cells, columns = x.shape
+        # With so few columns, the products take no more room than a vector in each cell does.
+        if cells * columns**2 > _MOST_PRODUCTS and _triangle_size(columns) > dim:
+            return PreparedMatrix(x=x, products=None, transposed=None)
+        left, right = np.triu_indices(columns)
+        return PreparedMatrix(x=x, products=x[:, left] * x[:, right], transposed=together(x.T) if on_cpu() else None)
+
+    def apply(self, w: Array) -> Array:
+        """Return x w, shape (C,) or (C, K), for w of shape (d,) or (d, K)."""
+        if self.transposed is None:
+            return apply(self.x, w)
+        return matmul(w.T, self.transposed).T
+
+    def gram(self, weights: CellMatrices) -> Array:
+        """Return sum_c x_c x_c' (Kronecker) weights_c, shape (d K, d K)."""
+        cells, columns = self.x.shape
+        dim = _dim_of(weights)
+        # Each entry of the weights has a (d, d) Gram matrix of its own.
+        if isinstance(weights, CompactMatrices) or (self.products is None and dim > 1):
+            grams = self._grams_of_triangle(weights)[_places_in_triangle(dim, diagonal_first=True)]
+        elif self.products is None:
+            grams = jax.lax.map(lambda entry: over_blocks(_weighted_gram, (self.x, entry)), weights.reshape(1, cells))
+        else:
+            grams = matmul(weights.reshape(cells, -1).T, self.products)[:, _places_in_triangle(columns)]
+        return grams.reshape(dim, dim, columns, columns).transpose(2, 0, 3, 1).reshape(columns * dim, -1)
+
+    def _grams_of_triangle(self, weights: CellMatrices) -> Array:
+        """Return the (d, d) Gram matrix of each entry in `_triangle`. Only a block of cells is written out at a time."""
+        columns = self.x.shape[1]
+        dim = _dim_of(weights)
+        forms_products = self.products is not None or dim >= min(columns, _LEAST_DIM_FOR_PRODUCTS)
+        leaves, structure = jax.tree.flatten((self.x, self.products, weights))
+
+        def of_block(_: Array, *leaves: Array) -> Array:
+            x, products, weights = structure.unflatten(leaves)
+            entries = _triangle(weights)
+            if products is not None:
+                return matmul(entries, products)
+            if not forms_products:
+                return jax.lax.map(lambda entry: _weighted_gram(x, entry), entries)
+            left, right = np.triu_indices(columns)
+            return matmul(x.T[left] * x.T[right], entries.T).T
+
+        per_cell = _triangle_size(dim) + (_triangle_size(columns) if forms_products else columns)
+        copies = math.ceil(min(per_cell, _MOST_NUMBERS_PER_CELL) / columns)
+        grams = over_blocks(of_block, (jnp.zeros((len(self.x), copies * columns), bool), *leaves))
+        return grams[:, _places_in_triangle(columns)] if forms_products else grams
+
+
+def gram(x: Array, weights: CellMatrices) -> Array:
+    """Return sum_c x_c x_c' (Kronecker) weights_c, as `PreparedMatrix.gram` does, for an x that is used only once."""
+    is_scalar = not isinstance(weights, CompactMatrices) and weights.ndim == 1
+    if is_scalar and x.size * x.shape[1] > _MOST_PRODUCTS_FOR_ONE_USE:
+        return over_blocks(_weighted_gram, (x, weights))
+    return PreparedMatrix.of(x, _dim_of(weights)).gram(weights)
+
+
+def _dim_of(weights: CellMatrices) -> int:
+    """Return K, which is 1 for a scalar family."""
+    if isinstance(weights, CompactMatrices):
+        return weights.diagonal.shape[1]
+    return 1 if weights.ndim == 1 else weights.shape[1]
+
+
+def _triangle_size(order: int) -> int:
+    return order * (order + 1) // 2
+
+
+def _triangle(matrices: CellMatrices) -> Array:
+    """Return each matrix's diagonal and then the entries above it, shape (K (K + 1) / 2, C)."""
+    dim = _dim_of(matrices)
+    if isinstance(matrices, CompactMatrices):
+        return jnp.concatenate([matrices.diagonal.T, matrices.entries(*np.triu_indices(dim, 1))])
+    rows, columns = _triangle_indices(dim, diagonal_first=True)
+    return matrices[:, rows, columns].T
+
+
+def _triangle_indices(order: int, *, diagonal_first: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows and the columns of the upper triangle's entries."""
+    rows, columns = np.triu_indices(order)
+    if not diagonal_first:
+        return rows, columns
+    ranks = np.argsort(rows != columns, kind="stable")
+    return rows[ranks], columns[ranks]
+
+
+def _places_in_triangle(order: int, *, diagonal_first: bool = False) -> np.ndarray:
+    """Return where each entry of a symmetric matrix stands in the list of its upper triangle."""
+    rows, columns = _triangle_indices(order, diagonal_first=diagonal_first)
+    places = np.empty((order, order), np.int32)
+    places[rows, columns] = np.arange(len(rows))
+    places[columns, rows] = np.arange(len(rows))
+    return places
+
+
+def _weighted_gram(x: Array, weights: Array) -> Array:
+    return cross_product(weights[:, None] * x, x)
