@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.cell_matrices import CellMatrices, CompactMatrices, OuterProduct
+from drmle_jax.numerics.cone_rows import ConeRows
 from drmle_jax.runtime.types import Shape
 
 
@@ -78,3 +79,7 @@ class StatisticAlgebra(abc.ABC):
     def cell_diagonal(self, entries: Array) -> CellMatrices:
         """Return the diagonal matrix that holds a vector's entries."""
         return CompactMatrices(diagonal=entries) if self.has_compact_matrices else self.diagonal(entries)
+
+    def diagonal_rows(self, entries: Array) -> ConeRows:
+        """Return a diagonal matrix in the form that the rows of the family's recession cones have."""
+        return self.diagonal(entries)

@@ -71,13 +71,13 @@ class PreparedMatrix(NamedTuple):
         return grams.reshape(dim, dim, columns, columns).transpose(2, 0, 3, 1).reshape(columns * dim, -1)
 
     def _grams_of_triangle(self, weights: CellMatrices) -> Array:
-        """Return the (d, d) Gram matrix of each entry in `_triangle`. Only a block of cells is written out at a time."""
+        """Return the (d, d) Gram matrix of each entry in `_triangle`, which is written out by blocks of cells."""
         columns = self.x.shape[1]
         dim = _dim_of(weights)
         forms_products = self.products is not None or dim >= min(columns, _LEAST_DIM_FOR_PRODUCTS)
         leaves, structure = jax.tree.flatten((self.x, self.products, weights))
 
-        def of_block(_: Array, *leaves: Array) -> Array:
+        def of_block(*leaves: Array) -> Array:
             x, products, weights = structure.unflatten(leaves)
             entries = _triangle(weights)
             if products is not None:
@@ -89,7 +89,7 @@ class PreparedMatrix(NamedTuple):
 
         per_cell = _triangle_size(dim) + (_triangle_size(columns) if forms_products else columns)
         copies = math.ceil(min(per_cell, _MOST_NUMBERS_PER_CELL) / columns)
-        grams = over_blocks(of_block, (jnp.zeros((len(self.x), copies * columns), bool), *leaves))
+        grams = over_blocks(of_block, tuple(leaves), copies=copies)
         return grams[:, _places_in_triangle(columns)] if forms_products else grams
 
 

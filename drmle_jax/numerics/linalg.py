@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import in_new_buffers, machine_eps
+from drmle_jax.numerics.arrays import machine_eps
+from drmle_jax.numerics.elimination import eliminate
 from drmle_jax.numerics.reductions import add_up, together
 from drmle_jax.runtime.devices import on_cpu
 from drmle_jax.runtime.loops import fori_loop
@@ -22,8 +23,6 @@ matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 
 # Arbitrary: a few times the rounding in an entry of a matrix with a unit diagonal, in units of the machine epsilon.
 _LEAST_PIVOT_ULPS = 8
-# Arbitrary: an accelerator pays for each round of a loop, and the compiler for each round that is unrolled.
-_LARGEST_ORDER_TO_UNROLL = 16
 
 
 class Factor(NamedTuple):
@@ -66,23 +65,8 @@ def factorise(matrix: Array, diagonal: Array | None = None) -> Factor:
     columns = index[None, :]
     least_pivot = _LEAST_PIVOT_ULPS * machine_eps(matrix)
 
-    def eliminate_column(j: Array | int, work: Array) -> Array:
-        row = jax.lax.dynamic_index_in_dim(work, j, keepdims=False, allow_negative_indices=False)
-        pivot = jax.lax.dynamic_index_in_dim(row, j, allow_negative_indices=False)
-        pivot = jnp.maximum(jnp.abs(pivot), least_pivot)
-        multipliers = jnp.where(index > j, row, 0) * (1 / pivot)
-        # Left of the diagonal, `work` holds the inverse of L so far. The 1 added to the pivot leaves that inverse's
-        # next column in the place of the one that is eliminated.
-        row = jnp.where(index == j, pivot + 1, row)
-        multipliers, row = together((multipliers, row))
-        return in_new_buffers(work - multipliers[:, None] * row[None, :])
-
     work = matrix * scale[:, None] * scale[None, :] + jnp.where(rows == columns, least_pivot, 0)
-    if on_cpu() or len(matrix) > _LARGEST_ORDER_TO_UNROLL:
-        work = fori_loop(0, len(matrix) - 1, eliminate_column, work)
-    else:
-        for j in range(len(matrix) - 1):
-            work = eliminate_column(j, work)
+    work = eliminate(work, least_pivot)
     inverse_of_l = jnp.where(rows > columns, work, jnp.where(rows == columns, 1, 0))
     pivots = jnp.maximum(jnp.abs(diagonal_of(work)), least_pivot)
     return Factor(inverse_root=together(inverse_of_l * _rsqrt(pivots)[:, None] * scale[None, :]))
