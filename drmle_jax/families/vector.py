@@ -48,9 +48,12 @@ class Categorical(Family):
         return self.classes > _FEW_CLASSES
 
     def cell_covariance(self, theta: Array) -> CellMatrices:
+        return self.covariance_of_masses(self._masses_at(theta))
+
+    def covariance_of_masses(self, masses: Array) -> CellMatrices:
+        """Return `cell_covariance` of the law with these probabilities of all classes, shape (..., classes)."""
         if not self.has_compact_matrices:
-            return self.covariance(theta)
-        masses = self._masses_at(theta)
+            return self._written_covariance(masses)
         variances = masses * sum_of_others(masses)
         mean = masses[..., :-1]
         return CompactMatrices(diagonal=variances[..., :-1], products=(OuterProduct(left=-mean, right=mean),))
@@ -116,7 +119,9 @@ class Categorical(Family):
         return log_masses[..., :-1] - log_masses[..., -1:]
 
     def _covariance(self, theta: Array) -> Array:
-        masses = self._masses_at(theta)
+        return self._written_covariance(self._masses_at(theta))
+
+    def _written_covariance(self, masses: Array) -> Array:
         products = self.outer(masses, masses)
         on_diagonal = jnp.broadcast_to(jnp.eye(self.classes, dtype=bool), products.shape)
         # m (1 - m) would cancel for m near 1, so 1 - m is taken as the sum of the other masses.
