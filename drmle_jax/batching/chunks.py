@@ -3,6 +3,7 @@
 import math
 
 from drmle_jax.families import Family
+from drmle_jax.numerics.whitening import is_wide
 from drmle_jax.runtime.devices import on_cpu
 from drmle_jax.runtime.memory import memory_bytes
 from drmle_jax.runtime.threads import thread_count
@@ -15,6 +16,8 @@ _NUMBERS_IN_CACHE = 2**14
 _DEVICE_BYTES_PER_NUMBER = 8192
 # Arbitrary: a lane keeps about this many times fewer matrices than it keeps vectors.
 _VECTORS_PER_MATRIX = 8
+# Derived: a step of a wide fit factors one matrix on the cells, and one on as many columns.
+_MATRICES_OF_A_WIDE_FIT = 2
 
 
 def default_chunk_size(family: Family, cells: int, columns: int) -> int:
@@ -22,6 +25,9 @@ def default_chunk_size(family: Family, cells: int, columns: int) -> int:
     dim = math.prod(family.shape_of_statistic)
     in_vectors = cells * dim
     in_matrices = cells * (dim - 1) ** 2 + (columns * dim) ** 2
+    if is_wide(cells, columns):
+        in_vectors += columns * dim
+        in_matrices = cells * columns + _MATRICES_OF_A_WIDE_FIT * (cells * dim) ** 2
     numbers_per_lane = in_vectors + in_matrices // _VECTORS_PER_MATRIX
     numbers_per_tile = _NUMBERS_IN_CACHE if on_cpu() else memory_bytes() // _DEVICE_BYTES_PER_NUMBER
     return max(1, int(numbers_per_tile // numbers_per_lane))

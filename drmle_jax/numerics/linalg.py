@@ -15,7 +15,7 @@ from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.elimination import eliminate
 from drmle_jax.numerics.reductions import add_up, together
 from drmle_jax.runtime.devices import on_cpu
-from drmle_jax.runtime.loops import fori_loop
+from drmle_jax.runtime.loops import fori_loop, while_any
 from drmle_jax.runtime.row_blocks import is_tall, over_blocks
 
 matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
@@ -23,6 +23,13 @@ matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 
 # Arbitrary: a few times the rounding in an entry of a matrix with a unit diagonal, in units of the machine epsilon.
 _LEAST_PIVOT_ULPS = 8
+# Measured: on singular Gram matrices the least shift sufficed up to order 64, and failed from order 128.
+_LARGEST_ORDER_FOR_ONE_SHIFT = 24
+# Arbitrary: the factor by which a shift that proves too small is raised, and the most times that this is done.
+_SHIFT_GROWTH = 8
+_MOST_RAISES = 4
+# Arbitrary: if the shifted matrix is definite, shift times a squared entry of the root is about 1 at most.
+_MOST_GROWTH = 16
 
 
 class Factor(NamedTuple):
@@ -39,12 +46,6 @@ class Factor(NamedTuple):
         root_times_rhs = add_up((self.inverse_root * rhs.reshape(1, -1)).T)
         return add_up(self.inverse_root * root_times_rhs[:, None]).reshape(rhs.shape)
 
-    def solve_each(self, rhs: Array) -> Array:
-        """Solve A z = rhs for a right-hand side of shape (n,), or for each column of one of shape (n, K)."""
-        if rhs.ndim == 1:
-            return self.solve(rhs)
-        return jax.vmap(self.solve, in_axes=1, out_axes=1)(rhs)
-
 
 def factorise(matrix: Array, diagonal: Array | None = None) -> Factor:
     """Factor a positive semidefinite (n, n) matrix, which may be singular or badly scaled.
@@ -54,22 +55,70 @@ def factorise(matrix: Array, diagonal: Array | None = None) -> Factor:
     null directions. If the matrix is a difference, pass as `diagonal` that of the term from which the rest was
     subtracted: it sets the size of the rounding.
 
+    Rounding gives a singular matrix negative eigenvalues, which grow with its order. Once they exceed the shift that
+    is added to the diagonal, each pivot magnifies the errors of the last, until they overflow. So a large matrix is
+    factored again with a greater shift until its root is bounded.
+
     The elimination is written out because LAPACK returns NaN on a singular matrix, and because two batched LAPACK
     solves in one program can deadlock jax 0.10 on a CPU.
     """
     if diagonal is None:
         diagonal = diagonal_of(matrix)
     scale = _rsqrt(jnp.where(diagonal > 0, diagonal, 1))
+    scaled = matrix * scale[:, None] * scale[None, :]
+    if len(matrix) <= _LARGEST_ORDER_FOR_ONE_SHIFT:
+        root = _shifted_inverse_root(scaled, _LEAST_PIVOT_ULPS * machine_eps(matrix))
+    else:
+        root = _bounded_inverse_root(scaled)
+    return Factor(inverse_root=together(root * scale[None, :]))
+
+
+def _shifted_inverse_root(matrix: Array, shift: Array | float) -> Array:
+    """Return D^(-1/2) L^(-1) for the matrix plus `shift` times the identity. No pivot is less than the shift."""
     index = jnp.arange(len(matrix))
     rows = index[:, None]
     columns = index[None, :]
-    least_pivot = _LEAST_PIVOT_ULPS * machine_eps(matrix)
-
-    work = matrix * scale[:, None] * scale[None, :] + jnp.where(rows == columns, least_pivot, 0)
-    work = eliminate(work, least_pivot)
+    work = eliminate(matrix + jnp.where(rows == columns, shift, 0), shift)
     inverse_of_l = jnp.where(rows > columns, work, jnp.where(rows == columns, 1, 0))
-    pivots = jnp.maximum(jnp.abs(diagonal_of(work)), least_pivot)
-    return Factor(inverse_root=together(inverse_of_l * _rsqrt(pivots)[:, None] * scale[None, :]))
+    pivots = jnp.maximum(jnp.abs(diagonal_of(work)), shift)
+    return inverse_of_l * _rsqrt(pivots)[:, None]
+
+
+class _Attempt(NamedTuple):
+    """A root; the shift that gave it, or the next to try; and whether to try that one."""
+
+    root: Array
+    shift: Array
+    goes_on: Array
+
+
+@jax.custom_jvp
+def _bounded_inverse_root(matrix: Array) -> Array:
+    """Return `_shifted_inverse_root` at the least shift for which the elimination does not run away."""
+    least_shift = _LEAST_PIVOT_ULPS * machine_eps(matrix)
+    can_succeed = jnp.isfinite(jnp.sum(diagonal_of(matrix)))
+
+    def attempt(last: _Attempt) -> _Attempt:
+        root = _shifted_inverse_root(matrix, last.shift)
+        # Written so that a NaN counts as too large.
+        is_bounded = jnp.all(last.shift * root**2 <= _MOST_GROWTH)
+        goes_on = ~is_bounded & can_succeed & (last.shift < least_shift * _SHIFT_GROWTH**_MOST_RAISES)
+        return _Attempt(root=root, shift=jnp.where(goes_on, _SHIFT_GROWTH * last.shift, last.shift), goes_on=goes_on)
+
+    first = _Attempt(
+        root=jnp.zeros_like(matrix),
+        shift=jnp.full_like(matrix, least_shift, shape=()),
+        goes_on=jnp.ones_like(can_succeed),
+    )
+    return while_any(lambda last: last.goes_on, attempt, first).root
+
+
+@_bounded_inverse_root.defjvp
+def _inverse_root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """R A R' = I, and dR R^-1 is lower triangular. So it is minus the lower half of R dA R'."""
+    root = _bounded_inverse_root(*primals)
+    change = matmul(matmul(root, tangents[0]), root.T)
+    return root, -matmul((jnp.tril(change) + jnp.tril(change, -1)) / 2, root)
 
 
 def _rsqrt(values: Array) -> Array:

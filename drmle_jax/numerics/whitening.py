@@ -43,7 +43,7 @@ _FLOAT32_ROUNDING_ULPS = 1.5
 # Arbitrary: a margin over the estimated error of our own products.
 _PRODUCT_ERROR_MARGIN = 8
 # Arbitrary: a ridge this many times a column's peak already outweighs the data, and its square cannot overflow.
-_LARGEST_SCALED_RIDGE = 1e6
+LARGEST_SCALED_RIDGE = 1e6
 # Arbitrary: a plain product serves if cancellation takes at most this share of the digits.
 _DIGITS_LOST_IN_A_PLAIN_PRODUCT = 0.25
 # Arbitrary: a few hundred times the rounding of a singular value in float64, relative to the largest.
@@ -74,6 +74,11 @@ class Whitening(NamedTuple):
     resolved: Array
 
 
+def is_wide(cells: int, columns: int) -> bool:
+    """Return whether an x of this shape is handled by matrices of the order of its rows, and by none that is d by d."""
+    return columns > max(cells, _MOST_COLUMNS_OF_A_NARROW_X)
+
+
 def whiten(x: Array, used: Array, ridge: Array | None = None) -> Whitening:
     """Return coordinates in which the columns of x (C, d) are orthogonal with mean square 1, or are 0.
 
@@ -85,17 +90,16 @@ def whiten(x: Array, used: Array, ridge: Array | None = None) -> Whitening:
     directions, and is as near to diagonal as it can be, since a penalty acts on single coefficients. Columns with no
     ridge are mixed only with each other.
     """
-    highest, minus_lowest = over_blocks(_extremes, (x, used), join=jnp.maximum)
-    peaks = jnp.maximum(highest, minus_lowest).clip(0)
+    peaks, ranges, midranges = column_ranges(x, used)
     units = power_of_two(peaks)
     n = jnp.maximum(jnp.sum(used), 1).astype(x.dtype)
-    errors = _relative_errors(x, peaks, ranges=highest + minus_lowest)
+    errors = _relative_errors(x, peaks, ranges)
     columns = ScaledColumns(x=x, used=used, units=units, errors=errors)
 
     if ridge is not None:
-        found = orthogonalise(columns, ridge=jnp.minimum(ridge / units, _LARGEST_SCALED_RIDGE) * jnp.sqrt(n))
+        found = orthogonalise(columns, ridge=jnp.minimum(ridge / units, LARGEST_SCALED_RIDGE) * jnp.sqrt(n))
         identified = ~found.null
-    elif x.shape[1] > max(len(x), _MOST_COLUMNS_OF_A_NARROW_X):
+    elif is_wide(*x.shape):
         found, identified = _orthogonalise_in_row_space(columns)
     else:
         found, identified = _remove_null_space(orthogonalise(columns))
@@ -110,9 +114,26 @@ def whiten(x: Array, used: Array, ridge: Array | None = None) -> Whitening:
         null=found.null,
         peaks=peaks,
         root_mean_squares=found.column_norms * units / jnp.sqrt(n),
-        midranges=jnp.where(peaks > 0, highest / 2 - minus_lowest / 2, 0),
+        midranges=midranges,
         identified=identified,
         resolved=found.resolved,
+    )
+
+
+class ColumnRanges(NamedTuple):
+    """The largest absolute value in each column, the width of its range, and the middle of that, each of shape (d,)."""
+
+    peaks: Array
+    widths: Array
+    midranges: Array
+
+
+def column_ranges(x: Array, used: Array) -> ColumnRanges:
+    """Return the ranges of the columns of x (C, d), over the rows that are `used`."""
+    highest, minus_lowest = over_blocks(_extremes, (x, used), join=jnp.maximum)
+    peaks = jnp.maximum(highest, minus_lowest).clip(0)
+    return ColumnRanges(
+        peaks=peaks, widths=highest + minus_lowest, midranges=jnp.where(peaks > 0, highest / 2 - minus_lowest / 2, 0)
     )
 
 

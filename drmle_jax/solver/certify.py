@@ -30,7 +30,8 @@ from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import expand, machine_eps, weigh
 from drmle_jax.numerics.cell_matrices import CellMatrices, weigh_matrices
-from drmle_jax.numerics.linalg import factorise, transpose_apply
+from drmle_jax.numerics.linalg import transpose_apply
+from drmle_jax.numerics.normal_matrix import Factored, factorise_normal
 from drmle_jax.numerics.reductions import largest, reduce_together, sums
 from drmle_jax.numerics.stable import expm1
 from drmle_jax.solver.interior_point.inputs import CheckedProblem
@@ -140,12 +141,13 @@ def possible_gain(conditions: KKTConditions, point: Iterate, eta: Array, law: We
     g = family.mean(family.natural_at(eta)) - mu
     curvature = family.loss_curvature(eta, g)
     gradient = transpose_apply(x, chain(weigh(q, g)))
-    hessian = conditions.prepared_x.gram(family.times_squared_link_slope(eta, weigh_matrices(q, curvature)))
+    weights = family.times_squared_link_slope(eta, weigh_matrices(q, curvature))
     if regulariser is None:
-        dv = -factorise(hessian).solve(gradient)
+        dv = -factorise_normal(conditions.prepared_x, weights).solve(gradient)
         from_penalty = 0
     else:
-        dv, penalty_gradient, from_penalty = _penalised_step(regulariser, point, gradient, hessian)
+        factor = factorise_normal(conditions.prepared_x, weights, regulariser.curvature(point.y))
+        dv, penalty_gradient, from_penalty = _penalised_step(regulariser, point, gradient, factor)
         gradient += penalty_gradient
 
     dm, cell_gains = cell_gains_of_step(family, eta, mu, curvature, conditions.prepared_x.apply(dv))
@@ -156,17 +158,19 @@ def possible_gain(conditions: KKTConditions, point: Iterate, eta: Array, law: We
     if regulariser is None:
         distance = jnp.abs(point.v)
     else:
-        distance = regulariser.distance_to_optimum(point.v, conditions.eta_size(eta))
+        eta_size = conditions.eta_size(eta)
+        lack_of_fit = eta_size * jnp.sum(weigh(q, jnp.abs(chain(g))))
+        distance = regulariser.distance_to_optimum(point.v, eta_size, lack_of_fit)
         # No cell has a term in the gradient along a null coordinate, so their rounding excuses nothing there.
         rounding = jnp.where(expand(regulariser.null, gradient_left), 0, rounding)
     from_gradient = jnp.sum(jnp.maximum(gradient_left - rounding, 0) * distance)
     return from_penalty + jnp.abs(from_cells) + from_gradient
 
 
-def _penalised_step(regulariser: Regulariser, point: Iterate, gradient: Array, hessian: Array) -> _PenalisedStep:
-    """Return the Newton step on the risk, which has this gradient and Hessian, plus the penalty's Lagrangian."""
+def _penalised_step(regulariser: Regulariser, point: Iterate, gradient: Array, factor: Factored) -> _PenalisedStep:
+    """Return the Newton step on the risk, which has this gradient, plus the penalty's Lagrangian."""
     v, y, _ = point
-    dv = -factorise(hessian + regulariser.hessian(y)).solve(gradient + regulariser.gradient(y, v))
+    dv = -factor.solve(gradient + regulariser.gradient(y, v))
     moved = regulariser.multipliers_after(y, dv)
     penalty_gradient = regulariser.gradient(moved, v, dv)
     # The Lagrangian lies above its tangent at v + dv. This is that tangent's value at v.

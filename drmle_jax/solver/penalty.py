@@ -13,6 +13,7 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.numerics.arrays import expand, sum_last_axis
+from drmle_jax.numerics.cone_rows import ConeRows
 from drmle_jax.runtime.compiling import little_work, program
 from drmle_jax.runtime.conversion import as_array
 from drmle_jax.runtime.types import Numbers, Shape
@@ -136,7 +137,7 @@ class Penalty(NamedTuple):
         l1, l2, _, _ = self.filled()
         return (l1 + 2**0.5 * jnp.sqrt(l2)) * jax.lax.rsqrt(jnp.maximum(curvature, jnp.finfo(l1.dtype).tiny))
 
-    def recession_cone(self, family: Family) -> tuple[Array, Array]:
+    def recession_cone(self, family: Family) -> tuple[ConeRows, Array]:
         """Return the directions in which each row of w can go to infinity while the penalty stays bounded.
 
         They have the form of `Family.recession_cone`: constraint rows, and whether each is an inequality.
@@ -148,7 +149,7 @@ class Penalty(NamedTuple):
         # A coefficient with no penalty and no bound has a row of 0, which constrains nothing.
         signs = jnp.where(has_upper, -1, 0)
         signs = jnp.where(stays_finite | has_lower, 1, signs).astype(l1.dtype)
-        return family.diagonal(signs), ~stays_finite & (has_lower | has_upper)
+        return family.diagonal_rows(signs), ~stays_finite & (has_lower | has_upper)
 
 
 class CentredPenalty(Penalty):
@@ -191,10 +192,10 @@ class CentredPenalty(Penalty):
         fields = self.filled()
         return (fields.lower <= 0) & (fields.upper >= 0)
 
-    def recession_cone(self, family: Family) -> tuple[Array, Array]:
+    def recession_cone(self, family: Family) -> tuple[ConeRows, Array]:
         l1, l2, lower, upper = self.filled()
         stays_finite = ((l1 > 0) | (l2 > 0) | jnp.isfinite(lower) | jnp.isfinite(upper))[:, :-1]
-        return family.diagonal(stays_finite.astype(l1.dtype)), jnp.zeros_like(stays_finite)
+        return family.diagonal_rows(stays_finite.astype(l1.dtype)), jnp.zeros_like(stays_finite)
 
 
 @program(static=("columns", "axes"), work=little_work)

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps, select
-from drmle_jax.numerics.linalg import apply
 from drmle_jax.numerics.reductions import add_up, sums
 from drmle_jax.solver.interior_point.blocks.base import ByBlock
 from drmle_jax.solver.interior_point.blocks.simplex import standardised_rise
@@ -97,7 +96,7 @@ def _penalised_start(problem: CheckedProblem, penalty: Penalty, v: Array) -> _Pe
     """Return how good a start is once it has been clipped to the bounds."""
     family = problem.conditions.family
     cells = problem.conditions.cells
-    w = penalty.into_bounds(apply(problem.design.coordinates.basis, v))
+    w = penalty.into_bounds(problem.design.coordinates.apply(v))
     if penalty.has_bounds:
         on_users_columns = cells._replace(x=problem.design.users_x)
         lam = on_users_columns.natural(family, w)

@@ -9,7 +9,8 @@ from jax import Array
 from drmle_jax.ambiguity.marginal import MarginalRadius
 from drmle_jax.ambiguity.worst_case import Balls
 from drmle_jax.families import Family
-from drmle_jax.numerics.linalg import PreparedMatrix
+from drmle_jax.nominal.cells import Cells
+from drmle_jax.numerics.gram import PreparedMatrix
 from drmle_jax.numerics.reductions import add_up
 from drmle_jax.solver.interior_point.blocks import ball_block
 from drmle_jax.solver.interior_point.blocks.simplex import SimplexBlock
@@ -71,16 +72,23 @@ class CheckedProblem(NamedTuple):
             penalty, penalty_status = penalty.clean(design.collapse.w)
             status = first_fault(status, penalty_status)
             regulariser = Regulariser.of(family, penalty, design)
-        conditions = KKTConditions(
-            family=family,
-            cells=cells,
-            prepared_x=PreparedMatrix.of(cells.x, math.prod(family.shape_of_statistic)),
-            weights=SimplexBlock.around(jnp.exp(balls.centre.log_p), shift),
-            ball=ball_block(family, balls.conditional),
-            theta_bounds=theta_bound_blocks(family, cells.p),
-            regulariser=regulariser,
-        )
+        conditions = conditions_of(family, cells, balls, shift, regulariser)
         unit = jnp.minimum(design.loss_unit + add_up(cells.p * balls.conditional.rho), 1)
         return CheckedProblem(
             design=design, balls=balls, shift=shift, penalty=penalty, status=status, unit=unit, conditions=conditions
         )
+
+
+def conditions_of(
+    family: Family, cells: Cells, balls: Balls, shift: Array, regulariser: Regulariser | None
+) -> KKTConditions:
+    """Return the optimality conditions for cells whose x is in the coordinates v."""
+    return KKTConditions(
+        family=family,
+        cells=cells,
+        prepared_x=PreparedMatrix.of(cells.x, math.prod(family.shape_of_statistic)),
+        weights=SimplexBlock.around(jnp.exp(balls.centre.log_p), shift),
+        ball=ball_block(family, balls.conditional),
+        theta_bounds=theta_bound_blocks(family, cells.p),
+        regulariser=regulariser,
+    )

@@ -5,7 +5,7 @@ Eliminating the blocks in this way leaves one positive semidefinite system of th
 
     sum_c x_c x_c' (q_c (V_c + W_ball) + W_theta) + G' W_weights G + the penalty's Hessian,    G_c = x_c g_c
 
-and it is factored once for any number of right-hand sides. A direction is then found in three steps:
+and `normal_matrix.py` factors it once for any number of right-hand sides. A direction is then found in three steps:
 
 1. With v held still, the blocks remove their residuals. That changes the gradient in v.
 2. The system gives the dv that cancels that gradient.
@@ -23,7 +23,8 @@ from jax import Array
 
 from drmle_jax.numerics.arrays import weigh
 from drmle_jax.numerics.cell_matrices import CellMatrices, weigh_matrices
-from drmle_jax.numerics.linalg import Factor, diagonal_of, factorise, transpose_apply, transpose_apply_each
+from drmle_jax.numerics.linalg import transpose_apply
+from drmle_jax.numerics.normal_matrix import Factored, PenaltyHessian, factorise_normal
 from drmle_jax.numerics.reductions import reduce_together, together
 from drmle_jax.solver.interior_point.blocks.base import BlockStep, Linearisation, PairResiduals
 from drmle_jax.solver.interior_point.blocks.simplex import SimplexMatrix
@@ -66,7 +67,7 @@ class NewtonSystem(NamedTuple):
     values: KKTValues
     blocks: dict[str, Linearisation]
     cell_hessian: CellMatrices
-    factor: Factor
+    factor: Factored
 
     @staticmethod
     def at(conditions: KKTConditions, point: Iterate, values: KKTValues, gap: Array | None = None) -> "NewtonSystem":
@@ -83,11 +84,13 @@ class NewtonSystem(NamedTuple):
         regulariser = conditions.regulariser
         penalty_hessian = None
         if regulariser is not None:
-            penalty_hessian = regulariser.hessian(point.y)
+            penalty_hessian = regulariser.curvature(point.y)
             if gap is not None and regulariser.bound_blocks:
-                penalty_hessian += regulariser.damping(gap, conditions.eta_size(values.eta))
+                penalty_hessian = penalty_hessian.plus_diagonal(
+                    regulariser.damping(gap, conditions.eta_size(values.eta))
+                )
 
-        factor = _factorise(conditions, values, cell_hessian, blocks["weights"].W, penalty_hessian)
+        factor = _factorise(conditions, conditions.q(point), values, cell_hessian, blocks["weights"].W, penalty_hessian)
         return NewtonSystem(
             conditions=conditions, point=point, values=values, blocks=blocks, cell_hessian=cell_hessian, factor=factor
         )
@@ -169,11 +172,12 @@ class NewtonSystem(NamedTuple):
 
 def _factorise(
     conditions: KKTConditions,
+    q: Array,
     values: KKTValues,
     cell_hessian: CellMatrices,
     weights_matrix: SimplexMatrix,
-    penalty_hessian: Array | None,
-) -> Factor:
+    penalty_hessian: PenaltyHessian | None,
+) -> Factored:
     """Return the factored matrix. W_weights is a diagonal, which joins the Gram matrix, less two terms of rank one."""
     family = conditions.family
     g = values.g
@@ -185,12 +189,5 @@ def _factorise(
     downdates = [chain(weigh(vector, g)) for vector in weights_matrix.downdates()]
     gram_weights, downdates = together((gram_weights, downdates))
 
-    matrix = conditions.prepared_x.gram(gram_weights)
-    if penalty_hessian is not None:
-        matrix += penalty_hessian
-    # The diagonal from before the subtraction tells the factorisation how large the rounding is.
-    diagonal = diagonal_of(matrix)
-    for downdate in transpose_apply_each(conditions.cells.x, downdates):
-        column = downdate.reshape(diagonal.shape)
-        matrix -= column[:, None] * column[None, :]
-    return factorise(matrix, diagonal)
+    curvature = family.times_squared_link_slope(values.eta, weigh_matrices(q, values.V))
+    return factorise_normal(conditions.prepared_x, gram_weights, penalty_hessian, downdates, curvature)

@@ -10,7 +10,6 @@ interior, so a stiff square takes their place. In each block, n coefficients cou
 Throughout, `y` holds the blocks' unknowns by name, and `eta_size` is the order of magnitude of the predictor.
 """
 
-import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -18,11 +17,12 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.numerics.arrays import divide_or_zero, expand, machine_eps
-from drmle_jax.numerics.linalg import apply, gram, transpose_apply
+from drmle_jax.numerics.normal_matrix import PenaltyHessian
 from drmle_jax.solver.interior_point.blocks.base import AnyBlock, ByBlock, step_along
 from drmle_jax.solver.interior_point.blocks.bound import LOWER_SIGN, UPPER_SIGN, BoundBlock
 from drmle_jax.solver.interior_point.blocks.interval import IntervalBlock
 from drmle_jax.solver.penalty import Penalty
+from drmle_jax.solver.prepare.basis import Basis
 from drmle_jax.solver.prepare.design import Design
 
 # Arbitrary: a bound's slack starts at no less than the change in c that moves eta by its size over this.
@@ -50,10 +50,10 @@ class Regulariser(NamedTuple):
     Attributes:
         family: the exponential family.
         penalty: the penalties and bounds, in the shape of c.
-        basis: the matrix with w = basis v.
+        basis: the map from v to w.
         scales: the change in each row of w that moves eta by about 1, shape (d,).
         null: the coordinates that move no predictor, shape (d,).
-        unpenalised_null: those of them that meet no l1 or l2 either.
+        unpenalised_null: those that may be part of such a move, and meet no l1 or l2, shape (d,).
         l2: the weights of the squares, which are 0 if none were given.
         l1_block: the block of the 1-norm, if there is one.
         bound_blocks: the blocks "lower" and "upper", if there are such bounds.
@@ -62,7 +62,7 @@ class Regulariser(NamedTuple):
 
     family: Family
     penalty: Penalty
-    basis: Array
+    basis: Basis
     scales: Array
     null: Array
     unpenalised_null: Array
@@ -100,6 +100,24 @@ class Regulariser(NamedTuple):
             fixed=_fixed_coefficients(penalty, design.curvature / scales**2) if penalty.has_bounds else None,
         )
 
+    @staticmethod
+    def ridge(family: Family, penalty: Penalty) -> "Regulariser":
+        """Return the regulariser for an l2 alone that has been cleaned, where v is w itself and x has full rank."""
+        l2 = penalty.filled().l2
+        none = jnp.zeros(len(l2), bool)
+        return Regulariser(
+            family=family,
+            penalty=penalty,
+            basis=Basis(mixing=jnp.eye(len(l2), dtype=l2.dtype)),
+            scales=jnp.ones(len(l2), l2.dtype),
+            null=none,
+            unpenalised_null=none,
+            l2=l2,
+            l1_block=None,
+            bound_blocks={},
+            fixed=None,
+        )
+
     @property
     def blocks(self) -> dict[str, AnyBlock]:
         """All of the regulariser's blocks, by name. A ridge penalty alone has none."""
@@ -109,11 +127,11 @@ class Regulariser(NamedTuple):
 
     def c(self, v: Array) -> Array:
         """Return the coefficients on which the penalty acts."""
-        return self.penalty.coefficients(apply(self.basis, v))
+        return self.penalty.coefficients(self.basis.apply(v))
 
     def pull_back(self, gradient: Array) -> Array:
         """Return a gradient in c as one in v."""
-        return transpose_apply(self.basis, self.penalty.pull_back(gradient))
+        return self.basis.transpose_apply(self.penalty.pull_back(gradient))
 
     def start(self, v: Array, scale: Array, eta_size: Array) -> ByBlock:
         """Return the blocks' first unknowns at v, for a duality gap of the size of `scale`."""
@@ -145,18 +163,21 @@ class Regulariser(NamedTuple):
         of_blocks = sum(block.maximiser(y[name]) for name, block in self.blocks.items())
         return self.pull_back(of_squares + of_blocks)
 
-    def hessian(self, y: ByBlock) -> Array:
+    def curvature(self, y: ByBlock) -> PenaltyHessian:
         """Return the penalty's part of the Newton matrix: the Hessian of the squares, and the blocks' W."""
         diagonal = 2 * self.l2
         if self.fixed is not None:
             diagonal += 2 * self.fixed.stiffness
         diagonal += sum(block.linearise(y[name]).W for name, block in self.blocks.items())
-        return gram(self.basis, self.penalty.pull_back_diagonal(self.family, diagonal))
+        return self.basis.hessian(self.penalty.pull_back_diagonal(self.family, diagonal))
+
+    def hessian(self, y: ByBlock) -> Array:
+        """Return `curvature` written out, shape (d K, d K), for a method that cannot use its structure."""
+        return self.curvature(y).as_array()
 
     def damping(self, gap: Array, eta_size: Array) -> Array:
-        """Return a matrix that holds the unpenalised null coordinates, which a one-sided bound would push away."""
-        unpenalised_null = jnp.repeat(self.unpenalised_null, math.prod(self.family.shape_of_statistic))
-        return jnp.diag(jnp.where(unpenalised_null, gap / (_MOST_DRIFT * eta_size) ** 2, 0))
+        """Return a stiffness (d,) that holds the unpenalised null coordinates, which a one-sided bound pushes away."""
+        return jnp.where(self.unpenalised_null, gap / (_MOST_DRIFT * eta_size) ** 2, 0)
 
     def multipliers_after(self, y: ByBlock, dv: Array) -> ByBlock:
         """Return the blocks' unknowns after their linear response to dv, clipped so that the multipliers are valid."""
@@ -172,22 +193,37 @@ class Regulariser(NamedTuple):
             moved[name] = moved[name]._replace(nu=jnp.maximum(moved[name].nu, 0))
         return moved
 
-    def distance_to_optimum(self, v: Array, eta_size: Array) -> Array:
+    def distance_to_optimum(self, v: Array, eta_size: Array, lack_of_fit: Array) -> Array:
         """Return about how far each entry of v may be from its optimal value.
 
-        Along a null coordinate only the penalty limits that, through the coefficient on which it is weakest.
+        Along a null coordinate only the penalty limits that, through the coefficient on which it is weakest. Any
+        column of a wide x that is not mixed may be part of such a direction, or of one that is nearly null.
+        `lack_of_fit` is about the most that the risk could fall.
         """
         c = self.c(v)
-        l1, l2, _, _ = self.penalty.filled()
-        # No coefficient will go much further than to where it alone costs twice the present penalty.
-        budget = 2 * jnp.sum(l1 * jnp.abs(c) + l2 * c**2)
-        farthest_c = self.family.total(divide_or_zero(budget, l1 + jnp.sqrt(l2 * budget)), jnp.max)
+        l1, l2, lower, upper = self.penalty.filled()
 
-        parts = jnp.abs(self.basis) / self.scales[:, None]
+        def farthest_c(budget: Array) -> Array:
+            """Return where each coefficient alone costs this much."""
+            return self.family.total(divide_or_zero(budget, l1 + jnp.sqrt(l2 * budget)), jnp.max)
+
+        # A move that changes no predictor will not make the penalty much greater.
+        budget = 2 * jnp.sum(l1 * jnp.abs(c) + l2 * c**2)
+        mixing = jnp.abs(self.basis.mixing)
+        parts = mixing / self.basis.of_leading(self.scales)[:, None]
         is_part = parts > jnp.max(parts, axis=0, keepdims=True) / _NEGLIGIBLE_PART
-        limits = jnp.where(is_part & self.null[None, :], farthest_c[:, None] / jnp.abs(self.basis), 0)
-        farthest_v = jnp.maximum(jnp.max(limits, axis=0), eta_size)
-        return jnp.maximum(jnp.abs(v), expand(farthest_v, v))
+        is_null_part = is_part & self.null[None, : mixing.shape[1]]
+        limits = jnp.where(is_null_part, self.basis.of_leading(farthest_c(budget))[:, None] / mixing, 0)
+        farthest_v = jnp.max(limits, axis=0)
+
+        if self.basis.others is not None:
+            is_free = self.family.total((l1 == 0) & (l2 == 0), jnp.any)
+            by_penalty = jnp.where(is_free, jnp.inf, farthest_c(budget + lack_of_fit))
+            farthest = self.basis.of_others(jnp.minimum(by_penalty, self.family.total(upper - lower, jnp.max)))
+            # At this distance any gradient that is more than rounding already exceeds the tolerance.
+            far = eta_size * machine_eps(v) ** -0.5
+            farthest_v = jnp.concatenate([farthest_v, jnp.minimum(farthest / self.basis.others.scales, far)])
+        return jnp.maximum(jnp.abs(v), expand(jnp.maximum(farthest_v, eta_size), v))
 
     def with_signs_at_zero_l1(self, y: ByBlock, v: Array) -> ByBlock:
         """Return y, with m = l1 sign(c) wherever l1 is 0, as it would be for a small positive l1.

@@ -13,7 +13,7 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import expand, machine_eps
-from drmle_jax.numerics.linalg import masked, matmul
+from drmle_jax.numerics.linalg import masked
 from drmle_jax.numerics.precise import precise_parts
 from drmle_jax.runtime.loops import fori_loop
 from drmle_jax.runtime.row_blocks import map_blocks
@@ -60,7 +60,7 @@ def find_collapse(family: Family, cells: Cells, used: Array, coordinates: Coordi
     noise = _NOISE_ULPS * ulp * jnp.max(_zero_unless(used, jnp.abs(baseline_eta) + jnp.abs(offset)))
 
     def refine(_: Array, last: _Refinement) -> _Refinement:
-        w = last.w - matmul(coordinates.basis, project(last.residual))
+        w = last.w - coordinates.apply(project(last.residual))
         w = jnp.where(expand(peaks, w) * jnp.abs(w) <= noise, 0, w)
         return _Refinement(w=w, residual=map_blocks(_residual, (cells.x, used, baseline_eta, offset), w, peaks))
 

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
-from drmle_jax.numerics.linalg import apply, matmul
+from drmle_jax.numerics.linalg import apply, masked, matmul
 from drmle_jax.numerics.precise import power_of_two, precise_parts, product_error
-from drmle_jax.numerics.whitening import Whitening
+from drmle_jax.numerics.whitening import LARGEST_SCALED_RIDGE, Whitening, column_ranges, is_wide, whiten
 from drmle_jax.runtime.row_blocks import map_blocks
+from drmle_jax.solver.prepare.basis import Basis, Rescaling
 
 # Arbitrary: a penalised coefficient may move by this many roundings, which hardly changes the penalty.
 _PENALISED_MOVE_ULPS = 64
@@ -21,6 +22,8 @@ _PENALISED_MOVE_ULPS = 64
 _NEARLY_CONSTANT = 0.9
 # Arbitrary: beside a ridge, the data's part of the Hessian must still be this many roundings, or two digits.
 _LEAST_DATA_ULPS = 100
+# Arbitrary: room for an intercept and a dozen covariates. Each leading column of a wide x enlarges its Newton matrix.
+_LEADING_COLUMNS = 16
 
 
 class Coefficients(NamedTuple):
@@ -42,19 +45,20 @@ class Coordinates(NamedTuple):
     """The map w = basis (change v), from m coordinates to d coefficients.
 
     Attributes:
-        basis: the whitening's basis, shape (d, m).
+        basis: the whitening's basis.
         change: a further change of coordinates, shape (m, m), or None. It is kept apart, because its product with the
             basis would lose digits that w needs.
         column_errors: how far a unit of each coordinate may move the true predictor from the loop's, shape (m,).
         null: whether each coordinate moves no predictor, shape (m,).
-        unpenalised_null: whether it moves no predictor and meets no penalty either, shape (m,).
+        unpenalised_null: whether it may be part of a direction that moves no predictor and meets no penalty either,
+            shape (m,).
         ridge: the `Penalty.as_ridge` for which the basis was made, shape (d,), or None if there is no penalty.
         peaks, sizes, midranges: the largest absolute value, the root mean square, and the middle of the range of each
             of the user's columns, shape (d,).
         resolved: whether the dtype can tell all directions of x apart.
     """
 
-    basis: Array
+    basis: Basis
     change: Array | None
     column_errors: Array
     null: Array
@@ -75,7 +79,7 @@ class Coordinates(NamedTuple):
         if ridge is not None:
             unpenalised_null &= matmul(ridge.clip(0, 1), jnp.abs(basis)) == 0
         return Coordinates(
-            basis=basis,
+            basis=Basis(mixing=basis),
             change=None,
             column_errors=matmul(whitening.peaks, jnp.abs(basis)) * relative_errors,
             null=whitening.null,
@@ -87,26 +91,27 @@ class Coordinates(NamedTuple):
             resolved=whitening.resolved,
         )
 
-    @property
-    def matrix(self) -> Array:
-        """The derivative dw / dv, shape (d, m)."""
-        return self.basis if self.change is None else matmul(self.basis, self.change)
-
     def apply(self, v: Array) -> Array:
         """Return the w at v, by plain products."""
-        return matmul(self.matrix, v)
+        return self.basis.apply(v if self.change is None else matmul(self.change, v))
+
+    def transform(self, x: Array) -> Array:
+        """Return columns x (C, d) in these coordinates, shape (C, m), by plain products."""
+        columns = self.basis.transpose_apply(x.T).T
+        return columns if self.change is None else matmul(columns, self.change)
 
     @property
     def coefficient_rows(self) -> Array:
-        """Well-scaled rows (d, d) that stand for the entries of w in linear constraints on v.
+        """Well-scaled rows that stand for the entries of w in linear constraints on v, in the shape of `basis.mixing`.
 
         For an unpenalised entry, its row times v has that entry's sign. The basis mixes no penalised column into an
         unpenalised one, so w = 0 in all the penalised entries means v = 0 there, and their rows are the identity's.
         """
-        rows = self.basis / jnp.max(jnp.abs(self.basis), axis=1, keepdims=True)
+        mixing = self.basis.mixing
+        rows = mixing / jnp.max(jnp.abs(mixing), axis=1, keepdims=True)
         if self.ridge is None:
             return rows
-        return select(self.ridge > 0, jnp.eye(len(rows), dtype=rows.dtype), rows)
+        return select(self.basis.of_leading(self.ridge) > 0, jnp.eye(len(rows), dtype=rows.dtype), rows)
 
     def changed(self, change: Array) -> "Coordinates":
         """Return the coordinates u for which v = change u."""
@@ -119,10 +124,13 @@ class Coordinates(NamedTuple):
 
         On a coordinate that mixes several columns, a far stronger ridge on one of them would round the data away.
         """
-        mixes_columns = jnp.sum(self.basis != 0, axis=0) > 1
+        mixing = self.basis.mixing
+        mixes_columns = jnp.sum(mixing != 0, axis=0) > 1
         if self.ridge is not None:
             ridge = jnp.where(ridge > self.ridge, ridge, 0)
-        strongest = jnp.max(jnp.where(mixes_columns[None, :], ridge[:, None] * jnp.abs(self.basis), 0))
+        strongest = jnp.max(
+            jnp.where(mixes_columns[None, :], self.basis.of_leading(ridge)[:, None] * jnp.abs(mixing), 0)
+        )
         return strongest < (_LEAST_DATA_ULPS * machine_eps(ridge)) ** -0.5
 
     def coefficients(self, v: Array) -> Coefficients:
@@ -130,10 +138,17 @@ class Coordinates(NamedTuple):
         if self.change is not None:
             v = matmul(self.change, v)
         # In these units all the entries of w matter about equally to the predictor.
-        units = power_of_two(self.peaks)
-        basis = self.basis * units[:, None]
-        w = precise_parts(basis, v, peaks=jnp.max(jnp.abs(basis), axis=0))
-        return Coefficients(high=weigh(1 / units, w.high), low=weigh(1 / units, w.low))
+        units = power_of_two(self.basis.of_leading(self.peaks))
+        mixing = self.basis.mixing * units[:, None]
+        count = mixing.shape[1]
+        parts = precise_parts(mixing, v[:count], peaks=jnp.max(jnp.abs(mixing), axis=0))
+        mixed = Coefficients(high=weigh(1 / units, parts.high), low=weigh(1 / units, parts.low))
+        if self.basis.others is None:
+            return mixed
+        rescaled = weigh(self.basis.others.scales, v[count:])
+        return Coefficients(
+            high=self.basis.join(mixed.high, rescaled), low=self.basis.join(mixed.low, jnp.zeros_like(rescaled))
+        )
 
     def carefully_rounded(self, exact: Coefficients, penalised: bool) -> Array:
         """Round w, and move one entry to cancel the error that rounding gives to all the predictors alike.
@@ -169,3 +184,41 @@ class Coordinates(NamedTuple):
         # A coefficient of a huge column can be too small for the dtype, and become 0.
         from_underflow = 2 * jnp.sum(jnp.finfo(v.dtype).tiny * self.peaks, axis=0)
         return machine_eps(v) * size_of_terms / 2 + (from_columns + from_underflow)
+
+
+def find_coordinates(x: Array, used: Array, ridge: Array | None) -> tuple[Coordinates, Array]:
+    """Return coordinates for the `used` rows of x (C, d) and this ridge, and x in those coordinates."""
+    if ridge is not None and is_wide(*x.shape):
+        return _wide_coordinates(masked(x, used), used, ridge)
+    whitening = whiten(x, used, ridge)
+    return Coordinates.of(whitening, ridge), whitening.x
+
+
+def _wide_coordinates(x: Array, used: Array, ridge: Array) -> tuple[Coordinates, Array]:
+    """Whiten the columns whose ridge is weakest beside their size. Scale each other one, with its ridge, to about 1."""
+    peaks, _, midranges = column_ranges(x, used)
+    units = power_of_two(peaks)
+    rows = jnp.maximum(jnp.sum(used), 1).astype(x.dtype)
+    sizes = jnp.sqrt(jnp.maximum(jnp.sum((x / units[None, :]) ** 2, axis=0), 1) / rows)
+    scaled_ridge = jnp.minimum(ridge / units, LARGEST_SCALED_RIDGE)
+
+    order = jnp.argsort(jnp.where(peaks > 0, scaled_ridge / sizes, jnp.inf)).astype(jnp.int32)
+    first, rest = jnp.split(order, [_LEADING_COLUMNS])
+    whitening = whiten(x[:, first], used, ridge[first])
+    leading = Coordinates.of(whitening, ridge[first])
+    scales = (1 / units / power_of_two(jnp.hypot(sizes, scaled_ridge)))[rest]
+    places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype), unique_indices=True)
+
+    coordinates = Coordinates(
+        basis=leading.basis._replace(others=Rescaling(order=order, places=places, scales=scales)),
+        change=None,
+        column_errors=jnp.pad(leading.column_errors, (0, len(rest))),
+        null=jnp.concatenate([leading.null, peaks[rest] == 0]),
+        unpenalised_null=jnp.concatenate([leading.unpenalised_null, ridge[rest] == 0]),
+        ridge=ridge,
+        peaks=peaks,
+        root_mean_squares=sizes * units,
+        midranges=midranges,
+        resolved=leading.resolved,
+    )
+    return coordinates, jnp.concatenate([whitening.x, x[:, rest] * scales[None, :]], axis=1)

@@ -16,11 +16,12 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, clean
 from drmle_jax.numerics.arrays import machine_eps
-from drmle_jax.numerics.linalg import back_substitute, factorise, gram, matmul
-from drmle_jax.numerics.whitening import whiten
+from drmle_jax.numerics.cell_matrices import CellMatrices, CompactMatrices
+from drmle_jax.numerics.gram import gram
+from drmle_jax.numerics.linalg import back_substitute, factorise, matmul
 from drmle_jax.solver.penalty import Penalty
 from drmle_jax.solver.prepare.baseline import Collapse, find_collapse
-from drmle_jax.solver.prepare.coordinates import Coordinates
+from drmle_jax.solver.prepare.coordinates import Coordinates, find_coordinates
 from drmle_jax.solver.prepare.starts import Starts, find_starts, projection, saturated_and_pooled
 from drmle_jax.status import Status
 
@@ -79,17 +80,17 @@ def prepare(family: Family, nominal: Nominal, init: Array | None, penalty: Penal
     # The whitening masks unused rows itself, a block at a time, so the cleaned copy of x need never be stored.
     constants = jax.lax.stop_gradient((family, cells._replace(x=nominal.x), init, penalty))
     design = _design_of(*constants)
-    white = _known_product(cells.x, design.coordinates.matrix, design.cells.x)
+    white = _known_product(cells.x, design.coordinates, design.cells.x)
     return design._replace(cells=cells._replace(x=white))
 
 
 @jax.custom_jvp
-def _known_product(x: Array, basis: Array, product: Array) -> Array:
-    """Return the product x basis, whose value is already known, with its derivative in x."""
+def _known_product(x: Array, coordinates: Coordinates, product: Array) -> Array:
+    """Return x in these coordinates. That is `product`, whose value is already known, with its derivative in x."""
     return product
 
 
-_known_product.defjvps(lambda dx, _, x, basis, product: matmul(dx, basis), None, None)
+_known_product.defjvps(lambda dx, _, x, coordinates, product: coordinates.transform(dx), None, None)
 
 
 def _design_of(family: Family, cells: Cells, init: Array | None, penalty: Penalty | None) -> Design:
@@ -99,12 +100,11 @@ def _design_of(family: Family, cells: Cells, init: Array | None, penalty: Penalt
     natural, pooled_natural = perfect_fits.natural
     # The sizes of both models' losses are added.
     loss_size = jnp.sum(cells.p[None, :] * perfect_fits.loss_size)
-    curvature = jnp.sum(cells.p * _sum_of_magnitudes(family, family.information(natural)))
+    curvature = jnp.sum(cells.p * _sum_of_magnitudes(family, family.cell_information(natural)))
 
     ridge = None if penalty is None else penalty.as_ridge(curvature)
-    whitening = whiten(cells.x, used, ridge)
-    coordinates = Coordinates.of(whitening, ridge)
-    white = cells._replace(x=whitening.x)
+    coordinates, white_x = find_coordinates(cells.x, used, ridge)
+    white = cells._replace(x=white_x)
 
     project = projection(white, used, coordinates)
     init_eta = None if init is None else cells.predictor(family, init)
@@ -135,7 +135,7 @@ def _with_even_curvature(family: Family, design: Design, natural: Array) -> Desi
     factorisation resolves. So the columns are made orthogonal under weights that are its square root.
     """
     white = design.cells
-    weights = jnp.where(white.p > 0, jnp.sqrt(_sum_of_magnitudes(family, family.covariance(natural))), 0)
+    weights = jnp.where(white.p > 0, jnp.sqrt(_sum_of_magnitudes(family, family.cell_covariance(natural))), 0)
     change = factorise(gram(white.x, weights / jnp.sum(weights))).inverse_root.T
     starts = jax.vmap(functools.partial(back_substitute, change))(jnp.stack(design.starts))
     return design._replace(
@@ -164,6 +164,9 @@ def _any_on_boundary(family: Family, cells: Cells) -> Array:
     return jnp.any(one_sided)
 
 
-def _sum_of_magnitudes(family: Family, matrices: Array) -> Array:
+def _sum_of_magnitudes(family: Family, matrices: CellMatrices) -> Array:
     """Return the sum of the absolute entries of each cell's matrix, shape (C,)."""
+    if isinstance(matrices, CompactMatrices):
+        # A row of a categorical covariance sums in magnitude to at most twice its diagonal entry.
+        return family.total(2 * matrices.diagonal)
     return family.total(family.total(jnp.abs(matrices)))

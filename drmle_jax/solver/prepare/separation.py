@@ -20,6 +20,7 @@ own that has A'y = 0 is positive in every one-sided row. The data then overlap, 
 fit, this problem is well scaled whatever the data.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -29,7 +30,11 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.numerics.arrays import cell_all, divide_or_zero, expand, machine_eps, weigh
-from drmle_jax.numerics.linalg import Factor, apply, factorise, gram, transpose_apply
+from drmle_jax.numerics.cell_matrices import written_out
+from drmle_jax.numerics.cone_rows import ConeRows, rows_times, transposed_rows_times, weighted_square
+from drmle_jax.numerics.gram import gram
+from drmle_jax.numerics.linalg import apply, factorise, transpose_apply
+from drmle_jax.numerics.normal_matrix import Factored, PenaltyHessian, factorise_normal
 from drmle_jax.runtime.loops import while_loop
 from drmle_jax.runtime.row_blocks import every_nth_row
 from drmle_jax.runtime.tracing import is_traced
@@ -64,30 +69,42 @@ _DIGITS_OF_INFLATION = 0.25
 class _Constraints(NamedTuple):
     """The matrix A, to which cell c adds the rows x_c' (Kronecker) rows_c.
 
+    There may be more cells than rows of x. The x_c of the others are then the last rows of the identity, which a wide
+    problem could not write out.
+
     Attributes:
-        x: shape (C, d).
-        rows: shape (C,) or (C, K, K).
+        x: shape (C, d), or fewer rows.
+        rows: a K by K matrix for each cell.
         one_sided: whether each row of A is an inequality, shape (C,) or (C, K).
     """
 
     x: Array
-    rows: Array
+    rows: ConeRows
     one_sided: Array
 
-    def times(self, family: Family, d: Array) -> Array:
+    @property
+    def _first_unit_column(self) -> int:
+        """The first column that has a row of the identity, or d if none has."""
+        return self.x.shape[1] - (len(self.one_sided) - len(self.x))
+
+    def times(self, d: Array) -> Array:
         """Return A d, in the shape of `one_sided`."""
-        return family.times(self.rows, apply(self.x, d))
+        return rows_times(self.rows, jnp.concatenate([apply(self.x, d), d[self._first_unit_column :]]))
 
-    def transpose_times(self, family: Family, y: Array) -> Array:
+    def transpose_times(self, y: Array) -> Array:
         """Return A'y, in the shape of w."""
-        transposed = self.rows if self.rows.ndim == 1 else jnp.swapaxes(self.rows, 1, 2)
-        return transpose_apply(self.x, family.times(transposed, y))
+        on_x, on_identity = jnp.split(transposed_rows_times(self.rows, y), [len(self.x)])
+        return transpose_apply(self.x, on_x).at[self._first_unit_column :].add(on_identity)
 
-    def gram(self, weights: Array) -> Array:
-        """Return A' diag(weights) A."""
-        if self.rows.ndim == 1:
-            return gram(self.x, weights * self.rows**2)
-        return gram(self.x, jnp.einsum("cri,cr,crj->cij", self.rows, weights, self.rows, precision="highest"))
+    def factorise(self, weights: Array) -> Factored:
+        """Factor A' diag(weights) A."""
+        squares = weighted_square(self.rows, weights)
+        if len(self.x) == len(weights):
+            return factorise_normal(self.x, squares)
+        on_x, on_identity = jnp.split(written_out(squares), [len(self.x)])
+        order = self._first_unit_column * weights[0].size
+        penalty = PenaltyHessian(leading=jnp.zeros_like(weights, shape=(order, order)), others=on_identity)
+        return factorise_normal(self.x, on_x, penalty)
 
 
 class _PathPoint(NamedTuple):
@@ -121,18 +138,21 @@ def separable_cells(family: Family, design: Design, penalty: Penalty | None) -> 
     row_scales = divide_or_zero(jnp.ones_like(lengths), lengths)
     rows, one_sided = family.recession_cone(design.cells.mean)
     one_sided &= expand(lengths > 0, one_sided)
-    constraints = _Constraints(x=x, rows=weigh(row_scales, rows), one_sided=one_sided)
+    constraints = _Constraints(x=x, rows=_scaled(row_scales, rows), one_sided=one_sided)
 
     known_overlap = ~jnp.any(one_sided)
     coefficient_count = columns * design.cells.mean[0].size
     stride = cell_count // (_SAMPLE_PER_COEFFICIENT * coefficient_count)
     if stride >= _LEAST_STRIDE:
-        known_overlap |= _sample_shows_overlap(family, constraints, row_scales, stride)
+        known_overlap |= _sample_shows_overlap(constraints, row_scales, stride)
     if penalty is not None:
+        penalty, _ = penalty.clean(design.collapse.w)
+        l1, l2, _, _ = penalty.weakest(family).filled()
+        known_overlap |= jnp.all((l1 > 0) | (l2 > 0))
         from_penalty = _penalty_constraints(family, design, penalty)
         constraints = jax.tree.map(lambda *parts: jnp.concatenate(parts), constraints, from_penalty)
 
-    end = _follow_path(family, constraints, known_overlap)
+    end = _follow_path(constraints, known_overlap)
     any_separable = ~end.overlap & (jnp.max(end.s[:cell_count]) > _CLEAR_MARGIN)
     has_no_margin = cell_all(~constraints.one_sided | (end.s <= end.y))
     return any_separable & ~has_no_margin[:cell_count]
@@ -140,26 +160,31 @@ def separable_cells(family: Family, design: Design, penalty: Penalty | None) -> 
 
 def _penalty_constraints(family: Family, design: Design, penalty: Penalty) -> _Constraints:
     """Return the rows of A that keep the penalty bounded. Each row of w acts as one more cell."""
-    penalty, _ = penalty.clean(design.collapse.w)
-    rows, one_sided = penalty.recession_cone(family)
+    rows, one_sided = jax.tree.map(design.coordinates.basis.in_order, penalty.recession_cone(family))
     is_equality = cell_all(~one_sided)
     lengths = jnp.where(is_equality, _PENALTY_ROW_PER_CELL * len(design.cells.x), 1).astype(design.cells.x.dtype)
-    return _Constraints(x=design.coordinates.coefficient_rows, rows=weigh(lengths, rows), one_sided=one_sided)
+    x = design.coordinates.coefficient_rows
+    x = jnp.pad(x, [(0, 0), (0, len(lengths) - len(x))])
+    return _Constraints(x=x, rows=_scaled(lengths, rows), one_sided=one_sided)
 
 
-def _sample_shows_overlap(family: Family, constraints: _Constraints, row_scales: Array, stride: int) -> Array:
+def _scaled(scales: Array, rows: ConeRows) -> ConeRows:
+    return jax.tree.map(functools.partial(weigh, scales), rows)
+
+
+def _sample_shows_overlap(constraints: _Constraints, row_scales: Array, stride: int) -> Array:
     """Return whether every `stride`-th cell alone overlaps and spans all columns. The rest then cannot separate."""
     sample: _Constraints = every_nth_row(constraints, stride)
     # A column that the sample lacks, and the whole has, shows as a huge entry on the diagonal of the inverse of A'A.
-    factor = factorise(sample.gram(jnp.ones_like(sample.one_sided, row_scales.dtype)))
+    factor = factorise(gram(sample.x, weighted_square(sample.rows, jnp.ones_like(sample.one_sided, row_scales.dtype))))
     variances = jnp.sum(factor.inverse_root**2, axis=0)
     sums_of_squares = jnp.sum(weigh(row_scales, constraints.x) ** 2, axis=0)
     inflation = weigh(sums_of_squares, variances.reshape(len(sums_of_squares), -1))
     spans_all_columns = jnp.all(inflation < stride * machine_eps(row_scales) ** -_DIGITS_OF_INFLATION)
-    return spans_all_columns & _follow_path(family, sample, known_overlap=~jnp.any(sample.one_sided)).overlap
+    return spans_all_columns & _follow_path(sample, known_overlap=~jnp.any(sample.one_sided)).overlap
 
 
-def _follow_path(family: Family, constraints: _Constraints, known_overlap: Array) -> _PathPoint:
+def _follow_path(constraints: _Constraints, known_overlap: Array) -> _PathPoint:
     """Return the last point of the interior-point method. It takes no step if the overlap is known already."""
     x, _, one_sided = constraints
     pair_count = jnp.maximum(jnp.sum(one_sided), 1).astype(x.dtype)
@@ -174,29 +199,29 @@ def _follow_path(family: Family, constraints: _Constraints, known_overlap: Array
     )
     return while_loop(
         lambda point: ~point.done & (point.steps < _MAX_STEPS),
-        lambda point: _newton_step(family, constraints, point, pair_count),
+        lambda point: _newton_step(constraints, point, pair_count),
         start,
     )
 
 
-def _newton_step(family: Family, constraints: _Constraints, point: _PathPoint, pair_count: Array) -> _PathPoint:
+def _newton_step(constraints: _Constraints, point: _PathPoint, pair_count: Array) -> _PathPoint:
     """Test the point for overlap, and take one step from it."""
     one_sided = constraints.one_sided
     tau = jnp.sum(point.s * point.y) / pair_count
     # An equality is held as stiffly as an inequality that is tight.
     stiffness = jnp.where(one_sided, point.y / point.s, 1 / tau)
-    factor = factorise(constraints.gram(stiffness))
-    dual_residual = constraints.transpose_times(family, point.y)
+    factor = constraints.factorise(stiffness)
+    dual_residual = constraints.transpose_times(point.y)
 
     ulp = machine_eps(constraints.x)
     test_is_reliable = tau > _LEAST_TAU_FOR_OVERLAP * ulp**0.5
-    overlap = test_is_reliable & _can_balance(family, constraints, point.y, dual_residual, stiffness, factor)
+    overlap = test_is_reliable & _can_balance(constraints, point.y, dual_residual, stiffness, factor)
 
     # With ds and dy eliminated, Newton's equations are A' diag(stiffness) A dd = the right-hand side below.
-    primal_residual = (1 - _CENTRING) * (constraints.times(family, point.d) - point.s)
+    primal_residual = (1 - _CENTRING) * (constraints.times(point.d) - point.s)
     dy_at_fixed_d = jnp.where(one_sided, _CENTRING * tau / point.s - point.y, 0) - stiffness * primal_residual
-    dd = factor.solve(constraints.transpose_times(family, dy_at_fixed_d) + (1 - _CENTRING) * dual_residual)
-    d_margins = constraints.times(family, dd)
+    dd = factor.solve(constraints.transpose_times(dy_at_fixed_d) + (1 - _CENTRING) * dual_residual)
+    d_margins = constraints.times(dd)
     ds = jnp.where(one_sided, d_margins + primal_residual, 0)
     dy = dy_at_fixed_d - stiffness * d_margins
 
@@ -214,8 +239,8 @@ def _newton_step(family: Family, constraints: _Constraints, point: _PathPoint, p
 
 
 def _can_balance(
-    family: Family, constraints: _Constraints, y: Array, dual_residual: Array, stiffness: Array, factor: Factor
+    constraints: _Constraints, y: Array, dual_residual: Array, stiffness: Array, factor: Factored
 ) -> Array:
     """Return whether y stays clearly positive in all one-sided rows when it is projected onto A'y = 0."""
-    balanced = y - stiffness * constraints.times(family, factor.solve(dual_residual))
+    balanced = y - stiffness * constraints.times(factor.solve(dual_residual))
     return jnp.all(~constraints.one_sided | (balanced > y / _MOST_SHRINKAGE))

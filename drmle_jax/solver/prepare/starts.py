@@ -16,8 +16,11 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import machine_eps, select, weigh
-from drmle_jax.numerics.linalg import apply, factorise, gram, matmul, transpose_apply
+from drmle_jax.numerics.cell_matrices import weigh_matrices
+from drmle_jax.numerics.linalg import apply, transpose_apply
+from drmle_jax.numerics.normal_matrix import factorise_normal
 from drmle_jax.numerics.reductions import add_up
+from drmle_jax.numerics.whitening import is_wide
 from drmle_jax.solver.prepare.coordinates import Coordinates
 
 # The places of candidates in their stack, which begins with the least-squares fit.
@@ -83,7 +86,7 @@ def saturated_and_pooled(family: Family, cells: Cells) -> PerfectFit:
 
 def _perfect_fit_given(family: Family, mean: Array, natural: Array, interior: Array) -> PerfectFit:
     # The loss is -phi. The second term is of the same order, and does not vanish where phi does.
-    quadratic = jnp.where(interior, family.quadratic(family.covariance(natural), natural), 0)
+    quadratic = jnp.where(interior, family.quadratic(family.cell_covariance(natural), natural), 0)
     size = jnp.abs(family.phi_given(mean, natural, interior)) + _QUADRATIC_SHARE * quadratic
     if family.has_boundary:
         # For a mean on the boundary, `natural` so far holds a stand-in.
@@ -102,9 +105,9 @@ def least_squares(family: Family, cells: Cells, natural: Array) -> Array:
 
     It is exact if the linear model contains the nominal.
     """
-    weights = weigh(cells.p, family.information(natural))
+    weights = weigh_matrices(cells.p, family.cell_information(natural))
     target = family.predictor_at(natural) - offset_or_zero(cells)
-    return factorise(gram(cells.x, weights)).solve(transpose_apply(cells.x, family.times(weights, target)))
+    return factorise_normal(cells.x, weights).solve(transpose_apply(cells.x, family.times(weights, target)))
 
 
 def projection(white: Cells, used: Array, coordinates: Coordinates) -> Projection:
@@ -115,12 +118,14 @@ def projection(white: Cells, used: Array, coordinates: Coordinates) -> Projectio
     if coordinates.ridge is not None:
         # Of the coefficients that give one predictor, a trace of the ridge picks the least penalised.
         slight_ridge = coordinates.ridge * machine_eps(coordinates.ridge) ** 0.5
-        ridge_rows = slight_ridge[:, None] * coordinates.basis
-        factor = factorise(gram(white.x, jnp.ones_like(white.p)) + rows * matmul(ridge_rows.T, ridge_rows))
+        penalty = coordinates.basis.ridge_hessian(jnp.sqrt(rows) * slight_ridge)
+        factor = factorise_normal(white.x, used.astype(white.p.dtype), penalty)
 
     def solve(target: Array) -> Array:
         moment = transpose_apply(white.x, target)
-        return moment / rows if factor is None else factor.solve_each(moment)
+        if factor is None:
+            return moment / rows
+        return factor.solve(moment) if moment.ndim == 1 else jax.vmap(factor.solve, in_axes=1, out_axes=1)(moment)
 
     def solve_and_refine(target: Array) -> Array:
         v = solve(target)
@@ -162,8 +167,12 @@ def find_starts(
     targets = [pooled_eta - mean_offset, family.predictor_at(white.b(family)) - offset]
     if init_eta is not None:
         targets.append(init_eta - offset)
-    projected = jax.vmap(project)(jnp.stack(targets))
-    candidates = jnp.concatenate([least_squares(family, white, natural)[None], projected])
+    if is_wide(*white.x.shape):
+        # The columns can fit every cell, so the weights of a least-squares fit do not matter.
+        candidates = jax.vmap(project)(jnp.stack([family.predictor_at(natural) - offset, *targets]))
+    else:
+        projected = jax.vmap(project)(jnp.stack(targets))
+        candidates = jnp.concatenate([least_squares(family, white, natural)[None], projected])
     risks = jax.vmap(lambda v: _nominal_risk(family, white, v))(candidates)
 
     chosen = jnp.argmin(risks)
@@ -184,5 +193,5 @@ def _nominal_risk(family: Family, white: Cells, v: Array) -> Array:
     """Return the risk of v under the nominal, or infinity if the loop could not take a step from there."""
     natural = white.natural(family, v)
     risk = add_up(white.p * white.loss(family, natural, white.mean))
-    can_step = jnp.isfinite(risk) & jnp.all(jnp.isfinite(family.covariance(natural)))
+    can_step = jnp.isfinite(risk) & jnp.all(jnp.isfinite(family.entries_on_diagonal(family.cell_covariance(natural))))
     return jnp.where(can_step, risk, jnp.inf)

@@ -1,0 +1,223 @@
+"""Solves with the matrix of `normal_matrix.py` when x has more columns than rows, by factors of the order of its rows.
+
+With R'R = E, Y = R x and Z = R^-T U, the equations (P + x'(E - U U') x) v = b are, for two more unknowns y and xi,
+
+    P v + Y' y = b        (I - Z'Z) xi + Z' y = 0        y = Y v + Z xi
+
+Where P is diagonal, an entry of v can be eliminated by dividing by it. That loses as many digits as the column's
+*strength* has, which is its curvature in the data over that in P. The strength is infinite for a column with no
+penalty, and grows without limit for a coefficient that a 1-norm or a bound leaves free. So, with n = C K:
+
+1. The n strongest columns are kept as unknowns. More than n cannot be independent. So are xi and the leading columns,
+   on which P is not diagonal.
+2. The other columns are eliminated, which leaves S = I + Y P^-1 Y' on y, of order n.
+3. Eliminating y leaves P + Y' S^-1 Y on the kept unknowns, of about that order too.
+4. A solution is refined once, on the last equation. The rounding in step 2 shows there before E has magnified it.
+
+For a vector family each column stands for K, along the directions in which its own K by K block of P is the identity.
+Here all arrays have the K axis, which has length 1 for a scalar family.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from drmle_jax.numerics.arrays import machine_eps
+from drmle_jax.numerics.linalg import Factor, apply, cross_product, diagonal_of, factorise, matmul, transpose_apply
+
+# Arbitrary: no eliminated column is stronger than eps to minus this power, so that S keeps a quarter of its digits.
+_MOST_STRENGTH_POWER = 0.75
+
+
+class _Columns(NamedTuple):
+    """The columns on which P is diagonal, sorted into those that are kept and those that are eliminated.
+
+    Attributes:
+        directions: the rows L_j for which L_j' L_j is the inverse of a column's block of P, shape (d, K, K). They are
+            0 for the leading columns.
+        kept: the places of the kept directions among all d K.
+        kept_penalty: their entries of P. Each is 1, unless it was raised to limit the strength.
+        inverse: the inverse of P on the eliminated directions, and 0 on the others, shape (d, K, K).
+    """
+
+    directions: Array
+    kept: Array
+    kept_penalty: Array
+    inverse: Array
+
+
+class WideFactor(NamedTuple):
+    """The factored equations.
+
+    Attributes:
+        x: the design matrix, shape (C, d).
+        roots: R, shape (C, K, K).
+        downdates: Z, shape (n, r).
+        columns: the kept and the eliminated columns.
+        of_cells: the factored S.
+        coupling: the kept columns of Y and Z, times the inverse root of S, shape (n, m).
+        of_kept: the factored matrix of step 3, of order m.
+    """
+
+    x: Array
+    roots: Array
+    downdates: Array
+    columns: _Columns
+    of_cells: Factor
+    coupling: Array
+    of_kept: Factor
+
+    def solve(self, rhs: Array) -> Array:
+        """Return v for the right-hand side b. Both have shape (d,) or (d, K)."""
+        directions, kept, _, inverse = self.columns
+        b = rhs.reshape(len(rhs), -1)
+        on_kept = [
+            b.ravel()[: self._leading_count],
+            _times(directions, b).ravel()[kept],
+            jnp.zeros_like(b, shape=self.downdates.shape[1]),
+        ]
+        eliminated = _times(inverse, b)
+        v, xi, y = self._from_reduced(jnp.concatenate(on_kept), self._image(eliminated))
+        v += eliminated
+        mismatch = self._image(v) + matmul(self.downdates, xi) - y
+        correction, _, _ = self._from_reduced(0, mismatch)
+        return (v + correction).reshape(rhs.shape)
+
+    @property
+    def _leading_count(self) -> int:
+        return self.coupling.shape[1] - len(self.columns.kept) - self.downdates.shape[1]
+
+    def _image(self, v: Array) -> Array:
+        """Return Y v, shape (n,)."""
+        return _times(self.roots, apply(self.x, v)).ravel()
+
+    def _from_reduced(self, on_kept: Array | int, on_cells: Array) -> tuple[Array, Array, Array]:
+        """Return v, xi and y for a b that is 0 on the eliminated columns, and with `on_cells` added to Y v."""
+        directions, kept, _, inverse = self.columns
+        root = self.of_cells.inverse_root
+        whitened = matmul(root, on_cells)
+        solution = self.of_kept.solve(on_kept - matmul(whitened, self.coupling))
+        y = matmul(whitened + matmul(self.coupling, solution), root)
+
+        leading, along_kept, xi = jnp.split(solution, [self._leading_count, self._leading_count + len(kept)])
+        zeros = jnp.zeros_like(directions[:, 0])
+        v = _times(directions.mT, zeros.ravel().at[kept].set(along_kept, unique_indices=True).reshape(zeros.shape))
+        v += jnp.pad(leading, (0, zeros.size - len(leading))).reshape(zeros.shape)
+        v -= _times(inverse, transpose_apply(self.x, _times(self.roots.mT, y.reshape(len(self.x), -1))))
+        return v, xi, y
+
+
+def factorise_wide(
+    x: Array, weights: Array, downdates: Array, leading_penalty: Array, other_penalty: Array, curvature: Array
+) -> WideFactor:
+    """Factor the equations.
+
+    Args:
+        x: the design matrix, shape (C, d).
+        weights: E, shape (C, K, K).
+        downdates: U, shape (C, K, r).
+        leading_penalty: P on the first h columns, shape (h K, h K).
+        other_penalty: the blocks of P on the other columns, shape (d - h, K, K).
+        curvature: the weights by which to measure a column's strength, shape (C, K).
+    """
+    cells, dim, _ = weights.shape
+    order = cells * dim
+    leading = x.shape[1] - len(other_penalty)
+    inverse_roots = _inverse_roots(weights)
+    roots = _product(inverse_roots, weights)
+    z = _product(inverse_roots, downdates).reshape(order, downdates.shape[2])
+    columns = _sort_columns(x, other_penalty, jax.lax.stop_gradient(curvature))
+
+    gram = _gram_of_rows(x, columns.inverse).reshape(cells, dim, order)
+    half = _product(roots, gram).reshape(order, order).T.reshape(gram.shape)
+    of_cells = factorise(jnp.eye(order, dtype=x.dtype) + _product(roots, half).reshape(order, order))
+
+    leading_columns = x[:, None, :leading, None] * roots[:, :, None, :]
+    kept_directions = columns.directions.reshape(-1, dim)[columns.kept]
+    kept_columns = _product(roots, x[:, None, columns.kept // dim] * kept_directions.T[None])
+    images = jnp.concatenate([leading_columns.reshape(order, -1), kept_columns.reshape(order, -1), z], axis=1)
+    coupling = matmul(of_cells.inverse_root, images)
+
+    identity = jnp.eye(z.shape[1], dtype=x.dtype)
+    matrix = cross_product(coupling, coupling) + _block_diagonal(
+        leading_penalty, jnp.diag(columns.kept_penalty), identity
+    )
+    # The diagonal from before the subtraction tells the factorisation how large the rounding is.
+    diagonal = diagonal_of(matrix)
+    matrix -= jnp.pad(cross_product(z, z), (len(matrix) - len(identity), 0))
+    return WideFactor(
+        x=x,
+        roots=roots,
+        downdates=z,
+        columns=columns,
+        of_cells=of_cells,
+        coupling=coupling,
+        of_kept=factorise(matrix, diagonal),
+    )
+
+
+def _sort_columns(x: Array, penalty: Array, curvature: Array) -> _Columns:
+    """Keep the strongest directions, and limit the strength of the others by raising their penalty.
+
+    More than n are too strong only if they are collinear. Their larger penalty then shortens the steps along the
+    directions that move no predictor. The kept ones are weakened in proportion, so that these steps stay balanced.
+    """
+    cells, dim = curvature.shape
+    leading = x.shape[1] - len(penalty)
+    ulp = machine_eps(x)
+    in_data = transpose_apply(jax.lax.stop_gradient(x) ** 2, curvature)[leading:]
+    # This is far below rounding, and only gives a unit to the directions that have no penalty.
+    least_penalty = ulp**2 * in_data[:, :, None] * jnp.eye(dim, dtype=x.dtype)[None]
+    directions = _inverse_roots(penalty + least_penalty)
+    strengths = jax.lax.stop_gradient(_times(directions**2, in_data)).ravel()
+
+    count = min(cells * dim, len(strengths) - 1)
+    # A CPU has a fast selection only in float32.
+    _, ranking = jax.lax.top_k(strengths.astype(jnp.float32), count + 1)
+    kept = ranking[:count]
+    raised = jnp.maximum(1, ulp**_MOST_STRENGTH_POWER * jnp.minimum(strengths, strengths[ranking[count]]))
+    shares = (1 / raised).at[kept].set(0, unique_indices=True).reshape(-1, 1, dim)
+    for_leading = [(leading, 0), (0, 0), (0, 0)]
+    return _Columns(
+        directions=jnp.pad(directions, for_leading),
+        kept=kept + leading * dim,
+        kept_penalty=raised[kept],
+        inverse=jnp.pad(_product(directions.mT * shares, directions), for_leading),
+    )
+
+
+def _gram_of_rows(x: Array, weights: Array) -> Array:
+    """Return sum_j x_cj x_ej weights_jkl at the place (c, k, e, l), for weights of shape (d, K, K)."""
+    cells, columns = x.shape
+    dim = weights.shape[1]
+    grams = jax.lax.map(lambda entry: matmul(x * entry[None, :], x.T), weights.reshape(columns, -1).T)
+    return grams.reshape(dim, dim, cells, cells).transpose(2, 0, 3, 1)
+
+
+def _inverse_roots(matrices: Array) -> Array:
+    """Return `Factor.inverse_root` of each K by K matrix. It is finite for a matrix of zeros too."""
+    if matrices.shape[1] == 1:
+        return 1 / jnp.sqrt(jnp.where(matrices > 0, matrices, 1))
+    return jax.vmap(factorise)(matrices).inverse_root
+
+
+def _product(matrices: Array, others: Array) -> Array:
+    """Return the products of matrices (..., K, K) with others (..., K, m)."""
+    return matrices * others if matrices.shape[-1] == 1 else matmul(matrices, others)
+
+
+def _times(matrices: Array, vectors: Array) -> Array:
+    """Return the products of matrices (..., K, K) with vectors (..., K)."""
+    return jnp.sum(matrices * vectors[..., None, :], axis=-1)
+
+
+def _block_diagonal(*blocks: Array) -> Array:
+    order = sum(len(block) for block in blocks)
+    matrix = jnp.zeros_like(blocks[0], shape=(order, order))
+    start = 0
+    for block in blocks:
+        matrix += jnp.pad(block, (start, order - start - len(block)))
+        start += len(block)
+    return matrix
