@@ -15,11 +15,11 @@ class Method(enum.IntEnum):
     """
 
     INTERIOR_POINT = 0
-    """Our own method, on the optimality conditions. It is the default, except on very many cells."""
+    """Our own method, on the optimality conditions. It is the default, except for some large fits."""
     BFGS = 1
-    """`jaxopt.BFGS` on the joint dual, because `solver` named it, or by default on very many cells."""
+    """`jaxopt.BFGS` on the joint dual, because `solver` named it, or by default for a large fit."""
     LBFGS = 2
-    """`jaxopt.LBFGS` on the joint dual."""
+    """`jaxopt.LBFGS` on the joint dual. By default it takes the place of BFGS if there are many coefficients."""
     NONLINEAR_CG = 3
     """`jaxopt.NonlinearCG` on the joint dual."""
 

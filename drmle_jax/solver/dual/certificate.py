@@ -13,15 +13,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.ambiguity.worst_case import Balls, worst_law
+from drmle_jax.families import Family
+from drmle_jax.families.vector import Categorical
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import machine_eps
+from drmle_jax.numerics.cell_matrices import weigh_matrices
 from drmle_jax.numerics.linalg import Factor, apply, diagonal_of, factorise
 from drmle_jax.numerics.reductions import add_up, sums
 from drmle_jax.runtime.row_blocks import map_blocks
 from drmle_jax.solver.certify import cell_gains_of_step, formula_gap, loss_error, value_error
 from drmle_jax.solver.dual.quasi_newton import Descent
-from drmle_jax.solver.dual.sample import ManyCellDual, sample_of, sample_rows
-from drmle_jax.solver.result import Fit, Method
+from drmle_jax.solver.dual.sample import ManyCellDual, sample_of, sample_rows, solver_for
+from drmle_jax.solver.result import Fit
 from drmle_jax.status import Status, first_fault
 
 # Arbitrary: the condition of the Newton step's matrix may take this share of the dtype's digits.
@@ -59,9 +62,8 @@ def certified_fit(
         gain = _possible_gain(dual, w, q, gradient)
     errors, in_domain = loss_error(family, cells, balls.conditional, lam, terms.eta, _predictor_error(cells, w))
     loss = cells.loss(family, lam, terms.mu)
-    risk, loss_size, squared_distance = sums(
-        q * loss, q * jnp.abs(loss), q * family.covariance(lam) * cells.u(lam) ** 2
-    )
+    squared_distances = family.quadratic(family.cell_covariance(lam), cells.u(lam))
+    risk, loss_size, squared_distance = sums(q * loss, q * jnp.abs(loss), q * squared_distances)
     gap = jnp.abs(worst.value - risk) + gain + value_error(cells, worst, errors)
     from_formula = formula_gap(family, cells, balls.conditional, lam, worst)
     if from_formula is not None:
@@ -86,14 +88,16 @@ def certified_fit(
         mean=terms.mu,
         collapsed=jnp.bool_(False),
         remainder=jnp.zeros_like(w),
-        method=jnp.int32(Method.BFGS),
+        method=jnp.int32(solver_for(dual).method),
     )
 
 
 def _predictor_error(cells: Cells, w: Array) -> Array:
-    """Estimate the rounding in offset + x w, shape (C,)."""
+    """Estimate the rounding in offset + x w, shape (C, K)."""
 
     def size_in_block(x: Array, size_of_w: Array) -> Array:
+        if size_of_w.ndim > 1:
+            return apply(jnp.abs(x), size_of_w)
         return add_up((jnp.abs(x) * size_of_w[None, :]).T)
 
     size_of_terms = map_blocks(size_in_block, (cells.x,), jnp.abs(w))
@@ -111,18 +115,37 @@ def _possible_gain(movable: ManyCellDual, w: Array, q: Array, gradient: Array) -
     """
     family = movable.family
     eta, mu, g, _, _ = movable.terms(w)
-    _, on_boundary = family.recession_cone(mu)
-    # A model's mean that has been rounded onto the boundary has no room to move.
-    curvature = jnp.where(on_boundary & (g == 0), 0, family.loss_curvature(eta, g))
-    matrix = movable.gram_in_w(eta, q * curvature) + 2 * movable.ridge
+    can_move = _has_room(family, mu, g)
+    curvature = weigh_matrices(can_move.astype(q.dtype), family.loss_curvature(eta, g))
+    matrix = movable.gram_in_w(eta, weigh_matrices(q, curvature)) + 2 * movable.ridge
     factor = factorise(matrix)
     dw = -factor.solve(gradient)
-    dm, cell_gains = cell_gains_of_step(family, eta, mu, curvature, apply(movable.cells.x, dw))
+    d_eta = apply(movable.cells.x, dw)
+    dm, cell_gains = cell_gains_of_step(family, eta, mu, curvature, d_eta)
     gain = jnp.abs(add_up(jnp.where(q > 0, q * cell_gains, 0))) + movable.penalty(dw)
 
-    minimiser_exists = jnp.all(~on_boundary | (q == 0) | (jnp.abs(dm) <= jnp.abs(g) / 2))
+    minimiser_exists = jnp.all((q == 0) | ~can_move | _stops_short(family, mu, g, d_eta, dm))
     well_conditioned = _condition(matrix, factor) < machine_eps(w) ** -_DIGITS_FOR_CONDITION
     return jnp.where(minimiser_exists & well_conditioned, gain, jnp.inf)
+
+
+def _has_room(family: Family, mu: Array, g: Array) -> Array:
+    """Return whether each model's mean, mu + g, can move. It cannot if it has been rounded onto the boundary."""
+    if isinstance(family, Categorical):
+        return jnp.all(family.masses(mu + g) > 0, axis=1)
+    _, on_boundary = family.recession_cone(mu)
+    return ~on_boundary | (g != 0)
+
+
+def _stops_short(family: Family, mu: Array, g: Array, d_eta: Array, dm: Array) -> Array:
+    """Return whether a step dm takes each model's mean at most half of the way to any boundary on which mu lies."""
+    if isinstance(family, Categorical):
+        # A mass changes by the share d_logit - E d_logit of itself. Unlike dm, that keeps its digits in a rare class.
+        d_logits = family.logits(d_eta)
+        shares = d_logits - family.inner(mu + g, d_eta)[:, None]
+        return jnp.all((family.masses(mu) > 0) | (jnp.abs(shares) <= 1 / 2), axis=1)
+    _, on_boundary = family.recession_cone(mu)
+    return ~on_boundary | (jnp.abs(dm) <= jnp.abs(g) / 2)
 
 
 def _condition(matrix: Array, factor: Factor) -> Array:

@@ -21,7 +21,9 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import expand, weigh
-from drmle_jax.numerics.linalg import gram, matmul, transpose_apply, transpose_apply_each
+from drmle_jax.numerics.cell_matrices import CellMatrices, weigh_matrices
+from drmle_jax.numerics.gram import gram
+from drmle_jax.numerics.linalg import matmul, transpose_apply, transpose_apply_each
 from drmle_jax.numerics.reductions import add_up, largest, sums
 from drmle_jax.numerics.stable import expm1
 from drmle_jax.solver.dual.rounding import RoundedBalls
@@ -37,14 +39,14 @@ class CellTerms(NamedTuple):
         mu: the worst mean, shape (C, K). Within a rounded kink it lies inside the ball.
         g: grad Psi(lambda) - mu, the slope of t in lambda, shape (C, K).
         t: the worst loss, shape (C,).
-        kink_curvature: what the ball adds to the curvature of t in lambda, shape (C, K, K).
+        kink_curvature: what the ball adds to the curvature of t in lambda, a matrix for each cell.
     """
 
     eta: Array
     mu: Array
     g: Array
     t: Array
-    kink_curvature: Array
+    kink_curvature: CellMatrices
 
 
 class _Reweighting(NamedTuple):
@@ -133,9 +135,9 @@ class JointDual(NamedTuple, Generic[_Balls]):
         of_risk = transpose_apply(self.cells.x, self.family.times_link_slope(terms.eta, weigh(q, terms.g)))
         return of_risk + 2 * matmul(self.ridge, w.ravel()).reshape(w.shape)
 
-    def gram_in_w(self, eta: Array, curvatures: Array) -> Array:
-        """Return the matrix (d K, d K) in w that second derivatives (C, K, K) in lambda give, at the predictor eta."""
-        return gram(self.cells.x, self.family.times_link_slope(eta, self.family.times_link_slope(eta, curvatures)))
+    def gram_in_w(self, eta: Array, curvatures: CellMatrices) -> Array:
+        """Return the matrix (d K, d K) in w that each cell's curvature in lambda gives, at the predictor eta."""
+        return gram(self.cells.x, self.family.times_squared_link_slope(eta, curvatures))
 
     def hessian(self, z: Array) -> Array:
         """Return F's Hessian in (w, beta), in the units of z."""
@@ -146,9 +148,10 @@ class JointDual(NamedTuple, Generic[_Balls]):
         _, q, log_ratio = self._reweighting(z, t, a=None)
 
         # The weights follow the losses, which adds the covariance under q of the cells' gradients, over beta.
-        curvatures = weigh(q, family.loss_curvature(eta, g) + kink_curvature + k * family.outer(g, g))
+        from_weights = weigh_matrices(k * q, family.cell_outer(g))
+        curvatures = weigh_matrices(q, family.loss_curvature(eta, g) + kink_curvature) + from_weights
         for end in self._barriers_for_domain(eta):
-            curvatures += family.diagonal(end.curvature)
+            curvatures += family.cell_diagonal(end.curvature)
         weighted_slopes = family.times_link_slope(eta, weigh(q, g))
         centred_log_ratio = log_ratio - add_up(q * log_ratio)
         products = transpose_apply_each(self.cells.x, [weighted_slopes, -weigh(centred_log_ratio, weighted_slopes)])
@@ -177,11 +180,11 @@ class JointDual(NamedTuple, Generic[_Balls]):
         slack = jnp.maximum(-log_ratio, 0)
         inverse_slack = k * slack / (1 + slack) ** 2
         weights = self.barrier * inverse_slack * used / add_up(used)
-        own = family.loss_curvature(eta, g) + kink_curvature + weigh(inverse_slack, family.outer(g, g))
+        own = family.loss_curvature(eta, g) + kink_curvature + weigh_matrices(inverse_slack, family.cell_outer(g))
         squared = weights * inverse_slack
         pull = transpose_apply(self.cells.x, family.times_link_slope(eta, weigh(squared, g))).ravel()
         mixed = jnp.outer(pull - add_up(squared) * gradient / 2, gradient)
-        return self.gram_in_w(eta, weigh(weights, own)) - mixed - mixed.T
+        return self.gram_in_w(eta, weigh_matrices(weights, own)) - mixed - mixed.T
 
     def _reweighting(self, z: Array, t: Array, a: Array | None) -> _Reweighting:
         p = self.cells.p

@@ -16,17 +16,24 @@ whose work would grow with the cube of their number. The ball of weights is roun
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from drmle_jax.ambiguity.conditional import ConditionalBall, IntervalBall, SimplexBall, SmoothBall
 from drmle_jax.families import Family
 from drmle_jax.families.vector import Categorical
 from drmle_jax.numerics.arrays import select, weigh
+from drmle_jax.numerics.cell_matrices import CellMatrices, weigh_matrices
 from drmle_jax.numerics.reductions import add_up, largest
 from drmle_jax.numerics.roots import step_to_divergence
 from drmle_jax.numerics.stable import log_mean_exp, log_or_minus_inf, mass_divergence
+from drmle_jax.runtime.loops import cond, in_any_lane
 from drmle_jax.solver.interior_point.blocks.simplex import SimplexBlock, exceeds_rounding
+
+# Arbitrary: a barrier also moves the cells that are far from a kink, so its width is this share of Huber's.
+_SIMPLEX_WIDTH = 0.25
 
 
 class RoundedMaximum(NamedTuple):
@@ -35,12 +42,12 @@ class RoundedMaximum(NamedTuple):
     Attributes:
         mu: the worst mean, shape (C, K). It is inside the ball, and is the slope of the rounded maximum in u.
         rise: what the rounded maximum adds to the loss under mu, shape (C,).
-        curvature: the derivative of mu in u, shape (C, K, K).
+        curvature: the derivative of mu in u, a matrix for each cell.
     """
 
     mu: Array
     rise: Array
-    curvature: Array
+    curvature: CellMatrices
 
 
 class RoundedTilt(NamedTuple):
@@ -97,15 +104,15 @@ def _rise(length: Array, rho: Array, width: Array) -> Array:
 
 
 def _maximum(
-    family: Family, mu: Array, covariance: Array, u: Array, length: Array, rho: Array, width: Array
+    family: Family, mu: Array, covariance: CellMatrices, u: Array, length: Array, rho: Array, width: Array
 ) -> RoundedMaximum:
     """Return the record for a vector family, given the mean and the covariance of T at th + `length` u."""
     step = weigh(length, u)
     normal = family.times(covariance, step)
     slope_in_log_length = family.inner(step, normal) + (width * length) ** 2 / (2 * rho)
     # The mean moves along the surface of the ball, so little curvature is left in the direction of its normal.
-    across = weigh(jnp.where(length > 0, 1 / slope_in_log_length, 0), family.outer(normal, normal))
-    return RoundedMaximum(mu=mu, rise=_rise(length, rho, width), curvature=weigh(length, covariance - across))
+    across = weigh_matrices(jnp.where(length > 0, -1 / slope_in_log_length, 0), family.cell_outer(normal))
+    return RoundedMaximum(mu=mu, rise=_rise(length, rho, width), curvature=weigh_matrices(length, covariance + across))
 
 
 class RoundedIntervals(NamedTuple):
@@ -136,7 +143,7 @@ class RoundedSimplices(NamedTuple):
         tilted = rounded_tilt(self.simplex, family.logits(u).T, self.width)
         # A mean leaves out the last class.
         mu = tilted.q[:-1].T
-        covariance = family.diagonal(mu) - family.outer(mu, mu)
+        covariance = family.cell_diagonal(mu) + weigh_matrices(-jnp.ones(len(mu), mu.dtype), family.cell_outer(mu))
         return _maximum(family, mu, covariance, u, tilted.length, self.simplex.radius, self.width)
 
 
@@ -187,8 +194,11 @@ class FineKinks(NamedTuple):
     def middle(self) -> Array:
         return self.lower + self.half_length
 
-    def midpoints(self) -> Self:
-        return self._replace(lower=self.middle, upper=self.middle)
+    def spread_over(self, spread: Array) -> Self:
+        return self._replace(spread=spread)
+
+    def of_rows(self, rows: np.ndarray) -> Self:
+        return self._replace(lower=self.lower[rows], upper=self.upper[rows])
 
     def worst(self, family: Family, u: Array) -> RoundedMaximum:
         # This is the slope of the rounded |u|, and so the sign of u outside the kink.
@@ -200,7 +210,43 @@ class FineKinks(NamedTuple):
         )
 
 
-RoundedBalls = RoundedIntervals | RoundedSimplices | RoundedSmoothBalls | FineKinks
+class FineSimplices(NamedTuple):
+    """The balls of a categorical family, with the methods of `FineKinks`. Their `width` is in u, like that one's."""
+
+    simplex: SimplexBlock
+    width: Array
+
+    @property
+    def half_length(self) -> Array:
+        """About how far each ball reaches from its centre, shape (C,)."""
+        p, radius, has_interior = self.simplex
+        variance = add_up(p * (1 - p))
+        return jnp.where(has_interior, jnp.sqrt(2 * radius * variance), 0)
+
+    @property
+    def middle(self) -> Array:
+        return self.simplex.p[:-1].T
+
+    def spread_over(self, spread: Array) -> Self:
+        return self._replace(width=spread / _SIMPLEX_WIDTH)
+
+    def of_rows(self, rows: np.ndarray) -> Self:
+        return self._replace(simplex=jax.tree.map(lambda field: field[..., rows], self.simplex))
+
+    def worst(self, family: Family, u: Array) -> RoundedMaximum:
+        def of_balls() -> RoundedMaximum:
+            width_in_loss = _SIMPLEX_WIDTH * self.width * self.half_length
+            return RoundedSimplices(simplex=self.simplex, width=width_in_loss).worst(family, u)
+
+        def of_points() -> RoundedMaximum:
+            zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(of_balls))
+            return zeros._replace(mu=self.middle)
+
+        return cond(in_any_lane(jnp.any(self.simplex.has_interior)), of_balls, of_points)
+
+
+FineBalls = FineKinks | FineSimplices
+RoundedBalls = RoundedIntervals | RoundedSimplices | RoundedSmoothBalls | FineBalls
 
 
 def rounded_balls(ball: ConditionalBall, width: Array) -> RoundedBalls:

@@ -11,22 +11,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from drmle_jax.numerics.arrays import weigh
 from drmle_jax.numerics.reductions import add_up, reduce_together, sums
 from drmle_jax.runtime.types import Tree
 from drmle_jax.solver.dual.jaxopt_solver import JaxoptSolver
 from drmle_jax.solver.dual.joint_dual import JointDual
 from drmle_jax.solver.dual.quasi_newton import Descent, DescentPlan, descend
-from drmle_jax.solver.dual.rounding import FineKinks
-from drmle_jax.solver.from_jaxopt import BFGS
+from drmle_jax.solver.dual.rounding import FineBalls
+from drmle_jax.solver.from_jaxopt import BFGS, LBFGS
 from drmle_jax.solver.prepare.starts import least_squares, perfect_fit
 
-ManyCellDual = JointDual[FineKinks]
-"""F for a scalar family, on the user's own x."""
+ManyCellDual = JointDual[FineBalls]
+"""F for a scalar or categorical family, on the user's own x."""
 
 # Measured: from the Hessian of a sample with this many cells for each column, two to seven steps of BFGS were enough.
 _SAMPLE_PER_COLUMN = 200
 # Arbitrary: a sample is at least this many times smaller than the whole.
 _LEAST_CELLS_PER_SAMPLED_CELL = 8
+# Derived: yet it has this many cells for each coefficient, so that its Hessian is right within a factor of about 2.
+_LEAST_SAMPLE_PER_COEFFICIENT = 8
+# Measured: jaxopt's BFGS multiplies whole matrices, and from this many coefficients that costs more than F does.
+_LEAST_ORDER_FOR_LBFGS = 128
+# Arbitrary: few rounds have more steps than this.
+_LBFGS_HISTORY = 16
+# Measured: a Hessian costs about one step for every so many coefficients.
+_COEFFICIENTS_PER_STEP = 32
 # Arbitrary: a sample's minimum is only near the whole's, so it need not be found closely.
 _GOAL_ON_A_SAMPLE = 1e-3
 # Arbitrary: Newton's method needs far fewer steps, unless the sample has no minimum.
@@ -50,10 +59,21 @@ class Progress(NamedTuple):
     least_distance: Array
 
 
+def _sample_size(dual: ManyCellDual) -> int:
+    count, columns = dual.cells.x.shape
+    size = min(_SAMPLE_PER_COLUMN * columns, count // _LEAST_CELLS_PER_SAMPLED_CELL)
+    return max(size, _LEAST_SAMPLE_PER_COEFFICIENT * dual.ridge.shape[0])
+
+
+def is_worth_sampling(dual: ManyCellDual) -> bool:
+    """Return whether a sample is at most half of the cells."""
+    return 2 * _sample_size(dual) <= dual.cells.x.shape[0]
+
+
 def sample_rows(dual: ManyCellDual) -> np.ndarray:
     """Return evenly spread indices of cells. As multiples of the golden ratio, they follow no period of the rows."""
-    count, columns = dual.cells.x.shape
-    size = max(1, min(_SAMPLE_PER_COLUMN * columns, count // _LEAST_CELLS_PER_SAMPLED_CELL))
+    count = dual.cells.x.shape[0]
+    size = _sample_size(dual)
     fractions = np.arange(size) * (5**0.5 - 1) / 2 % 1
     return np.unique((fractions * count).astype(np.int32))
 
@@ -75,7 +95,7 @@ def sample_of(dual: ManyCellDual) -> ManyCellDual:
             offset=sampled(cells.offset),
             baseline=sampled(cells.baseline),
         ),
-        balls=dual.balls._replace(lower=dual.balls.lower[rows], upper=dual.balls.upper[rows]),
+        balls=dual.balls.of_rows(rows),
     )
 
 
@@ -91,14 +111,21 @@ def with_width(dual: ManyCellDual, width: Array) -> ManyCellDual:
 def distance_from_baseline(dual: ManyCellDual, w: Array) -> Array:
     """Return the root mean square of u, or 1 if that is 0."""
     u = dual.cells.u(dual.cells.natural(dual.family, w))
-    mean_square = add_up(dual.cells.p * u**2)
+    mean_square = add_up(dual.cells.p * dual.family.inner(u, u))
     return jnp.where(mean_square > 0, jnp.sqrt(mean_square), 1)
 
 
 def loss_unit(dual: ManyCellDual, w: Array) -> Array:
     """Return the size of the loss at w, or 1 if that is less."""
-    loss_at_middle = dual._replace(balls=dual.balls.midpoints()).terms(w).t
+    loss_at_middle = dual.cells.loss(dual.family, dual.cells.natural(dual.family, w), dual.balls.middle)
     return jnp.minimum(add_up(dual.cells.p * jnp.abs(loss_at_middle)), 1)
+
+
+def solver_for(dual: ManyCellDual) -> JaxoptSolver:
+    """Return BFGS, or for many coefficients its form with a limited memory."""
+    if dual.ridge.shape[0] < _LEAST_ORDER_FOR_LBFGS:
+        return JaxoptSolver(BFGS)
+    return JaxoptSolver(LBFGS, options=(("history_size", _LBFGS_HISTORY),))
 
 
 def plan_for(
@@ -110,10 +137,10 @@ def plan_for(
         return distance_from_baseline(guide, guide.w_of(z))
 
     def hessian(z: Array) -> Array:
-        return guide._replace(balls=guide.balls._replace(spread=_WIDE_KINK * distance(z))).hessian(z)
+        return guide._replace(balls=guide.balls.spread_over(_WIDE_KINK * distance(z))).hessian(z)
 
     return DescentPlan(
-        solver=JaxoptSolver(BFGS),
+        solver=solver_for(guide),
         hessian=hessian,
         goal=goal * loss_unit(guide, guide.w_of(start.descent.z)),
         max_steps=max_steps,
@@ -125,8 +152,11 @@ def plan_for(
 
 
 def first_guess(dual: ManyCellDual, init: Array | None) -> Progress:
-    """Return where the steps start: at `init`, or else at a rough minimiser of F on a sample of the cells."""
-    sample = normalised(sample_of(dual))
+    """Return where the steps start: at `init`, or else at a rough minimiser of F on a sample of the cells.
+
+    If the cells are too few to sample, the steps start from their least-squares fit.
+    """
+    sample = normalised(sample_of(dual)) if is_worth_sampling(dual) else dual
     natural = perfect_fit(sample.family, sample.cells.mean).natural
     w = least_squares(sample.family, sample.cells, natural)
     distance = distance_from_baseline(sample, w)
@@ -134,19 +164,21 @@ def first_guess(dual: ManyCellDual, init: Array | None) -> Progress:
         descent=Descent.at(_with_beta(sample, w if init is None else init)),
         least_distance=_least_distance(sample, natural, distance),
     )
-    if init is not None:
+    if init is not None or not is_worth_sampling(dual):
         return start
     sample = with_width(sample, _WIDE_KINK * distance)
     sample = sample._replace(ridge=sample.ridge + jnp.diag(_ridge_of_one_row(sample, natural)))
     # With one step in each round, BFGS is Newton's method.
-    newton = plan_for(sample, start, goal=_GOAL_ON_A_SAMPLE, max_steps=_MAX_STEPS_ON_A_SAMPLE, steps_per_hessian=1)
-    return start._replace(descent=Descent.at(descend(sample, start.descent, newton).z))
+    steps_per_hessian = max(1, len(dual.ridge) // _COEFFICIENTS_PER_STEP)
+    plan = plan_for(sample, start, _GOAL_ON_A_SAMPLE, _MAX_STEPS_ON_A_SAMPLE, steps_per_hessian)
+    return start._replace(descent=Descent.at(descend(sample, start.descent, plan).z))
 
 
 def _least_distance(dual: ManyCellDual, natural: Array, nominal_distance: Array) -> Array:
     """Return how near to the baseline the model may come, given the saturated model's `natural` parameters."""
     p = dual.cells.p
-    half_length, variance = sums(p * dual.balls.half_length, p * dual.family.covariance(natural))
+    variances = dual.family.entries_on_diagonal(dual.family.cell_covariance(natural))
+    half_length, variance = sums(p * dual.balls.half_length, p * dual.family.total(variances))
     # The kinks add a curvature of about half_length / distance to the loss's own, which is the variance.
     for_kinks = half_length / variance / _MOST_KINK_CURVATURE
     for_shift = jnp.where(dual.shift > 0, _NEARLY_COLLAPSED * nominal_distance, 0)
@@ -154,11 +186,11 @@ def _least_distance(dual: ManyCellDual, natural: Array, nominal_distance: Array)
 
 
 def _ridge_of_one_row(sample: ManyCellDual, natural: Array) -> Array:
-    """Return an l2 (d,) that is worth one row. It holds a rare group that looks separated in the sample alone."""
+    """Return an l2 (d K,) that is worth one row. It holds a rare group that looks separated in the sample alone."""
     x = sample.cells.x
     highest, minus_lowest = reduce_together(1, maxima=[[x], [-x]])
-    information = add_up(sample.cells.p * sample.family.information(natural))
-    return information * (highest + minus_lowest) ** 2 / (2 * len(x))
+    information = sample.family.entries_on_diagonal(sample.family.cell_information(natural))
+    return jnp.outer((highest + minus_lowest) ** 2, add_up(weigh(sample.cells.p, information))).ravel() / (2 * len(x))
 
 
 def _with_beta(dual: ManyCellDual, w: Array) -> Array:
