@@ -262,10 +262,15 @@ def _status_of(family: Family, nominal: Nominal, in_domain: Array) -> Array:
         negative = negative | (used & (count < 0))
 
     if baseline is not None:
-        in_domain = in_domain & cell_all(jnp.isfinite(family.covariance(baseline)))
+        in_domain = in_domain & is_inside_domain(family, baseline)
 
     return first_fault(
         (~all_finite, Status.NOT_FINITE),
         (jnp.any(negative) | ~jnp.any(used), Status.INVALID_WEIGHTS),
         (jnp.any(used & ~in_domain), Status.MEAN_OUTSIDE_DOMAIN),
     )
+
+
+def is_inside_domain(family: Family, natural: Array) -> Array:
+    """Return whether each cell's natural parameter gives T finite variances, shape (C,)."""
+    return cell_all(jnp.isfinite(family.entries_on_diagonal(family.cell_covariance(natural))))

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from drmle_jax.families import Family
-from drmle_jax.nominal.cells import check_per_cell_parameters, padded_family
+from drmle_jax.nominal.cells import check_per_cell_parameters, is_inside_domain, padded_family
 from drmle_jax.nominal.narrowing import check_narrowing
 from drmle_jax.numerics.arrays import cell_all, expand
 from drmle_jax.runtime.compiling import program
@@ -131,7 +131,7 @@ def _statistic_and_faults(family: Family, rows: _UncheckedRows) -> tuple[Array, 
         "x": jnp.isfinite(rows.x),
         "y": jnp.isfinite(rows.y),
         "offset": passes if rows.offset is None else jnp.isfinite(rows.offset),
-        "baseline": passes if rows.baseline is None else jnp.isfinite(family.covariance(rows.baseline)),
+        "baseline": passes if rows.baseline is None else is_inside_domain(family, rows.baseline),
         "statistic": jnp.isfinite(statistic) if family.shape_of_statistic else family.contains(statistic),
     }
     faults = jnp.stack([used & ~cell_all(sound[fault]) for fault in _MESSAGE_FOR_FAULT])

@@ -143,7 +143,7 @@ class RoundedSimplices(NamedTuple):
         tilted = rounded_tilt(self.simplex, family.logits(u).T, self.width)
         # A mean leaves out the last class.
         mu = tilted.q[:-1].T
-        covariance = family.cell_diagonal(mu) + weigh_matrices(-jnp.ones(len(mu), mu.dtype), family.cell_outer(mu))
+        covariance = family.covariance_of_masses(tilted.q.T)
         return _maximum(family, mu, covariance, u, tilted.length, self.simplex.radius, self.width)
 
 
