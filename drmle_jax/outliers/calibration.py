@@ -22,12 +22,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import divide_or_zero, machine_eps, sum_last_axis
-from drmle_jax.numerics.linalg import apply, transpose_apply
+from drmle_jax.numerics.linalg import transpose_apply
 from drmle_jax.numerics.quantiles import median, quantile
 from drmle_jax.outliers.standardised import StandardisedRows, weigh_rows
 from drmle_jax.outliers.weighted_law import WeightedMoments, weighted_moments
 from drmle_jax.outliers.working_law import WorkingLaw, unit_deviance
 from drmle_jax.runtime.loops import fori_loop, scan
+from drmle_jax.runtime.row_blocks import over_blocks
 
 # Derived: a column with two values has one of them in at least half of the rows. The rest allows for rounding.
 _INDICATOR_SHARE = 0.499
@@ -92,7 +93,7 @@ class _Progress(NamedTuple):
 def calibrate(law: WorkingLaw, rows: StandardisedRows, w: Array, rank: Array) -> Diagnostics:
     """Refine the initial fit w (1 + d,), estimate the dispersion, and return how each row then stands."""
     is_indicator = _indicator_columns(rows)
-    w = w + _median_regression_step(law, rows.only_columns(is_indicator), rows.z + rows.offset - rows.predictor(w))
+    w = w + _median_regression_step(law, rows, is_indicator, rows.z + rows.offset - rows.predictor(w))
     eta = rows.predictor(w)
     mean, _ = law.mean_and_slope(eta)
     least_dispersion = _least_dispersion(law, rows, mean)
@@ -169,11 +170,12 @@ def _predictor_step(rows: StandardisedRows, diagnostics: Diagnostics, plan: _Pas
     weight = rows.frequency * diagnostics.weight * plan.row_factor
     score_per_residual = diagnostics.slope / law.variance(diagnostics.mean)
     residual = rows.y - law.family.mean_at(diagnostics.weighted.predictor)
-    step = rows.only_columns(plan.free_columns).solve_normal_equations(
+    step = rows.solve_normal_equations(
         curvature=weigh_rows(weight, score_per_residual, diagnostics.weighted.variance_ratio * diagnostics.slope),
         score=weigh_rows(weight, score_per_residual, residual),
+        free_columns=plan.free_columns,
     )
-    return plan.step_share * apply(rows.x, rows.damp(law, step))
+    return plan.step_share * rows.apply(rows.damp(law, step))
 
 
 def _next_dispersion(rows: StandardisedRows, diagnostics: Diagnostics, rank: Array) -> Array:
@@ -206,35 +208,37 @@ def _indicator_columns(rows: StandardisedRows) -> Array:
 
     Such a value is the column's median, which is 0 here, or else its least or its greatest value.
     """
-    used = rows.frequency[:, None] > 0
+    frequency = rows.sum_by_cell(rows.frequency)
+    used = frequency[:, None] > 0
     least = jnp.min(jnp.where(used, rows.x, jnp.inf), axis=0)
     greatest = jnp.max(jnp.where(used, rows.x, -jnp.inf), axis=0)
 
-    def observations_at(value: Array | float) -> Array:
-        return transpose_apply(jnp.equal(rows.x, value).astype(rows.x.dtype), rows.frequency)
+    def count(x: Array, frequency: Array) -> Array:
+        matches = [jnp.equal(x, value).astype(x.dtype) for value in (0, least, greatest)]
+        return jnp.stack([transpose_apply(is_equal, frequency) for is_equal in matches])
 
-    observations = jnp.stack([observations_at(0), observations_at(least), observations_at(greatest)])
+    observations = over_blocks(count, (rows.x, frequency))
     return jnp.any(observations >= _INDICATOR_SHARE * sum_last_axis(rows.frequency), axis=0)
 
 
-def _median_regression_step(law: WorkingLaw, indicators: StandardisedRows, residual: Array) -> Array:
+def _median_regression_step(law: WorkingLaw, rows: StandardisedRows, is_indicator: Array, residual: Array) -> Array:
     """Return the change (1 + d,) that gives each level of a category about the median residual of all rows.
 
     It is a Huber regression of the residuals of z, clipped at their median size. The median predictor does not move.
     """
-    frequency = indicators.frequency
+    frequency = rows.frequency
     # The median of a binary y says little about its mean.
-    prior_weight = jnp.where(law.family.is_binary, 0, frequency * indicators.leverage_weight)
+    prior_weight = jnp.where(law.family.is_binary, 0, frequency * rows.leverage_weight)
     residual = residual - median(residual, frequency)
     scale = quantile(jnp.abs(residual), frequency, 0.5)
 
     def reweight(_: Array, step: Array) -> Array:
-        distance = jnp.abs(residual - apply(indicators.x, step))
+        distance = jnp.abs(residual - rows.apply(step))
         weight = jnp.where(distance <= scale, prior_weight, prior_weight * scale / distance)
-        return indicators.solve_normal_equations(weight, weight * residual)
+        return rows.solve_normal_equations(weight, weight * residual, is_indicator)
 
-    step = fori_loop(0, _MEDIAN_REGRESSION_STEPS, reweight, jnp.zeros_like(indicators.x[0]))
-    median_move = median(apply(indicators.x, step), frequency)[0]
+    step = fori_loop(0, _MEDIAN_REGRESSION_STEPS, reweight, jnp.zeros_like(rows.x[0]))
+    median_move = median(rows.apply(step), frequency)[0]
     return step.at[0].add(-median_move)
 
 

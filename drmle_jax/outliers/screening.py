@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from drmle_jax.families import Family
@@ -19,14 +20,15 @@ from drmle_jax.nominal.rows import Rows, as_rows
 from drmle_jax.numerics.arrays import machine_eps, nan_unless, sum_last_axis
 from drmle_jax.numerics.slopes import spoil_slopes, undefined_slope
 from drmle_jax.outliers.calibration import Diagnostics, calibrate
+from drmle_jax.outliers.size import OBSERVATIONS_PER_COEFFICIENT, check_size, require_observations
 from drmle_jax.outliers.standardised import StandardisedRows
 from drmle_jax.outliers.tournament import initial_fit
 from drmle_jax.outliers.working_law import ScreenedFamily, WorkingLaw
 from drmle_jax.runtime.compiling import much_work, program
-from drmle_jax.runtime.conversion import with_shape
-from drmle_jax.runtime.padding import CHEAP_ROWS_IN_A_PIPELINE, Padding
+from drmle_jax.runtime.conversion import as_array, with_shape
+from drmle_jax.runtime.padding import CHEAP_ROWS_IN_A_KERNEL, CHEAP_ROWS_IN_A_PIPELINE, Padding
 from drmle_jax.runtime.tracing import is_traced
-from drmle_jax.runtime.types import Numbers
+from drmle_jax.runtime.types import AnyArray, Numbers
 
 # Arbitrary: a normal y has a lower weight from 3.6 standard deviations on, which is 1 clean row in 2,700.
 DISTRUSTED_BELOW = 0.1
@@ -34,8 +36,8 @@ DISTRUSTED_BELOW = 0.1
 _FALSE_ALARM_SHARE = 0.005
 # Derived: with more than half of the rows corrupted, the bad ones could form the better fit.
 _MOST_CORRUPTION = 0.5
-# Arbitrary: with fewer, a fit can pass exactly through half of the observations, whether they are good or bad.
-_OBSERVATIONS_PER_COEFFICIENT = 2
+# Arbitrary: up to this many entries each row gets its own x, so that the number of cells needs no new program.
+_MOST_ENTRIES_TO_REPEAT = 2**20
 
 
 class Screened(NamedTuple):
@@ -85,32 +87,29 @@ def screen(
 
     Raises:
         ValueError: for bad data, or fewer than two observations for each coefficient. Under a trace the results are
-            NaN instead.
+            NaN instead. A job that memory cannot hold is always refused.
     """
-    if not (isinstance(family, ScreenedFamily) and family.is_unconstrained):
-        raise ValueError(
-            "corruption needs a Gaussian, Poisson, Bernoulli or binomial family, or a gamma or negative binomial one "
-            "with the log link."
-        )
+    _check_family(family)
     family, rows = as_rows(family, x, y, weights, offset)
-    corruption = with_shape("corruption", corruption, (), rows.x.dtype)
-    if not is_traced(corruption) and not 0 <= corruption <= _MOST_CORRUPTION:
-        raise ValueError(f"corruption is a share of the rows, from 0 to 0.5, but is {corruption}.")
+    return _screen_rows(family, rows, cell=None, corruption=corruption)
 
-    padding = Padding.of(len(rows.x), (family, rows), cheap_rows=CHEAP_ROWS_IN_A_PIPELINE)
-    padded, rank, observations = _screen(padded_family(family, padding), padding.pad(rows), corruption)
-    if not is_traced(rank) and observations < _OBSERVATIONS_PER_COEFFICIENT * rank:
-        raise ValueError(
-            "To tell bad rows from good ones takes two observations for each coefficient, but there are "
-            f"{observations:g} for {rank:g}. Select or merge columns."
-        )
-    per_row = {
-        "y": padded.y,
-        "weights": padded.weights,
-        "row_weight": padded.row_weight,
-        "distrusted": padded.distrusted,
-    }
-    return padded._replace(**padding.cut(per_row))
+
+def screen_in_cells(
+    family: Family,
+    x: np.ndarray,
+    cell: np.ndarray,
+    y: np.ndarray,
+    corruption: float,
+    *,
+    weights: np.ndarray,
+    offset: np.ndarray,
+) -> Screened:
+    """Return `screen` of the N rows x[cell], without forming them if they are many. x (C, d) must be finite."""
+    if len(cell) * x.shape[1] <= _MOST_ENTRIES_TO_REPEAT:
+        return screen(family, x[cell], y, corruption, weights=weights, offset=offset)
+    _check_family(family)
+    family, rows = as_rows(family, np.zeros((len(cell), 1)), y, weights, offset)
+    return _screen_rows(family, rows._replace(x=as_array(x, rows.x.dtype)), cell, corruption)
 
 
 def screened_nominal(
@@ -135,6 +134,37 @@ def screened_nominal(
     return empirical_nominal(family, x, found.y, weights=found.weights, offset=offset, baseline=baseline, cells=cells)
 
 
+def _check_family(family: Family) -> None:
+    if not (isinstance(family, ScreenedFamily) and family.is_unconstrained):
+        raise ValueError(
+            "corruption needs a Gaussian, Poisson, Bernoulli or binomial family, or a gamma or negative binomial one "
+            "with the log link."
+        )
+
+
+def _screen_rows(family: Family, rows: Rows, cell: np.ndarray | None, corruption: Numbers) -> Screened:
+    """Screen rows that have been checked. If each one's `cell` is given, `rows.x` has a row for each cell."""
+    corruption = with_shape("corruption", corruption, (), rows.x.dtype)
+    if not is_traced(corruption) and not 0 <= corruption <= _MOST_CORRUPTION:
+        raise ValueError(f"corruption is a share of the rows, from 0 to 0.5, but is {corruption}.")
+
+    check_size(rows, cell)
+
+    padding = Padding.of(len(rows.weights), (family, rows), cheap_rows=CHEAP_ROWS_IN_A_PIPELINE)
+    cell_padding = padding if cell is None else Padding.of(len(rows.x), rows.x, cheap_rows=CHEAP_ROWS_IN_A_KERNEL)
+    rows = padding.pad(rows._replace(x=None))._replace(x=cell_padding.pad(rows.x))
+    padded, rank, observations = _screen(padded_family(family, padding), rows, padding.pad(cell), corruption)
+    if not is_traced(rank):
+        require_observations(float(observations), float(rank))
+    per_row = {
+        "y": padded.y,
+        "weights": padded.weights,
+        "row_weight": padded.row_weight,
+        "distrusted": padded.distrusted,
+    }
+    return padded._replace(**padding.cut(per_row))
+
+
 class _Screening(NamedTuple):
     """The screened rows; and the rank of x with an intercept and the number of observations, which must suffice."""
 
@@ -144,13 +174,13 @@ class _Screening(NamedTuple):
 
 
 @program(work=much_work)
-def _screen(family: Family, rows: Rows, corruption: Array) -> _Screening:
+def _screen(family: Family, rows: Rows, cell: AnyArray | None, corruption: Array) -> _Screening:
     assert isinstance(family, ScreenedFamily)
     undefined = undefined_slope(True, (family, rows, corruption))
     family, rows, corruption = jax.lax.stop_gradient((family, rows, corruption))
     law = WorkingLaw.of(family, rows.x.dtype)
     used = rows.weights != 0
-    standardised = _standardise(law, rows, used)
+    standardised = _standardise(law, rows, None if cell is None else jnp.asarray(cell), used)
     rank = standardised.rank()
     diagnostics = calibrate(law, standardised, initial_fit(law, standardised, corruption, rank), rank)
 
@@ -174,19 +204,19 @@ def _screen(family: Family, rows: Rows, corruption: Array) -> _Screening:
     # Under a trace, `as_rows` marks a faulty row with a NaN statistic.
     valid = jnp.all(jnp.isfinite(rows.statistic) | ~used)
     valid &= (corruption >= 0) & (corruption <= _MOST_CORRUPTION)
-    valid &= observations >= _OBSERVATIONS_PER_COEFFICIENT * rank
+    valid &= observations >= OBSERVATIONS_PER_COEFFICIENT * rank
     screened = spoil_slopes(nan_unless(valid, screened), undefined)
     return _Screening(screened=screened, rank=rank, observations=observations)
 
 
-def _standardise(law: WorkingLaw, rows: Rows, used: Array) -> StandardisedRows:
+def _standardise(law: WorkingLaw, rows: Rows, cell: Array | None, used: Array) -> StandardisedRows:
     """Return the standardised rows, with a harmless y and offset in those that are not used."""
     zeros = jnp.zeros_like(rows.statistic)
     y = jnp.where(used, rows.statistic, law.family.mean_at(zeros))
     offset = zeros if rows.offset is None else jnp.where(used, rows.offset, zeros)
     # Weights that sum to less than the number of rows count only by their ratios.
     frequency = rows.weights * jnp.maximum(1, jnp.sum(used) / sum_last_axis(rows.weights))
-    return StandardisedRows.of(law, rows.x, y, offset, frequency)
+    return StandardisedRows.of(law, rows.x, cell, y, offset, frequency)
 
 
 def _pseudo_observations(diagnostics: Diagnostics, y: Array) -> tuple[Array, Array]:

@@ -1,17 +1,21 @@
 """The rows on scales that no outlier can distort, and the least-squares steps that the screening takes on them.
 
-Each column is centred at its median, and divided by the median of its non-zero distances from that.
+Each column is centred at its median, and divided by the median of its non-zero distances from that. Rows that
+share their columns may share a row of x, so that memory follows the cells, and not the rows times the columns.
 """
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from drmle_jax.nominal.pooling import cell_sums
 from drmle_jax.numerics.arrays import divide_or_zero, machine_eps
 from drmle_jax.numerics.linalg import Factor, apply, diagonal_of, factorise, gram, matmul, transpose_apply
 from drmle_jax.numerics.quantiles import median, quantile
 from drmle_jax.outliers.working_law import WorkingLaw
+from drmle_jax.runtime.row_blocks import is_tall
 
 # Arbitrary: a ridge of machine epsilon to this power is far above rounding, and far below what the data determine.
 _RIDGE_EXPONENT = 0.6
@@ -21,67 +25,96 @@ class StandardisedRows(NamedTuple):
     """N rows, of which those of frequency 0 are padding. All fields but x have shape (N,).
 
     Attributes:
-        x: an intercept and the standardised columns, shape (N, 1 + d).
+        x: an intercept and the standardised columns of C cells, shape (C, 1 + d).
+        cell: the cell of each row. It is None if each row is its own.
         y, offset: as the user gave them.
         frequency: the number of observations for which each row stands.
         z: the link of y less the offset, on which a least-squares fit approximates the GLM.
         standardised_z: z, standardised as the columns are.
-        squared_norm: the squared length of the row's x and standardised z together.
+        x_squared_norm: the squared length of the row's x.
         leverage_weight: the Mallows weight min(1, median |x|^2 / |x|^2), which is small for a row far out in x.
     """
 
     x: Array
+    cell: Array | None
     y: Array
     offset: Array
     frequency: Array
     z: Array
     standardised_z: Array
-    squared_norm: Array
+    x_squared_norm: Array
     leverage_weight: Array
 
     @staticmethod
-    def of(law: WorkingLaw, x: Array, y: Array, offset: Array, frequency: Array) -> "StandardisedRows":
-        """Standardise the user's x (N, d), and add an intercept."""
+    def of(
+        law: WorkingLaw, x: Array, cell: Array | None, y: Array, offset: Array, frequency: Array
+    ) -> "StandardisedRows":
+        """Standardise the user's x (C, d), and add an intercept."""
         z = law.linked_response(y) - offset
-        # The columns and z are standardised in one pass, each as a row of this matrix.
-        variables = jnp.vstack([x.T, z])
-        medians = median(variables, frequency)
-        centred = jnp.where(frequency > 0, variables - medians, 0)
-        scales = quantile(jnp.abs(centred), jnp.where(centred != 0, frequency, 0), 0.5)
-        # Beyond this limit, the square of one value would swamp those of the ordinary rows in a sum.
-        limit = machine_eps(x) ** -0.5
-        standardised = jnp.clip(divide_or_zero(centred, scales), -limit, limit)
+        if cell is None:
+            # One pass over the columns and z together compiles sooner than two.
+            together = _standardise(jnp.vstack([x.T, z]), frequency)
+            columns = together.values[:-1]
+            of_z = jax.tree.map(lambda leaf: leaf[-1], together)
+        else:
+            columns = _standardise(x.T, cell_sums(frequency, cell, len(x))).values
+            of_z = _standardise_each(z, frequency)
 
-        standardised_z = standardised[-1]
-        clipped_z = medians[-1] + scales[-1] * standardised_z
-        x = jnp.vstack([jnp.ones_like(z), standardised[:-1]]).T
-        x_squared_norm = jnp.sum(x**2, axis=1)
+        x = jnp.vstack([jnp.ones(len(x), x.dtype), columns]).T
+        x_squared_norm = _in_each_row(jnp.sum(x**2, axis=1), cell)
         return StandardisedRows(
             x=x,
+            cell=cell,
             y=y,
             offset=offset,
             frequency=frequency,
-            z=clipped_z,
-            standardised_z=standardised_z,
-            squared_norm=x_squared_norm + standardised_z**2,
+            z=of_z.centre + of_z.scale * of_z.values,
+            standardised_z=of_z.values,
+            x_squared_norm=x_squared_norm,
             leverage_weight=jnp.minimum(1, quantile(x_squared_norm, frequency, 0.5) / x_squared_norm),
         )
 
+    @property
+    def squared_norm(self) -> Array:
+        """The squared length of each row's x and standardised z together."""
+        return self.x_squared_norm + self.standardised_z**2
+
+    def take(self, index: Array) -> "StandardisedRows":
+        """Return some of the rows, each as its own cell."""
+        x = self.x[index if self.cell is None else self.cell[index]]
+        return jax.tree.map(lambda leaf: leaf[index], self._replace(x=None, cell=None))._replace(x=x)
+
+    def sum_by_cell(self, values: Array) -> Array:
+        """Return the sum in each cell, shape (C,), of a value for each row."""
+        return values if self.cell is None else cell_sums(values, self.cell, len(self.x))
+
+    def apply(self, w: Array) -> Array:
+        """Return x_i' w for each row i, for coefficients of shape (1 + d,)."""
+        return _in_each_row(apply(self.x, w), self.cell)
+
+    def transpose_apply(self, values: Array) -> Array:
+        """Return sum_i values_i x_i, shape (1 + d,)."""
+        return transpose_apply(self.x, self.sum_by_cell(values))
+
     def predictor(self, w: Array) -> Array:
-        """Return eta = offset + x w, for coefficients of shape (1 + d,)."""
-        return apply(self.x, w) + self.offset
+        """Return eta = offset + x w."""
+        return self.apply(w) + self.offset
 
-    def only_columns(self, selected: Array) -> "StandardisedRows":
-        """Return these rows with 0 in the columns that are not selected, so that a fit gives those no coefficient."""
-        return self._replace(x=jnp.where(selected, self.x, 0))
+    def solve_normal_equations(self, curvature: Array, score: Array, free_columns: Array | None = None) -> Array:
+        """Return the b (1 + d,) that solves sum_i curvature_i x_i x_i' b = sum_i score_i x_i.
 
-    def solve_normal_equations(self, curvature: Array, score: Array) -> Array:
-        """Return the b (1 + d,) that solves sum_i curvature_i x_i x_i' b = sum_i score_i x_i."""
-        return _factorise_with_ridge(gram(self.x, curvature)).solve(transpose_apply(self.x, score))
+        If `free_columns` (1 + d,) is given, x has only those, and b is 0 in the others.
+        """
+        matrix = gram(self.x, self.sum_by_cell(curvature))
+        rhs = self.transpose_apply(score)
+        if free_columns is not None:
+            matrix = jnp.where(free_columns[:, None] & free_columns[None, :], matrix, 0)
+            rhs = jnp.where(free_columns, rhs, 0)
+        return _factorise_with_ridge(matrix).solve(rhs)
 
     def rank(self) -> Array:
         """Return the number of directions that the rows span, as the trace of a ridge fit's hat matrix."""
-        matrix = gram(self.x, self.frequency * self.leverage_weight)
+        matrix = gram(self.x, self.sum_by_cell(self.frequency * self.leverage_weight))
         inverse_root = _factorise_with_ridge(matrix).inverse_root
         return jnp.round(jnp.sum(matmul(inverse_root, matrix) * inverse_root))
 
@@ -92,8 +125,36 @@ class StandardisedRows(NamedTuple):
         """
         if law.family.has_identity_link:
             return jnp.nan_to_num(step)
-        squared_move = jnp.where(self.frequency > 0, apply(self.x, step) ** 2 / jnp.sum(self.x**2, axis=1), 0)
+        squared_move = jnp.where(self.frequency > 0, self.apply(step) ** 2 / self.x_squared_norm, 0)
         return jnp.nan_to_num(step / jnp.sqrt(jnp.max(squared_move, initial=1)))
+
+
+class _Standardised(NamedTuple):
+    """Variables along the last axis, which are centre + scale * values. The centre and the scale have length 1."""
+
+    values: Array
+    centre: Array
+    scale: Array
+
+
+def _standardise(variables: Array, frequency: Array) -> _Standardised:
+    """Standardise each row of a matrix. Medians need several copies of it, so a large one goes a row at a time."""
+    if is_tall(variables):
+        return jax.lax.map(lambda variable: _standardise_each(variable, frequency), variables)
+    return _standardise_each(variables, frequency)
+
+
+def _standardise_each(variables: Array, frequency: Array) -> _Standardised:
+    centre = median(variables, frequency)
+    centred = jnp.where(frequency > 0, variables - centre, 0)
+    scale = quantile(jnp.abs(centred), jnp.where(centred != 0, frequency, 0), 0.5)
+    # Beyond this limit, the square of one value would swamp those of the ordinary rows in a sum.
+    limit = machine_eps(variables) ** -0.5
+    return _Standardised(values=jnp.clip(divide_or_zero(centred, scale), -limit, limit), centre=centre, scale=scale)
+
+
+def _in_each_row(of_cells: Array, cell: Array | None) -> Array:
+    return of_cells if cell is None else of_cells[cell]
 
 
 def weigh_rows(weight: Array, factor: Array, values: Array) -> Array:

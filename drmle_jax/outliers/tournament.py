@@ -21,7 +21,6 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps, sum_last_axis
-from drmle_jax.numerics.linalg import apply, transpose_apply
 from drmle_jax.numerics.quantiles import median, quantile
 from drmle_jax.outliers.standardised import StandardisedRows, weigh_rows
 from drmle_jax.outliers.working_law import WorkingLaw, unit_deviance
@@ -39,6 +38,8 @@ _GROUP_SIZE = 8
 _HALF_SAMPLE_CANDIDATES_PER_GROUP = 2
 # Arbitrary: the tournament sees at most this many rows, which bounds its cost.
 _MOST_ROWS = 1024
+# Arbitrary: with more columns the candidates are fitted one by one, since each has several matrices of that order.
+_MOST_COLUMNS_TO_FIT_TOGETHER = 64
 # Arbitrary: the systematic sample has an irrational phase, so that no whole number of rows falls on one of its points.
 _SAMPLING_PHASE = 0.2**0.5
 # Arbitrary: similarity changes the order only of rows whose squared norms are within a few per cent of each other.
@@ -70,13 +71,17 @@ class _Candidate(NamedTuple):
 def initial_fit(law: WorkingLaw, rows: StandardisedRows, corruption: Array, rank: Array) -> Array:
     """Return the coefficients (1 + d,) of the tournament's winner."""
     sampled, frequency = _systematic_sample(rows)
-    rows = jax.tree.map(lambda leaf: leaf[sampled], rows)._replace(frequency=frequency)
-    # A binomial family may have a number of trials for each row.
-    law = jax.tree.map(lambda leaf: leaf[sampled] if jnp.ndim(leaf) else leaf, law)
+    rows = rows.take(sampled)._replace(frequency=frequency)
+    law = law.take(sampled)
 
     candidates = _plan_candidates(law, rows, corruption, rank)
     median_z = median(rows.z, rows.frequency)
-    fits = jax.vmap(lambda candidate: _trimmed_fit(law, rows, candidate, median_z, rank))(candidates)
+
+    def fit(candidate: _Candidate) -> Array:
+        return _trimmed_fit(law, rows, candidate, median_z, rank)
+
+    is_narrow = rows.x.shape[1] <= _MOST_COLUMNS_TO_FIT_TOGETHER
+    fits = jax.vmap(fit)(candidates) if is_narrow else jax.lax.map(fit, candidates)
     return fits[_winner(law, rows, fits, candidates.handicap)]
 
 
@@ -103,14 +108,20 @@ def _canonical_order(rows: StandardisedRows) -> Array:
     columns do not change. Only rows that are still tied are told apart by a fixed combination of their columns.
     """
     log_squared_norm = jnp.log(rows.squared_norm)
-    directions = jnp.column_stack([rows.x, rows.standardised_z]) / jnp.sqrt(rows.squared_norm)[:, None]
-    # The cosine is only an irregular function of the norm, under which the directions are unlikely to cancel.
-    reference = transpose_apply(directions, rows.frequency * jnp.cos(log_squared_norm))
-    similarity = apply(directions, reference) / sum_last_axis(rows.frequency)
+    norm = jnp.sqrt(rows.squared_norm)
 
-    coefficients = np.sqrt(2 + np.arange(directions.shape[1])) % 1 + _LEAST_TIE_BREAK_COEFFICIENT
-    tie_break = apply(directions, jnp.asarray(coefficients, directions.dtype))
-    tie_break_weight = machine_eps(directions) ** _TIE_BREAK_EXPONENT
+    def along_directions(vector: Array) -> Array:
+        """Return the inner products of a vector (2 + d,) with each row's x and z, scaled to length 1."""
+        return (rows.apply(vector[:-1]) + rows.standardised_z * vector[-1]) / norm
+
+    # The cosine is only an irregular function of the norm, under which the directions are unlikely to cancel.
+    weight = rows.frequency * jnp.cos(log_squared_norm) / norm
+    reference = jnp.append(rows.transpose_apply(weight), sum_last_axis(weight * rows.standardised_z))
+    similarity = along_directions(reference) / sum_last_axis(rows.frequency)
+
+    coefficients = np.sqrt(2 + np.arange(len(reference))) % 1 + _LEAST_TIE_BREAK_COEFFICIENT
+    tie_break = along_directions(jnp.asarray(coefficients, norm.dtype))
+    tie_break_weight = machine_eps(norm) ** _TIE_BREAK_EXPONENT
     key = log_squared_norm + _SIMILARITY_WEIGHT * similarity + tie_break_weight * tie_break
     return jnp.argsort(jnp.where(rows.frequency > 0, key, jnp.inf))
 

@@ -19,6 +19,7 @@ from jax import Array
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.reductions import add_up
 from drmle_jax.outliers.working_law import WorkingLaw
+from drmle_jax.runtime.row_blocks import map_blocks
 
 # Arbitrary: each row costs this many deviances. The tests find the variance right to 3% with them.
 _NODES = 24
@@ -44,6 +45,14 @@ class WeightedMoments(NamedTuple):
 
 def weighted_moments(law: WorkingLaw, mean: Array) -> WeightedMoments:
     """Return the moments of the weighted law of each row, whose working law has this mean (N,)."""
+
+    def of_block(mean: Array, index: Array) -> WeightedMoments:
+        return _moments_from_nodes(law.take(index), mean)
+
+    return map_blocks(of_block, (mean, jnp.arange(len(mean))), copies=_NODES)
+
+
+def _moments_from_nodes(law: WorkingLaw, mean: Array) -> WeightedMoments:
     ulp = machine_eps(mean)
     y, spacing = _nodes(law, mean)
     deviance = law.deviance(y, mean)

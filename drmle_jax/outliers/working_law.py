@@ -18,6 +18,7 @@ of their tail. For them the weight is flattened: k and c grow, so that the weigh
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -63,6 +64,10 @@ class WorkingLaw(NamedTuple):
         """Return the law before its dispersion is estimated."""
         zero = jnp.zeros((), dtype)
         return WorkingLaw(family=family, dispersion=zero, flatness=zero)
+
+    def take(self, index: Array) -> "WorkingLaw":
+        """Return the law of some of the rows. A binomial family may have a number of trials for each."""
+        return jax.tree.map(lambda leaf: leaf[index] if jnp.ndim(leaf) else leaf, self)
 
     @property
     def bounds(self) -> Array:

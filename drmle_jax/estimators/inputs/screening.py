@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from drmle_jax import families, outliers
+from drmle_jax import families
 from drmle_jax.estimators.inputs.standardising import pad_columns
 from drmle_jax.estimators.inputs.weights import TWO_DIGIT_ERROR
 from drmle_jax.estimators.interface import CorruptionWarning, warn_user
@@ -17,6 +17,7 @@ from drmle_jax.estimators.model.observations import DispersionFloor, Observation
 from drmle_jax.estimators.model.response import ResponseDistribution
 from drmle_jax.families import Family
 from drmle_jax.nominal.pooling import distinct_rows
+from drmle_jax.outliers.screening import screen_in_cells
 
 _SUPPORTED_FAMILIES = ("gaussian", "poisson", "negative_binomial", "bernoulli", "binomial", "gamma", "exponential")
 _COUNT_FAMILIES = ("poisson", "negative_binomial", "binomial")
@@ -119,10 +120,11 @@ def _family_of_units(units: _ScreeningUnits, response: ResponseDistribution) -> 
 def _judge(units: _ScreeningUnits, sample: Sample, response: ResponseDistribution, corruption: float) -> _Verdicts:
     """Screen the units, and warn if more of them look bad than `corruption` allows."""
     family = _family_of_units(units, response)
-    x = pad_columns(sample.x)[units.cell]
+    x = pad_columns(sample.x)
     offset = response.predictor_scale * sample.offset[units.cell]
     with jax.enable_x64(True):
-        screened = jax.device_get(outliers.screen(family, x, units.y, corruption, weights=units.weight, offset=offset))
+        screened = screen_in_cells(family, x, units.cell, units.y, corruption, weights=units.weight, offset=offset)
+    screened = jax.device_get(screened)
     if screened.too_many:
         warn_user(
             f"{screened.distrusted_share:.0%} of the data look bad, which is more than corruption={corruption:g} "
@@ -178,7 +180,7 @@ def _without_weightless(sample: Sample, observations: Observations, rows: Observ
     used = sample.used.copy()
     used[sample.used] = kept_rows
     return sample._replace(
-        x=sample.x[kept_cells],
+        x=sample.x if len(kept_cells) == len(sample.x) else sample.x[kept_cells],
         offset=sample.offset[kept_cells],
         observations=observations._replace(cell=new_cell),
         rows=rows._replace(cell=np.searchsorted(kept_cells, rows.cell)),
