@@ -28,16 +28,19 @@ def memory_bytes() -> float:
     return host_bytes()
 
 
-def require_memory(needed: float, what: str, cure: str, *, on_host: bool = False) -> None:
-    """Raise a ValueError that names `what` and its `cure`, if it needs more bytes than there are.
+def has_room(needed: float, *, on_host: bool = False) -> bool:
+    """Return whether there are this many bytes. NumPy's arrays are `on_host`, whatever device JAX uses."""
+    return needed <= _BYTES_ALWAYS_THERE or needed <= _limit(on_host)
 
-    NumPy's arrays are `on_host`, whatever device JAX uses.
-    """
-    if needed <= _BYTES_ALWAYS_THERE:
-        return
-    limit = host_bytes() if on_host else memory_bytes()
-    if needed > limit:
+
+def require_memory(needed: float, what: str, cure: str, *, on_host: bool = False) -> None:
+    """Raise a ValueError that names `what` and its `cure`, if there is no room for it."""
+    if not has_room(needed, on_host=on_host):
         raise ValueError(
-            f"{what} would need about {needed / 1e9:,.1f} GB of memory, and there is room for {limit / 1e9:,.1f}. "
-            f"{cure}"
+            f"{what} would need about {needed / 1e9:,.1f} GB of memory, and there is room for "
+            f"{_limit(on_host) / 1e9:,.1f}. {cure}"
         )
+
+
+def _limit(on_host: bool) -> float:
+    return host_bytes() if on_host else memory_bytes()

@@ -182,7 +182,9 @@ def test_balanced_groups_give_the_t_test_of_their_means_and_no_joint_test_of_too
 
 
 @pytest.mark.slow
-def test_groups_of_three_classes_have_the_usual_sandwich():
+def test_groups_of_three_classes_have_the_usual_sandwich(monkeypatch):
+    # Small batches make the sums over the cells go in many parts.
+    monkeypatch.setattr("drmle_jax.estimators.model.information._NUMBERS_PER_BATCH", 500)
     rng = np.random.default_rng(0)
     group = np.arange(1500) // 5
     x = rng.normal(size=(300, 3))[group]

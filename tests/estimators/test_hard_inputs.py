@@ -113,7 +113,6 @@ X, Y = data("constant-columns")
         (RobustGLM(link="probit"), (X, Y), "link must be"),
         (RobustGLM(radius=-1), (X, Y), "'radius' parameter"),
         (RobustGLM(shift=0.1, nominal="mle"), (X, Y), "cannot protect"),
-        (RobustGLM(), (np.eye(1600), np.arange(1600)), "at most 1500"),
         (RobustLogisticRegression(), (X, 0 * Y), "one class"),
         (
             RobustLogisticRegression(),

@@ -161,10 +161,3 @@ def test_no_exposure_gives_no_events_and_exposure_alone_gives_the_rate():
 def test_a_faulty_exposure_is_named(model, years, cause):
     with pytest.raises(ValueError, match=cause):
         model.fit(FRAME.assign(years=years), Y)
-
-
-def test_tables_past_the_size_limit_are_refused():
-    with pytest.raises(ValueError, match="at most 1500"):
-        RobustGLM().fit(pd.DataFrame({"id": [f"p{i}" for i in range(10**5)]}), np.ones(10**5))
-    with pytest.raises(ValueError, match="solver is dense"):
-        RobustGLM().fit(sparse.random_array((10**6, 1400), density=5e-4, rng=0), np.ones(10**6))

@@ -135,7 +135,7 @@ def _model_covariance(fit: Refit, design: WhiteDesign) -> np.ndarray:
     Firth's fit to labels is the MLE after leverage / 2K of a label of each of the K + 1 classes has joined each cell.
     Their information counts too.
     """
-    _, dim, coefficients = design.x.shape
+    _, dim, coefficients = design.root.shape
     information = np.eye(coefficients)
     if fit.glm.response.has_classes:
         leverage = fit.glm.cells.count[0] * design.leverage

@@ -7,6 +7,7 @@ import pandas as pd
 
 from drmle_jax.estimators.fitted import FittedModel
 from drmle_jax.estimators.inference.errors import Errors, estimate_errors
+from drmle_jax.estimators.inference.footprint import check_refit_memory
 from drmle_jax.estimators.inference.reference import ReferenceDesign, reference_design
 from drmle_jax.estimators.inference.refit import Refit, refit
 from drmle_jax.estimators.model.dispersion import at_null_dispersion
@@ -78,8 +79,9 @@ def infer(model: FittedModel, sample: Sample) -> Inference:
     """Refit the model to a sample without shrinking it.
 
     Raises:
-        ValueError: if the sample identifies no slope, or gives no estimate of the variance.
+        ValueError: if the sample identifies no slope, gives no estimate of the variance, or is too large for memory.
     """
+    check_refit_memory(model, sample)
     design = reference_design(model, sample)
     fit = _refit_design(model, sample, design)
     to_user = design.to_user[:, design.x.any(axis=0)]
@@ -108,5 +110,6 @@ def _refit_design(model: FittedModel, sample: Sample, design: ReferenceDesign) -
     else:
         # With no intercept the null model may lie outside the family's domain, but the robust fit lies inside.
         start = model.predictor(sample.x, sample.offset)
-    full_rank = Glm(sample=sample, x=design.x[:, design.x.any(axis=0)], response=glm.response)
+    is_used = design.x.any(axis=0)
+    full_rank = Glm(sample=sample, x=design.x if is_used.all() else design.x[:, is_used], response=glm.response)
     return refit(full_rank, start, estimator)

@@ -99,7 +99,9 @@ def units_that_matter(design: WhiteDesign, weight: sparse.csr_array, total: np.n
     """Return the rows of `weight` (U, C), less those with a negligible share of `total` if the units are many."""
     if np.diff(weight.indptr).size <= _MOST_UNITS_IN_FULL:
         return weight
-    leverage = quadratic_forms(np.linalg.inv(total), design.root).sum(axis=1)
+    inverse = np.linalg.inv(total)
+    by_batch = [quadratic_forms(inverse, design.root[cells]).sum(axis=1) for cells in design.cell_batches()]
+    leverage = np.concatenate(by_batch)
     return weight[weight @ leverage > _NEGLIGIBLE_LEVERAGE]
 
 

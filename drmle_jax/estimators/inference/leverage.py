@@ -23,7 +23,7 @@ class WhiteDesign(NamedTuple):
     Attributes:
         whitener: the map from them to the fit's coefficients, (P, P). Times its transpose, it is the inverse
             information.
-        x: the derivative of each cell's predictor, shape (C, K, P).
+        x: the fit's own design, shape (C, D).
         root: the root of the information in one observation of each cell, shape (C, K, P).
     """
 
@@ -36,11 +36,23 @@ class WhiteDesign(NamedTuple):
         """The sum of the leverages of one observation in each cell, shape (C,)."""
         return np.einsum("ckp,ckp->c", self.root, self.root)
 
+    def cell_batches(self) -> list[slice]:
+        """Return slices of the cells, by which no second array of the roots' size is needed."""
+        return batches(len(self.root), self.root[0].size)
+
+    def derivatives(self, cells: slice) -> np.ndarray:
+        """Return the derivative of the predictor in a batch of cells, shape (B, K, P)."""
+        by_class = self.whitener.reshape(-1, self.x.shape[1], len(self.whitener))
+        return np.einsum("cd,kdp->ckp", self.x[cells], by_class, optimize=True)
+
     def information(self, count: np.ndarray) -> np.ndarray:
         """Return the information (P, P) in `count` (C,) observations of each cell."""
         coefficients = len(self.whitener)
-        weighted = count[:, None, None] * self.root
-        return weighted.reshape(-1, coefficients).T @ self.root.reshape(-1, coefficients)
+        information = np.zeros((coefficients, coefficients))
+        for cells in self.cell_batches():
+            weighted = count[cells, None, None] * self.root[cells]
+            information += weighted.reshape(-1, coefficients).T @ self.root[cells].reshape(-1, coefficients)
+        return information
 
 
 def whiten(fit: Refit) -> WhiteDesign:
@@ -49,10 +61,12 @@ def whiten(fit: Refit) -> WhiteDesign:
     dim = fit.moments.mean.shape[1]
     (information,) = fisher_information(x, fit.glm.cells.count, fit.moments)
     whitener = np.linalg.inv(np.linalg.cholesky(information)).T
-    white_x = np.einsum("cd,kdp->ckp", x, whitener.reshape(dim, x.shape[1], -1), optimize=True)
-    values, vectors = np.linalg.eigh(fit.moments.information)
-    root_on_predictor = (vectors * np.sqrt(values.clip(0))[:, None, :]).swapaxes(1, 2)
-    return WhiteDesign(whitener=whitener, x=white_x, root=root_on_predictor @ white_x)
+    design = WhiteDesign(whitener=whitener, x=x, root=np.empty((len(x), dim, len(whitener))))
+    for cells in design.cell_batches():
+        values, vectors = np.linalg.eigh(fit.moments.information[cells])
+        root_on_predictor = (vectors * np.sqrt(values.clip(0))[:, None, :]).swapaxes(1, 2)
+        design.root[cells] = root_on_predictor @ design.derivatives(cells)
+    return design
 
 
 def unit_roots(design: WhiteDesign, weight: sparse.csr_array) -> Iterator[tuple[np.ndarray, np.ndarray]]:

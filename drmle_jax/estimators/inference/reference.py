@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from drmle_jax.estimators.fitted import FittedModel
+from drmle_jax.estimators.inference.footprint import check_table_memory
 from drmle_jax.estimators.inputs.columns import Coding
 from drmle_jax.estimators.inputs.standardising import StandardisedDesign, standardise
 from drmle_jax.estimators.model.observations import Sample
@@ -57,7 +58,7 @@ def reference_design(model: FittedModel, sample: Sample) -> ReferenceDesign:
     """Return the design of a sample in the model's reference coding.
 
     Raises:
-        ValueError: if the sample identifies no slope.
+        ValueError: if the sample identifies no slope, or memory cannot hold a table of so many coefficients.
     """
     coding = model.coding
     is_fixed = np.append(not coding.has_intercept, coding.is_reference)
@@ -75,6 +76,7 @@ def reference_design(model: FittedModel, sample: Sample) -> ReferenceDesign:
     identified[places] = _identified_without_centring(design)
     identified |= is_fixed
     _require_a_slope(sample, design, identified[places[1:]])
+    check_table_memory(model)
 
     peak = np.append(1, np.maximum(-sample.x.min(axis=0), sample.x.max(axis=0)))
     peak[peak == 0] = 1

@@ -70,7 +70,7 @@ def refit(glm: Glm, start: np.ndarray, estimator: DispersionEstimator) -> Refit:
     # The columns are uncorrelated, so least squares is one product.
     count = glm.cells.count[0]
     linear_part = start - sample.offset
-    squared_lengths = count @ glm.x**2
+    squared_lengths = np.einsum("c,cd,cd->d", count, glm.x, glm.x)
     w = ((linear_part.T * count) @ glm.x / squared_lengths).ravel()
     trials_per_row = count.sum() / sample.independent_rows
     fit = _fit_once(glm, w, trials_per_row if is_free else sample.floor_value, estimator)

@@ -79,7 +79,7 @@ def sandwich_of_groups(fit: Refit, design: WhiteDesign, group: np.ndarray) -> Wh
     sample = fit.glm.sample
     rows = sample.rows
     groups = int(group.max()) + 1
-    cells, dim, coefficients = design.x.shape
+    cells, dim, _ = design.root.shape
 
     def by_group_and_cell(values: np.ndarray) -> sparse.csr_array:
         return sparse.csr_array((values, (group, rows.cell)), shape=(groups, cells))
@@ -87,16 +87,14 @@ def sandwich_of_groups(fit: Refit, design: WhiteDesign, group: np.ndarray) -> Wh
     residual = rows.statistic.reshape(len(group), dim) - fit.moments.mean[rows.cell]
     residual *= rows.weight[:, None] * fit.moments.slope[rows.cell]
     scores_on_predictor = [by_group_and_cell(residual[:, k]) for k in range(dim)]
-    x_by_class = np.ascontiguousarray(design.x.swapaxes(0, 1))
+    x = np.ascontiguousarray(design.x)
     # A survey's weight multiplies the variance of its row's score once more than it does the information.
     variance_weight = rows.weight**2 if sample.has_survey_weights else rows.weight
     model_variance = fit.dispersion * np.bincount(group, variance_weight) / np.bincount(group, rows.weight)
 
     matrix = _variance_of_added_events(fit, design, rows.cell_count)
     for units, roots in unit_roots(design, by_group_and_cell(rows.weight)):
-        scores = np.zeros((len(units), coefficients))
-        for on_predictor, x in zip(scores_on_predictor, x_by_class, strict=True):
-            scores += on_predictor[units] @ x
+        scores = np.hstack([on_predictor[units] @ x for on_predictor in scores_on_predictor]) @ design.whitener
         matrix += _variance_of_scores(scores, roots, model_variance[units])
 
     total = design.information(rows.sum_by_cell(variance_weight))
@@ -147,11 +145,12 @@ def _variance_of_added_events(fit: Refit, design: WhiteDesign, count: np.ndarray
     That is the model's variance of `count` (C,) observations, times the share of their events that was added.
     """
     response = fit.glm.response
-    _, dim, coefficients = design.x.shape
+    _, dim, coefficients = design.root.shape
     if not response.reaches_boundary:
         return np.zeros((coefficients, coefficients))
     (eta,) = flat_predictor(fit.glm, fit.w[None])
-    bias = fit.bias_dispersion * response.bias_of_mean(eta, design.x @ design.x.swapaxes(1, 2))
+    covariance = np.concatenate([part @ part.swapaxes(1, 2) for part in map(design.derivatives, design.cell_batches())])
+    bias = fit.bias_dispersion * response.bias_of_mean(eta, covariance)
     mean = fit.moments.mean
     count = fit.dispersion * count
     if dim == 1:
@@ -163,7 +162,8 @@ def _variance_of_added_events(fit: Refit, design: WhiteDesign, count: np.ndarray
 
     added_labels = count[:, None] * np.abs(np.column_stack([bias, bias.sum(axis=1)]))
     variance = np.zeros((coefficients, coefficients))
-    for label, added in zip(np.eye(dim + 1, dim), added_labels.T, strict=True):
-        score = np.einsum("ck,ckp->cp", label - mean, design.x)
-        variance += (added * score.T) @ score
+    for cells in design.cell_batches():
+        residual_of_label = np.eye(dim + 1, dim) - mean[cells, None, :]
+        scores = np.sqrt(added_labels[cells, :, None]) * (residual_of_label @ design.derivatives(cells))
+        variance += scores.reshape(-1, coefficients).T @ scores.reshape(-1, coefficients)
     return variance

@@ -2,9 +2,8 @@
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
-from drmle_jax.estimators.inputs.columns import Matrix, dense, shape_of
+from drmle_jax.estimators.inputs.columns import check_design, dense
 from drmle_jax.estimators.inputs.rows import InputRows
 from drmle_jax.estimators.inputs.weights import FLOAT32_ERROR, doubt_about_reading, read_weights, snap_to_whole
 from drmle_jax.estimators.model.observations import DispersionFloor, Observations, Sample, WeightKind
@@ -12,22 +11,15 @@ from drmle_jax.estimators.model.response import ResponseDistribution
 from drmle_jax.estimators.settings import Settings
 from drmle_jax.nominal.pooling import distinct_rows
 
-# Arbitrary: each step of the solver factorises a dense matrix of this order, in each of many fits.
-_MAX_COEFFICIENTS = 1500
-# Arbitrary: a dense design with this many entries takes 2 GB.
-_MAX_ENTRIES = 2**28
-# Arbitrary: counting distinct sparse rows makes several copies of their entries, so it is tried only on this many.
-_MAX_ENTRIES_TO_COMPARE = _MAX_ENTRIES // 8
-
 
 def pool(rows: InputRows, settings: Settings) -> Sample:
     """Return the sample that the rows of positive weight stand for."""
     response = rows.target.response
     used = rows.weights > 0
     x = rows.x if used.all() else rows.x[used]
-    _refuse_if_too_large(x, rows.target.dim)
     reading = read_weights(rows, used, settings)
 
+    check_design(x, reading.offset)
     first_row, cell = distinct_rows(x, reading.offset)
     by_row = Observations(
         cell=cell,
@@ -117,24 +109,3 @@ def _group_codes(rows: InputRows) -> np.ndarray:
         return np.zeros(len(rows.weights), int)
     codes, _ = pd.factorize(rows.groups, sort=True)
     return codes
-
-
-def _refuse_if_too_large(x: Matrix, dim: int) -> None:
-    rows, columns = shape_of(x)
-    coefficients = min(rows, columns) * dim
-    if coefficients > _MAX_COEFFICIENTS:
-        raise ValueError(
-            f"The model has {coefficients} coefficients, and the exact solver takes at most {_MAX_COEFFICIENTS}. "
-            "Select or merge columns, or the rare levels of categories."
-        )
-    if not isinstance(x, sparse.csr_array) or rows * columns <= _MAX_ENTRIES:
-        return
-    cells = rows
-    if rows * np.diff(x.indptr).max() < _MAX_ENTRIES_TO_COMPARE:
-        first_row, _ = distinct_rows(x)
-        cells = len(first_row)
-    if cells * columns > _MAX_ENTRIES:
-        raise ValueError(
-            f"X has up to {cells:,} distinct rows of {columns:,} coded columns. The solver is dense, and takes "
-            f"at most {_MAX_ENTRIES:,} entries. Select or merge columns, or fit a sample of the rows."
-        )

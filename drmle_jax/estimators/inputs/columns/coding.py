@@ -9,6 +9,7 @@ from scipy import sparse
 
 from drmle_jax.estimators.inputs.columns.column import Column, ColumnKind, ValuesByName
 from drmle_jax.estimators.inputs.columns.formula import learn_formula
+from drmle_jax.estimators.inputs.columns.size import check_dense_copy
 from drmle_jax.estimators.inputs.columns.table import (
     Matrix,
     RawTable,
@@ -189,6 +190,8 @@ class _NewColumns(dict[str, pd.Series]):
 
 
 def _by_position(table: RawTable, names: list[str]) -> ValuesByName:
+    if isinstance(table, sparse.csr_array):
+        check_dense_copy(table)
     frame = table if isinstance(table, pd.DataFrame) else pd.DataFrame(dense(table))
     return {name: frame.iloc[:, j] for j, name in enumerate(names)}
 

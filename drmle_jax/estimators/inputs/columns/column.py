@@ -1,6 +1,7 @@
 """One column of X as numbers: a category becomes indicators, and dates and durations become days."""
 
 import enum
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import pandas as pd
 from pandas.api import types
 
 from drmle_jax.estimators.inputs.columns.levels import Levels
+from drmle_jax.estimators.inputs.columns.size import check_levels
 from drmle_jax.estimators.inputs.columns.table import Matrix, as_numbers, refuse_missing
 
 ValuesByName = Mapping[str, pd.Series]
@@ -47,16 +49,26 @@ class Column(NamedTuple):
     levels: Levels | None = None
 
     @staticmethod
-    def learn(name: str, values: pd.Series, used: np.ndarray, *, as_category: bool = False) -> "Column":
-        """Return what the `used` rows show of a column. With `as_category`, each value is a level whatever its type."""
+    def learn(
+        name: str, values: pd.Series, used: np.ndarray, *, as_category: bool = False, is_coded: bool = True
+    ) -> "Column":
+        """Return what the `used` rows show of a column. With `as_category`, each value is a level whatever its type.
+
+        A category that `is_coded` as indicators is refused if they are too many. An expression's input is not coded.
+        """
         if isinstance(values.dtype, pd.ArrowDtype) and values.dtype.type is pd.CategoricalDtype.type:
             # Arrow's own conversion keeps the levels that its dictionary declares, and their order.
             values = values.array.__arrow_array__().to_pandas()  # pyright: ignore[reportAttributeAccessIssue]
         kind = _kind_of(name, values)
         if kind is not ColumnKind.CATEGORIES and not as_category:
             return Column(name=name, kind=kind)
-        levels = Levels.learn(values.loc[used])
-        if not (as_category or isinstance(values.dtype, pd.CategoricalDtype)):
+        distinct = values.loc[used].drop_duplicates()
+        is_text = not (as_category or isinstance(values.dtype, pd.CategoricalDtype))
+        # Numbers or dates that were read as text have many levels too, and get an error of their own.
+        if is_coded and not (is_text and _begin_like_numbers(distinct)):
+            check_levels(name, len(distinct))
+        levels = Levels.learn(distinct)
+        if is_text:
             _refuse_numbers_or_dates_as_text(name, pd.Series(levels.declared, dtype=str))
         return Column(name=name, kind=ColumnKind.CATEGORIES, levels=levels)
 
@@ -97,6 +109,12 @@ def _kind_of(name: str, values: pd.Series) -> ColumnKind:
             "numbers, all dates, all durations or a category."
         )
     return _KIND_OF_INFERRED_TYPE[inferred]
+
+
+def _begin_like_numbers(text: pd.Series) -> bool:
+    pattern = f"{_NUMBER_AS_TEXT}|{_DATE_AS_TEXT}"
+    matches = [re.fullmatch(pattern, str(value)) is not None for value in text.iloc[:_MOST_CODES]]
+    return 2 * sum(matches) > len(matches)
 
 
 def _refuse_numbers_or_dates_as_text(name: str, levels: pd.Series) -> None:

@@ -16,7 +16,7 @@ _QUOTED_NAME = re.compile(r"`([^`]*)`")
 _NOT_COLUMNS = ("np", "int", "float", "str")
 """Names that an expression may use without calling them. A column of such a name goes in backticks there."""
 
-# Arbitrary: the solver takes far fewer coefficients, and merely naming many more would exhaust the memory.
+# Arbitrary: merely naming many more coefficients than this would exhaust the memory.
 _WIDEST_TERM = 100_000
 # Arbitrary: an error lists at most this many columns.
 _MOST_COLUMNS_LISTED = 10
@@ -68,9 +68,11 @@ def _learn_name(name: str, table: ValuesByName, used: np.ndarray) -> TermFactor:
     return TermFactor(label=name, source=_learn_column(name, table, used))
 
 
-def _learn_column(name: str, table: ValuesByName, used: np.ndarray, *, as_category: bool = False) -> Column:
+def _learn_column(
+    name: str, table: ValuesByName, used: np.ndarray, *, as_category: bool = False, is_coded: bool = True
+) -> Column:
     if name in table:
-        return Column.learn(name, table[name], used, as_category=as_category)
+        return Column.learn(name, table[name], used, as_category=as_category, is_coded=is_coded)
     similar = difflib.get_close_matches(name, list(table), n=1)
     hint = f"Did you mean {similar[0]!r}?" if similar else f"Its columns begin {list(table)[:_MOST_COLUMNS_LISTED]}."
     raise ValueError(
@@ -105,7 +107,7 @@ def _learn_source(
     source = ast.unparse(rewriter.visit(node))
     if not rewriter.names:
         raise ValueError(f"The formula's {label} uses no column of X. Arithmetic goes inside I(), as in I(2 * age).")
-    inputs = [_learn_column(name, table, used) for name in rewriter.names]
+    inputs = [_learn_column(name, table, used, is_coded=False) for name in rewriter.names]
     computation = Computation(name=label, source=source, inputs=inputs, state={})
     return Expression.learn(computation, table, used, as_category=as_category)
 
