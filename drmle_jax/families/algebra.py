@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.cell_matrices import CellMatrices, CompactMatrices, OuterProduct
-from drmle_jax.numerics.cone_rows import ConeRows
+from drmle_jax.numerics.cone_rows import CompactRows, ConeRows
 from drmle_jax.runtime.types import Shape
 
 
@@ -82,4 +82,6 @@ class StatisticAlgebra(abc.ABC):
 
     def diagonal_rows(self, entries: Array) -> ConeRows:
         """Return a diagonal matrix in the form that the rows of the family's recession cones have."""
+        if self.has_compact_matrices:
+            return CompactRows(diagonal=entries, shared=jnp.zeros_like(entries))
         return self.diagonal(entries)

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from drmle_jax.families.algebra import StatisticAlgebra
 from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
 from drmle_jax.numerics.cell_matrices import CellMatrices
+from drmle_jax.numerics.cone_rows import ConeRows
 from drmle_jax.runtime.conversion import as_count, as_float, cast
 from drmle_jax.runtime.types import Numbers, PyTree, Shape
 
@@ -304,10 +305,10 @@ class Family(StatisticAlgebra):
         """Return one natural parameter well inside the domain, shape (K,)."""
 
     @abc.abstractmethod
-    def recession_cone(self, mean: Array) -> tuple[Array, Array]:
+    def recession_cone(self, mean: Array) -> tuple[ConeRows, Array]:
         """Return each cell's recession cone: the d along which Psi(theta + s d) - <mean, theta + s d> never rises.
 
-        The results are `rows`, shape (C, K, K), and the flags `one_sided`, shape (C, K). The cone holds the d with
+        The results are K by K `rows` for each cell, and the flags `one_sided`, shape (C, K). The cone holds the d with
         rows d >= 0 where `one_sided` is set, and rows d = 0 elsewhere. Unless the mean is on the boundary, that is 0.
         """
 

@@ -15,6 +15,7 @@ from drmle_jax.families.base import Family, family_class, static
 from drmle_jax.families.scalar import nan_unless_negative
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.cell_matrices import CellMatrices, CompactMatrices, OuterProduct, sum_of_others
+from drmle_jax.numerics.cone_rows import CompactRows, ConeRows
 from drmle_jax.numerics.stable import itakura_saito, log_or_minus_inf, mass_divergence, x_log_x
 from drmle_jax.runtime.conversion import as_float
 from drmle_jax.runtime.types import Numbers, Shape
@@ -91,15 +92,16 @@ class Categorical(Family):
     def centre(self, dtype: DTypeLike) -> Array:
         return jnp.zeros(self.classes - 1, dtype)
 
-    def recession_cone(self, mean: Array) -> tuple[Array, Array]:
-        # Against the commonest class, the logit of an absent class may fall, and those of the others must stay.
+    def recession_cone(self, mean: Array) -> tuple[ConeRows, Array]:
+        # Against the commonest class, the logit of an absent class may fall, and those of the others must stay. Row k
+        # compares class k with the commonest. The commonest's own row compares the reference class with it.
         masses = self.masses(mean)
-        commonest = jnp.argmax(masses, axis=1, keepdims=True)
-        others = (commonest + jnp.arange(1, self.classes)[None, :]) % self.classes
-        indicators = jnp.eye(self.classes, self.classes - 1, dtype=mean.dtype)
-        rows = indicators[commonest] - indicators[others]
-        is_absent = jnp.take_along_axis(masses, others, axis=1) == 0
-        return rows, is_absent
+        is_commonest = jnp.argmax(masses, axis=1, keepdims=True) == jnp.arange(self.classes - 1)[None, :]
+        shared = is_commonest.astype(mean.dtype)
+        is_absent = jnp.where(is_commonest, masses[:, -1:], masses[:, :-1]) == 0
+        if self.has_compact_matrices:
+            return CompactRows(diagonal=shared - 1, shared=shared), is_absent
+        return self.diagonal(shared - 1) + shared[:, None, :], is_absent
 
     def _masses_at(self, theta: Array) -> Array:
         """Return the probabilities of all classes, shape (..., classes)."""

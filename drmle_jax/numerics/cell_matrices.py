@@ -45,9 +45,8 @@ class CompactMatrices:
     diagonal: Array
     products: tuple[OuterProduct, ...] = ()
 
-    def __add__(self, other: "CellMatrices") -> "CellMatrices":
-        if not isinstance(other, CompactMatrices):
-            return written_out(self) + other
+    def __add__(self, other: "CellMatrices") -> "CompactMatrices":
+        assert isinstance(other, CompactMatrices)
         return CompactMatrices(diagonal=self.diagonal + other.diagonal, products=self.products + other.products)
 
     __radd__ = __add__

@@ -2,9 +2,11 @@
 
 The result has shape (d K, d K), in the order of `w.ravel()`. Each of its entries is a sum over the cells of an entry of
 M_c times an entry of x_c x_c'. Both are symmetric, so one matrix product of their two triangles gives all of them.
+Compact matrices are written out for only a block of cells at a time.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -26,6 +28,10 @@ _MOST_PRODUCTS_FOR_ONE_USE = 2**15
 _LEAST_DIM_FOR_PRODUCTS = 5
 # Arbitrary: a cell counts as at most this many numbers, so that a block has enough cells for a fast matrix product.
 _MOST_NUMBERS_PER_CELL = 2**13
+# Measured: with K = 29 and d = 6, a small matrix product in each cell gives all K^2 entries of four outer products in a
+# third of the time that gathering their triangle takes. It does not pay with a smaller K, or with many more columns.
+_LEAST_DIM_FOR_SQUARES = 16
+_MOST_COLUMNS_FOR_SQUARES = 12
 
 
 class PreparedMatrix(NamedTuple):
@@ -62,7 +68,9 @@ class PreparedMatrix(NamedTuple):
         cells, columns = self.x.shape
         dim = _dim_of(weights)
         # Each entry of the weights has a (d, d) Gram matrix of its own.
-        if isinstance(weights, CompactMatrices) or (self.products is None and dim > 1):
+        if isinstance(weights, CompactMatrices) and _suits_squares(weights, columns):
+            grams = self._grams_of_squares(weights)
+        elif isinstance(weights, CompactMatrices) or (self.products is None and dim > 1):
             grams = self._grams_of_triangle(weights)[_places_in_triangle(dim, diagonal_first=True)]
         elif self.products is None:
             grams = jax.lax.map(lambda entry: over_blocks(_weighted_gram, (self.x, entry)), weights.reshape(1, cells))
@@ -75,22 +83,40 @@ class PreparedMatrix(NamedTuple):
         columns = self.x.shape[1]
         dim = _dim_of(weights)
         forms_products = self.products is not None or dim >= min(columns, _LEAST_DIM_FOR_PRODUCTS)
-        leaves, structure = jax.tree.flatten((self.x, self.products, weights))
 
-        def of_block(*leaves: Array) -> Array:
-            x, products, weights = structure.unflatten(leaves)
+        def of_block(block: PreparedMatrix, weights: CellMatrices) -> Array:
             entries = _triangle(weights)
-            if products is not None:
-                return matmul(entries, products)
-            if not forms_products:
-                return jax.lax.map(lambda entry: _weighted_gram(x, entry), entries)
-            left, right = np.triu_indices(columns)
-            return matmul(x.T[left] * x.T[right], entries.T).T
+            if forms_products:
+                return block._times_products(entries)
+            return jax.lax.map(lambda entry: _weighted_gram(block.x, entry), entries)
 
         per_cell = _triangle_size(dim) + (_triangle_size(columns) if forms_products else columns)
-        copies = math.ceil(min(per_cell, _MOST_NUMBERS_PER_CELL) / columns)
-        grams = over_blocks(of_block, tuple(leaves), copies=copies)
+        grams = self._sum_over_blocks(of_block, weights, per_cell)
         return grams[:, _places_in_triangle(columns)] if forms_products else grams
+
+    def _grams_of_squares(self, weights: CompactMatrices) -> Array:
+        """Return the (d, d) Gram matrix of each of the K^2 entries, which are written out by blocks of cells."""
+        dim = _dim_of(weights)
+
+        def of_block(block: PreparedMatrix, weights: CompactMatrices) -> Array:
+            lefts, rights = zip(*weights.products, strict=True)
+            entries = matmul(jnp.stack(lefts, axis=2), jnp.stack(rights, axis=1)).reshape(len(block.x), -1)
+            return block._times_products(entries.T).at[:: dim + 1].set(block._times_products(weights.diagonal.T))
+
+        return self._sum_over_blocks(of_block, weights, dim**2)[:, _places_in_triangle(self.x.shape[1])]
+
+    def _times_products(self, entries: Array) -> Array:
+        """Return the triangle of the Gram matrix for each row of weights in `entries`, shape (n, C)."""
+        if self.products is not None:
+            return matmul(self.products.T, entries.T).T
+        left, right = np.triu_indices(self.x.shape[1])
+        return matmul(jax.lax.optimization_barrier(self.x.T[left] * self.x.T[right]), entries.T).T
+
+    def _sum_over_blocks(self, function: Callable[..., Array], weights: CellMatrices, per_cell: int) -> Array:
+        """Return `function(self, weights)`, a sum over the cells that writes out `per_cell` numbers for each."""
+        leaves, structure = jax.tree.flatten((self._replace(transposed=None), weights))
+        copies = math.ceil(min(per_cell, _MOST_NUMBERS_PER_CELL) / self.x.shape[1])
+        return over_blocks(lambda *block: function(*structure.unflatten(block)), tuple(leaves), copies=copies)
 
 
 def gram(x: Array, weights: CellMatrices) -> Array:
@@ -106,6 +132,11 @@ def _dim_of(weights: CellMatrices) -> int:
     if isinstance(weights, CompactMatrices):
         return weights.diagonal.shape[1]
     return 1 if weights.ndim == 1 else weights.shape[1]
+
+
+def _suits_squares(weights: CompactMatrices, columns: int) -> bool:
+    has_several_terms = len(weights.products) > 1
+    return has_several_terms and _dim_of(weights) >= _LEAST_DIM_FOR_SQUARES and columns <= _MOST_COLUMNS_FOR_SQUARES
 
 
 def _triangle_size(order: int) -> int:

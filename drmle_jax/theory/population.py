@@ -14,7 +14,8 @@ from jax import Array
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, as_single_nominal, clean, model_natural
 from drmle_jax.numerics.arrays import weigh
-from drmle_jax.numerics.linalg import Factor, factorise, gram
+from drmle_jax.numerics.gram import gram
+from drmle_jax.numerics.linalg import Factor, factorise
 from drmle_jax.numerics.precise import precise_product
 from drmle_jax.numerics.whitening import Whitening, whiten
 from drmle_jax.runtime.compiling import much_work, numpy_promotion, program

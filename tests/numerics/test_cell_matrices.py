@@ -8,6 +8,7 @@ from scipy.special import softmax
 
 import drmle_jax as dr
 from drmle_jax.numerics.cell_matrices import weigh_matrices, written_out
+from drmle_jax.numerics.cone_rows import CompactRows, rows_times, transposed_rows_times, weighted_square
 from drmle_jax.numerics.gram import gram
 
 FAMILY = dr.families.categorical(7)
@@ -16,24 +17,41 @@ FAMILY = dr.families.categorical(7)
 def covariance_by_pairs(theta):
     """Return sum over pairs of classes of p_i p_j (e_i - e_j)(e_i - e_j)' / 2, in which nothing cancels."""
     p = softmax(np.pad(theta.astype(float), [(0, 0), (0, 1)]), axis=1)
-    differences = np.eye(7, 6)[:, None] - np.eye(7, 6)[None]
-    return np.einsum("ci,cj,ijk,ijl->ckl", p, p, differences, differences, optimize=True) / 2
+    indicators = np.eye(p.shape[1])[:, :-1]
+    differences = indicators[:, None] - indicators[None]
+    squares = differences[..., None] * differences[..., None, :]
+    return np.tensordot(p[:, :, None] * p[:, None, :], squares) / 2
 
 
-@pytest.mark.parametrize(("cells", "columns"), [(9, 3), (12_001, 10)])
-def test_the_gram_matrix_of_a_sum_of_compact_matrices(cells, columns):
+@pytest.mark.parametrize(("cells", "columns", "dim"), [(9, 3, 6), (12_001, 10, 6), (2_001, 3, 17)])
+def test_the_gram_matrix_of_a_sum_of_compact_matrices(cells, columns, dim):
+    family = dr.families.categorical(dim + 1)
     rng = np.random.default_rng(0)
     x = rng.normal(size=(cells, columns))
-    theta, g = rng.normal(size=(2, cells, 6))
+    theta, g = rng.normal(size=(2, cells, dim))
     q = rng.uniform(size=cells)
 
     @jax.jit
     def compact(x, theta, g, q):
-        return gram(x, weigh_matrices(q, FAMILY.cell_covariance(theta)) + FAMILY.cell_outer(g))
+        return gram(x, weigh_matrices(q, family.cell_covariance(theta)) + family.cell_outer(g))
 
     matrices = q[:, None, None] * covariance_by_pairs(theta) + g[:, :, None] * g[:, None, :]
-    expected = np.einsum("ci,cj,ckl->ikjl", x, x, matrices, optimize=True).reshape(6 * columns, -1)
-    assert_allclose(compact(x, theta, g, q), expected, atol=1e-13 * expected.max())
+    expected = np.tensordot(x[:, :, None] * x[:, None, :], matrices, (0, 0)).transpose(0, 2, 1, 3)
+    assert_allclose(compact(x, theta, g, q), expected.reshape(dim * columns, -1), atol=1e-13 * expected.max())
+
+
+def test_compact_rows_of_a_cone_multiply_as_their_matrix_does():
+    diagonal, shared, vector = np.random.default_rng(0).normal(size=(3, 5, 6))
+    matrix = diagonal[:, :, None] * np.eye(6) + shared[:, None, :]
+
+    @jax.jit
+    def products(rows, vector):
+        return rows_times(rows, vector), transposed_rows_times(rows, vector), written_out(weighted_square(rows, vector))
+
+    product, transposed_product, square = products(CompactRows(diagonal=diagonal, shared=shared), vector)
+    assert_allclose(product, np.einsum("crk,ck->cr", matrix, vector))
+    assert_allclose(transposed_product, np.einsum("crk,cr->ck", matrix, vector))
+    assert_allclose(square, np.einsum("cri,cr,crj->cij", matrix, vector, matrix))
 
 
 def test_a_nearly_certain_class_costs_the_covariance_no_digits_in_float32():
