@@ -12,7 +12,8 @@ from jax import Array
 
 from drmle_jax.nominal.pooling import cell_sums
 from drmle_jax.numerics.arrays import divide_or_zero, machine_eps
-from drmle_jax.numerics.linalg import Factor, apply, diagonal_of, factorise, gram, matmul, transpose_apply
+from drmle_jax.numerics.gram import gram
+from drmle_jax.numerics.linalg import Factor, apply, diagonal_of, factorise, matmul, transpose_apply
 from drmle_jax.numerics.quantiles import median, quantile
 from drmle_jax.outliers.working_law import WorkingLaw
 from drmle_jax.runtime.row_blocks import is_tall
