@@ -17,10 +17,10 @@ from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.linalg import apply
-from drmle_jax.numerics.reductions import sums
+from drmle_jax.numerics.reductions import add_up, reduce_together, sums
 from drmle_jax.solver.certify import CandidateFit
 from drmle_jax.solver.interior_point.inputs import CheckedProblem
-from drmle_jax.solver.interior_point.kkt import Iterate, WeightsAndMeans
+from drmle_jax.solver.interior_point.kkt import Iterate, KKTConditions, WeightsAndMeans
 from drmle_jax.solver.interior_point.regulariser import Regulariser
 from drmle_jax.solver.interior_point.step import ROUNDING_ULPS
 from drmle_jax.solver.prepare.coordinates import Coefficients
@@ -126,13 +126,32 @@ def _snapped_if_harmless(
     unsnapped = penalty.into_bounds(w)
 
     snapped_lam = _lam_at(problem, last, snapped)
-    loss_change = family.inner(family.mean(last.lam) - mu, snapped_lam - _lam_at(problem, last, unsnapped))
+    d_lam = snapped_lam - _lam_at(problem, last, unsnapped)
+    loss_change = family.inner(family.mean(last.lam) - mu, d_lam)
     move, rise = sums(q * family.kl(last.lam, snapped_lam), q * loss_change)
     rise += penalty.value(snapped) - penalty.value(unsnapped)
+    rise += _rise_at_kinks(problem.conditions, point, last, d_lam, loss_change)
 
     keeps_model = move <= tol * problem.unit / _TOLERANCE_PER_MOVE
     keeps_objective = rise <= tol * jnp.maximum(problem.unit, jnp.abs(last.risk)) / _TOLERANCE_PER_RISE
     return jnp.where(keeps_model & keeps_objective, snapped, unsnapped)
+
+
+def _rise_at_kinks(
+    conditions: KKTConditions, point: Iterate, last: _LastModel, d_lam: Array, loss_change: Array
+) -> Array:
+    """Return about what the worst law adds to the risk by following a small change in the model.
+
+    That is of second order, except on a kink: in a cell whose lambda is the baseline's, or where the worst losses tie.
+    """
+    q = last.law.q
+    of_change = conditions.ball.estimated_rise(d_lam)
+    of_model = conditions.ball.estimated_rise(conditions.cells.u(last.lam))
+    in_cells = 2 * of_change * jnp.fmin(of_change / of_model, 1)
+    centred = jnp.where(q > 0, loss_change - add_up(q * loss_change), 0)
+    from_means, variance, largest = reduce_together(0, sums=[[q * in_cells], [q * centred**2]], maxima=[[centred]])
+    from_weights = jnp.fmin(variance / point.weights.beta, largest)
+    return from_means + jnp.where(conditions.weights.has_interior, from_weights, 0)
 
 
 def _lam_at(problem: CheckedProblem, last: _LastModel, w: Array) -> Array:

@@ -119,6 +119,8 @@ def projection(white: Cells, used: Array, coordinates: Coordinates) -> Projectio
         # Of the coefficients that give one predictor, a trace of the ridge picks the least penalised.
         slight_ridge = coordinates.ridge * machine_eps(coordinates.ridge) ** 0.5
         penalty = coordinates.basis.ridge_hessian(jnp.sqrt(rows) * slight_ridge)
+        # A null coordinate stays at 0. Its ridge is negligible, so the rounding in its direction would decide it.
+        penalty = penalty.plus_diagonal(jnp.where(coordinates.null, rows, 0))
         factor = factorise_normal(white.x, used.astype(white.p.dtype), penalty)
 
     def solve(target: Array) -> Array:
