@@ -16,7 +16,6 @@ from drmle_jax.nominal.cells import Nominal, as_nominal_batch, broadcast_grid
 from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.conversion import as_jax_arrays
 from drmle_jax.runtime.devices import LANES, Devices, mesh_of, on_cpu, replicate
-from drmle_jax.runtime.padding import Padding
 from drmle_jax.runtime.threads import thread_count
 from drmle_jax.runtime.tracing import can_use_numpy, runs_eagerly
 from drmle_jax.runtime.types import Numbers, Shape
@@ -86,7 +85,7 @@ def sweep(
     )
     grid = _grid_of(problem, nominal_axes)
     mesh = mesh_of(devices, LANES)
-    padding = Padding.of(cells, problem, lanes=grid.size)
+    padding = problem.padding(lanes=grid.size)
 
     if chunk_size is None:
         chunk_size = default_chunk_size(family, padding.padded, nominal.x.shape[-1])

@@ -27,8 +27,8 @@ from jax import Array
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.linalg import Factor, apply, cross_product, diagonal_of, factorise, matmul, transpose_apply
 
-# Arbitrary: no eliminated column is stronger than eps to minus this power, so that S keeps a quarter of its digits.
-_MOST_STRENGTH_POWER = 0.75
+# Arbitrary: an eliminated column's penalty is at least this many roundings of its data, so that S keeps a few digits.
+_LEAST_PENALTY_ULPS = 64
 
 
 class _Columns(NamedTuple):
@@ -174,10 +174,10 @@ def _sort_columns(x: Array, penalty: Array, curvature: Array) -> _Columns:
     strengths = jax.lax.stop_gradient(_times(directions**2, in_data)).ravel()
 
     count = min(cells * dim, len(strengths) - 1)
-    # A CPU has a fast selection only in float32.
-    _, ranking = jax.lax.top_k(strengths.astype(jnp.float32), count + 1)
+    # A CPU sorts all the entries, unless they are in float32 and the barrier keeps the selection whole.
+    _, ranking = jax.lax.optimization_barrier(jax.lax.top_k(strengths.astype(jnp.float32), count + 1))
     kept = ranking[:count]
-    raised = jnp.maximum(1, ulp**_MOST_STRENGTH_POWER * jnp.minimum(strengths, strengths[ranking[count]]))
+    raised = jnp.maximum(1, _LEAST_PENALTY_ULPS * ulp * jnp.minimum(strengths, strengths[ranking[count]]))
     shares = (1 / raised).at[kept].set(0, unique_indices=True).reshape(-1, 1, dim)
     for_leading = [(leading, 0), (0, 0), (0, 0)]
     return _Columns(

@@ -14,7 +14,7 @@ from drmle_jax.ambiguity.marginal import MarginalRadius
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, core_shapes, padded_family
 from drmle_jax.runtime.conversion import as_array, broadcast, with_shape
-from drmle_jax.runtime.padding import Padding
+from drmle_jax.runtime.padding import CHEAP_ROWS_IN_A_KERNEL, Padding
 from drmle_jax.runtime.tracing import is_traced
 from drmle_jax.runtime.types import Numbers
 from drmle_jax.solver.dual.jaxopt_solver import JaxoptSolver
@@ -29,6 +29,8 @@ _FLOAT64_TOLERANCE = 1e-8
 _FLOAT32_TOLERANCE = 3e-5
 # Arbitrary: the steps aim this many times below the tolerance, because the certificate adds rounding to their gap.
 _TOLERANCE_PER_TARGET = 10
+# Arbitrary: up to 32 columns, a cell costs little more than it does with one.
+_CHEAP_ENTRIES_OF_X = 32 * CHEAP_ROWS_IN_A_KERNEL
 
 
 class Limits(NamedTuple):
@@ -88,6 +90,12 @@ class Problem(NamedTuple):
             rho=function(1, self.rho),
             penalty=jax.tree.map(for_rank(len(penalty_shape(self.family, 1))), self.penalty),
         )
+
+    def padding(self, lanes: int = 1, *, costly: bool = False) -> Padding:
+        """Return `Padding.of` the cells. The more columns they have, the fewer of them are cheap."""
+        cells, columns = self.nominal.x.shape[-2:]
+        cheap_rows = min(CHEAP_ROWS_IN_A_KERNEL, _CHEAP_ENTRIES_OF_X // columns)
+        return Padding.of(cells, self, lanes=lanes, cheap_rows=cheap_rows, costly=costly)
 
     def padded(self, padding: Padding) -> "Problem":
         """Append cells of weight 0. A rho that ends in an axis of length 1 is repeated for every cell."""

@@ -41,6 +41,9 @@ from drmle_jax.solver.result import Fit
 
 _Result = TypeVar("_Result")
 
+# Arbitrary: the rest of a step spends as long on a cell as its Newton matrix does on this many products.
+_PRODUCTS_PER_CELL = 512
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stage(Generic[_Result]):
@@ -201,6 +204,12 @@ def _fit(
     return differentiable_fit(prepared, limits)
 
 
+def _work_of_a_step(design: Design) -> int:
+    """Return the number of cells, or the number that would cost as much as the Newton matrix does."""
+    x = design.cells.x
+    return max(design.cells.mean.size, x.size * min(x.shape[-2:]) // _PRODUCTS_PER_CELL)
+
+
 _PREPARE = Stage(
     function=prepare,
     per_dataset=("nominal", "penalty"),
@@ -218,12 +227,12 @@ _FIND_SEPARABLE = Stage(
     function=separable_cells,
     per_dataset=("design",),
     per_lane=("penalty",),
-    work=lambda design, **_: design.cells.mean.size,
+    work=lambda design, **_: _work_of_a_step(design),
 )
 _FIT = Stage(
     function=_fit,
     per_dataset=("design",),
     per_lane=("balls", "radius", "penalty", "separable"),
-    work=lambda design, separable, **_: max(design.cells.mean.size, separable.size),
+    work=lambda design, separable, **_: max(_work_of_a_step(design), separable.size),
     dominates=True,
 )

@@ -138,7 +138,12 @@ class Regulariser(NamedTuple):
         blocks = self.blocks
         for name, block in self.bound_blocks.items():
             blocks[name] = block._replace(least_start=block.least_start * eta_size)
-        return {name: block.start(self.c(v), scale) for name, block in blocks.items()}
+        c = self.c(v)
+        scales = dict.fromkeys(blocks, scale)
+        if self.l1_block is not None:
+            # A subgradient that started next to l1 sign(c) could not move, and would block the steps that take c to 0.
+            scales["l1"] = jnp.maximum(scale, self.l1_block.h * jnp.abs(c) / 2 / self.l1_block.share)
+        return {name: block.start(c, scales[name]) for name, block in blocks.items()}
 
     def lagrangian(self, y: ByBlock, v: Array, dv: Array | None = None) -> Array:
         """Return the penalty's Lagrangian at v, or at v + dv.
