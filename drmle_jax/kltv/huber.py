@@ -24,7 +24,7 @@ from drmle_jax.runtime.types import Numbers
 
 # Derived: exp(-40) is below float64's spacing at 1, so a smaller gap to the least radius acts as 0.
 _LOWEST_LOG_GAP = -40
-# Arbitrary: the search for a radius ends a million scales above the least one.
+# Derived: no radius is a million scales above the least one unless eps is 0, and then it is below r + log(2 r).
 _HIGHEST_LOG_GAP = 14
 
 
@@ -138,7 +138,8 @@ def radius_kernel(r: Array, eps: Array, family: str) -> Array:
     def excess_rate(log_gap: Array) -> Array:
         return rate_kernel(least + jnp.exp(log_gap), eps, family) - r
 
-    log_gap = increasing_root(excess_rate, jnp.full_like(r, _LOWEST_LOG_GAP), jnp.full_like(r, _HIGHEST_LOG_GAP))
+    highest = jnp.maximum(jnp.log(2 * r), _HIGHEST_LOG_GAP)
+    log_gap = increasing_root(excess_rate, jnp.full_like(r, _LOWEST_LOG_GAP), highest)
     radius = least + jnp.where(r > 0, jnp.exp(log_gap), 0) + steep_where(r == 0, r)
     critical_rate, _ = critical_rates_kernel(eps)
     radius = jnp.where(r >= critical_rate, jnp.inf, radius)

@@ -20,17 +20,19 @@ _DIGITS_OF_WIDTH = 4
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Region:
-    """A confidence set on a grid. It can reach up to one step beyond the points that are inside.
+    """A confidence set, and its statistic on a grid. It can reach up to one step beyond the points that are inside.
 
     Attributes:
         axes: the values of each of the D parameters.
         resolution: the statistic at each point of the grid, shape (G_1, ..., G_D).
         rate: the largest resolution that is inside.
+        searched_bounds: the `bounds`, if a search found them that did not keep to the grid.
     """
 
     axes: tuple[np.ndarray, ...]
     resolution: np.ndarray
     rate: float
+    searched_bounds: np.ndarray | None = None
 
     @property
     def inside(self) -> np.ndarray:
@@ -39,13 +41,18 @@ class Region:
 
     @property
     def empty(self) -> bool:
-        """Whether no point of the grid fits the data."""
-        return not self.inside.any()
+        """Whether no point that was tried fits the data."""
+        return bool(np.isnan(self.bounds).any())
 
     @property
     def bounds(self) -> np.ndarray:
-        """Each parameter's least and greatest value among the points inside, shape (D, 2); NaN if there is none."""
-        if self.empty:
+        """Each parameter's least and greatest value in the set, shape (D, 2); NaN if it is empty.
+
+        An unbounded end is infinite, or 0 for a scale. Along an axis that you gave, they are among your values.
+        """
+        if self.searched_bounds is not None:
+            return self.searched_bounds
+        if not self.inside.any():
             return np.full((len(self.axes), 2), np.nan)
         values_inside = [axis[indices] for axis, indices in zip(self.axes, np.nonzero(self.inside), strict=True)]
         return np.array([[values.min(), values.max()] for values in values_inside])
@@ -53,19 +60,22 @@ class Region:
     @property
     def touches(self) -> np.ndarray:
         """Whether the set reaches each end of each axis of several points, and so may go on beyond; shape (D, 2)."""
-        ends = np.array([axis[[0, -1]] for axis in self.axes])
+        lower, upper = self.bounds.T
+        first, last = np.array([axis[[0, -1]] for axis in self.axes]).T
         has_several_points = np.array([len(axis) > 1 for axis in self.axes])
-        return (self.bounds == ends) & has_several_points[:, None]
+        return np.column_stack([lower <= first, upper >= last]) & has_several_points[:, None]
 
     def __repr__(self) -> str:
         if self.empty:
             return "Empty on this grid: the model is wrong, more than eps is corrupted, or the grid is too coarse."
         sides = []
         for axis, (lower, upper) in zip(self.axes, self.bounds, strict=True):
-            digits = digits_to_print(upper, width=np.ptp(axis))
+            digits = digits_to_print(np.abs(axis).max(), width=np.ptp(axis))
             sides.append(f"[{lower:.{digits}g}, {upper:.{digits}g}]")
         text = f"Confidence set within {' by '.join(sides)}."
-        if self.touches.any():
+        if np.isinf(self.bounds).any():
+            text += " It is unbounded: too few usable points for this level and eps."
+        elif self.touches.any():
             text += " It reaches the end of the grid."
         return text
 

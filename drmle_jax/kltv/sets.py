@@ -162,9 +162,14 @@ def sublevel_set(
     """
     if grid.ndim != 1 or len(grid) < 2:
         raise ValueError(f"grid must list at least two parameter values, but has shape {grid.shape}.")
-    grid = jnp.sort(grid)
-    last = len(grid) - 1
     excess = jax.lax.map(excess_fn, grid, batch_size=max(1, _NUMBERS_AT_ONCE // numbers_per_point))
+    return refined_set(excess_fn, grid, excess, pieces)
+
+
+def refined_set(excess_fn: Callable[[Array], Array], grid: Array, excess: Array, pieces: int) -> ConfidenceSet:
+    """Return `sublevel_set`, given the function's values on the grid."""
+    grid, excess = jax.lax.sort_key_val(grid, excess)
+    last = len(grid) - 1
     inside = excess <= 0
     starts, ends, count = _runs(inside, pieces)
 

@@ -1,62 +1,33 @@
 """Finite-sample sets for a location of several coordinates, and for a scale beside it.
 
-Each point of a grid of parameters gets the partition test. Its cells are the 2^d orthants around the location, each cut
-into four shells by three nested cubes. For one scale, all the locations are tested together:
-
-1. Along each coordinate, the location and the faces of the cubes cut the line into 8 slabs, and so space into 8^d
-   boxes.
-2. The counts in the boxes of every location are differences of one table of cumulative counts.
-3. The masses of the boxes are products of those of the slabs, since the coordinates are independent.
-4. The boxes are pooled into the cells.
-
-Unless the user gives the grid, it starts wide and closes in on the set.
+`cubes` tests a grid of parameters. Unless the user gives that grid, `extent` finds the bounds of the set, and the grid
+is laid over them.
 """
 
-import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from scipy import stats
 
-from drmle_jax.kltv.intervals.calibration import replaced_points
-from drmle_jax.kltv.intervals.partition import EDGES, LEAST_MASS, partition_rate, statistics_in_batches
-from drmle_jax.kltv.intervals.samples import COARSEST_STEP, Rounding, find_rounding, finite_centre, sorted_samples
+from drmle_jax.kltv.intervals.cubes import CubeTest
+from drmle_jax.kltv.intervals.extent import POINTS_PER_AXIS, Extent, find_extent
+from drmle_jax.kltv.intervals.samples import COARSEST_STEP, find_rounding, finite_centre, sorted_samples
 from drmle_jax.kltv.location_families import location_family
-from drmle_jax.kltv.regions import Region, as_axis, refuse_if_too_large
+from drmle_jax.kltv.regions import Region, as_axis
 from drmle_jax.runtime.conversion import as_input
-from drmle_jax.runtime.padding import padded_length
 from drmle_jax.runtime.types import Numbers
 
 Locations = Any
 """What a user passes as `locations`: the values to try, or a list of them for each coordinate."""
 
-_DISTRIBUTIONS: dict[str, stats.rv_continuous] = {
-    "normal": stats.norm,
-    "laplace": stats.laplace,
-    "logistic": stats.logistic,
-}
-# Derived: in one dimension the cells must be those of `EDGES`, so each positive edge gives a cube.
-_CUBE_EDGES = EDGES[EDGES > 0]
-# Derived: one shell lies inside each cube, and one outside them all.
-_SHELLS = len(_CUBE_EDGES) + 1
-# Derived: along a coordinate, each shell has a slab on either side of the location.
-_SLABS = 2 * _SHELLS
 # Arbitrary: the boxes and the grid both grow exponentially with the dimension.
 _MOST_DIMENSIONS = 3
-# Arbitrary: a fitted grid has this many points on each axis, by the number of axes that are fitted.
-_POINTS_PER_AXIS = {1: 201, 2: 81, 3: 31, 4: 13}
-# Arbitrary: the first grid goes this many scales to either side of the median.
-_FIRST_HALF_WIDTH = 6
-# Arbitrary: the logs of its scales go this far below and above the log of the median absolute deviation.
-_FIRST_LOG_SCALES = np.array([-2.5, 3])
-# Arbitrary: each later grid goes this many steps of the one before beyond the set.
-_MARGIN_STEPS = 2
-# Arbitrary: at most this many grids are tried.
-_MOST_GRIDS = 8
-# Arbitrary: at most this many locations are tested at once, to bound the memory.
-_LARGEST_BATCH = 4096
+# Arbitrary: where the set is unbounded or empty, the grid goes this many scales from the best location.
+_SCALES_SHOWN = 6
+# Arbitrary: and it goes this far from the log of the best scale.
+_LOG_SCALES_SHOWN = 3
+# Arbitrary: it goes this share of the set's width beyond each bound.
+_MARGIN = 0.05
 
 
 def location_scale_set(
@@ -78,35 +49,32 @@ def location_scale_set(
         data: shape (n,), or (n, d) with d at most 3.
         eps: the largest corrupted fraction, in [0, 1/2).
         locations: the values to try, or for d > 1 a list of them for each coordinate.
-        scales: the values to try. By default both grids are fitted around the set.
+        scales: the values to try. By default all locations and scales are searched.
 
     Returns:
-        A region whose axes are the d coordinates of the location, then the scale.
+        A region whose axes are the d coordinates of the location, then the scale. Its `bounds` are infinite, or 0
+        for the scale, where the data cannot bound the set. Along an axis that you give, they are among your values.
     """
     location_family(family)  # This refuses an unknown name.
     points = _as_points(data)
-    n, dim = points.shape
     columns = np.array([sorted_samples(column, eps, level) for column in points.T])
-    location_axes = _location_axes(locations, dim)
-    scale_axis = _scale_axis(scales)
+    given = [*_location_axes(locations, len(columns)), _scale_axis(scales)]
 
     centre = finite_centre(columns)
     spread = _median_absolute_deviation(columns, centre)
-    test = _CubeTest(
-        points=points,
-        roundings=[find_rounding(column, eps, COARSEST_STEP * spread) for column in columns],
-        distribution=_DISTRIBUTIONS[family],
-        eps=eps,
-        rate=partition_rate(n, _SHELLS * 2**dim, 1 - level),
-    )
+    roundings = [find_rounding(column, eps, COARSEST_STEP * spread) for column in columns]
+    test = CubeTest.of(points, roundings, family, eps, beta=1 - level)
 
-    half_width = _FIRST_HALF_WIDTH * (spread if scale_axis is None else scale_axis[-1])
-    location_ranges = centre[:, None] + np.array([-half_width, half_width])
-    log_scale_range = np.log(spread) + _FIRST_LOG_SCALES
-    return _fit_grid(
-        functools.partial(_region_on, test),
-        given_axes=[*location_axes, scale_axis],
-        ranges=np.vstack([location_ranges, log_scale_range]),
+    axes = [values for values in given if values is not None]
+    extent = None
+    if len(axes) < len(given):
+        extent = find_extent(test, given, centre, spread)
+        axes = _axes_over(extent, given)
+    return Region(
+        axes=tuple(axes),
+        resolution=test.statistics(axes[:-1], axes[-1]),
+        rate=test.rate,
+        searched_bounds=None if extent is None else extent.bounds,
     )
 
 
@@ -120,7 +88,9 @@ def vector_location_set(
     if np.ndim(scale):
         raise ValueError("scale must be one number. Divide each column by its own scale first.")
     joint = location_scale_set(data, eps, level, locations=locations, scales=[scale], family=family)
-    return Region(axes=joint.axes[:-1], resolution=joint.resolution[..., 0], rate=joint.rate)
+    return Region(
+        axes=joint.axes[:-1], resolution=joint.resolution[..., 0], rate=joint.rate, searched_bounds=joint.bounds[:-1]
+    )
 
 
 def _as_points(data: Numbers) -> np.ndarray:
@@ -161,121 +131,25 @@ def _median_absolute_deviation(columns: np.ndarray, centre: np.ndarray) -> float
     return float(np.median(distances)) if distances.size else 1.0
 
 
-def _fit_grid(
-    region_on: Callable[[Sequence[np.ndarray]], Region], given_axes: Sequence[np.ndarray | None], ranges: np.ndarray
-) -> Region:
-    """Close in on the set, or on the best point while it is empty, until it spans half of each axis that is fitted.
-
-    `ranges` (D, 2) holds the first ends of each axis. Those of the last axis, the scale, are logs.
-    """
-    is_fitted = np.array([axis is None for axis in given_axes])
-    size = _POINTS_PER_AXIS[max(int(np.count_nonzero(is_fitted)), 1)]
-    grids_tried = 0
-    while True:
-        *locations, log_scales = np.linspace(ranges[:, 0], ranges[:, 1], size).T
-        even_axes = [*locations, np.exp(log_scales)]
-        region = region_on(
-            [even if given is None else given for given, even in zip(given_axes, even_axes, strict=True)]
-        )
-        grids_tried += 1
-
-        best_indices = np.argwhere(region.resolution <= max(region.rate, region.resolution.min()))
-        first = best_indices.min(axis=0) - _MARGIN_STEPS
-        last = best_indices.max(axis=0) + _MARGIN_STEPS
-        spans_half = last - first > size / 2
-        if grids_tried == _MOST_GRIDS or np.all(spans_half[is_fitted]):
-            return region
-        ranges = ranges[:, :1] + np.column_stack([first, last]) * np.diff(ranges) / (size - 1)
+def _axes_over(extent: Extent, given: Sequence[np.ndarray | None]) -> list[np.ndarray]:
+    """Return the given axes, and others that go through the best point and enclose the set where it is bounded."""
+    size = POINTS_PER_AXIS[sum(values is None for values in given)]
+    *best_location, best_scale = extent.best
+    axes = []
+    # The steps grow far from the best location, so that the body of a set with a long arm still gets many of them.
+    reach = _SCALES_SHOWN * best_scale
+    for best, bounds in zip(best_location, extent.bounds, strict=False):
+        axes.append(best + reach * np.sinh(_steps_over(np.arcsinh((bounds - best) / reach), np.arcsinh(1), size)))
+    with np.errstate(divide="ignore"):
+        log_bounds = np.log(extent.bounds[-1] / best_scale)
+    axes.append(best_scale * np.exp(_steps_over(log_bounds, _LOG_SCALES_SHOWN, size)))
+    return [axis if values is None else values for axis, values in zip(axes, given, strict=True)]
 
 
-class _CubeTest(NamedTuple):
-    """The partition test of the points (n, d), of which each coordinate has its own rounding."""
-
-    points: np.ndarray
-    roundings: list[Rounding]
-    distribution: stats.rv_continuous
-    eps: float
-    rate: float
-
-
-def _region_on(test: _CubeTest, axes: Sequence[np.ndarray]) -> Region:
-    """Test every point of the grid whose axes are the coordinates of the location, then the scale."""
-    *location_axes, scales = axes
-    cumulative_counts_held = math.prod((_SLABS + 1) * len(axis) for axis in location_axes)
-    refuse_if_too_large(cumulative_counts_held * max(_SLABS, len(scales)))
-    statistics = [_statistics_at_scale(test, location_axes, scale) for scale in scales]
-    return Region(axes=tuple(axes), resolution=np.stack(statistics, axis=-1), rate=test.rate)
-
-
-def _statistics_at_scale(test: _CubeTest, axes: Sequence[np.ndarray], scale: float) -> np.ndarray:
-    """Return the partition statistic at each location of a grid, shape (G_1, ..., G_d), for one scale."""
-    cuts = _slab_cuts(test, axes, scale)
-    counts = _pool_into_cells(_box_counts(test.points, cuts))
-    masses = _pool_into_cells(_box_masses(test.distribution, cuts, axes, scale)).clip(LEAST_MASS)
-
-    replaced = replaced_points(len(test.points), test.eps)
-    batch_size = min(padded_length(len(counts), cheap_rows=_LARGEST_BATCH), _LARGEST_BATCH)
-    statistics = statistics_in_batches(counts, masses, test.eps, replaced, batch_size)
-    return statistics.reshape([len(axis) for axis in axes])
-
-
-def _slab_cuts(test: _CubeTest, axes: Sequence[np.ndarray], scale: float) -> list[np.ndarray]:
-    """Return, for each coordinate, the ends of the slabs around each of its G values, shape (G, 9)."""
-    # Each cube holds what the interval between an edge and its mirror image holds of a normal law.
-    cube_masses = 2 * stats.norm.cdf(_CUBE_EDGES) - 1
-    half_sides = test.distribution.ppf(0.5 + cube_masses ** (1 / len(axes)) / 2)
-    offsets = scale * np.concatenate([[-np.inf], -half_sides[::-1], [0], half_sides, [np.inf]])
-
-    all_cuts = []
-    for axis, rounding in zip(axes, test.roundings, strict=True):
-        cuts = axis[:, None] + offsets
-        if rounding.step > 0:
-            cuts[:, 1:-1] = rounding.nearest_midpoints(cuts[:, 1:-1])
-        all_cuts.append(cuts)
-    return all_cuts
-
-
-def _box_counts(points: np.ndarray, cuts: Sequence[np.ndarray]) -> np.ndarray:
-    """Count the points in each box of each location. The result has shape (G_1, 8, ..., G_d, 8)."""
-    knots = [np.unique(coordinate_cuts) for coordinate_cuts in cuts]
-    counts = _histogram(points, knots)
-    # One coordinate at a time, an axis of knots becomes an axis of locations and one of slabs. The last goes first,
-    # so that the earlier ones keep their places.
-    for axis in reversed(range(len(cuts))):
-        knot_of_cut = np.searchsorted(knots[axis], cuts[axis])
-        cumulative_counts = np.take(counts.cumsum(axis), knot_of_cut, axis)
-        counts = np.diff(cumulative_counts, axis=axis + 1)
-    return counts
-
-
-def _histogram(points: np.ndarray, knots: Sequence[np.ndarray]) -> np.ndarray:
-    """Count the points by the first knot that is not below them, in each coordinate."""
-    # The first knot is -inf, and a point there belongs to the slab above it.
-    bins = [np.searchsorted(edges, column).clip(1) for edges, column in zip(knots, points.T, strict=True)]
-    shape = [len(edges) for edges in knots]
-    return np.bincount(np.ravel_multi_index(bins, shape), minlength=math.prod(shape)).reshape(shape)
-
-
-def _box_masses(
-    distribution: stats.rv_continuous, cuts: Sequence[np.ndarray], axes: Sequence[np.ndarray], scale: float
-) -> np.ndarray:
-    """Return the model's mass in each box of each location, shape (G_1, 8, ..., G_d, 8)."""
-    slab_masses = [
-        np.diff(distribution.cdf((coordinate_cuts - axis[:, None]) / scale))
-        for coordinate_cuts, axis in zip(cuts, axes, strict=True)
-    ]
-    return functools.reduce(np.multiply.outer, slab_masses)
-
-
-def _pool_into_cells(boxes: np.ndarray) -> np.ndarray:
-    """Sum the values of the boxes (G_1, 8, ..., G_d, 8) over each cell. The result has a row for each location."""
-    dim = boxes.ndim // 2
-    slabs_of_box = np.indices((_SLABS,) * dim).reshape(dim, -1)
-    side = slabs_of_box // _SHELLS
-    orthant = 2 ** np.arange(dim) @ side
-    shell = np.abs(slabs_of_box - (_SLABS - 1) / 2).max(axis=0).astype(int)
-    box_is_in_cell = np.eye(_SHELLS * 2**dim)[_SHELLS * orthant + shell]
-
-    location_axes = range(0, boxes.ndim, 2)
-    slab_axes = range(1, boxes.ndim, 2)
-    return boxes.transpose(*location_axes, *slab_axes).reshape(-1, _SLABS**dim) @ box_is_in_cell
+def _steps_over(bounds: np.ndarray, default: float, size: int) -> np.ndarray:
+    """Return nearly even values that include 0 and go a little beyond the bounds, or beyond -+default."""
+    low, high = np.where(np.isfinite(bounds), bounds, [-default, default])
+    margin = _MARGIN * ((high - low) or default)
+    values = np.linspace(low - margin, high + margin, size)
+    values[1 + np.abs(values[1:-1]).argmin()] = 0
+    return values

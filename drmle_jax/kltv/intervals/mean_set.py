@@ -11,9 +11,7 @@ the error level goes to the others' counts, and half to a lower bound on the cha
 """
 
 import functools
-import math
 import re
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -27,15 +25,15 @@ from drmle_jax.families.base_measure import DiscreteScalar
 from drmle_jax.families.counts import Binomial, NegativeBinomial, Poisson
 from drmle_jax.families.custom import CustomScalar
 from drmle_jax.kltv.intervals.calibration import replaced_points
-from drmle_jax.kltv.intervals.discrete import edges_between_points, few_edges, statistics_of, thetas_across
+from drmle_jax.kltv.intervals.discrete import edges_between_points, few_edges, statistics_of
+from drmle_jax.kltv.intervals.mean_grid import first_grid, zoom_in
 from drmle_jax.kltv.intervals.partition import EDGES, LEAST_MASS, partition_rate, partition_statistic
 from drmle_jax.kltv.intervals.result import Interval, interval_from_pieces
 from drmle_jax.kltv.intervals.samples import COARSEST_STEP, NO_ROUNDING, Rounding, find_rounding, sorted_samples
-from drmle_jax.kltv.sets import sublevel_set
+from drmle_jax.kltv.sets import refined_set
 from drmle_jax.numerics.roots import boundary
 from drmle_jax.runtime.compiling import much_work, program
 from drmle_jax.runtime.conversion import as_input
-from drmle_jax.runtime.loops import scan
 from drmle_jax.runtime.padding import pad, padded_length
 from drmle_jax.runtime.types import AnyArray, Numbers
 
@@ -46,16 +44,6 @@ _PIECES = 8
 _CHEAP_POINTS = 2**22
 # Arbitrary: the grid is dense around these quantiles of the data.
 _QUANTILES = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
-# Arbitrary: around each it goes up to 16 standard deviations either way, most finely near the middle.
-_NEAR_STEPS = np.sinh(np.linspace(-3.5, 3.5, 65))
-# Arbitrary: from the family's centre, it takes these steps in the natural parameter.
-_WIDE_STEPS = np.linspace(-40, 40, 161)
-# Arbitrary: no step changes the log of the distance to an end of the domain by more than this.
-_LARGEST_LOG_STEP = 40
-# Arbitrary: the grid zooms in on its best point this many times.
-_ZOOMS = 3
-# Arbitrary: each zoom adds this many points.
-_POINTS_PER_ZOOM = 65
 # Arbitrary: a cell's edge is sought between exp(-30) and exp(30) standard deviations from the mean.
 _LARGEST_LOG_DISTANCE = 30.0
 # Arbitrary: a user's cdf is not called if the first edge is this many times as large as all the data.
@@ -225,17 +213,20 @@ def _accepted_means(family: ScalarFamily, test: _MeanTest, fixed_edges: AnyArray
         cuts = moving_edges(theta) if fixed_edges is None else jnp.asarray(fixed_edges)
         return _statistic(family, test, theta, cuts, cuts_move=fixed_edges is None) - test.rate
 
-    quantiles = jnp.asarray(test.values)[jnp.asarray(_QUANTILES * test.possible).astype(int)]
-    grid = _zoom_in(excess, _first_grid(family, quantiles))
-    thetas = sublevel_set(excess, grid, _PIECES).intervals
-    # A piece that reaches the end of the search is taken to go on to the end of the family.
+    landmarks = jnp.asarray(test.values)[jnp.asarray(_QUANTILES * test.possible).astype(int)]
+    if fixed_edges is not None:
+        landmarks = jnp.append(landmarks, jnp.asarray(fixed_edges)[np.array([0, -1])])
+    grid, excess_on_grid = zoom_in(excess, first_grid(family, landmarks))
+    thetas = refined_set(excess, grid, excess_on_grid, _PIECES).intervals
+    # The counts no longer change at the end of the search, so a piece that reaches it goes on to that of the family.
     is_end_of_grid = thetas == jnp.array([jnp.min(grid), jnp.max(grid)])[None, :]
     return jnp.where(is_end_of_grid, family.mean_bounds(grid.dtype)[None, :], family.mean(thetas))
 
 
 def _statistic(family: ScalarFamily, test: _MeanTest, theta: Array, cuts: Array, cuts_move: bool) -> Array:
     """Return the partition statistic at the natural parameter theta, for the cells with these edges."""
-    cuts = jnp.where(test.rounding.step > 0, test.rounding.nearest_midpoints(cuts), cuts)
+    to_midpoints = test.rounding.midpoints_around if cuts_move else test.rounding.nearest_midpoints
+    cuts = jnp.where(test.rounding.step > 0, to_midpoints(cuts), cuts)
     counts = jnp.diff(jnp.searchsorted(test.values, cuts, "right"), prepend=0, append=test.possible).astype(cuts.dtype)
 
     if isinstance(family, CustomScalar) and cuts_move:
@@ -282,50 +273,3 @@ def _moving_edges(family: ScalarFamily, theta: Array) -> Array:
 
     largest = jnp.full(len(EDGES), _LARGEST_LOG_DISTANCE)
     return edges_at(boundary(is_beyond, -largest, largest))
-
-
-def _first_grid(family: ScalarFamily, quantiles: Array) -> Array:
-    """Return natural parameters across the whole family, and closely around some quantiles of the data."""
-    centre = family.centre(quantiles.dtype)
-    thetas, is_interior = family.natural_inside(quantiles)
-    thetas = jnp.where(is_interior, thetas, centre)[:, None]
-    near_data = _step_within_domain(family, thetas, _NEAR_STEPS[None, :] / jnp.sqrt(family.covariance(thetas)))
-    if isinstance(family, DiscreteScalar):
-        across_family = thetas_across(family, _WIDE_STEPS)
-    else:
-        across_family = _step_within_domain(family, centre, _WIDE_STEPS)
-    grid = jnp.concatenate([near_data.ravel(), across_family])
-    is_usable = jnp.isfinite(family.mean(grid)) & (family.covariance(grid) > 0)
-    return jnp.where(is_usable, grid, centre)
-
-
-def _step_within_domain(family: ScalarFamily, theta: Array, step: AnyArray) -> Array:
-    """Return theta + step to first order, on a scale that approaches a finite end of the domain geometrically."""
-    lower, upper = family.domain
-    if math.isinf(lower) and math.isinf(upper):
-        return theta + step
-    if math.isinf(lower) or math.isinf(upper):
-        end = upper if math.isinf(lower) else lower
-        log_step = jnp.clip(step / (theta - end), -_LARGEST_LOG_STEP, _LARGEST_LOG_STEP)
-        return end + (theta - end) * jnp.exp(log_step)
-    width = upper - lower
-    share = (theta - lower) / width
-    logit = jnp.log(share / (1 - share)) + step / (width * share * (1 - share))
-    return lower + width * jax.nn.sigmoid(logit)
-
-
-def _zoom_in(excess_fn: Callable[[Array], Array], grid: Array) -> Array:
-    """Return the grid, unsorted, with points added in rounds between the two neighbours of its best point."""
-
-    def zoom(grid: Array, round_index: Array) -> tuple[Array, None]:
-        excess = jax.vmap(excess_fn)(grid)
-        best = grid[jnp.argmin(jnp.where(jnp.isnan(excess), jnp.inf, excess))]
-        below = jnp.max(grid, where=grid < best, initial=jnp.min(grid))
-        above = jnp.min(grid, where=grid > best, initial=jnp.max(grid))
-        new_points = jnp.linspace(below, above, _POINTS_PER_ZOOM)
-        return jax.lax.dynamic_update_slice(grid, new_points, (round_index * _POINTS_PER_ZOOM,)), None
-
-    # The places for the new points start as copies of the first one, and each round fills some.
-    with_room = jnp.pad(grid, (_ZOOMS * _POINTS_PER_ZOOM, 0), "edge")
-    zoomed, _ = scan(zoom, with_room, jnp.arange(_ZOOMS))
-    return zoomed

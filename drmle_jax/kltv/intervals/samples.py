@@ -85,6 +85,15 @@ class Rounding(NamedTuple):
         """
         return self.origin + ((cuts - self.origin) // self.step + 0.5) * self.step
 
+    def midpoints_around(self, cuts: _Cuts) -> _Cuts:
+        """Return `nearest_midpoints` of rising cuts (..., K), but move the first only down and the last only up.
+
+        All the cuts of a narrow model could otherwise meet at one point, and it would fit any data on its side of that.
+        """
+        outwards = np.zeros(cuts.shape[-1])
+        outwards[[0, -1]] = [-0.5, 0.5]
+        return self.nearest_midpoints(cuts + outwards * self.step)
+
 
 NO_ROUNDING = Rounding(origin=0.0, step=0.0)
 
