@@ -174,6 +174,11 @@ def increasing_root(fn: Callable[[Array], Array], low: Array, high: Array) -> Ar
     return jax.lax.custom_root(fn, initial_guess=high, solve=bisect, tangent_solve=_divide_by_slope)
 
 
+def known_root(fn: Callable[[Array], Array], root: Array) -> Array:
+    """Return the known `root` of an increasing function, elementwise, with implicit derivatives."""
+    return jax.lax.custom_root(fn, initial_guess=root, solve=lambda _, root: root, tangent_solve=_divide_by_slope)
+
+
 def highest_point(
     height_fn: Callable[[Array], Array], start: Array, end: Array, points: int = 17, zooms: int = 7
 ) -> tuple[Array, Array]:
