@@ -15,12 +15,17 @@ from drmle_jax.estimators.inference_methods import InferenceMethods, KeptInferen
 from drmle_jax.estimators.inputs.rows import InputRows
 from drmle_jax.estimators.inputs.standardising import standardise
 from drmle_jax.estimators.interface import TableLike, ValuesLike
+from drmle_jax.estimators.model.glm import Glm
 from drmle_jax.estimators.reader import prepare_sample, row_labels
 from drmle_jax.estimators.report import FitReport, build_model, build_report
 from drmle_jax.estimators.settings import check_arguments, resolve_settings
 from drmle_jax.estimators.tuning.final_fit import fit_at
+from drmle_jax.estimators.tuning.folds import list_splits
+from drmle_jax.estimators.tuning.footprint import check_room_for_coefficients
 from drmle_jax.estimators.tuning.radius import RADIUS_FRACTIONS
-from drmle_jax.estimators.tuning.tune import tune
+from drmle_jax.estimators.tuning.solver import fit_counter
+from drmle_jax.estimators.tuning.tune import check_tunable, tune
+from drmle_jax.estimators.tuning_record import TuningRecord, TuningResults
 from drmle_jax.runtime.padding import CHEAP_ROWS_IN_A_PIPELINE, pad, padded_length
 
 # Arbitrary: a stress curve has no shift, and then four shifts in each decade up to 1.
@@ -37,6 +42,12 @@ class RobustEstimator(InferenceMethods):
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "coef_")
+
+    def __getattr__(self, name: str) -> pd.DataFrame | float | None:
+        # These may take long to make. As properties they would be made by `dir`, and by a notebook's display.
+        if name in TuningResults._fields and self.__sklearn_is_fitted__():
+            return getattr(self._tuning_record.results(), name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}", name=name, obj=self)
 
     def fit(
         self,
@@ -67,12 +78,18 @@ class RobustEstimator(InferenceMethods):
         # A formula or a constant column can also say whether there is an intercept.
         settings = settings._replace(fit_intercept=rows.coding.has_intercept)
         sample, trust = prepare_sample(rows, settings)
+        check_room_for_coefficients(*sample.x.shape, rows.target.dim)
         design = standardise(sample, fit_intercept=settings.fit_intercept, rotate=not settings.l1)
-        with jax.enable_x64(True):
-            tuning = tune(rows, sample, design, settings)
+        stated = Glm(sample=sample, x=design.x, response=rows.target.response)
+        check_tunable(stated, rows, settings)
+        if settings.needs_folds:
+            settings = settings._replace(cv=list_splits(settings.cv, rows))
+        with jax.enable_x64(True), fit_counter(show=settings.progress) as progress:
+            tuning = tune(stated, settings, progress)
             fit = fit_at(tuning)
         model = build_model(settings, rows, design, tuning, fit)
-        self._store(model, build_report(model, rows, trust, design, tuning, fit))
+        self._tuning_record = TuningRecord(model, design, tuning)
+        self._store(model, build_report(model, rows, trust, tuning, fit))
         return self
 
     def residuals(
@@ -171,8 +188,9 @@ class RobustEstimator(InferenceMethods):
             estimator = clone(self)
             assert isinstance(estimator, RobustEstimator)
             estimator.set_params(shift=shift, radius="cv").fit(X, y, sample_weight, offset, groups)
-            assert estimator.cv_results_ is not None
-            by_radius = estimator.cv_results_.tail(len(RADIUS_FRACTIONS))
+            table = estimator.cv_results_
+            assert isinstance(table, pd.DataFrame)
+            by_radius = table.tail(len(RADIUS_FRACTIONS))
             columns = {
                 "shift": shift,
                 "radius": by_radius["value"],
@@ -199,9 +217,6 @@ class RobustEstimator(InferenceMethods):
         self.distrusted_ = report.distrusted
         self.converged_ = report.converged
         self.n_iter_ = report.n_iter
-        self.cv_results_ = report.cv_results
-        self.coef_path_ = report.coef_path
-        self.collapse_radius_ = report.collapse_radius
         self.nominal_weight_ = report.nominal_weight
         self.worst_weight_ = report.worst_weight
         self.nominal_mean_ = report.nominal_mean

@@ -15,6 +15,7 @@ from drmle_jax.estimators.inputs.rows import Target, one_per_row, warn_if_misali
 from drmle_jax.estimators.interface import SplitsLike, TableLike, ValuesLike
 from drmle_jax.estimators.model.response import LINKS, ResponseDistribution
 from drmle_jax.estimators.report import FitReport
+from drmle_jax.estimators.tuning.footprint import check_room_for_classes
 
 
 class RobustLogisticRegression(ClassifierMixin, RobustEstimator):
@@ -56,6 +57,7 @@ class RobustLogisticRegression(ClassifierMixin, RobustEstimator):
         coverage: float = 0.95,
         fit_intercept: bool = True,
         shrink_to: str = "baseline",
+        progress: bool = True,
     ) -> None:
         self.radius = radius
         self.shift = shift
@@ -72,6 +74,7 @@ class RobustLogisticRegression(ClassifierMixin, RobustEstimator):
         self.coverage = coverage
         self.fit_intercept = fit_intercept
         self.shrink_to = shrink_to
+        self.progress = progress
 
     def decision_function(self, X: TableLike, offset: ValuesLike = None) -> np.ndarray:
         """Return the predictor of the second class, shape (N,); or for more classes, centred logits, (N, classes)."""
@@ -108,6 +111,8 @@ class RobustLogisticRegression(ClassifierMixin, RobustEstimator):
         used = weights > 0
         classes = np.unique(y[used]) if model is None else self.classes_
         response = self._stated_response(classes) if model is None else model.response
+        if model is None and len(classes) > 2:
+            check_room_for_classes(len(y), len(classes))
         indicators = (y[:, None] == classes[None]).astype(float)
         if not indicators[used].any(axis=1).all():
             raise ValueError(f"y holds a label that is not among the fitted classes {classes}.")

@@ -69,6 +69,7 @@ class RobustGLM(RegressorMixin, RobustEstimator):
         coverage: the level for radius="coverage".
         fit_intercept: whether to add an intercept. Without one the baseline is the offset alone.
         shrink_to: "zero" gives the paper's own loss, which shrinks the intercept too.
+        progress: whether a fit that takes more than two seconds shows a progress bar.
 
     Attributes:
         coef_, intercept_: one slope for each coded column, and a number. With an intercept and l1 = 0, the levels
@@ -81,7 +82,8 @@ class RobustGLM(RegressorMixin, RobustEstimator):
         converged_, n_iter_: of the final fit. A fit that did not converge also warns.
         cv_results_, coef_path_, collapse_radius_: the tuning table, the coefficients at each radius tried, and
             the largest radius that keeps a slope; None unless tuned. The table's deviances are means over held-out
-            observations, and are not divided by the dispersion.
+            observations, and are not divided by the dispersion. If `fit` found no radius worth trying, the radii are
+            tried when one of these is first read, which takes longer than `fit` did.
         nominal_weight_, worst_weight_, nominal_mean_, worst_mean_: each row's probability and mean of y, under
             the nominal and under the least favourable law.
         observed_total_, predicted_total_: the weighted sums of y and of its fitted mean, less any
@@ -110,6 +112,7 @@ class RobustGLM(RegressorMixin, RobustEstimator):
         coverage: float = 0.95,
         fit_intercept: bool = True,
         shrink_to: str = "baseline",
+        progress: bool = True,
     ) -> None:
         self.family = family
         self.radius = radius
@@ -130,6 +133,7 @@ class RobustGLM(RegressorMixin, RobustEstimator):
         self.coverage = coverage
         self.fit_intercept = fit_intercept
         self.shrink_to = shrink_to
+        self.progress = progress
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

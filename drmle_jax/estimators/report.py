@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from drmle_jax.estimators.fitted import FittedModel
 from drmle_jax.estimators.inputs.rows import InputRows
@@ -30,9 +29,6 @@ class FitReport(NamedTuple):
     distrusted: np.ndarray
     converged: bool
     n_iter: int
-    cv_results: pd.DataFrame | None
-    coef_path: pd.DataFrame | None
-    collapse_radius: float | None
     nominal_weight: np.ndarray
     worst_weight: np.ndarray
     nominal_mean: np.ndarray
@@ -55,17 +51,14 @@ def build_model(
         has_weights=not np.isin(rows.weights, (0, 1)).all(),
         sample=glm.sample,
         response=glm.response,
-        coefficients=_in_user_units(fit.w, design, glm.sample, settings),
+        coefficients=user_coefficients(fit.w, design, glm.sample, settings),
     )
 
 
-def build_report(
-    model: FittedModel, rows: InputRows, trust: np.ndarray, design: StandardisedDesign, tuning: Tuning, fit: FinalFit
-) -> FitReport:
+def build_report(model: FittedModel, rows: InputRows, trust: np.ndarray, tuning: Tuning, fit: FinalFit) -> FitReport:
     """Return the fitted attributes. `trust` is that of the screening in each of the user's rows."""
     sample = model.sample
     names, coefficients = model.coding.as_given(model.for_user(model.coefficients))
-    choice = tuning.radius_choice
     cell = sample.rows.cell
     weight = sample.rows.weight
     # A cell's worst weight is shared among its rows in proportion to their own.
@@ -86,9 +79,6 @@ def build_report(
         distrusted=trust < DISTRUSTED_BELOW,
         converged=fit.converged,
         n_iter=fit.iterations,
-        cv_results=pd.concat(tuning.tables, ignore_index=True) if tuning.tables else None,
-        coef_path=_coefficient_path(model, design, tuning),
-        collapse_radius=None if choice is None else choice.collapse_radius,
         nominal_weight=_for_all_rows(weight / weight.sum(), sample, missing=0.0),
         worst_weight=_for_all_rows(worst_weight, sample, missing=0.0),
         nominal_mean=_for_all_rows(_mean_of_y(nominal_mean, sample), sample, missing=np.nan),
@@ -98,19 +88,11 @@ def build_report(
     )
 
 
-def _in_user_units(w: np.ndarray, design: StandardisedDesign, sample: Sample, settings: Settings) -> np.ndarray:
+def user_coefficients(w: np.ndarray, design: StandardisedDesign, sample: Sample, settings: Settings) -> np.ndarray:
     """Return the intercept and the slopes (1 + d, K) of the coded columns. Centring would spoil a 1-norm's zeros."""
-    coefficients = design.to_user @ w
+    coefficients = design.in_user_units(w)
     coefficients[0] += sample.origin
     return coefficients if settings.l1 else design.centre_levels(coefficients)
-
-
-def _coefficient_path(model: FittedModel, design: StandardisedDesign, tuning: Tuning) -> pd.DataFrame | None:
-    choice = tuning.radius_choice
-    if choice is None:
-        return None
-    path = [model.for_user(_in_user_units(w, design, model.sample, model.settings)).ravel() for w in choice.path]
-    return pd.DataFrame(path, index=pd.Index(choice.radii, name="radius"), columns=model.labels)
 
 
 def _mean_of_y(cell_mean: np.ndarray, sample: Sample) -> np.ndarray:

@@ -50,6 +50,12 @@ class Settings(NamedTuple):
     fit_intercept: bool
     shrink_to_baseline: bool
     dispersion_estimator: DispersionEstimator
+    progress: bool
+
+    @property
+    def needs_folds(self) -> bool:
+        """Whether the radius or the ridge weight is to be tuned."""
+        return self.radius == "cv" or (self.nominal == "ridge" and self.l2 is None)
 
     def plan_at(self, shift: float, dim: int) -> Plan:
         """Return what these settings ask for at a shift, for a family whose T has dimension `dim`."""
@@ -104,6 +110,7 @@ def resolve_settings(estimator: BaseEstimator) -> Settings:
         fit_intercept=arguments["fit_intercept"],
         shrink_to_baseline=arguments["shrink_to"] == "baseline",
         dispersion_estimator=_dispersion_estimator(arguments.get("family"), arguments.get("dispersion")),
+        progress=arguments["progress"],
     )
 
 
@@ -167,6 +174,7 @@ _ALLOWED = {
     "l2": [_NON_NEGATIVE, _NONE],
     "coverage": [_between(0, 1)],
     "fit_intercept": [_instance_of("True or False", bool, np.bool_)],
+    "progress": [_instance_of("True or False", bool, np.bool_)],
     "shrink_to": [_one_of("baseline", "zero")],
 }
 

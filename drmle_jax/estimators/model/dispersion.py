@@ -89,12 +89,17 @@ def least_dispersion(sample: Sample, estimator: DispersionEstimator) -> float:
     return 0.0 if has_free_dispersion(sample, estimator) else sample.floor_value
 
 
+def shows_dispersion(glm: Glm, estimator: DispersionEstimator) -> bool:
+    """Return whether the residuals say anything about the variance. Those of labels do not."""
+    return not glm.response.has_classes or has_free_dispersion(glm.sample, estimator)
+
+
 def pearson_chi_squared(glm: Glm, moments: ResponseMoments, estimator: DispersionEstimator) -> np.ndarray:
     """Return Pearson's statistic over all observations, shape (...,), for models with moments (..., C).
 
-    It is NaN for labels, whose residuals say nothing about their variance.
+    It is NaN for labels.
     """
-    if glm.response.has_classes and not has_free_dispersion(glm.sample, estimator):
+    if not shows_dispersion(glm, estimator):
         return np.full(moments.mean.shape[:-2], np.nan)
     observations = glm.sample.observations
     deviation = observations.statistic - glm.cells.mean[0][observations.cell]

@@ -5,6 +5,7 @@ import functools
 
 import numpy as np
 
+from drmle_jax.estimators.model.curvature import to_cells
 from drmle_jax.estimators.model.intercept import null_intercept
 from drmle_jax.estimators.model.observations import Sample, Subsamples
 from drmle_jax.estimators.model.response import ResponseDistribution
@@ -64,15 +65,17 @@ class Glm:
 
     def predictor(self, w: np.ndarray, cells: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Return offset + x w in some of the cells, shape (F, C, K), for w of shape (F, D, K)."""
-        linear = np.moveaxis(np.tensordot(w, self.x[cells], (1, 1)), -1, 1)
-        return linear + self.sample.offset[None, cells]
+        return to_cells(self.x[cells], w) + self.sample.offset[None, cells]
+
+    def null_coefficients(self, cells: CellMeans[np.ndarray]) -> np.ndarray:
+        """Return the w (F, D, K) of the model with no slopes, fitted to each of F data sets."""
+        w = np.zeros((len(cells.mean), self.x.shape[1], *cells.mean.shape[2:]))
+        if self.has_intercept:
+            w[:, 0] = null_intercept(self.response, self.sample.offset, cells)
+        return w
 
     def null_predictor(self, cells: CellMeans[np.ndarray]) -> np.ndarray:
         """Return the predictor (F, C, K) of the model with no slopes, fitted to each of F data sets."""
-        if self.has_intercept:
-            intercept = null_intercept(self.response, self.sample.offset, cells)
-        else:
-            intercept = np.zeros_like(cells.mean[:, 0])
-        eta = self.sample.offset + intercept[:, None]
+        eta = self.sample.offset + self.null_coefficients(cells)[:, :1]
         # With an inverse link and no intercept there may be no such model. The pooled mean then stands in.
         return np.where(np.isfinite(self.response.mean(eta)), eta, self.pooled_predictor)

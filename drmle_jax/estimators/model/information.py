@@ -34,7 +34,7 @@ def fisher_information(x: np.ndarray, count: np.ndarray, moments: ResponseMoment
         count: N_c, shape (F, C) or (C,).
         moments: those of the cells, with leading axes (F, C) or (C,). They or the counts must have the F axis.
     """
-    return _weighted_gram(x, count[..., None, None] * moments.information)
+    return weighted_gram(x, count[..., None, None] * moments.information)
 
 
 def predictor_covariance(x: np.ndarray, covariance: np.ndarray) -> np.ndarray:
@@ -53,12 +53,12 @@ def predictor_covariance(x: np.ndarray, covariance: np.ndarray) -> np.ndarray:
     return result
 
 
-def _weighted_gram(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def weighted_gram(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Return sum_c weights_c (Kronecker) x_c x_c', for symmetric weights of shape (F, C, K, K)."""
     cells, columns = x.shape
     if cells > _CELLS_PER_BLOCK:
         blocks = [slice(start, start + _CELLS_PER_BLOCK) for start in range(0, cells, _CELLS_PER_BLOCK)]
-        return functools.reduce(np.add, (_weighted_gram(x[block], weights[:, block]) for block in blocks))
+        return functools.reduce(np.add, (weighted_gram(x[block], weights[:, block]) for block in blocks))
 
     models, _, dim, _ = weights.shape
     gram = np.empty((models, dim, columns, dim, columns))

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from drmle_jax.estimators.model.curvature import ClassCurvature
 from drmle_jax.estimators.model.information import ABSOLUTE_JITTER
 from drmle_jax.estimators.model.newton import NewtonProgress, run_newton
 from drmle_jax.estimators.model.response import ResponseDistribution
@@ -65,6 +66,20 @@ def best_intercept(
     return intercept.reshape(problems, *eta.shape[2:])
 
 
+def _terms_of_score(
+    response: ResponseDistribution, eta: np.ndarray, count: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each cell's weight in the score (F, C, 1) and its mean (F, C, K), and the rate (F, K, K) of its fall."""
+    weight = count[..., None]
+    if eta.ndim == 3:
+        mean = response.mean(eta)
+        return weight, mean, ClassCurvature.of(np.ones((eta.shape[1], 1)), count, mean, ridge=0).matrix()
+    moments = response.moments(eta)
+    if response.link != "probit":
+        weight = weight * moments.slope
+    return weight, moments.mean, np.einsum("fc,fckl->fkl", (weight * moments.slope)[..., 0], moments.variance)
+
+
 def _scoring_step(
     response: ResponseDistribution,
     eta: np.ndarray,
@@ -74,14 +89,11 @@ def _scoring_step(
 ) -> NewtonProgress[_InterceptIterate]:
     """Try the step. Accept it and find the next if the score fell, and otherwise halve it."""
     trial = last.intercept + last.step
-    moments = response.moments(eta[last.problem] + trial.reshape(len(trial), 1, *eta.shape[2:]))
-    observed = cells.mean[last.problem].reshape(moments.mean.shape)
-    weight = cells.count[last.problem, :, None]
-    if response.link != "probit":
-        weight = weight * moments.slope
+    moved = eta[last.problem] + trial.reshape(len(trial), 1, *eta.shape[2:])
+    weight, mean, jacobian = _terms_of_score(response, moved, cells.count[last.problem])
+    observed = cells.mean[last.problem].reshape(mean.shape)
 
-    score = np.sum(weight * (observed - moments.mean), axis=1)
-    jacobian = np.einsum("fc,fckl->fkl", (weight * moments.slope)[..., 0], moments.variance)
+    score = np.sum(weight * (observed - mean), axis=1)
     newton_step = np.linalg.solve(jacobian + ABSOLUTE_JITTER * np.eye(score.shape[1]), score[..., None])[..., 0]
 
     score_norm = np.abs(score).max(axis=1)
@@ -93,7 +105,7 @@ def _scoring_step(
         step=np.where(accepted[:, None], newton_step, last.step / 2),
     )
 
-    size_of_terms = np.sum(np.abs(weight) * (np.abs(observed) + np.abs(moments.mean)), axis=(1, 2))
+    size_of_terms = np.sum(np.abs(weight) * (np.abs(observed) + np.abs(mean)), axis=(1, 2))
     converged = accepted & (score_norm <= tolerance * size_of_terms)
     in_domain = np.isfinite(iterate.score_norm)
     return NewtonProgress(

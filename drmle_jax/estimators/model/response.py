@@ -162,7 +162,13 @@ class ResponseDistribution:
 
     def mean(self, eta: np.ndarray) -> np.ndarray:
         """Return E[T], in the shape of eta."""
-        return self.moments(eta).mean.reshape(eta.shape)
+        (mean,) = self._map_in_blocks(_mean, eta)
+        return mean
+
+    def loss_slopes(self, statistic: np.ndarray, eta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the first and second derivatives in eta of half a scalar family's deviance."""
+        first, second = self._map_in_blocks(_loss_slopes, eta, statistic)
+        return first, second
 
     def mean_or_limit(self, eta: np.ndarray) -> np.ndarray:
         """Return E[T]. It is infinite past the end of an inverse link's range, and the least possible at -inf."""
@@ -242,6 +248,18 @@ def _natural(family: Family, predictor_scale: Array, eta: Array) -> Array:
 @program(work=_block_work)
 def _predictor(family: Family, predictor_scale: Array, mean: Array) -> Array:
     return family.predictor_at(family.natural(mean)) / predictor_scale
+
+
+@program(work=_block_work)
+def _mean(family: Family, predictor_scale: Array, eta: Array) -> Array:
+    return family.mean(_natural(family, predictor_scale, eta))
+
+
+@program(work=_block_work)
+def _loss_slopes(family: Family, predictor_scale: Array, eta: Array, statistic: Array) -> tuple[Array, Array]:
+    theta, slope = jax.jvp(functools.partial(_natural, family, predictor_scale), (eta,), (jnp.ones_like(eta),))
+    excess = family.mean(theta) - statistic
+    return slope * excess, slope**2 * family.loss_curvature(predictor_scale * eta, excess)
 
 
 @program(work=_block_work)

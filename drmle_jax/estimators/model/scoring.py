@@ -3,6 +3,7 @@
 import numpy as np
 
 from drmle_jax.estimators.model.glm import Glm
+from drmle_jax.estimators.model.information import batches
 from drmle_jax.estimators.model.observations import Subsamples
 
 
@@ -34,6 +35,7 @@ def total_deviances(glm: Glm, w: np.ndarray, data: Subsamples) -> np.ndarray:
         signed_weights = np.append(data.weight[index][present], -count)
         values = np.concatenate([data.statistic[index][present], mean])
         within_cells = signed_weights @ response.deviance(values, glm.pooled_predictor)
-        between_cells = response.deviance(mean, glm.predictor(w[index], occupied)) @ count
-        totals[index] = within_cells + between_cells
+        for batch in batches(w.shape[1], mean.size):
+            between_cells = response.deviance(mean, glm.predictor(w[index, batch], occupied)) @ count
+            totals[index, batch] = within_cells + between_cells
     return totals

@@ -33,17 +33,25 @@ class FinalFit(NamedTuple):
 
 def fit_at(tuning: Tuning) -> FinalFit:
     """Solve the tuned problem. Warn if that does not converge, or if the shift or a given radius collapses it."""
-    fit = tuning.step.fit(tuning.radius).take((0, 0))
+    step = tuning.step
+    nominal_fit = tuning.nominal_fit
+    if nominal_fit is not None and tuning.radius == 0:
+        # At a radius of 0, a fitted nominal is its own worst law and its own robust fit.
+        fits = step.levelled(nominal_fit._replace(mean=step.data.nominals.cells.mean[:, None]))
+    else:
+        fits = step.fit(tuning.radius)
+    fit = fits.take((0, 0))
     # If the nominal is itself a fit, and that fit failed, report its failure first.
-    nominal_failed = tuning.nominal_status != Status.CONVERGED
-    status = tuning.nominal_status if nominal_failed else Status(int(fit.status))
+    status = Status(int(fit.status))
+    if nominal_fit is not None and not nominal_fit.converged.item():
+        status = Status(nominal_fit.status.item())
     if np.isnan(fit.value):
         raise ValueError(f"The model cannot be fitted. {status.message}")
 
     if status != Status.CONVERGED:
         _warn_of_failure(status)
     elif fit.collapsed:
-        _warn_of_collapse(tuning.step)
+        _warn_of_collapse(step)
     return FinalFit(
         w=fit.w,
         worst_weight=fit.q,

@@ -39,15 +39,26 @@ class Folds(NamedTuple):
     pieces_per_observation: int = 1
 
 
-def make_folds(cv: SplitsLike, glm: Glm, rows: InputRows, chi_squared: float, residual_dof: float) -> Folds:
-    """Return the user's own folds, or else as many random ones as `cv` asks for.
+def list_splits(cv: SplitsLike, rows: InputRows) -> SplitsLike:
+    """Return a number of folds as it is, and a user's splitter or splits as a list, which can be used again."""
+    if cv is None or isinstance(cv, Integral):
+        return cv
+    splitter: SplitsLike = check_cv(cv)
+    splits = list(splitter.split(np.arange(len(rows.weights)), rows.target.y, rows.groups))
+    if not splits:
+        raise ValueError("cv gave no splits. If it is a generator that was used up, pass a list.")
+    return splits
+
+
+def make_folds(cv: SplitsLike, glm: Glm, chi_squared: float, residual_dof: float) -> Folds:
+    """Return the folds of a list of splits, or else as many random ones as `cv` asks for.
 
     They hold out whole groups, if there are any. But a model that has a level for every group predicts for those same
     groups, and its levels take up what the observations of a group share. It gets the folds of a sample with no groups.
     Pearson's statistic and its degrees of freedom are those of the least penalised fit.
     """
     if cv is not None and not isinstance(cv, Integral):
-        return _folds_of_splitter(cv, glm, rows)
+        return _folds_of_splits(cv, glm)
     folds = _DEFAULT_FOLDS if cv is None else int(cv)
     if glm.sample.grouped:
         rng = np.random.default_rng(_SEED)
@@ -144,14 +155,10 @@ def _spread_levels(
     return held_out
 
 
-def _folds_of_splitter(cv: SplitsLike, glm: Glm, rows: InputRows) -> Folds:
-    """Return the folds of a splitter or a list of splits. They refer to all rows, even those that are not used."""
+def _folds_of_splits(splits: SplitsLike, glm: Glm) -> Folds:
+    """Return the folds of a list of splits. They refer to all rows, even those that are not used."""
     sample = glm.sample
     index = np.arange(len(sample.used))
-    splitter: SplitsLike = check_cv(cv)
-    splits = list(splitter.split(index, rows.target.y, rows.groups))
-    if not splits:
-        raise ValueError("cv gave no splits. If it is a generator that was used up, pass a list.")
 
     def subsamples(selections: list[np.ndarray]) -> Subsamples:
         times_selected = np.array([np.bincount(index[selection], minlength=len(index)) for selection in selections])

@@ -17,11 +17,7 @@ from drmle_jax.estimators.model.glm import Glm
 from drmle_jax.estimators.model.response import FAMILIES_WITH_DISPERSION
 from drmle_jax.estimators.model.scoring import total_deviances
 from drmle_jax.estimators.tuning.folds import Folds
-from drmle_jax.estimators.tuning.solver import GridFits
-from drmle_jax.status import Status
-
-# Arbitrary: a fit that stopped with this gap is as good as any for choosing among settings.
-_ACCEPTABLE_GAP = 1e-6
+from drmle_jax.estimators.tuning.solver import Candidates
 
 
 class HeldOutScores(NamedTuple):
@@ -64,10 +60,9 @@ class HeldOutScores(NamedTuple):
         return pd.DataFrame(columns)
 
 
-def score_folds(glm: Glm, fits: GridFits, folds: Folds) -> HeldOutScores:
+def score_folds(glm: Glm, fits: Candidates, folds: Folds) -> HeldOutScores:
     """Score each fold's fits on its test data. A setting whose fit failed in a usable fold has an infinite deviance."""
-    stopped_early = (fits.status == Status.STALLED) | (fits.status == Status.MAX_STEPS)
-    solved = fits.converged | (stopped_early & (fits.gap < _ACCEPTABLE_GAP))
+    solved = fits.solved
     usable = solved.any(axis=1) & folds.test.weight.any(axis=1)
     if not usable.any():
         raise ValueError(
@@ -79,15 +74,18 @@ def score_folds(glm: Glm, fits: GridFits, folds: Folds) -> HeldOutScores:
     by_fold = np.where(solved, total_deviances(glm, fits.w, folds.test), np.inf)
     tested_weight = folds.test.weight[usable].sum()
     mean_deviance = nan_to_infinity(by_fold[usable].sum(axis=0)) / tested_weight
-    # A splitter that tests an observation many times gives no more information than the sample has.
-    effective_size = min(tested_weight, glm.sample.observations.weight.sum())
     return HeldOutScores(
-        negative_log_likelihood=mean_deviance * effective_size / 2,
+        negative_log_likelihood=mean_deviance * tested_weight * share_that_counts(glm, tested_weight) / 2,
         deviance=mean_deviance / folds.pieces_per_observation,
         deviance_scale=_deviance_scale(glm),
         failed=np.count_nonzero(~solved, axis=0),
         usable=usable,
     )
+
+
+def share_that_counts(glm: Glm, tested_weight: float) -> float:
+    """Return the factor on a held-out total. Testing an observation many times tells no more than the sample has."""
+    return min(1.0, glm.sample.observations.weight.sum() / tested_weight)
 
 
 def _deviance_scale(glm: Glm) -> float:

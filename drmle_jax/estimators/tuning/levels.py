@@ -14,6 +14,7 @@ import numpy as np
 from scipy import linalg
 
 from drmle_jax.estimators.model.glm import Glm
+from drmle_jax.estimators.model.information import batches
 from drmle_jax.estimators.model.observations import Observations
 from drmle_jax.nominal.pooling import distinct_rows
 
@@ -76,8 +77,11 @@ def _codes_levels(x: np.ndarray) -> np.ndarray:
     are meant to carry over to new groups, and only whole groups held out can show whether they do.
     """
     run = math.ceil(_LEAST_SHARE_OF_COMMONEST_VALUE * len(x))
-    ordered_columns = (np.sort(column) for column in x.T)
-    return np.array([np.any(column[run - 1 :] == column[: len(x) - run + 1]) for column in ordered_columns], bool)
+    codes_levels = np.zeros(x.shape[1], bool)
+    for batch in batches(x.shape[1], len(x)):
+        ordered = np.sort(x[:, batch].T)
+        codes_levels[batch] = np.any(ordered[:, run - 1 :] == ordered[:, : len(x) - run + 1], axis=1)
+    return codes_levels
 
 
 def _orthonormal_basis(levels: np.ndarray, *, centre: bool) -> np.ndarray:

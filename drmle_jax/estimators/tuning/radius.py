@@ -4,8 +4,10 @@ The radii are weighted as `held_out` says. Each has the evidence of the ridge fi
 
 A tuned ridge has already shrunk the fit as far as the data ask. Any further shrinkage that the same data seem to favour
 is mostly their noise, so the radius then stays 0 unless one predicts the held-out observations clearly better.
+The robust fits cost far more than all else, so they are made only if `shrinkage_test` finds that one might.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +17,8 @@ from drmle_jax.estimators.model.scoring import negative_log_likelihood
 from drmle_jax.estimators.tuning.held_out import score_folds
 from drmle_jax.estimators.tuning.ridge import RidgeChoice
 from drmle_jax.estimators.tuning.robust_step import RobustStep
-from drmle_jax.estimators.tuning.solver import CellSubset, GridSolver
+from drmle_jax.estimators.tuning.shrinkage_test import gain_from_shrinking
+from drmle_jax.estimators.tuning.solver import CellSubset
 
 # Arbitrary: the radii tried, over the collapse point. Shrinkage grows as the root of the radius, and little is usual.
 RADIUS_FRACTIONS = np.linspace(0, 1, 8) ** 4
@@ -23,6 +26,8 @@ RADIUS_FRACTIONS = np.linspace(0, 1, 8) ** 4
 _ROOT_FOR_AVERAGING = 6
 # Derived: a likelihood ratio test of one parameter at the 5% level asks for this gain in log likelihood, 3.84 / 2.
 _CLEAR_GAIN = 1.92
+# Measured: where a radius did gain clearly, the estimate was at least a third of the gain. This is a quarter of 1.92.
+_GAIN_WORTH_TRYING = 0.5
 # Derived: two rounds of 16 points over 13 decades find the collapse point to within 15%, which is enough for a grid.
 _COLLAPSE_ROUNDS = 2
 # Arbitrary: a subset of a large table has at least this many draws.
@@ -51,8 +56,19 @@ class RadiusChoice(NamedTuple):
     table: pd.DataFrame
 
 
-def choose_radius(whole: RobustStep, ridge: RidgeChoice, dispersion: float) -> RadiusChoice:
-    """Weigh the radii for the `whole` sample's step. `dispersion` is the data's variance over that of its model."""
+def radius_might_help(whole: RobustStep, ridge: RidgeChoice, dispersion: float) -> bool:
+    """Return whether the radii need to be tried. If not, the radius is 0."""
+    plan = whole.plan
+    if plan.l2 is not None or not plan.fitted_nominal or not plan.shrink_to_baseline:
+        return True
+    return not gain_from_shrinking(whole.solver.glm, ridge) / dispersion < _GAIN_WORTH_TRYING
+
+
+def choose_radius(whole: RobustStep, ridge: RidgeChoice, dispersion: float, *, might_help: bool) -> RadiusChoice:
+    """Weigh the radii for the `whole` sample's step. `dispersion` is the data's variance over that of its model.
+
+    Unless a radius `might_help`, they are tried only for the record, and 0 has all the weight.
+    """
     whole = _on_subset_if_large(whole)
     glm = whole.solver.glm
     collapse_radius = whole.collapse_radius(_COLLAPSE_ROUNDS)
@@ -62,17 +78,17 @@ def choose_radius(whole: RobustStep, ridge: RidgeChoice, dispersion: float) -> R
 
     training_cells = ridge.folds.train.cell_means(glm.response.bounds)
     in_folds = RobustStep.of(whole.solver, whole.plan, whole.l2, training_cells, ridge.fold_w)
-    # The whole sample is the last data set of the sweep.
+    # The whole sample is the last data set.
     fits = in_folds.join(whole).fit(radii)
     path = fits.w[-1]
-    scores = score_folds(glm, fits.take(slice(-1)), ridge.folds)
+    scores = score_folds(glm, fits.take(slice(-1)).candidates, ridge.folds)
 
     negative_log_evidence = None
     if ridge.evidence is not None:
         negative_log_evidence = ridge.evidence.at(negative_log_likelihood(glm, glm.predictor(path)) / dispersion)
     weights = scores.weigh_settings(dispersion, negative_log_evidence)
     gain = (scores.negative_log_likelihood[0] - scores.negative_log_likelihood.min()) / dispersion
-    if whole.plan.l2 is None and gain < _CLEAR_GAIN:
+    if not might_help or (whole.plan.l2 is None and gain < _CLEAR_GAIN):
         weights = np.eye(len(radii))[0]
     radius = float(weights @ radii ** (1 / _ROOT_FOR_AVERAGING)) ** _ROOT_FOR_AVERAGING
     return RadiusChoice(
@@ -119,5 +135,5 @@ def _on_subset_if_large(whole: RobustStep) -> RobustStep:
     subset = draw_cells(glm.x, nominal.count[0], nominal.mean[0])
     if subset is None:
         return whole
-    solver = GridSolver(glm=glm, l1=whole.solver.l1, subset=subset)
+    solver = dataclasses.replace(whole.solver, subset=subset)
     return RobustStep(solver=solver, plan=whole.plan, l2=whole.l2, data=whole.data)

@@ -51,7 +51,7 @@ class RidgeChoice(NamedTuple):
 def choose_ridge(solver: GridSolver, plan: Plan, path: RidgePath, folds: Folds) -> RidgeChoice:
     """Refit the path in each fold, and weigh its points."""
     glm = solver.glm
-    fits = solver.ridge_fits(folds.train.cell_means(glm.response.bounds), path.l2)
+    fits = solver.ridge_candidates(folds.train.cell_means(glm.response.bounds), path.l2)
     scores = score_folds(glm, fits, folds)
     fold_paths = fits.w.copy()
     fold_paths[~scores.usable] = np.nan

@@ -17,17 +17,20 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from drmle_jax.estimators.model.curvature import information_at, inner, penalised_part
 from drmle_jax.estimators.model.dispersion import (
     DispersionEstimator,
     least_dispersion,
     pearson_chi_squared,
     pearson_dispersion,
+    shows_dispersion,
 )
 from drmle_jax.estimators.model.glm import Glm
-from drmle_jax.estimators.model.information import RELATIVE_JITTER, batches, fisher_information
+from drmle_jax.estimators.model.information import RELATIVE_JITTER, batches
 from drmle_jax.estimators.model.scoring import negative_log_likelihood
 from drmle_jax.estimators.tuning.held_out import nan_to_infinity
 from drmle_jax.estimators.tuning.solver import GridSolver
+from drmle_jax.numerics.whitening import principal_axes
 
 # Arbitrary: the number of ridge weights that are tried.
 _POINTS = 16
@@ -53,11 +56,11 @@ class RidgePath(NamedTuple):
     """Fits at L ridge weights, weakest first. Every field has that leading axis. Likelihoods are the model's own.
 
     Attributes:
-        l2, w, status: the weights, the coefficients and the solver's status.
+        l2, w: the weights and the coefficients.
         negative_log_likelihood: it is measured from that of a perfect fit to the cells.
         penalty: w' P w / 2, which is minus the log of the prior, measured from that at 0.
         log_volume_ratio: the log of the prior's volume over the posterior's, up to a constant.
-        chi_squared, residual_dof: Pearson's statistic, and its degrees of freedom.
+        chi_squared, residual_dof: Pearson's statistic, and its degrees of freedom. They are NaN for labels.
         dispersion: Pearson's estimate of the variance about each fit, over the model's.
         gain_without_ridge: the log likelihood that one Newton step would gain if the ridge were taken away.
         log_prior: the log of the prior density of log l2, up to a constant.
@@ -65,7 +68,6 @@ class RidgePath(NamedTuple):
 
     l2: np.ndarray
     w: np.ndarray
-    status: np.ndarray
     negative_log_likelihood: np.ndarray
     penalty: np.ndarray
     log_volume_ratio: np.ndarray
@@ -80,10 +82,8 @@ class RidgePath(NamedTuple):
         return nan_to_infinity((self.negative_log_likelihood + self.penalty) / dispersion + self.log_volume_ratio)
 
 
-def fit_ridge_path(solver: GridSolver, l2: float | None, estimator: DispersionEstimator) -> RidgePath:
-    """Return the path at a given l2 alone, or for None, over the weights that could matter."""
-    if l2 is not None:
-        return _fit_at(solver, np.array([l2]), estimator)
+def fit_ridge_path(solver: GridSolver, estimator: DispersionEstimator) -> RidgePath:
+    """Return the path over the weights that could matter."""
     knee = min(_TOTAL_L2_AT_KNEE / solver.glm.sample.size, _HIGHEST_KNEE)
     weakest = _WEAKEST_OVER_KNEE * knee
     path = _fit_at(solver, np.geomspace(weakest, _STRONGEST_L2, _POINTS), estimator)
@@ -124,51 +124,75 @@ def _around_best(path: RidgePath) -> RidgePath:
 
 
 def _fit_at(solver: GridSolver, l2: np.ndarray, estimator: DispersionEstimator) -> RidgePath:
-    glm = solver.glm
-    fits = solver.ridge_fits(glm.cells, l2)
-    w = fits.w[0]
-    status = fits.status[0]
-    dim = w[0, 0].size
-    numbers_per_fit = max(glm.cells.mean.size * dim, w[0].size ** 2)
-    parts = [_describe(glm, l2[part], w[part], status[part], estimator) for part in batches(len(l2), numbers_per_fit)]
+    (w,) = solver.ridge_candidates(solver.glm.cells, l2).w
+    return path_through(solver.glm, l2, w, estimator)
+
+
+def path_through(glm: Glm, l2: np.ndarray, w: np.ndarray, estimator: DispersionEstimator) -> RidgePath:
+    """Return the path through fits (L, D, K) to the whole sample, with the terms of each one's evidence."""
+    x, axes = compact_design(glm.x)
+    numbers_per_fit = max(glm.cells.mean.size, (x.shape[1] * w[0, 0].size) ** 2)
+    # A failed fit is NaN, and a weight of 0 has no finite evidence.
+    with np.errstate(all="ignore"):
+        parts = [_describe(glm, x, axes, l2[part], w[part], estimator) for part in batches(len(l2), numbers_per_fit)]
     return _concatenate(parts)
 
 
-def _describe(glm: Glm, l2: np.ndarray, w: np.ndarray, status: np.ndarray, estimator: DispersionEstimator) -> RidgePath:
-    """Return the path through some fits, with the terms of each one's evidence."""
-    count = glm.cells.count[0]
-    columns = glm.x.shape[1]
-    dim = w[0, 0].size
-    w_by_class = w.reshape(len(w), columns, dim).swapaxes(1, 2).reshape(len(w), -1)
-    eta = glm.predictor(w)
-    moments = glm.response.moments(eta)
-    precision = 2 * count.sum() * glm.unit_information * l2[:, None, None] * _ridge_matrix(columns, dim)
+def compact_design(x: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return a design that is no wider than long, and the axes to which its slopes were turned, or None.
 
-    # A failed fit is NaN, and a weight of 0 has no finite evidence.
-    with np.errstate(all="ignore"):
-        information = fisher_information(glm.x, count, moments)
-        jitter = _jitter(glm, information + precision, dim)
-        posterior = information + precision + jitter
-        _, log_det_posterior = np.linalg.slogdet(posterior)
-        log_det_prior = dim * (columns - 1) * np.log(l2)
-        penalty_gradient = precision @ w_by_class[..., None]
-        step_without_ridge = np.linalg.solve(information + jitter, penalty_gradient)
-        chi_squared = pearson_chi_squared(glm, moments, estimator)
-        residual_dof = glm.sample.size - np.einsum("fii->f", np.linalg.solve(posterior, information))
-        least = max(least_dispersion(glm.sample, estimator), _SMALLEST_DISPERSION)
-        return RidgePath(
-            l2=l2,
-            w=w,
-            status=status,
-            negative_log_likelihood=negative_log_likelihood(glm, eta),
-            penalty=np.einsum("fi,fi->f", w_by_class, penalty_gradient[..., 0]) / 2,
-            log_volume_ratio=(log_det_posterior - log_det_prior) / 2,
-            chi_squared=chi_squared,
-            residual_dof=residual_dof,
-            dispersion=pearson_dispersion(chi_squared, residual_dof, least),
-            gain_without_ridge=np.sum(penalty_gradient * step_without_ridge, axis=(1, 2)) / 2,
-            log_prior=np.zeros(len(l2)),
-        )
+    A ridge does not notice the turn, and the data say nothing about the directions that are left out.
+    """
+    cells, columns = x.shape
+    if columns <= cells + 1:
+        return x, None
+    axes = principal_axes(x[:, 1:], rounding=np.zeros(columns - 1))
+    return np.column_stack([x[:, 0], x[:, 1:] @ axes]), axes
+
+
+def _describe(
+    glm: Glm, x: np.ndarray, axes: np.ndarray | None, l2: np.ndarray, w: np.ndarray, estimator: DispersionEstimator
+) -> RidgePath:
+    """Return the path through some fits. Its matrices are those of the compact design x."""
+    count = np.broadcast_to(glm.cells.count, (len(w), len(x)))
+    columns = x.shape[1]
+    dim = w[0, 0].size
+    eta = glm.predictor(w)
+    ridge = 2 * glm.cells.count.sum() * glm.unit_information * l2
+
+    slopes = penalised_part(w).reshape(len(w), -1, dim).swapaxes(1, 2)
+    if axes is not None:
+        slopes = np.concatenate([slopes[..., :1], slopes[..., 1:] @ axes], axis=2)
+    penalty_gradient = ridge[:, None] * slopes.reshape(len(w), -1)
+
+    precision = ridge[:, None, None] * _ridge_matrix(columns, dim)
+    information = information_at(glm.response, x, eta, count).matrix()
+    posterior = information + precision
+    jitter = _jitter(glm, posterior, dim)
+    _diagonal(posterior)[:] += jitter
+    _, log_det_posterior = np.linalg.slogdet(posterior)
+    log_det_prior = dim * (columns - 1) * np.log(l2)
+
+    chi_squared = residual_dof = np.full(len(w), np.nan)
+    if shows_dispersion(glm, estimator):
+        chi_squared = pearson_chi_squared(glm, glm.response.moments(eta), estimator)
+        residual_dof = glm.sample.size - _diagonal(np.linalg.solve(posterior, information)).sum(axis=1)
+    least = max(least_dispersion(glm.sample, estimator), _SMALLEST_DISPERSION)
+
+    _diagonal(information)[:] += jitter
+    step_without_ridge = np.linalg.solve(information, penalty_gradient[..., None])[..., 0]
+    return RidgePath(
+        l2=l2,
+        w=w,
+        negative_log_likelihood=negative_log_likelihood(glm, eta),
+        penalty=ridge * inner(w, penalised_part(w)) / 2,
+        log_volume_ratio=(log_det_posterior - log_det_prior) / 2,
+        chi_squared=chi_squared,
+        residual_dof=residual_dof,
+        dispersion=pearson_dispersion(chi_squared, residual_dof, least),
+        gain_without_ridge=inner(penalty_gradient, step_without_ridge) / 2,
+        log_prior=np.zeros(len(l2)),
+    )
 
 
 def _ridge_matrix(columns: int, dim: int) -> np.ndarray:
@@ -185,12 +209,16 @@ def _ridge_matrix(columns: int, dim: int) -> np.ndarray:
 
 
 def _jitter(glm: Glm, curvature: np.ndarray, dim: int) -> np.ndarray:
-    """Return diagonal matrices that make the curvatures invertible. An absent intercept's entry is 1."""
-    absent = np.zeros((dim, glm.x.shape[1]))
+    """Return what makes the curvatures invertible if added to their diagonals. An absent intercept's entry is 1."""
+    absent = np.zeros((dim, curvature.shape[1] // dim))
     if not glm.has_intercept:
         absent[:, 0] = 1
-    diagonal = np.einsum("fii->fi", curvature) + absent.ravel()
-    return (RELATIVE_JITTER * diagonal + absent.ravel())[:, :, None] * np.eye(absent.size)
+    return RELATIVE_JITTER * (_diagonal(curvature) + absent.ravel()) + absent.ravel()
+
+
+def _diagonal(matrices: np.ndarray) -> np.ndarray:
+    """Return a view of the diagonals of matrices (L, n, n)."""
+    return np.einsum("fii->fi", matrices)
 
 
 def _concatenate(paths: list[RidgePath]) -> RidgePath:

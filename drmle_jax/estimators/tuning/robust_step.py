@@ -4,6 +4,7 @@ With the empirical nominal, the penalties act in the robust step itself. With a 
 robust step then keeps a little of the ridge, and the zeros that a 1-norm made. At a radius of 0 it gives that fit back.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,13 +14,13 @@ import numpy as np
 from drmle_jax.estimators.model.information import batches
 from drmle_jax.estimators.model.intercept import INTERCEPT_TOLERANCE, best_intercept
 from drmle_jax.estimators.settings import Plan
-from drmle_jax.estimators.tuning.solver import GridFits, GridSolver, Nominals, empirical_nominals
+from drmle_jax.estimators.tuning.solver import GridFits, GridSolver, Nominals, empirical_nominals, take_datasets
 from drmle_jax.fitting import collapse
 from drmle_jax.nominal.pooling import CellMeans
 from drmle_jax.status import Status
 
 # Arbitrary: with no ridge at all, the step would send the coefficients of nearly collinear columns far apart.
-_SHARE_OF_L2_KEPT = 0.05
+SHARE_OF_L2_KEPT = 0.05
 # Arbitrary: a ridge weight so large that it holds a coefficient at 0.
 _PINNING_L2 = 1e12
 # Arbitrary: a fold can lack a direction that the whole sample has. This ridge settles it, and changes nothing else.
@@ -64,15 +65,15 @@ class RobustStep(NamedTuple):
             assert w is not None
             fitted = CellMeans(count=observed.count, mean=glm.response.mean(glm.predictor(w)))
             nominals = Nominals(cells=fitted, baseline=nominals.baseline)
-            column_l2 *= _SHARE_OF_L2_KEPT
+            column_l2 *= SHARE_OF_L2_KEPT
             if solver.l1:
-                column_l2[:, 0][_zero_slopes(w)] = _PINNING_L2
+                column_l2[:, 0][zero_slopes(w)] = _PINNING_L2
         nominal_w = w if plan.fitted_nominal else None
         data = StepData(observed=observed, nominals=nominals, column_l2=column_l2, nominal_w=nominal_w)
         return RobustStep(solver=solver, plan=plan, l2=l2, data=data)
 
     def join(self, other: "RobustStep") -> "RobustStep":
-        """Return a step that has this one's data sets and then the other's, to be solved in one sweep."""
+        """Return a step that has this one's data sets and then the other's."""
         data = jax.tree.map(lambda *both: np.concatenate(both), self.data, other.data)
         return RobustStep(solver=self.solver, plan=self.plan, l2=self.l2, data=data)
 
@@ -87,15 +88,19 @@ class RobustStep(NamedTuple):
         )
 
     def fit(self, radius: np.ndarray | float) -> GridFits:
-        """Return the fits (F, L) at L radii and the plan's shift, as the estimator reports them.
+        """Return the fits (F, L) at L radii and the plan's shift, as the estimator reports them."""
+        fits = self.solve(shift=self.plan.shift, radius=radius)
+        if self.data.nominal_w is not None:
+            fits = self._true_to_nominal(fits, np.atleast_1d(radius), self.data.nominal_w)
+        return self.levelled(fits)
+
+    def levelled(self, fits: GridFits) -> GridFits:
+        """Return the fits with the intercepts that the estimator reports.
 
         The worst law moves the level too, which nobody wants of a tuned fit to an unshifted population. Such a
         fit gets the intercept that is best for its slopes.
         """
         plan = self.plan
-        fits = self.solve(shift=plan.shift, radius=radius)
-        if self.data.nominal_w is not None:
-            fits = self._true_to_nominal(fits, np.atleast_1d(radius), self.data.nominal_w)
         if plan.radius is None and plan.shift == 0 and plan.shrink_to_baseline and self.solver.glm.has_intercept:
             fits = fits._replace(w=self._with_best_intercepts(fits.w))
         return fits
@@ -103,12 +108,26 @@ class RobustStep(NamedTuple):
     def collapse_radius(self, rounds: int) -> float:
         """Return the largest radius found not to collapse the fit of one data set, at the plan's shift."""
         largest_count = self.data.observed.count.max() * self.solver.glm.observations_per_weight
-        rho = _search_for_collapse(lambda rho: self.solve(shift=self.plan.shift, radius=largest_count * rho), rounds)
+        rho = self._collapse_point(lambda rho: self.solve(shift=self.plan.shift, radius=largest_count * rho), rounds)
         return float(largest_count * rho)
 
     def collapse_shift(self, rounds: int) -> float:
         """Return the largest shift found not to collapse the fit of one data set, at a radius of 0."""
-        return _search_for_collapse(lambda shift: self.solve(shift=shift, radius=0), rounds)
+        return self._collapse_point(lambda shift: self.solve(shift=shift, radius=0), rounds)
+
+    def _collapse_point(self, fits_at: Callable[[np.ndarray], GridFits], rounds: int) -> float:
+        """Return the lower end of a bracket around that point; 0 if the fit collapses at once, and inf if never."""
+        bracket = np.array([0, np.inf])
+        for _ in range(rounds):
+            bracket, _ = collapse.narrow_bracket(
+                functools.partial(_which_collapse, fits_at, self.solver.lanes_per_tile), bracket
+            )
+            low, high = bracket
+            if low == 0:
+                return 0.0
+            if high == np.inf:
+                return np.inf
+        return float(bracket[0])
 
     def _true_to_nominal(self, fits: GridFits, radii: np.ndarray, nominal_w: np.ndarray) -> GridFits:
         """Return the fits with the nominal's own at a radius of 0, and with its 1-norm's zeros at every radius."""
@@ -116,7 +135,7 @@ class RobustStep(NamedTuple):
         w = fits.w.copy()
         w[:, radii == 0] = nominal_w[:, None]
         if self.solver.l1:
-            w.swapaxes(1, 2)[_zero_slopes(nominal_w)] = 0
+            w.swapaxes(1, 2)[zero_slopes(nominal_w)] = 0
         status = np.where(is_nominal, Status.CONVERGED, fits.status)
         return fits._replace(w=w, status=status, converged=fits.converged | is_nominal)
 
@@ -127,29 +146,31 @@ class RobustStep(NamedTuple):
         tolerance = INTERCEPT_TOLERANCE if radii == 1 else _ROUGH_INTERCEPT_TOLERANCE
         each_w = w.reshape(datasets * radii, *w.shape[2:]).copy()
         dataset_of_fit = np.repeat(np.arange(datasets), radii)
-        dim = each_w[0, 0].size
-        for batch in batches(len(each_w), observed.mean[0].size * dim):
-            dataset = dataset_of_fit[batch]
-            cells = CellMeans(count=observed.count[dataset], mean=observed.mean[dataset])
+        for batch in batches(len(each_w), observed.mean[0].size):
+            cells = take_datasets(observed, dataset_of_fit[batch])
             each_w[batch, 0] += best_intercept(glm.response, glm.predictor(each_w[batch]), cells, tolerance)
         return each_w.reshape(w.shape)
 
 
-def _zero_slopes(w: np.ndarray) -> np.ndarray:
+def zero_slopes(w: np.ndarray) -> np.ndarray:
     """Return whether each column (F, D) is a slope that is 0 for every class."""
     is_zero = np.all(w.reshape(*w.shape[:2], -1) == 0, axis=2)
     is_zero[:, 0] = False
     return is_zero
 
 
-def _search_for_collapse(fits_at: Callable[[np.ndarray], GridFits], rounds: int) -> float:
-    """Return the lower end of a bracket around the collapse point; 0 if the fit collapses at once, and inf if never."""
-    bracket = np.array([0, np.inf])
-    for _ in range(rounds):
-        bracket, _ = collapse.narrow_bracket(fits_at, bracket)
-        low, high = bracket
-        if low == 0:
-            return 0.0
-        if high == np.inf:
-            return np.inf
-    return float(bracket[0])
+class _Collapses(NamedTuple):
+    collapsed: np.ndarray
+
+
+def _which_collapse(fits_at: Callable[[np.ndarray], GridFits], lanes: int, radii: np.ndarray) -> _Collapses:
+    """Return which of some rising radii collapse the fit. All beyond the first do, so it is sought a tile at a time."""
+    first_unknown = 0
+    first_collapsed = len(radii)
+    while first_unknown < first_collapsed:
+        unknown = np.arange(first_unknown, first_collapsed)
+        tried = np.unique(unknown[len(unknown) * np.arange(1, lanes + 1) // (lanes + 1)])
+        (collapsed,) = fits_at(radii[tried]).collapsed
+        first_collapsed = tried[collapsed].min(initial=first_collapsed)
+        first_unknown = tried[tried < first_collapsed].max(initial=first_unknown - 1) + 1
+    return _Collapses(collapsed=np.arange(len(radii)) >= first_collapsed)

@@ -40,7 +40,7 @@ def choose_shift(unshifted: RobustStep, dispersion: float) -> ShiftChoice:
     folds = leave_groups_out(solver.glm)
     in_folds = RobustStep.of(solver, plan, unshifted.l2, folds.train.cell_means(solver.glm.response.bounds), w=None)
     fits = in_folds.solve(shift=_SHIFTS, radius=radius)
-    scores = score_folds(solver.glm, fits, folds)
+    scores = score_folds(solver.glm, fits.candidates, folds)
 
     # The unit of log likelihood is the dispersion. Held-out groups may show a larger one, in their mean deviance.
     unit = max(dispersion, scores.deviance.min())

@@ -1,4 +1,4 @@
-"""The sweeps behind an estimator. Their data are padded to a few shapes, and their tiles to one, to compile seldom."""
+"""The fits behind an estimator. Those of the solver are padded to a few shapes, to compile seldom."""
 
 import dataclasses
 import functools
@@ -6,17 +6,29 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from tqdm.auto import tqdm
 
 from drmle_jax.batching.chunks import default_chunk_size
 from drmle_jax.batching.sweep import sweep
+from drmle_jax.batching.tiles import progress_bar
 from drmle_jax.estimators.inputs.standardising import pad_columns
 from drmle_jax.estimators.model.glm import Glm
+from drmle_jax.estimators.model.information import batches
+from drmle_jax.estimators.model.ridge_fits import follow_ridge_path, has_ridge_fit
 from drmle_jax.nominal.cells import Nominal
 from drmle_jax.nominal.pooling import CellMeans
 from drmle_jax.runtime.padding import CHEAP_ROWS_IN_A_PIPELINE, pad, padded_length, round_up
+from drmle_jax.runtime.types import Tree
+from drmle_jax.status import Status
 
-# Arbitrary: with this many lanes, the 16 ridge weights of one data set are two tiles, which run side by side.
-_LANES_PER_TILE = 8
+# Arbitrary: with this many lanes, the radii or the shifts of one small data set are one tile.
+_MOST_LANES_PER_TILE = 8
+# Arbitrary: a single fit fills a whole tile with copies, so a tile has only this share of the lanes that it could.
+_SHARE_OF_LANES = 1 / 4
+# Arbitrary: with more coefficients than this, rows cost more, and proportionally fewer are added as padding.
+_COEFFICIENTS_OF_A_CHEAP_ROW = 24
+# Arbitrary: a fit that stopped with this gap is as good as any for choosing among settings.
+_ACCEPTABLE_GAP = 1e-6
 
 
 class Nominals(NamedTuple):
@@ -38,6 +50,13 @@ class CellSubset(NamedTuple):
     count_factor: np.ndarray
 
 
+class Candidates(NamedTuple):
+    """Fits among which to choose: their w (F, L, D, K), and whether each is good enough to be scored, (F, L)."""
+
+    w: np.ndarray
+    solved: np.ndarray
+
+
 class GridFits(NamedTuple):
     """The fields of a solver's `Fit` that the estimators use, with leading axes (F, L) and no padding."""
 
@@ -51,9 +70,25 @@ class GridFits(NamedTuple):
     mean: np.ndarray
     collapsed: np.ndarray
 
+    @property
+    def candidates(self) -> Candidates:
+        """All that a choice among these fits needs."""
+        stopped_early = (self.status == Status.STALLED) | (self.status == Status.MAX_STEPS)
+        return Candidates(w=self.w, solved=self.converged | (stopped_early & (self.gap < _ACCEPTABLE_GAP)))
+
     def take(self, index: slice | tuple[int, int]) -> "GridFits":
         """Return the fits at an index into the leading axes."""
         return GridFits._make(field[index] for field in self)
+
+
+def fit_counter(*, show: bool) -> tqdm:
+    """Return a bar that counts fits, and shows once they have taken some seconds. Each stage adds to its total."""
+    return progress_bar(0, "fits" if show else None)
+
+
+def take_datasets(record: Tree, datasets: np.ndarray | list[int]) -> Tree:
+    """Return a record of arrays (F, ...) with only some of its data sets."""
+    return jax.tree.map(lambda field: field[datasets], record)
 
 
 def empirical_nominals(glm: Glm, cells: CellMeans[np.ndarray], *, with_baseline: bool = True) -> Nominals:
@@ -69,21 +104,54 @@ class GridSolver:
     Attributes:
         glm: the model.
         l1: the weight of the 1-norm of the slopes, or None if there is no such penalty.
+        progress: the bar that counts the fits.
         subset: if given, the fits are made on these cells alone.
     """
 
     glm: Glm
     l1: float | None
+    progress: tqdm
     subset: CellSubset | None = None
 
     def at_dispersion(self, dispersion: float) -> "GridSolver":
         """Return the solver for the model of the same data that has this dispersion."""
-        return GridSolver(glm=self.glm.at_dispersion(dispersion), l1=self.l1, subset=self.subset)
+        return dataclasses.replace(self, glm=self.glm.at_dispersion(dispersion))
+
+    @functools.cached_property
+    def lanes_per_tile(self) -> int:
+        """The number of fits that are made together. It is a power of 2."""
+        lanes = _SHARE_OF_LANES * default_chunk_size(self.glm.response.family, *self._padded_x.shape)
+        return min(_MOST_LANES_PER_TILE, 2 ** int(np.log2(max(lanes, 1))))
 
     def ridge_fits(self, cells: CellMeans[np.ndarray], l2: np.ndarray) -> GridFits:
-        """Return the penalised MLEs of F data sets at L ridge weights."""
+        """Return the penalised MLEs of F data sets at L ridge weights, each with its certificate."""
         l2 = np.asarray(l2, float).reshape(1, -1, 1)
         return self.robust_fits(empirical_nominals(self.glm, cells), shift=0, radius=0, l2=l2, apply_l1=True)
+
+    def ridge_candidates(self, cells: CellMeans[np.ndarray], l2: np.ndarray) -> Candidates:
+        """Return those fits with no certificate, for weights that rise by a constant factor.
+
+        A ridge alone needs only Newton's method. The solver makes any fit that this does not finish.
+        """
+        if self.l1 or l2[0] == 0:
+            return self.ridge_fits(cells, l2).candidates
+        glm = self.glm
+        w = np.full((len(cells.count), len(l2), glm.x.shape[1], *cells.mean.shape[2:]), np.nan)
+        (fittable,) = np.nonzero(has_ridge_fit(glm, cells))
+        self.progress.total += len(fittable) * len(l2)
+        for batch in batches(len(fittable), cells.mean[0].size + w[0, 0].size * glm.x.shape[1]):
+            datasets = fittable[batch]
+            for index, fits in enumerate(follow_ridge_path(glm, take_datasets(cells, datasets), l2[::-1])):
+                w[datasets, -1 - index] = fits
+                self.progress.update(len(datasets))
+
+        solved = np.isfinite(w).reshape(*w.shape[:2], -1).all(axis=2)
+        for dataset in fittable[~solved[fittable].all(axis=1)]:
+            left = ~solved[dataset]
+            by_solver = self.ridge_fits(take_datasets(cells, [dataset]), l2[left]).candidates
+            w[dataset, left] = by_solver.w[0]
+            solved[dataset, left] = by_solver.solved[0]
+        return Candidates(w=w, solved=solved)
 
     def robust_fits(
         self,
@@ -95,26 +163,36 @@ class GridSolver:
         apply_l1: bool,
     ) -> GridFits:
         """Return the fits at L settings. `shift` and `radius` broadcast to (L,), and `l2` to (F, L, D)."""
-        family = self.glm.response.family
-        cells, columns = self.glm.x.shape
+        datasets = len(nominals.cells.count)
         settings = max(np.size(shift), np.size(radius), l2.shape[1])
-        # Every tile has the same power of 2 of lanes. The last is filled by repeating the first settings.
-        lanes_per_tile = min(_LANES_PER_TILE, 2 ** int(np.log2(default_chunk_size(family, *self._padded_x.shape))))
-        setting_of_lane = np.arange(round_up(settings, lanes_per_tile)) % settings
+        l2 = np.broadcast_to(l2, (datasets, settings, self.glm.x.shape[1]))
+        self.progress.total += datasets * settings
+        fits = []
+        for dataset in range(datasets):
+            fits.append(self._sweep(take_datasets(nominals, [dataset]), shift, radius, l2[[dataset]], apply_l1))
+            self.progress.update(settings)
+        return jax.tree.map(lambda *fields: np.concatenate(fields), *fits)
+
+    def _sweep(
+        self, nominals: Nominals, shift: np.ndarray | float, radius: np.ndarray | float, l2: np.ndarray, apply_l1: bool
+    ) -> GridFits:
+        cells = len(self.glm.x)
+        _, settings, columns = l2.shape
+        # The last tile is filled by repeating the first settings.
+        setting_of_lane = np.arange(round_up(settings, self.lanes_per_tile)) % settings
 
         def per_lane(values: np.ndarray | float) -> np.ndarray:
             return np.broadcast_to(np.asarray(values, float), settings)[setting_of_lane]
 
         count = self._lay_out(nominals.cells.count)
-        l2 = np.broadcast_to(l2, (len(count), settings, columns))[:, setting_of_lane]
         padded_fit = sweep(
-            family,
+            self.glm.response.family,
             self._padded_nominal(nominals, count),
             shift=per_lane(shift),
             rho=per_lane(radius)[:, None] / np.where(count > 0, count, 1),
             l1=self._l1_weights(apply_l1=apply_l1),
-            l2=self._l2_weights(l2),
-            chunk_size=lanes_per_tile,
+            l2=self._l2_weights(l2[:, setting_of_lane]),
+            chunk_size=self.lanes_per_tile,
             progress=False,
         )
         fit = jax.tree.map(lambda leaf: leaf[:, :settings], jax.device_get(padded_fit))
@@ -134,8 +212,10 @@ class GridSolver:
     def _padded_x(self) -> np.ndarray:
         """The design, scaled so that the solver's coefficients are those of the user's predictor."""
         x = self.glm.x if self.subset is None else self.glm.x[self.subset.cells]
-        scaled = x * self.glm.response.predictor_scale
-        return pad_columns(pad(scaled, 0, padded_length(len(x), CHEAP_ROWS_IN_A_PIPELINE)))
+        dim = self.glm.sample.offset[0].size
+        scaled = pad_columns(x * self.glm.response.predictor_scale, dim)
+        cost_of_row = max(1, dim * scaled.shape[1] // _COEFFICIENTS_OF_A_CHEAP_ROW)
+        return pad(scaled, 0, padded_length(len(x), CHEAP_ROWS_IN_A_PIPELINE // cost_of_row))
 
     @property
     def _is_slope(self) -> np.ndarray:
