@@ -64,7 +64,6 @@ def factorise_normal(
     weights: CellMatrices,
     penalty: PenaltyHessian | None = None,
     downdates: Sequence[Array] = (),
-    curvature: CellMatrices | None = None,
 ) -> Factored:
     """Factor the matrix, which may be singular or badly scaled.
 
@@ -73,7 +72,6 @@ def factorise_normal(
         weights: E.
         penalty: P, if there is one.
         downdates: the columns of U, each of shape (C,) or (C, K).
-        curvature: the part of E that stays bounded as a barrier sharpens. By default it is all of E.
     """
     columns = x.x if isinstance(x, PreparedMatrix) else x
     if penalty is not None and penalty.others is not None:
@@ -85,7 +83,6 @@ def factorise_normal(
             downdates=jnp.asarray(downdates, columns.dtype).reshape(shape).transpose(1, 2, 0),
             leading_penalty=penalty.leading,
             other_penalty=_with_k_axes(penalty.others),
-            curvature=jnp.diagonal(matrices if curvature is None else _with_k_axes(curvature), axis1=1, axis2=2),
         )
 
     matrix = x.gram(weights) if isinstance(x, PreparedMatrix) else gram(x, weights)

@@ -28,7 +28,7 @@ from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.linalg import Factor, apply, cross_product, diagonal_of, factorise, matmul, transpose_apply
 
 # Arbitrary: an eliminated column's penalty is at least this many roundings of its data, so that S keeps a few digits.
-_LEAST_PENALTY_ULPS = 64
+_LEAST_PENALTY_ULPS = 16
 
 
 class _Columns(NamedTuple):
@@ -110,7 +110,7 @@ class WideFactor(NamedTuple):
 
 
 def factorise_wide(
-    x: Array, weights: Array, downdates: Array, leading_penalty: Array, other_penalty: Array, curvature: Array
+    x: Array, weights: Array, downdates: Array, leading_penalty: Array, other_penalty: Array
 ) -> WideFactor:
     """Factor the equations.
 
@@ -120,7 +120,6 @@ def factorise_wide(
         downdates: U, shape (C, K, r).
         leading_penalty: P on the first h columns, shape (h K, h K).
         other_penalty: the blocks of P on the other columns, shape (d - h, K, K).
-        curvature: the weights by which to measure a column's strength, shape (C, K).
     """
     cells, dim, _ = weights.shape
     order = cells * dim
@@ -128,7 +127,7 @@ def factorise_wide(
     inverse_roots = _inverse_roots(weights)
     roots = _product(inverse_roots, weights)
     z = _product(inverse_roots, downdates).reshape(order, downdates.shape[2])
-    columns = _sort_columns(x, other_penalty, jax.lax.stop_gradient(curvature))
+    columns = _sort_columns(x, other_penalty, jax.lax.stop_gradient(jnp.diagonal(weights, axis1=1, axis2=2)))
 
     gram = _gram_of_rows(x, columns.inverse).reshape(cells, dim, order)
     half = _product(roots, gram).reshape(order, order).T.reshape(gram.shape)

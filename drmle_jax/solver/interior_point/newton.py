@@ -90,7 +90,7 @@ class NewtonSystem(NamedTuple):
                     regulariser.damping(gap, conditions.eta_size(values.eta))
                 )
 
-        factor = _factorise(conditions, conditions.q(point), values, cell_hessian, blocks["weights"].W, penalty_hessian)
+        factor = _factorise(conditions, values, cell_hessian, blocks["weights"].W, penalty_hessian)
         return NewtonSystem(
             conditions=conditions, point=point, values=values, blocks=blocks, cell_hessian=cell_hessian, factor=factor
         )
@@ -172,7 +172,6 @@ class NewtonSystem(NamedTuple):
 
 def _factorise(
     conditions: KKTConditions,
-    q: Array,
     values: KKTValues,
     cell_hessian: CellMatrices,
     weights_matrix: SimplexMatrix,
@@ -189,5 +188,4 @@ def _factorise(
     downdates = [chain(weigh(vector, g)) for vector in weights_matrix.downdates()]
     gram_weights, downdates = together((gram_weights, downdates))
 
-    curvature = family.times_squared_link_slope(values.eta, weigh_matrices(q, values.V))
-    return factorise_normal(conditions.prepared_x, gram_weights, penalty_hessian, downdates, curvature)
+    return factorise_normal(conditions.prepared_x, gram_weights, penalty_hessian, downdates)
