@@ -19,6 +19,7 @@ BENCHMARKS = (
     "release",
     "grid",
     "logistic",
+    "conic_shapes",
     "custom_scalar",
     "custom_vector",
     "large",

@@ -1,12 +1,16 @@
 """Race a sweep against Clarabel on one nominal and a grid of radii: by the default method, and by any named solvers.
 
-Clarabel is charged its own solve time only, without CVXPY's. Every solver's w is scored by its exact worst-case risk.
+Clarabel is charged its own solve time only, without CVXPY's. Every solver's w is scored by its exact worst-case risk,
+plus any penalty.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
+import cvxpy as cp
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -28,6 +32,37 @@ _OURS = "drmle_jax"
 _CLARABEL = "Clarabel"
 
 
+class SlopePenalty(NamedTuple):
+    """The weights of the 1-norm and of the squares, or None. They act on every coefficient but the intercept."""
+
+    l1: float | None = None
+    l2: float | None = None
+
+    def keywords(self, columns: int) -> dict[str, np.ndarray]:
+        """Return the keywords of `dr.sweep`."""
+        is_slope = np.arange(columns) > 0
+        return {name: weight * is_slope for name, weight in self._asdict().items() if weight is not None}
+
+    def value(self, w: AnyArray) -> Array:
+        slopes = w[1:] @ _centring(w.shape) if w.ndim > 1 else w[1:]
+        return (self.l1 or 0) * jnp.sum(jnp.abs(slopes)) + (self.l2 or 0) * jnp.sum(slopes**2)
+
+    def in_cvxpy(self, w: cp.Variable) -> tuple[cp.Expression | float, list[cp.Constraint]]:
+        """Return the penalty, and no constraints. A term with no weight is left out, to spare Clarabel its cones."""
+        slopes = w[1:] @ _centring(w.shape) if w.ndim > 1 else w[1:]
+        terms = [(self.l1, cp.sum(cp.abs(slopes))), (self.l2, cp.sum_squares(slopes))]
+        return sum((weight * term for weight, term in terms if weight is not None), start=0.0), []
+
+
+def _centring(shape: tuple[int, ...]) -> np.ndarray:
+    """Return the matrix (K, K + 1) that takes logits to those of all the classes, less their average."""
+    _, dim = shape
+    return np.eye(dim, dim + 1) - 1 / (dim + 1)
+
+
+_NO_PENALTY = SlopePenalty()
+
+
 def race(
     work: str,
     family_name: str,
@@ -36,27 +71,28 @@ def race(
     eps: np.ndarray,
     rho: np.ndarray,
     solvers: Sequence[type] = (),
+    penalty: SlopePenalty = _NO_PENALTY,
 ) -> Table:
     """Return a row for the default, for each of jaxopt's `solvers`, and for Clarabel.
 
     `family_name` is the family's name for `Programme`.
     """
-    cells = len(nominal.p)
-    lanes = eps.size
+    cells, columns = nominal.x.shape
     lane_eps = np.ravel(eps)
     lane_rho = np.broadcast_to(rho, (*eps.shape, cells)).reshape(-1, cells)
     sweep = partial(dr.sweep, family, nominal, jax.device_put(eps), jax.device_put(rho), progress=False)
+    sweep = partial(sweep, **penalty.keywords(columns))
     named_sweeps = {solver.__name__: partial(sweep, solver=solver, tol=NAMED_SOLVER_TOL) for solver in solvers}
     timings, clarabel = _time_in_turns(
-        {_OURS: sweep, **named_sweeps}, Programme(family_name, nominal), lane_eps, lane_rho
+        {_OURS: sweep, **named_sweeps}, Programme(family_name, nominal, penalty.in_cvxpy), lane_eps, lane_rho
     )
 
     @jax.jit
     @jax.vmap
     def exact_risk(eps: AnyArray, rho: AnyArray, w: AnyArray) -> Array:
-        return dr.worst_case(family, nominal, eps, rho, nominal.x @ w).value
+        return dr.worst_case(family, nominal, eps, rho, nominal.x @ w).value + penalty.value(w)
 
-    coefficients = {name: np.reshape(timing.result.w, (lanes, -1)) for name, timing in timings.items()}
+    coefficients = {name: np.reshape(timing.result.w, clarabel.result.shape) for name, timing in timings.items()}
     coefficients[_CLARABEL] = clarabel.result
     risks = {name: np.asarray(exact_risk(lane_eps, lane_rho, w)) for name, w in coefficients.items()}
     least_risk = np.nanmin(list(risks.values()), axis=0)
@@ -92,7 +128,7 @@ def _time_in_turns(
     first_calls = {name: timed(sweep, repeats=0) for name, sweep in sweeps.items()}
     answers = []
     warm_seconds: dict[str, list[float]] = {name: [] for name in sweeps}
-    for part in np.array_split(np.arange(lanes), _TURNS):
+    for part in np.array_split(np.arange(lanes), min(lanes, _TURNS)):
         answers += [programme.solve(eps[lane], rho[lane]) for lane in part]
         for name, sweep in sweeps.items():
             warm_seconds[name] += in_turns(sweep, turns=1, calls=_CALLS_PER_TURN)
