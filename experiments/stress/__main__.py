@@ -59,7 +59,7 @@ class _Batch(NamedTuple):
         name = self.built_in_name
         layout = LAYOUTS[self.layout]
         if self.layout == MANY_CELLS:
-            return FAMILIES[name].shape_of_statistic == ()
+            return FAMILIES[name].ball in ("interval", "simplex")
         if layout.is_wide and name == MANY_CLASSES:
             return False
         return layout.for_all_families or name in _ONE_OF_EACH_KIND

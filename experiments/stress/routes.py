@@ -10,7 +10,7 @@ from drmle_jax.ambiguity.marginal import MarginalRadius
 from drmle_jax.families import Family
 from drmle_jax.runtime.conversion import as_array, cast
 from drmle_jax.solver.dual.fit import FEWEST_CELLS, fit_by_dual
-from drmle_jax.solver.penalty import Penalty
+from drmle_jax.solver.penalty import as_penalty
 from drmle_jax.solver.problem import Problem, as_limits
 from experiments.stress.hard_problems import Problems, spread_out
 
@@ -81,12 +81,13 @@ def by_dual(family: Family, problems: Problems, dtype: str, rng: np.random.Gener
         nominal, rho = spread_out(problems, index, FEWEST_CELLS, rng)
         # A ridge on a column of zeros changes nothing, and spares the route a certain refusal.
         l2 = np.where(nominal.x.any(axis=0), l2, l2 + 1)
+        nominal = cast(nominal, precision)
         problem = Problem(
             family=cast(family, precision),
-            nominal=cast(nominal, precision),
+            nominal=nominal,
             radius=MarginalRadius(eps=None, shift=as_array(problems.shift[index], precision)),
             rho=as_array(rho, precision),
-            penalty=Penalty(l1=None, l2=as_array(l2, precision), lower=None, upper=None),
+            penalty=as_penalty(family, nominal.x, l1=None, l2=l2, lower=None, upper=None),
             limits=as_limits(precision),
             init=None,
         )
