@@ -103,17 +103,25 @@ def _standing_threads(count: int) -> queue.SimpleQueue[Callable[[], None]]:
 def _with_callers_settings(task: Callable[[], _Result]) -> Callable[[], _Result]:
     """Return a function that computes in any thread as `task` would in this one."""
     settings = [(setting, setting.value) for setting in _JAX_SETTINGS]
-    mesh = jax.sharding.get_mesh()
+    mesh = _callers_mesh()
 
     def call() -> _Result:
         with contextlib.ExitStack() as stack:
             for setting, value in settings:
                 stack.enter_context(setting(value))
-            if not mesh.empty:
+            if mesh is not None and not mesh.empty:
                 stack.enter_context(jax.set_mesh(mesh))
             return task()
 
     return call
+
+
+def _callers_mesh() -> jax.sharding.Mesh | None:
+    """Return the mesh that the caller has set, or None within an eager `grad` or `vmap`, where JAX will not say."""
+    try:
+        return jax.sharding.get_mesh()
+    except ValueError:
+        return None
 
 
 def _resolve(future: Future[_Result], task: Callable[[], _Result]) -> None:

@@ -196,3 +196,11 @@ def test_second_derivatives_of_a_fit_on_and_off_kinks_and_after_a_failure(name):
 
     empty_set = (nominal, np.float64(0), rho)
     assert all(np.isnan(leaf).all() for leaf in jax.tree.leaves(both(empty_set, direction)))
+
+
+@pytest.mark.slow
+def test_a_fit_of_constants_can_be_made_within_an_eager_gradient():
+    # No other test has this shape, so the fit compiles here.
+    nominal = dr.Nominal(x=np.ones((200, 1)), p=np.ones(200), mean=np.full(200, 2.0))
+    slope = jax.grad(lambda scale: scale * dr.solve(GAUSSIAN, nominal, 0.0, 0.0).w[0])(1.0)
+    assert_allclose(slope, 2)
