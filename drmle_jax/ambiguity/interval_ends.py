@@ -21,6 +21,7 @@ from drmle_jax.ambiguity.tilt import SATURATION_ULPS
 from drmle_jax.families import ScalarFamily
 from drmle_jax.numerics.arrays import machine_eps, select
 from drmle_jax.numerics.roots import step_to_divergence
+from drmle_jax.numerics.slopes import known_root, with_slopes_of
 from drmle_jax.numerics.stable import log1p
 
 # Derived: if the variance grows as exp(k s), then D is proportional to s^2 (1 + k s / 1.5 + ...).
@@ -99,6 +100,29 @@ def interval_ends(family: ScalarFamily, mean: Array, rho: Array) -> tuple[Interv
     lower = IntervalEnd(mean=both.mean[0], unit_gamma=both.unit_gamma[0])
     upper = IntervalEnd(mean=both.mean[1], unit_gamma=both.unit_gamma[1])
     return lower, upper
+
+
+def with_derivatives(family: ScalarFamily, mean: Array, rho: Array, sign: int, known: IntervalEnd) -> IntervalEnd:
+    """Return an end that is `known`, with the derivatives that `interval_ends` would give it, and with no search.
+
+    `sign` is -1 for the lower end, and 1 for the upper.
+    """
+    natural, _ = family.natural_inside(mean)
+    regular = known.unit_gamma > 0
+
+    def excess(length: Array) -> Array:
+        divergence = family.kl(natural + sign * length, natural, step=-sign * length)
+        return jnp.where(regular, divergence - rho, 0)
+
+    length = known_root(excess, jnp.where(regular, 1 / known.unit_gamma, 0))
+    lower_edge, upper_edge = family.mean_bounds(mean.dtype)
+    edge = lower_edge if sign < 0 else upper_edge
+    saturated = (known.mean == edge) & (mean != edge)
+    end = IntervalEnd(
+        mean=jnp.where(regular, family.mean(natural + sign * length), jnp.where(saturated, edge, mean)),
+        unit_gamma=jnp.where(regular, 1 / jnp.where(regular, length, 1), 0),
+    )
+    return jax.tree.map(with_slopes_of, known, end)
 
 
 def _end(family: ScalarFamily, mean: Array, natural: Array, rho: Array, side: _Side) -> IntervalEnd:

@@ -104,6 +104,25 @@ def first_order_only(x: Array) -> Array:
 first_order_only.defjvps(lambda d_x, _, x: d_x * (1 + nan_slope(x, where=True)))
 
 
+@jax.custom_jvp
+def with_slopes_of(known: Array, formula: Array) -> Array:
+    """Return `known`, with the derivatives of a `formula` for it. The formula's own value is not used."""
+    return known
+
+
+with_slopes_of.defjvps(None, lambda d_formula, *_: d_formula)
+
+
+def known_root(increasing_fn: Callable[[Array], Array], root: Array) -> Array:
+    """Return the known `root` of an elementwise function, with implicit derivatives. They are 0 where it is flat."""
+
+    def divide_by_slope(linear: Callable[[Array], Array], rhs: Array) -> Array:
+        slope = linear(jnp.ones_like(rhs))
+        return rhs * jnp.where(slope > 0, 1 / jnp.where(slope > 0, slope, 1), 0)
+
+    return jax.lax.custom_root(increasing_fn, root, solve=lambda _, root: root, tangent_solve=divide_by_slope)
+
+
 def _is_float(leaf: Array) -> bool:
     return jnp.issubdtype(leaf.dtype, jnp.floating)
 

@@ -6,7 +6,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from drmle_jax.ambiguity.marginal import as_single_radii
-from drmle_jax.families import Family
+from drmle_jax.families import Family, ScalarFamily
 from drmle_jax.nominal.cells import Nominal, as_single_nominal
 from drmle_jax.numerics.slopes import sparse_jvp
 from drmle_jax.runtime.compiling import program
@@ -16,6 +16,7 @@ from drmle_jax.runtime.loops import unless
 from drmle_jax.runtime.padding import Padding, round_up
 from drmle_jax.runtime.tracing import is_traced
 from drmle_jax.runtime.types import Numbers, Tree
+from drmle_jax.solver.dual.derivatives import find_optimum, fit_with_derivatives
 from drmle_jax.solver.dual.fit import fit_by_dual, suits_dual
 from drmle_jax.solver.dual.jaxopt_solver import SolverClass, as_solver
 from drmle_jax.solver.footprint import check_memory
@@ -123,12 +124,21 @@ def _differentiable_dual_first(problem: Problem) -> Fit:
     return _dual_first(problem, warm_start=None)
 
 
-def _jvp_by_interior_point(primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Fit, Fit]:
-    """Derivatives need the interior-point method's last point, which tells which cells are on kinks."""
-    return sparse_jvp(fit_in_stages, primals[0], tangents[0])
+def _dual_first_jvp(primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Fit, Fit]:
+    """Take the derivatives at the dual's optimum if it can be made exact, and else at the interior-point method's."""
+    (problem,) = primals
+    (d_problem,) = tangents
+    if not isinstance(problem.family, ScalarFamily):
+        return sparse_jvp(fit_in_stages, problem, d_problem)
+    optimum = find_optimum(jax.lax.stop_gradient(problem))
+
+    def fit_of(moved: Problem) -> Fit:
+        return unless(optimum.is_exact, fit_with_derivatives(moved, optimum), lambda: fit_in_stages(moved))
+
+    return sparse_jvp(fit_of, problem, d_problem)
 
 
-_differentiable_dual_first.defjvp(_jvp_by_interior_point, symbolic_zeros=True)
+_differentiable_dual_first.defjvp(_dual_first_jvp, symbolic_zeros=True)
 
 
 @program(static=("mesh",))
