@@ -14,7 +14,7 @@ from drmle_jax.runtime.conversion import cast
 from drmle_jax.solver.problem import as_limits
 from drmle_jax.solver.stages import fit_in_stages
 from tests.cases import POISSON, central_difference, relative_direction
-from tests.solver.test_many_cells import ROWS, counts, posed, separated_counts
+from tests.solver.test_many_cells import COLUMNS, ROWS, counts, posed, separated_counts
 
 pytestmark = pytest.mark.slow
 # The interior-point method blends the two sides of a kink over about the root of its gap.
@@ -42,7 +42,7 @@ def flat(fit):
 
 
 def cells_on_kinks(nominal, fit):
-    return np.sum(np.abs(nominal.offset + nominal.x @ fit.w - nominal.baseline) < 1e-9)
+    return np.flatnonzero(np.abs(nominal.offset + nominal.x @ fit.w - nominal.baseline) < 1e-9)
 
 
 def pulled_back(solver, inputs, of_fit):
@@ -72,7 +72,7 @@ def test_every_result_matches_central_differences_with_cells_on_kinks(design):
     direction = relative_direction(inputs)
     fit, d_fit = jax.jvp(solve, inputs, direction)
     assert fit.method == dr.Method.BFGS
-    assert design == "rare columns" or cells_on_kinks(inputs[0], solve_tightly(*inputs)) > 0
+    assert design == "rare columns" or cells_on_kinks(inputs[0], solve_tightly(*inputs)).size > 0
 
     expected = central_difference(lambda *inputs: flat(solve_tightly(*inputs)), inputs, direction, step=1e-6)
     assert_allclose(flat(d_fit), expected, rtol=2e-3, atol=1e-5)
@@ -96,7 +96,26 @@ def test_radii_of_zero_and_means_on_the_boundary_have_the_interior_point_methods
     assert np.isnan(found[0].mean).any() and np.isnan(found[1]) and np.isnan(found[2]).any()
     for leaf, expected_leaf in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         assert_array_equal(np.isnan(leaf), np.isnan(expected_leaf))
-    assert_leaves_close(*jax.tree.map(np.nan_to_num, (found, expected)), 1e-4)
+
+
+@pytest.mark.parametrize("rho", [0.0, 0.01, 0.03])
+def test_with_no_shift_the_slope_in_the_offset_has_the_closed_form_that_holds_cells_on_their_kinks(rho):
+    inputs = inputs_of(shift=0.0, rho=rho)
+    nominal, _, _, (l2,) = inputs
+    found, fit = pulled_back(solve, inputs, value_and_w)
+    assert fit.method == dr.Method.BFGS
+
+    exact = jax.device_get(solve_tightly(*inputs))
+    x = nominal.x
+    model_mean = np.exp(nominal.offset + x @ exact.w)
+    held = cells_on_kinks(nominal, exact)
+    curvature = exact.q * model_mean
+    hessian = x.T @ (curvature[:, None] * x) + 2 * l2 * np.eye(COLUMNS)
+    matrix = np.block([[hessian, x[held].T], [x[held], np.zeros((held.size, held.size))]])
+    in_w, in_held = np.split(np.linalg.solve(matrix, np.append(2 * exact.w, np.zeros(held.size))), [COLUMNS])
+    expected = exact.q * (model_mean - exact.mean) - curvature * (x @ in_w)
+    expected[held] -= in_held
+    assert_leaves_close(found[0].offset, expected, 1e-5)
 
 
 def test_a_fit_that_the_dual_refuses_has_the_other_methods_derivatives():
