@@ -20,8 +20,8 @@ from jax import Array
 from drmle_jax.ambiguity.tilt import SATURATION_ULPS
 from drmle_jax.families import ScalarFamily
 from drmle_jax.numerics.arrays import machine_eps, select
-from drmle_jax.numerics.roots import step_to_divergence
-from drmle_jax.numerics.slopes import known_root, with_slopes_of
+from drmle_jax.numerics.roots import known_root, step_to_divergence
+from drmle_jax.numerics.slopes import with_slopes_of
 from drmle_jax.numerics.stable import log1p
 
 # Derived: if the variance grows as exp(k s), then D is proportional to s^2 (1 + k s / 1.5 + ...).

@@ -113,16 +113,6 @@ def with_slopes_of(known: Array, formula: Array) -> Array:
 with_slopes_of.defjvps(None, lambda d_formula, *_: d_formula)
 
 
-def known_root(increasing_fn: Callable[[Array], Array], root: Array) -> Array:
-    """Return the known `root` of an elementwise function, with implicit derivatives. They are 0 where it is flat."""
-
-    def divide_by_slope(linear: Callable[[Array], Array], rhs: Array) -> Array:
-        slope = linear(jnp.ones_like(rhs))
-        return rhs * jnp.where(slope > 0, 1 / jnp.where(slope > 0, slope, 1), 0)
-
-    return jax.lax.custom_root(increasing_fn, root, solve=lambda _, root: root, tangent_solve=divide_by_slope)
-
-
 def _is_float(leaf: Array) -> bool:
     return jnp.issubdtype(leaf.dtype, jnp.floating)
 

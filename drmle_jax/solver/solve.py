@@ -13,7 +13,7 @@ from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.conversion import as_jax_arrays
 from drmle_jax.runtime.devices import CELLS, Devices, divide, mesh_of, replicate
 from drmle_jax.runtime.loops import unless
-from drmle_jax.runtime.padding import Padding, round_up
+from drmle_jax.runtime.padding import round_up
 from drmle_jax.runtime.tracing import is_traced
 from drmle_jax.runtime.types import Numbers, Tree
 from drmle_jax.solver.dual.derivatives import find_optimum, fit_with_derivatives
@@ -94,7 +94,7 @@ def solve(
     check_memory(problem, devices=1 if mesh is None else mesh.size)
     if mesh is not None:
         return _solve_on_mesh(problem, mesh)
-    padding = Padding.of(len(rho), problem, costly=family.has_costly_cells)
+    padding = problem.padding(costly=family.has_costly_cells)
     fit = solve_one(problem.padded(padding))
     return map_per_cell(padding.cut, fit)
 

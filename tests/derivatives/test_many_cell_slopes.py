@@ -130,3 +130,20 @@ def test_second_derivatives_match_differences_of_the_first():
     slope = jax.grad(lambda scale: value_and_w(solve(nominal, scale * shift, scale * rho, l2)))
     _, bend = jax.jvp(slope, (1.0,), (1.0,))
     assert_allclose(bend, central_difference(slope, (1.0,), (1.0,), step=1e-4), rtol=1e-3)
+
+
+def test_under_vmap_each_lane_has_its_own_slope_and_a_failed_lane_has_nan():
+    nominal, _, rho, l2 = inputs_of(rho=0.03)
+
+    def outcome(shift):
+        fit = solve(nominal, shift, rho, l2)
+        return value_and_w(fit), fit.method
+
+    slope_of = jax.grad(outcome, has_aux=True)
+    alone, _ = slope_of(0.01)
+    in_lanes = jax.jit(jax.vmap(slope_of))
+    slopes, methods = in_lanes(np.array([0.01, 0.02]))
+    assert np.all(methods == dr.Method.BFGS)
+    assert_allclose(slopes[0], alone, rtol=1e-6)
+    slopes, _ = in_lanes(np.array([0.01, -1.0]))
+    assert_allclose(slopes, [alone, np.nan], rtol=1e-4)
