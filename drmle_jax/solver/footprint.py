@@ -2,14 +2,21 @@
 
 import math
 
+from drmle_jax.numerics.whitening import is_wide
 from drmle_jax.runtime.memory import require_memory
 from drmle_jax.solver.problem import Problem
 
-# Arbitrary, being rough counts: the arrays that one fit keeps alive at once, by their shape.
-_VECTORS_PER_CELL = 60  # (C, K)
-_MATRICES_PER_CELL = 10  # (C, K, K)
-_NEWTON_MATRICES = 6  # (d K, d K)
-_COPIES_OF_X = 3  # (C, d)
+# Measured: the arrays that one fit keeps alive at once, by their shape. The user's own are among them.
+_VECTORS_PER_CELL = 64  # (C, K)
+_COPIES_OF_X = 4  # (C, d)
+_NEWTON_MATRICES = 8  # (d K, d K)
+# Measured: a wide fit has these in the place of the last two.
+_COPIES_OF_A_WIDE_X = 7  # (C, d)
+_WIDE_NEWTON_MATRICES = 14  # (C K, C K)
+# Arbitrary, being rough counts of the arrays that matter less often.
+_VECTORS_PER_COLUMN = 60  # (d, K)
+_MATRICES_PER_COLUMN = 8  # (d, K, K), in a wide fit
+_MATRICES_PER_CELL = 10  # (C, K, K), unless the family keeps them compact
 # Arbitrary, being rough counts too: a ball's arrays of shape (C, K + 1), and the single numbers of a `Fit`.
 _VECTORS_PER_BALL = 4
 _NUMBERS_PER_FIT = 7
@@ -18,7 +25,7 @@ _NUMBERS_PER_FIT = 7
 def check_memory(problem: Problem, devices: int = 1) -> None:
     """Raise a ValueError if one fit cannot be held, when its cells are divided among this many devices."""
     cells, columns, dim = _sizes(problem)
-    numbers = _working_numbers(problem, devices) + _COPIES_OF_X * cells * columns / devices
+    numbers = _working_numbers(problem, devices) + _design_numbers(cells, columns) / devices
     require_memory(
         numbers * problem.nominal.x.dtype.itemsize,
         f"One fit of {cells:,} cells by {columns:,} columns, with K = {dim:,},",
@@ -34,9 +41,10 @@ def check_sweep_memory(problem: Problem, table_shape: tuple[int, int, int], lane
     cells, columns, dim = _sizes(problem)
     datasets, rhos, _ = table_shape
     fits = math.prod(table_shape)
-    # A fit has w, and for each cell gamma, q and a mean. The results are held twice while they are put in order.
-    results = 2 * fits * (columns * dim + cells * (2 + dim) + _NUMBERS_PER_FIT)
-    designs = datasets * _COPIES_OF_X * cells * columns
+    # A fit has w with its remainder, and for each cell gamma, q and a mean. The results are held twice while they are
+    # put in order.
+    results = 2 * fits * (2 * columns * dim + cells * (2 + dim) + _NUMBERS_PER_FIT)
+    designs = datasets * _design_numbers(cells, columns)
     balls = datasets * rhos * _VECTORS_PER_BALL * cells * (dim + 1)
     working = min(lanes_at_once, fits) * _working_numbers(problem, devices=1)
     require_memory(
@@ -46,13 +54,29 @@ def check_sweep_memory(problem: Problem, table_shape: tuple[int, int, int], lane
     )
 
 
+def _design_numbers(cells: int, columns: int) -> int:
+    """Return how many numbers one data set's x takes, with the forms of it that all its fits share."""
+    return (_COPIES_OF_A_WIDE_X if is_wide(cells, columns) else _COPIES_OF_X) * cells * columns
+
+
 def _working_numbers(problem: Problem, devices: int) -> float:
     """Return how many numbers the steps of one fit keep on each device, apart from x."""
     cells, columns, dim = _sizes(problem)
-    # Without a penalty, the coordinates span only what the cells can tell apart.
-    coordinates = min(cells, columns) if problem.penalty is None else columns
-    per_cell = _VECTORS_PER_CELL * dim + _MATRICES_PER_CELL * dim**2
-    return cells * per_cell / devices + _NEWTON_MATRICES * (coordinates * dim) ** 2
+    per_cell = _VECTORS_PER_CELL * dim
+    if not problem.family.has_compact_matrices:
+        per_cell += _MATRICES_PER_CELL * (dim**2 - 1)
+    return cells * per_cell / devices + _VECTORS_PER_COLUMN * columns * dim + _system_numbers(problem)
+
+
+def _system_numbers(problem: Problem) -> int:
+    """Return how many numbers the linear system of a step takes."""
+    cells, columns, dim = _sizes(problem)
+    if problem.penalty is None:
+        # Without a penalty, the coordinates span only what the cells can tell apart.
+        return _NEWTON_MATRICES * (min(cells, columns) * dim) ** 2
+    if problem.solver is not None or not is_wide(cells, columns):
+        return _NEWTON_MATRICES * (columns * dim) ** 2
+    return _WIDE_NEWTON_MATRICES * (cells * dim) ** 2 + columns * (cells + _MATRICES_PER_COLUMN * dim**2)
 
 
 def _sizes(problem: Problem) -> tuple[int, int, int]:
