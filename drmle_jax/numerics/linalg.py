@@ -4,7 +4,6 @@ Coefficients have shape (d,) or (d, K). A matrix that acts on them has shape (d 
 """
 
 import functools
-import importlib
 from typing import NamedTuple
 
 import jax
@@ -174,13 +173,6 @@ def apply(x: Array, w: Array) -> Array:
     contracted_axes = ((0,), (1,))
     batch_axes = ((), ())
     return jax.lax.dot_general(w, x, (contracted_axes, batch_axes), precision="highest").T
-
-
-def __getattr__(name: str):  # noqa: ANN202
-    """Find the names that have moved to `gram.py`. Delete this once nothing imports them from here."""
-    if name in ("PreparedMatrix", "gram"):
-        return getattr(importlib.import_module("drmle_jax.numerics.gram"), name)
-    raise AttributeError(name)
 
 
 def masked(x: Array, used: Array) -> Array:

@@ -5,6 +5,7 @@ from jax import Array
 
 from drmle_jax.numerics.arrays import nan_unless
 from drmle_jax.solver.certify import certify
+from drmle_jax.solver.existence import is_held_in_place
 from drmle_jax.solver.interior_point.blocks.simplex import SimplexUnknowns
 from drmle_jax.solver.interior_point.inputs import CheckedProblem
 from drmle_jax.solver.interior_point.settle import Ending, settle_coefficients
@@ -26,6 +27,12 @@ def certified_fit(problem: CheckedProblem, ending: Ending, tol: Array, method: M
     if not problem.conditions.family.is_canonical:
         # With a link the gap is an estimate, which holds only near the optimum.
         converged &= ending.seems_optimal
+    if not problem.conditions.family.knows_faces:
+        # A cell that the worst law leaves out still holds the fit in place: its loss may not rise above the others.
+        has_no_weight = _has_no_weight(problem, ending.point.weights, problem.unit)
+        weights = jnp.where(has_no_weight, problem.conditions.cells.p, candidate.law.q)
+        is_held = is_held_in_place(problem.conditions, candidate.point, candidate.eta, weights)
+        converged &= is_held | ~problem.design.on_boundary
     return Fit(
         w=candidate.w,
         value=value,
@@ -51,7 +58,8 @@ def with_status(
 
     `weights` are the worst weights at the last point, and `loss_scale` is as `first_point` gives it.
     """
-    # A model that runs off to infinity takes any formula to its limits, so a missing minimiser is named first.
+    # A model that runs off to infinity takes any formula to its limits, so separation is named first where it is known
+    # from the data. `runs_away` relies on the formula, so it comes after.
     is_unstable = fit.status == Status.UNSTABLE_PSI
     fault = first_fault(problem.status, jnp.where(is_unstable, Status.VALID.value, fit.status))
     has_no_weight = _has_no_weight(problem, weights, loss_scale)
@@ -60,8 +68,8 @@ def with_status(
     status = first_fault(
         fault,
         (jnp.any(separable & ~has_no_weight), Status.NO_MINIMISER),
-        (runs_away(problem, fit) & all_have_weight & (fit.iterations < limits.max_steps), Status.NO_MINIMISER),
         (is_unstable, Status.UNSTABLE_PSI),
+        (runs_away(problem, fit) & all_have_weight & (fit.iterations < limits.max_steps), Status.NO_MINIMISER),
         (~fit.converged & (fit.iterations >= limits.max_steps), Status.MAX_STEPS),
         (~fit.converged | ~_resolves_all_directions(problem), Status.STALLED),
     )

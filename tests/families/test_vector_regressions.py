@@ -183,7 +183,18 @@ def test_a_group_that_lacks_a_class_has_no_mle(absent):
     assert fit.status == dr.Status.NO_MINIMISER
 
 
-@pytest.mark.slow
+def test_a_model_that_has_run_off_until_rounding_stops_it_has_not_converged():
+    x = covariates()
+    x[:, -1] = x[:, -1] > 0
+    y = np.arange(ROWS) % 3
+    y[(x[:, -1] == 1) & (y == 2)] = 0
+    # The group's chance of the class that it lacks is far below rounding, so the gradient that way is exactly 0.
+    init = np.zeros((COLUMNS, 2))
+    init[-1] = 45
+    fit = dr.solve(OWN_CATEGORICAL, dr.empirical_nominal(OWN_CATEGORICAL, x, y), eps=0.0, rho=0.0, init=init)
+    assert fit.status in (dr.Status.NO_MINIMISER, dr.Status.STALLED)
+
+
 def test_a_minimiser_is_not_denied_for_a_cell_that_the_worst_law_leaves_out():
     problems = draw("categorical", "plain", "float64", count=60, seed=0)
     nominal, shift, rho = jax.tree.map(lambda field: field[26], (problems.nominal, problems.shift, problems.rho))
