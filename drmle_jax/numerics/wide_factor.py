@@ -29,6 +29,8 @@ from drmle_jax.numerics.linalg import Factor, apply, cross_product, diagonal_of,
 
 # Arbitrary: an eliminated column's penalty is at least this many roundings of its data, so that S keeps a few digits.
 _LEAST_PENALTY_ULPS = 16
+# Arbitrary: that many suffice while the eliminated columns at this limit number at most this share of n.
+_SHARE_AT_LIMIT = 0.5
 
 
 class _Columns(NamedTuple):
@@ -158,11 +160,7 @@ def factorise_wide(
 
 
 def _sort_columns(x: Array, penalty: Array, curvature: Array) -> _Columns:
-    """Keep the strongest directions, and limit the strength of the others by raising their penalty.
-
-    More than n are too strong only if they are collinear. Their larger penalty then shortens the steps along the
-    directions that move no predictor. The kept ones are weakened in proportion, so that these steps stay balanced.
-    """
+    """Keep the strongest directions, as measured with the diagonals of E, shape (C, K), for `curvature`."""
     cells, dim = curvature.shape
     leading = x.shape[1] - len(penalty)
     ulp = machine_eps(x)
@@ -176,7 +174,7 @@ def _sort_columns(x: Array, penalty: Array, curvature: Array) -> _Columns:
     # A CPU sorts all the entries, unless they are in float32 and the barrier keeps the selection whole.
     _, ranking = jax.lax.optimization_barrier(jax.lax.top_k(strengths.astype(jnp.float32), count + 1))
     kept = ranking[:count]
-    raised = jnp.maximum(1, _LEAST_PENALTY_ULPS * ulp * jnp.minimum(strengths, strengths[ranking[count]]))
+    raised = _raised_penalties(strengths, strongest_eliminated=strengths[ranking[count]], kept_count=count)
     shares = (1 / raised).at[kept].set(0, unique_indices=True).reshape(-1, 1, dim)
     for_leading = [(leading, 0), (0, 0), (0, 0)]
     return _Columns(
@@ -185,6 +183,20 @@ def _sort_columns(x: Array, penalty: Array, curvature: Array) -> _Columns:
         kept_penalty=raised[kept],
         inverse=jnp.pad(_product(directions.mT * shares, directions), for_leading),
     )
+
+
+def _raised_penalties(strengths: Array, strongest_eliminated: Array, kept_count: int) -> Array:
+    """Return each direction's penalty: 1, or more if the eliminated ones are so strong that S would be all rounding.
+
+    More than n are that strong only if they are collinear. A larger penalty then shortens the steps along directions
+    that move no predictor, as the least pivot does in `factorise`. The kept directions are weakened in proportion, so
+    that these steps stay balanced.
+    """
+    scale = _LEAST_PENALTY_ULPS * machine_eps(strengths)
+    needed = scale * jnp.minimum(strengths, strongest_eliminated)
+    # The strengths add up in S, so the more of them are at the limit, the lower it must be.
+    at_limit = jnp.sum(jnp.minimum(needed, 1)) - kept_count * jnp.minimum(scale * strongest_eliminated, 1)
+    return jnp.maximum(1, needed * jnp.maximum(1, at_limit / (_SHARE_AT_LIMIT * kept_count)))
 
 
 def _gram_of_rows(x: Array, weights: Array) -> Array:

@@ -164,6 +164,11 @@ def possible_gain(conditions: KKTConditions, point: Iterate, eta: Array, law: We
         # No cell has a term in the gradient along a null coordinate, so their rounding excuses nothing there.
         rounding = jnp.where(expand(regulariser.null, gradient_left), 0, rounding)
     from_gradient = jnp.sum(jnp.maximum(gradient_left - rounding, 0) * distance)
+    if regulariser is not None and regulariser.is_wide:
+        # A wide model can fit every cell, and no w gains more than one that does so at no penalty.
+        divergences = jnp.where(q > 0, q * family.kl_bound_from_mean(mu, family.natural_at(eta)), 0)
+        most_gain = jnp.sum(jnp.abs(divergences)) + jnp.abs(regulariser.lagrangian(point.y, point.v))
+        from_gradient = jnp.where(most_gain < from_gradient, most_gain, from_gradient)
     return from_penalty + jnp.abs(from_cells) + from_gradient
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.runtime.loops import while_any
 from drmle_jax.solver.interior_point.first_point import first_point
 from drmle_jax.solver.interior_point.inputs import CheckedProblem, PreparedProblem
@@ -23,6 +24,11 @@ from drmle_jax.solver.problem import Limits
 from drmle_jax.solver.result import Fit, Method
 from drmle_jax.solver.verdict import certified_fit, runs_away, with_status
 from drmle_jax.status import Status
+
+# Arbitrary: this costs about half a step.
+_MARGIN_FOR_SNAPPING = 10
+# Arbitrary: the margin never takes the target below this many roundings, which leaves float32 none.
+_LEAST_TARGET_ULPS = 2**15
 
 
 class _Rounds(NamedTuple):
@@ -44,7 +50,7 @@ def fit_by_interior_point(prepared: PreparedProblem, limits: Limits) -> tuple[Fi
     def iterate_and_certify(last: _Rounds) -> _Rounds:
         solver = InteriorPoint(
             conditions=problem.conditions,
-            target=limits.target,
+            target=_target(problem, limits),
             unit=problem.unit,
             maxiter=max_steps,
             may_stop_at_baseline=may_stop_at_baseline & (last.done == 0),
@@ -70,6 +76,19 @@ def fit_by_interior_point(prepared: PreparedProblem, limits: Limits) -> tuple[Fi
     )
     point, _, fit, _ = while_any(lambda last: ~has_stopped(last.state.phase), iterate_and_certify, first)
     return with_status(problem, fit, prepared.separable, point.weights, loss_scale, limits), point
+
+
+def _target(problem: CheckedProblem, limits: Limits) -> Array:
+    """Return the relative gap at which the loop stops.
+
+    In a wide fit hundreds of coefficients are then snapped to 0 or to a bound, and together they must not move the
+    model. Where the dtype has digits to spare, they are first brought nearer.
+    """
+    regulariser = problem.conditions.regulariser
+    if regulariser is None or not regulariser.is_wide or not regulariser.blocks:
+        return limits.target
+    least_target = _LEAST_TARGET_ULPS * machine_eps(limits.target)
+    return jnp.clip(least_target, limits.target / _MARGIN_FOR_SNAPPING, limits.target)
 
 
 def _may_stop_at_baseline(problem: CheckedProblem, separable: Array, limits: Limits) -> Array:

@@ -23,6 +23,7 @@ from drmle_jax.solver.interior_point.blocks.bound import LOWER_SIGN, UPPER_SIGN,
 from drmle_jax.solver.interior_point.blocks.interval import IntervalBlock
 from drmle_jax.solver.penalty import Penalty
 from drmle_jax.solver.prepare.basis import Basis
+from drmle_jax.solver.prepare.coordinates import Coordinates
 from drmle_jax.solver.prepare.design import Design
 
 # Arbitrary: a bound's slack starts at no less than the change in c that moves eta by its size over this.
@@ -53,7 +54,7 @@ class Regulariser(NamedTuple):
         basis: the map from v to w.
         scales: the change in each row of w that moves eta by about 1, shape (d,).
         null: the coordinates that move no predictor, shape (d,).
-        unpenalised_null: those that may be part of such a move, and meet no l1 or l2, shape (d,).
+        may_drift: the coordinates that a bound can push away with nothing to hold them, shape (d,).
         l2: the weights of the squares, which are 0 if none were given.
         l1_block: the block of the 1-norm, if there is one.
         bound_blocks: the blocks "lower" and "upper", if there are such bounds.
@@ -65,7 +66,7 @@ class Regulariser(NamedTuple):
     basis: Basis
     scales: Array
     null: Array
-    unpenalised_null: Array
+    may_drift: Array
     l2: Array
     l1_block: IntervalBlock | None
     bound_blocks: dict[str, BoundBlock]
@@ -93,7 +94,7 @@ class Regulariser(NamedTuple):
             basis=design.coordinates.basis,
             scales=scales,
             null=design.coordinates.null,
-            unpenalised_null=design.coordinates.unpenalised_null,
+            may_drift=_may_drift(family, penalty, design.coordinates),
             l2=l2,
             l1_block=l1_block,
             bound_blocks=bound_blocks,
@@ -111,12 +112,17 @@ class Regulariser(NamedTuple):
             basis=Basis(mixing=jnp.eye(len(l2), dtype=l2.dtype)),
             scales=jnp.ones(len(l2), l2.dtype),
             null=none,
-            unpenalised_null=none,
+            may_drift=none,
             l2=l2,
             l1_block=None,
             bound_blocks={},
             fixed=None,
         )
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether most columns are left unmixed, so that any of them may be part of a null direction."""
+        return self.basis.others is not None
 
     @property
     def blocks(self) -> dict[str, AnyBlock]:
@@ -181,8 +187,8 @@ class Regulariser(NamedTuple):
         return self.curvature(y).as_array()
 
     def damping(self, gap: Array, eta_size: Array) -> Array:
-        """Return a stiffness (d,) that holds the unpenalised null coordinates, which a one-sided bound pushes away."""
-        return jnp.where(self.unpenalised_null, gap / (_MOST_DRIFT * eta_size) ** 2, 0)
+        """Return a stiffness (d,) that holds the coordinates which a one-sided bound would push away."""
+        return jnp.where(self.may_drift, gap / (_MOST_DRIFT * eta_size) ** 2, 0)
 
     def multipliers_after(self, y: ByBlock, dv: Array) -> ByBlock:
         """Return the blocks' unknowns after their linear response to dv, clipped so that the multipliers are valid."""
@@ -264,6 +270,16 @@ class Regulariser(NamedTuple):
         if dv is not None:
             c += self.c(dv)
         return c
+
+
+def _may_drift(family: Family, penalty: Penalty, coordinates: Coordinates) -> Array:
+    """Return the unpenalised null coordinates; and the other columns of a wide x that have a bound and no penalty."""
+    if coordinates.basis.others is None:
+        return coordinates.unpenalised_null
+    l1, l2, lower, upper = penalty.filled()
+    has_only_bounds = (l1 == 0) & (l2 == 0) & (jnp.isfinite(lower) | jnp.isfinite(upper))
+    others = coordinates.basis.of_others(family.total(has_only_bounds, jnp.any))
+    return jnp.concatenate([coordinates.unpenalised_null, others])
 
 
 def _bound_block(penalty: Penalty, bound: Array, sign: int, share: float, scales: Array) -> BoundBlock:

@@ -50,8 +50,7 @@ class Coordinates(NamedTuple):
             basis would lose digits that w needs.
         column_errors: how far a unit of each coordinate may move the true predictor from the loop's, shape (m,).
         null: whether each coordinate moves no predictor, shape (m,).
-        unpenalised_null: whether it may be part of a direction that moves no predictor and meets no penalty either,
-            shape (m,).
+        unpenalised_null: whether it moves no predictor and meets no penalty either, for each column of `basis.mixing`.
         ridge: the `Penalty.as_ridge` for which the basis was made, shape (d,), or None if there is no penalty.
         peaks, sizes, midranges: the largest absolute value, the root mean square, and the middle of the range of each
             of the user's columns, shape (d,).
@@ -214,7 +213,7 @@ def _wide_coordinates(x: Array, used: Array, ridge: Array) -> tuple[Coordinates,
         change=None,
         column_errors=jnp.pad(leading.column_errors, (0, len(rest))),
         null=jnp.concatenate([leading.null, peaks[rest] == 0]),
-        unpenalised_null=jnp.concatenate([leading.unpenalised_null, ridge[rest] == 0]),
+        unpenalised_null=leading.unpenalised_null,
         ridge=ridge,
         peaks=peaks,
         root_mean_squares=sizes * units,
