@@ -178,14 +178,13 @@ def test_the_gradients_of_a_robust_elastic_net_match_central_differences():
     probe = rng.normal(size=COLUMNS)
 
     @jax.jit
-    def summary(inputs):
-        x, mean, shift, rho, l1, l2 = inputs
+    def summary(x, mean, shift, rho, l1, l2):
         moved = nominal._replace(x=x, mean=mean)
         fit = dr.solve(GAUSSIAN, moved, shift=shift, rho=rho, l1=l1 * IS_SLOPE, l2=l2 * IS_SLOPE, tol=1e-11)
         return fit.value + probe @ fit.w
 
     inputs = (nominal.x, nominal.mean, *np.array([0.05, 0.02, 0.1, 0.01]))
-    gradient = jax.jit(jax.grad(summary))(inputs)
+    gradient = jax.jit(jax.grad(summary, argnums=range(len(inputs))))(*inputs)
     for place, field in enumerate(inputs):
         change = field * rng.normal(size=np.shape(field))
         direction = tuple(change if other == place else 0 * each for other, each in enumerate(inputs))
