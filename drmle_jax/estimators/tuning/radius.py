@@ -4,7 +4,7 @@ The radii are weighted as `held_out` says. Each has the evidence of the ridge fi
 
 A tuned ridge has already shrunk the fit as far as the data ask. Any further shrinkage that the same data seem to favour
 is mostly their noise, so the radius then stays 0 unless one predicts the held-out observations clearly better.
-The robust fits cost far more than all else, so they are made only if `shrinkage_test` finds that one might.
+The robust fits cost far more than all else, so they are made only if the estimate of `shrinkage_test` is as clear.
 """
 
 import dataclasses
@@ -26,8 +26,6 @@ RADIUS_FRACTIONS = np.linspace(0, 1, 8) ** 4
 _ROOT_FOR_AVERAGING = 6
 # Derived: a likelihood ratio test of one parameter at the 5% level asks for this gain in log likelihood, 3.84 / 2.
 _CLEAR_GAIN = 1.92
-# Measured: where a radius did gain clearly, the estimate was at least a third of the gain. This is a quarter of 1.92.
-_GAIN_WORTH_TRYING = 0.5
 # Derived: two rounds of 16 points over 13 decades find the collapse point to within 15%, which is enough for a grid.
 _COLLAPSE_ROUNDS = 2
 # Arbitrary: a subset of a large table has at least this many draws.
@@ -61,7 +59,7 @@ def radius_might_help(whole: RobustStep, ridge: RidgeChoice, dispersion: float) 
     plan = whole.plan
     if plan.l2 is not None or not plan.fitted_nominal or not plan.shrink_to_baseline:
         return True
-    return not gain_from_shrinking(whole.solver.glm, ridge) / dispersion < _GAIN_WORTH_TRYING
+    return not gain_from_shrinking(whole.solver.glm, ridge) / dispersion < _CLEAR_GAIN
 
 
 def choose_radius(whole: RobustStep, ridge: RidgeChoice, dispersion: float, *, might_help: bool) -> RadiusChoice:
