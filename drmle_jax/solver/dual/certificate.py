@@ -9,6 +9,7 @@ The gain is bounded by a Newton step that moves the cells' means until the gradi
 a valid bound. So the step may move only those of a sample, and then needs no Gram matrix of all of x.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -22,6 +23,7 @@ from drmle_jax.numerics.linalg import Factor, apply, diagonal_of, factorise
 from drmle_jax.numerics.reductions import add_up, sums
 from drmle_jax.runtime.row_blocks import map_blocks
 from drmle_jax.solver.certify import cell_gains_of_step, formula_gap, loss_error, value_error
+from drmle_jax.solver.dual.joint_dual import CellTerms
 from drmle_jax.solver.dual.quasi_newton import Descent
 from drmle_jax.solver.dual.sample import ManyCellDual, sample_of, sample_rows, solver_for
 from drmle_jax.solver.result import Fit
@@ -57,9 +59,10 @@ def certified_fit(
 
     gradient = dual.gradient_in_w(w, terms, q)
     if sampled:
-        gain = _possible_gain(sample_of(dual), w, q[sample_rows(dual)], gradient)
+        rows = sample_rows(dual)
+        gain = _possible_gain(sample_of(dual), jax.tree.map(lambda field: field[rows], terms), q[rows], gradient)
     else:
-        gain = _possible_gain(dual, w, q, gradient)
+        gain = _possible_gain(dual, terms, q, gradient)
     errors, in_domain = loss_error(family, cells, balls.conditional, lam, terms.eta, _predictor_error(cells, w))
     loss = cells.loss(family, lam, terms.mu)
     squared_distances = family.quadratic(family.cell_covariance(lam), cells.u(lam))
@@ -106,15 +109,15 @@ def _predictor_error(cells: Cells, w: Array) -> Array:
     return machine_eps(w) * size_of_terms
 
 
-def _possible_gain(movable: ManyCellDual, w: Array, q: Array, gradient: Array) -> Array:
+def _possible_gain(movable: ManyCellDual, terms: CellTerms, q: Array, gradient: Array) -> Array:
     """Bound what another w can gain, by a Newton step that cancels the whole gradient.
 
-    Only the means of the cells in `movable`, whose weights are q, take part in the step. x is not whitened, so the
-    result is infinite unless the step's matrix is well conditioned. It is also infinite unless the step shows that a
-    minimiser exists, by stopping well short of every mean that is on the boundary.
+    Only the means of the cells in `movable`, whose `terms` and weights q are given, take part in the step. x is not
+    whitened, so the result is infinite unless the step's matrix is well conditioned. It is also infinite unless the
+    step shows that a minimiser exists, by stopping well short of every mean that is on the boundary.
     """
     family = movable.family
-    eta, mu, g, _, _ = movable.terms(w)
+    eta, mu, g, _, _ = terms
     can_move = _has_room(family, mu, g)
     curvature = weigh_matrices(can_move.astype(q.dtype), family.loss_curvature(eta, g))
     matrix = movable.gram_in_w(eta, weigh_matrices(q, curvature)) + 2 * movable.ridge
@@ -125,7 +128,7 @@ def _possible_gain(movable: ManyCellDual, w: Array, q: Array, gradient: Array) -
     gain = jnp.abs(add_up(jnp.where(q > 0, q * cell_gains, 0))) + movable.penalty(dw)
 
     minimiser_exists = jnp.all((q == 0) | ~can_move | _stops_short(family, mu, g, d_eta, dm))
-    well_conditioned = _condition(matrix, factor) < machine_eps(w) ** -_DIGITS_FOR_CONDITION
+    well_conditioned = _condition(matrix, factor) < machine_eps(q) ** -_DIGITS_FOR_CONDITION
     return jnp.where(minimiser_exists & well_conditioned, gain, jnp.inf)
 
 

@@ -40,6 +40,7 @@ from drmle_jax.solver.dual.sample import (
     normalised,
     plan_for,
     sample_of,
+    steps_worth_a_hessian,
     with_width,
 )
 from drmle_jax.solver.problem import Limits, Problem
@@ -63,7 +64,7 @@ class _Attempt(NamedTuple):
     Attributes:
         sampled: whether the Hessian and the certificate's Newton step use a sample of the cells, or all of them.
         max_steps: the most steps that this attempt adds.
-        steps_per_hessian: the most steps before the Hessian is computed anew.
+        steps_per_hessian: the steps after which the Hessian is computed anew, if they have taken as long as that does.
     """
 
     sampled: bool
@@ -88,11 +89,8 @@ class DualSolution(NamedTuple):
 def suits_dual(problem: Problem) -> bool:
     """Return whether `fit_by_dual` applies, and is likely to be accepted. It never replaces a solver that was named."""
     family = problem.family
-    if (
-        problem.solver is not None
-        or not isinstance(family, ScalarFamily | Categorical)
-        or not is_smooth(problem.penalty)
-    ):
+    applies = isinstance(family, ScalarFamily | Categorical) and is_smooth(problem.penalty)
+    if problem.solver is not None or not applies:
         return False
     cells, columns = problem.nominal.x.shape[-2:]
     if cells >= max(FEWEST_CELLS, _FEWEST_CELLS_PER_COLUMN * columns):
@@ -167,7 +165,7 @@ def _descend(dual: ManyCellDual, start: Progress, limits: Limits, attempt: _Atte
         start,
         goal=_goal_per_target(dual) * limits.target,
         max_steps=jnp.minimum(limits.max_steps, start.descent.steps + attempt.max_steps),
-        steps_per_hessian=attempt.steps_per_hessian,
+        steps_per_hessian=max(attempt.steps_per_hessian, steps_worth_a_hessian(dual)),
     )
     return start._replace(descent=descend(with_width(dual, width), start.descent, plan)), width
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from drmle_jax.ambiguity.conditional import ConditionalBall, IntervalBall, SimplexBall
+from drmle_jax.ambiguity.conditional import ConditionalBall, IntervalBall, SimplexBall, WorstMean
 from drmle_jax.ambiguity.interval_ends import IntervalEnd
 from drmle_jax.ambiguity.marginal import MarginalCentre, MarginalRadius, centre_of, clean_rho
 from drmle_jax.ambiguity.worst_case import Balls
@@ -16,7 +16,7 @@ from drmle_jax.families.vector import Categorical
 from drmle_jax.nominal.cells import Nominal, clean
 from drmle_jax.numerics.reductions import together
 from drmle_jax.runtime.compiling import program
-from drmle_jax.runtime.loops import cond
+from drmle_jax.runtime.loops import cond, in_any_lane
 from drmle_jax.runtime.row_blocks import map_blocks
 from drmle_jax.solver.dual.joint_dual import JointDual
 from drmle_jax.solver.dual.rounding import FineBalls, FineKinks, FineSimplices
@@ -27,6 +27,16 @@ from drmle_jax.status import first_fault
 
 # Arbitrary, being a rough count: the arrays of one number per cell that the search for a ball's ends keeps alive.
 _ARRAYS_IN_A_SEARCH = 32
+
+
+class _SimplicesOrPoints(SimplexBall):
+    """The balls of a categorical family, which skip their many passes over the cells if all of them are points."""
+
+    def worst(self, family: Family, u: Array) -> WorstMean:
+        mean = self.masses[:-1].T
+        of_points = WorstMean(mean=mean, gamma=jnp.where(self.rho == 0, jnp.inf, jnp.zeros_like(self.rho)))
+        needs_search = in_any_lane(_any_ball_has_interior(family, mean, self.rho))
+        return cond(needs_search, lambda: SimplexBall.worst(self, family, u), lambda: of_points)
 
 
 class RestOfBalls(NamedTuple):
@@ -45,7 +55,7 @@ class RestOfBalls(NamedTuple):
 
     def _conditional(self, dual: ManyCellDual) -> ConditionalBall:
         if isinstance(dual.balls, FineSimplices):
-            return SimplexBall(masses=dual.balls.simplex.p, rho=self.rho)
+            return _SimplicesOrPoints(masses=dual.balls.simplex.p, rho=self.rho)
         assert self.unit_gammas is not None
         lower_unit_gamma, upper_unit_gamma = self.unit_gammas
         return IntervalBall(
@@ -131,7 +141,7 @@ def _has_kinks(family: Family, p: Array, mean: Array, rho: Array) -> Array:
 def _any_ball_has_interior(family: Family, mean: Array, rho: Array) -> Array:
     """A ball is a point if its radius is 0, or if all of its cell's mass lies on one end, as a label's does."""
     if isinstance(family, Categorical):
-        is_pure = jnp.any(family.masses(mean) == 1, axis=-1)
+        is_pure = jnp.sum(family.masses(mean) > 0, axis=-1) == 1
     else:
         _, is_pure = family.recession_cone(mean)
     return jnp.any((rho > 0) & ~is_pure)

@@ -197,6 +197,10 @@ class FineKinks(NamedTuple):
     def spread_over(self, spread: Array) -> Self:
         return self._replace(spread=spread)
 
+    def roughly(self, width: Array) -> Self:
+        """Return balls that are good enough for finding a start."""
+        return self._replace(width=width)
+
     def of_rows(self, rows: np.ndarray) -> Self:
         return self._replace(lower=self.lower[rows], upper=self.upper[rows])
 
@@ -208,6 +212,19 @@ class FineKinks(NamedTuple):
             rise=self.half_length * self.width * (1 - slope**2) / 2,
             curvature=jnp.where(jnp.abs(u) < self.spread, self.half_length / self.spread, 0),
         )
+
+
+class Points(NamedTuple):
+    """Balls that hold only their centres, which have shape (C, K)."""
+
+    middle: Array
+
+    def spread_over(self, spread: Array) -> Self:
+        return self
+
+    def worst(self, family: Family, u: Array) -> RoundedMaximum:
+        zeros = jnp.zeros_like(u)
+        return RoundedMaximum(mu=self.middle, rise=family.total(zeros), curvature=family.cell_diagonal(zeros))
 
 
 class FineSimplices(NamedTuple):
@@ -230,6 +247,10 @@ class FineSimplices(NamedTuple):
     def spread_over(self, spread: Array) -> Self:
         return self._replace(width=spread / _SIMPLEX_WIDTH)
 
+    def roughly(self, width: Array) -> Points:
+        """A search in each cell takes longer to compile than all the rest, and a start can do without it."""
+        return Points(middle=self.middle)
+
     def of_rows(self, rows: np.ndarray) -> Self:
         return self._replace(simplex=jax.tree.map(lambda field: field[..., rows], self.simplex))
 
@@ -246,7 +267,7 @@ class FineSimplices(NamedTuple):
 
 
 FineBalls = FineKinks | FineSimplices
-RoundedBalls = RoundedIntervals | RoundedSimplices | RoundedSmoothBalls | FineBalls
+RoundedBalls = RoundedIntervals | RoundedSimplices | RoundedSmoothBalls | Points | FineBalls
 
 
 def rounded_balls(ball: ConditionalBall, width: Array) -> RoundedBalls:

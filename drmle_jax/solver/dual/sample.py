@@ -32,17 +32,17 @@ _LEAST_CELLS_PER_SAMPLED_CELL = 8
 _LEAST_SAMPLE_PER_COEFFICIENT = 8
 # Measured: jaxopt's BFGS multiplies whole matrices, and from this many coefficients that costs more than F does.
 _LEAST_ORDER_FOR_LBFGS = 128
-# Arbitrary: few rounds have more steps than this.
+# Arbitrary: the number of steps that L-BFGS remembers. Few rounds have more.
 _LBFGS_HISTORY = 16
 # Measured: a Hessian costs about one step for every so many coefficients.
-_COEFFICIENTS_PER_STEP = 32
+_COEFFICIENTS_PER_STEP = 20
 # Arbitrary: a sample's minimum is only near the whole's, so it need not be found closely.
 _GOAL_ON_A_SAMPLE = 1e-3
 # Arbitrary: Newton's method needs far fewer steps, unless the sample has no minimum.
 _MAX_STEPS_ON_A_SAMPLE = 20
 # Arbitrary: the steps are slow once the kinks add this share of the loss's own curvature.
 _MOST_KINK_CURVATURE = 0.75
-# Arbitrary: under a shift, a model has all but collapsed at this share of the nominal's distance from the baseline.
+# Arbitrary: under a shift, a model has all but collapsed at this share of its first distance from the baseline.
 _NEARLY_COLLAPSED = 1e-3
 # Arbitrary: the Hessian spreads each kink over this share of the model's distance from the baseline.
 _WIDE_KINK = 0.1
@@ -128,6 +128,11 @@ def solver_for(dual: ManyCellDual) -> JaxoptSolver:
     return JaxoptSolver(LBFGS, options=(("history_size", _LBFGS_HISTORY),))
 
 
+def steps_worth_a_hessian(dual: ManyCellDual) -> int:
+    """Return about how many steps take as long as a new Hessian of the same cells."""
+    return len(dual.ridge) // _COEFFICIENTS_PER_STEP
+
+
 def plan_for(
     guide: ManyCellDual, start: Progress, goal: Array | float, max_steps: Array | int, steps_per_hessian: int
 ) -> DescentPlan:
@@ -158,30 +163,28 @@ def first_guess(dual: ManyCellDual, init: Array | None) -> Progress:
     """
     sample = normalised(sample_of(dual)) if is_worth_sampling(dual) else dual
     natural = perfect_fit(sample.family, sample.cells.mean).natural
-    w = least_squares(sample.family, sample.cells, natural)
+    w = least_squares(sample.family, sample.cells, natural) if init is None else init
     distance = distance_from_baseline(sample, w)
-    start = Progress(
-        descent=Descent.at(_with_beta(sample, w if init is None else init)),
-        least_distance=_least_distance(sample, natural, distance),
-    )
+    least_distance = _least_distance(sample, natural, distance)
+    sample = sample._replace(balls=sample.balls.roughly(_WIDE_KINK * distance))
+    start = Progress(descent=Descent.at(_with_beta(sample, w)), least_distance=least_distance)
     if init is not None or not is_worth_sampling(dual):
         return start
-    sample = with_width(sample, _WIDE_KINK * distance)
     sample = sample._replace(ridge=sample.ridge + jnp.diag(_ridge_of_one_row(sample, natural)))
     # With one step in each round, BFGS is Newton's method.
-    steps_per_hessian = max(1, len(dual.ridge) // _COEFFICIENTS_PER_STEP)
+    steps_per_hessian = max(1, steps_worth_a_hessian(dual))
     plan = plan_for(sample, start, _GOAL_ON_A_SAMPLE, _MAX_STEPS_ON_A_SAMPLE, steps_per_hessian)
     return start._replace(descent=Descent.at(descend(sample, start.descent, plan).z))
 
 
-def _least_distance(dual: ManyCellDual, natural: Array, nominal_distance: Array) -> Array:
+def _least_distance(dual: ManyCellDual, natural: Array, first_distance: Array) -> Array:
     """Return how near to the baseline the model may come, given the saturated model's `natural` parameters."""
     p = dual.cells.p
     variances = dual.family.entries_on_diagonal(dual.family.cell_covariance(natural))
     half_length, variance = sums(p * dual.balls.half_length, p * dual.family.total(variances))
     # The kinks add a curvature of about half_length / distance to the loss's own, which is the variance.
     for_kinks = half_length / variance / _MOST_KINK_CURVATURE
-    for_shift = jnp.where(dual.shift > 0, _NEARLY_COLLAPSED * nominal_distance, 0)
+    for_shift = jnp.where(dual.shift > 0, _NEARLY_COLLAPSED * first_distance, 0)
     return jnp.maximum(for_kinks, for_shift)
 
 
