@@ -5,5 +5,6 @@
 | `joint_dual`, `rounding` | the function, with its kinks rounded |
 | `jaxopt_solver`, `quasi_newton` | the solver, and its steps at one width of the rounding |
 | `path` | a fit by the solver that the user names, in which the width falls in stages |
-| `fit`, `sample`, `certificate` | the default fit on many cells, where one narrow width will do |
+| `fit`, `pose`, `sample`, `certificate` | the default for a large fit, where one narrow width will do |
+| `kinks`, `derivatives` | the exact optimum of that fit, and its derivatives |
 """
