@@ -11,7 +11,7 @@ OBSERVATIONS_PER_COEFFICIENT = 2
 
 # Measured: the arrays that a screening keeps alive at once, by their shape.
 _VECTORS = 60  # (N,)
-_COPIES_OF_X = 4  # (C, d)
+_COPIES_OF_X = 7  # (C, d)
 _MATRICES = 8  # (d, d)
 
 
