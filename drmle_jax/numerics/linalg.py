@@ -162,7 +162,8 @@ def transpose_apply_each(x: Array, values: list[Array]) -> list[Array]:
     def products(x: Array, *values: Array) -> list[Array]:
         return [matmul(each.T, x).T for each in values]
 
-    if not is_tall(x):
+    # Blocks of a wide x would have a few rows each, and copying them would cost more than the products.
+    if not is_tall(x) or len(x) < x.shape[1]:
         return products(x, *values)
     return list(over_blocks(lambda *block: jnp.stack(products(*block)), (x, *values)))
 
