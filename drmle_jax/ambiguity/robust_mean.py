@@ -79,7 +79,7 @@ def robust_mean(
         where=None if where is None else as_input(where, "where"),
     )
     length = math.prod(shape[axis] for axis in axes)
-    padding = Padding.of(length, (entries, radius), lanes=math.prod(shape) // length)
+    padding = Padding.of(length, (entries, radius), lanes=math.prod(shape) // length, light=True)
     if _uses_padded_program(entries, radius, padding):
         return _robust_mean(_padded(entries, axes, padding, dtype), radius, (0,), result_shape, result_dtype)
     return _robust_mean(cast(entries, dtype), radius, axes, result_shape, result_dtype)
@@ -138,7 +138,9 @@ def _robust_mean(
     value += infinite_slope(eps, (eps == 0) & losses_vary)
 
     # A product with NaN makes the derivatives NaN too.
-    valid = (eps >= 0) & jnp.all(p >= 0, axis=0) & jnp.any(used, axis=0)
+    valid = eps >= 0
+    if entries.weights is not None or entries.where is not None:
+        valid &= jnp.all(p >= 0, axis=0) & jnp.any(used, axis=0)
     value *= jnp.where(valid, 1, jnp.nan)
     return value.reshape(result_shape).astype(result_dtype)
 

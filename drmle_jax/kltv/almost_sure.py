@@ -22,6 +22,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.scipy.special import ndtri
 from jax.tree_util import Partial
 
 from drmle_jax.kltv import huber
@@ -48,8 +49,9 @@ _WEIGHT_STEP = 0.2
 _THETAS_PER_ROUND = 9
 # Arbitrary: the rate is flat in theta at its minimum, and each value costs a whole descent.
 _THETA_ROUNDS_FOR_RATE = 3
-# Arbitrary: the search for a radius starts here if the worst-case radius is larger.
-_LARGEST_RADIUS = 12
+# Arbitrary: this far above twice the normal quantile of 1 - eps, the models and the truth barely overlap. A radius
+# beyond that is taken to be infinite, as its rate cannot be told from the critical one.
+_FARTHEST_BEYOND_QUANTILES = 9.5
 # Arbitrary: that search takes at most this many steps.
 _MAX_ROOT_STEPS = 30
 # Arbitrary: it ends once the rate is this close to its target.
@@ -225,8 +227,14 @@ def _radius(r: Array, eps: Array) -> tuple[Array, Array]:
     end = _search_radius(*jax.lax.stop_gradient((r, eps, equal_rate, worst_case_radius)), needs_search)
     excess_rate = Partial(_excess_rate, end.latest_error, end.saddle, r, eps)
     root = implicit_root(excess_rate, end.latest, tolerance=end.gap + _LARGEST_RATE_ERROR)
+    is_beyond_search = needs_search & (end.steps == 1) & (end.latest_error < 0) & (end.latest < worst_case_radius)
+    root = undefined_where(is_beyond_search, jnp.where(is_beyond_search, jnp.inf, root), (r, eps))
     gap = jnp.where(needs_search, end.gap + jnp.abs(end.latest_error), 0)
     return jnp.where(needs_search, root, worst_case_radius), undefined_where(needs_search, gap, (r, eps))
+
+
+def _farthest_radius(eps: Array) -> Array:
+    return _FARTHEST_BEYOND_QUANTILES - 2 * ndtri(eps)
 
 
 def _excess_rate(error: Array, saddle: _Saddle, r: Array, eps: Array, radius: Array) -> Array:
@@ -243,7 +251,7 @@ def _search_radius(
         width = bracket.latest - bracket.other
         secant_root = bracket.latest - bracket.latest_error * width / (bracket.latest_error - bracket.other_error)
         # The first step only measures the upper end.
-        radius = jnp.where(bracket.steps == 0, jnp.minimum(worst_case_radius, _LARGEST_RADIUS), secant_root)
+        radius = jnp.where(bracket.steps == 0, jnp.minimum(worst_case_radius, _farthest_radius(eps)), secant_root)
         solution, saddle = _solve(radius, eps)
         error = solution.rate - r
         crossed = error * bracket.latest_error < 0

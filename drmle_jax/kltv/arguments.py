@@ -37,16 +37,18 @@ def on_padded_sample(
     kernel: Callable[..., _Result],
     data: Array,
     *args: Numbers,
-    cheap_points: int = CHEAP_ROWS_IN_A_KERNEL,
+    cheap_points: int | None = None,
     **unconverted: object,
 ) -> _Result:
     """Call `kernel(data, *args, n=n)` through `in_float64`, with +inf appended to the data (..., n) as padding.
 
-    The kernel must make the points after the first n count for nothing. `cheap_points` is `Padding`'s `cheap_rows`.
+    The kernel must make the points after the first n count for nothing. `cheap_points` is `Padding`'s `cheap_rows`, and
+    without it the kernel counts as `light`.
     """
     n = data.shape[-1]
     others = [as_input(arg) for arg in args]
-    padding = Padding.of(n, (data, others), lanes=data.size // n, cheap_rows=cheap_points)
+    cheap_rows = cheap_points or CHEAP_ROWS_IN_A_KERNEL
+    padding = Padding.of(n, (data, others), lanes=data.size // n, cheap_rows=cheap_rows, light=cheap_points is None)
     if padding.padded > n:
         # Integers could not hold the infinity.
         data = as_input(padding.pad(np.asarray(data, np.float64), axis=-1, value=np.inf))
@@ -68,6 +70,6 @@ def over_outcomes(first: Numbers, second: Numbers, *radii: Numbers) -> tuple[lis
             f"{second_shape}."
         )
     leading = jnp.broadcast_shapes(first_shape[:-1], second_shape[:-1], *map(np.shape, scalars))
-    padding = Padding.of(outcomes, (vectors, scalars), lanes=max(1, math.prod(leading)))
+    padding = Padding.of(outcomes, (vectors, scalars), lanes=max(1, math.prod(leading)), light=True)
     arrays = [*padding.pad(vectors, axis=-1), *scalars]
     return cast(arrays, float_dtype(vectors)), padding

@@ -18,6 +18,7 @@ from jax.core import eval_jaxpr
 from jax.custom_batching import custom_vmap
 from jax.tree_util import Partial
 
+from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.slopes import infinite_slope, sparse_jvp, undefined_slope
 from drmle_jax.runtime.loops import vary_alike
 from drmle_jax.runtime.types import PyTree, Tree
@@ -61,7 +62,8 @@ def _implicit_root_jvp(primals: tuple[Partial, Array, Array], tangents: PyTree) 
         return jax.jvp(fn, (x,), (jnp.ones_like(x),))
 
     residual, slope = residual_and_slope(*jax.lax.stop_gradient((residual_fn, root)))
-    is_regular = (jnp.abs(residual) <= tolerance) & jnp.isfinite(slope) & (slope != 0)
+    rounding_of_root = machine_eps(root) * jnp.abs(slope * root)
+    is_regular = (jnp.abs(residual) <= tolerance + rounding_of_root) & jnp.isfinite(slope) & (slope != 0)
 
     # A root that is not regular is cut off from the residual, whose NaNs would reach those who never use that root.
     x = _moving_only_if(is_regular, root)

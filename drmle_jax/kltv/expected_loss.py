@@ -5,17 +5,15 @@ g = top - loss, its dual is jointly convex:
 
     min over u, tau >= 0 of  F = top + u + eps tau - exp(-r) prod_i (u + min(g_i, tau))^p_hat_i
 
-For a given u the best tau has a closed form. Sort g upwards, and let l = log(1 + g/u) and z = log(1 + tau/u). Let H_k
-be the mass of p_hat before outcome k, T_k the rest, and C_k the sum of p_hat l before k. For tau between g_(k-1) and
-g_k, the best z and its value are
+`loss_search` finds the minimum. There, let l = log(1 + g/u) and z = log(1 + tau/u). Let T be the mass of p_hat on the
+outcomes that tau clips, H the rest, and C the sum of p_hat l over those others. Either tau is one of the g, or
 
-    z_k = clip((C_k - r + log(T_k/eps)) / H_k, l_(k-1), l_k),     e_k = C_k + T_k z_k - r
-    (F - top)/u = eps expm1(z_k) - expm1(e_k).
+    z = (C - r + log(T/eps)) / H.
 
-At the best k, let q_i = p_hat_i exp(e_k - min(l_i, z_k)). Then dF/du = 1 - sum q, whose root in log u is found by
-bisection. Q is q with any remaining mass on the top outcome. P is Q with its mass eps of least loss moved there too.
+With e = C + T z - r, let q_i = p_hat_i exp(e - min(l_i, z)). Then dF/du = 1 - sum q. Q is q with any remaining mass on
+the top outcome. P is Q with its mass eps of least loss moved there too.
 
-The root has implicit derivatives, and all else is a closed form in it. The value's slopes are the dual's.
+The root u of dF/du has implicit derivatives, and all else is a closed form in it. The value's slopes are the dual's.
 """
 
 from typing import NamedTuple
@@ -28,15 +26,12 @@ from jax.tree_util import Partial
 
 from drmle_jax.kltv.arguments import over_outcomes
 from drmle_jax.kltv.derivatives import envelope, implicit_root, steep_where, undefined_where
+from drmle_jax.kltv.loss_search import DualMinimum, minimise_dual, rate_in_range
 from drmle_jax.numerics.arrays import nan_unless
-from drmle_jax.numerics.roots import boundary
 from drmle_jax.runtime.compiling import much_work, program
 from drmle_jax.runtime.conversion import as_input
 from drmle_jax.runtime.padding import Padding
 from drmle_jax.runtime.types import Numbers
-
-# Derived: g is scaled to end at 1, and exp(-40) is below float64's spacing there. So a smaller u acts as 0.
-_LOG_U_RANGE = 40
 
 
 def worst_case_loss(loss: Numbers, p_hat: Numbers, r: Numbers, eps: Numbers) -> Array:
@@ -71,7 +66,7 @@ def _solve_padded(loss: Numbers, p_hat: Numbers, r: Numbers, eps: Numbers) -> tu
     (loss, p_hat, r, eps), padding = over_outcomes(loss, p_hat, r, eps)
     if padding.padded > padding.length:
         # An outcome with no mass still matters if its loss is the largest. So the padding repeats the first loss, and
-        # the stable sort keeps it behind the outcome that it repeats.
+        # mass is moved only to the first of the top outcomes.
         is_real = np.arange(padding.padded) < padding.length
         loss = as_input(np.where(is_real, loss, loss[..., :1]))
     return _solve_each(loss, p_hat, r, eps), padding
@@ -97,7 +92,7 @@ def _solve_one(loss: Array, masses: Array, r: Array, eps: Array) -> _WorstLoss:
     p_hat = masses / jnp.sum(masses)
     # The maximiser puts mass on an infinite loss whenever it can, as it would on any loss above the rest.
     is_finite = loss < jnp.inf
-    finite_loss = jnp.where(is_finite, loss, jnp.max(loss, where=is_finite, initial=0) + 1)
+    finite_loss = jnp.where(is_finite, loss, 2 * jnp.max(loss, where=is_finite, initial=0) + 1)
     slopes, edges = _maximise(finite_loss, p_hat, r, eps)
     law = slopes.loss
     value = jnp.sum(law * jnp.where((law > 0) | is_finite, loss, 0))
@@ -133,23 +128,28 @@ def _linear_form(inputs: _LossInputs, slopes: _LossInputs) -> Array:
     )
 
 
-class _SortedOutcomes(NamedTuple):
-    """The outcomes by falling loss, so that the top one is first.
+class _Outcomes(NamedTuple):
+    """The outcomes, and where tau falls among them.
 
     Attributes:
         p: their masses under p_hat.
         g: how far each loss is below the top one, scaled to end at 1 unless all are equal.
-        mass_before, mass_from: H and T, the masses of the outcomes before each one and of the rest.
+        is_first: marks the first of the top outcomes.
+        is_clipped: marks those whose g is above tau.
+        is_last_kept: marks those of the greatest g that is not above tau.
+        is_at_kink: whether tau is that g.
     """
 
     p: Array
     g: Array
-    mass_before: Array
-    mass_from: Array
+    is_first: Array
+    is_clipped: Array
+    is_last_kept: Array
+    is_at_kink: Array
 
     @property
-    def is_first(self) -> Array:
-        return jnp.arange(len(self.p)) == 0
+    def last_kept_g(self) -> Array:
+        return self.g[jnp.argmax(self.is_last_kept)]
 
 
 class _LossDual(NamedTuple):
@@ -160,46 +160,53 @@ class _LossDual(NamedTuple):
         clipped_logs: log(1 + min(g, tau)/u) for each outcome.
         exponent: e, the log of the dual's last term divided by u.
         q: the masses that Q has, apart from any remainder on the top outcome.
-        above_top: (F - top)/u.
+        tau: the best tau.
     """
 
     log_u: Array
     clipped_logs: Array
     exponent: Array
     q: Array
-    above_top: Array
+    tau: Array
 
 
 def _maximise(loss: Array, p_hat: Array, r: Array, eps: Array) -> tuple[_LossInputs, _LossInputs]:
     """Return the value's slopes for finite losses, of which the first is P; and the inputs in which P has none."""
-    order = jnp.argsort(-loss)
-    p = p_hat[order]
-    g = loss[order[0]] - loss[order]
-    loss_range = jnp.where(g[-1] > 0, g[-1], 1)
-    outcomes = _SortedOutcomes(p=p, g=g / loss_range, mass_before=_sum_before(p), mass_from=jnp.cumsum(p[::-1])[::-1])
+    first = jnp.argmax(loss)
+    loss_range = jnp.max(loss[first] - loss)
+    loss_range = jnp.where(loss_range > 0, loss_range, 1)
+    g = (loss[first] - loss) / loss_range
+    minimum = minimise_dual(*jax.lax.stop_gradient((p_hat, g, r, eps)))
+    outcomes = _Outcomes(
+        p=p_hat,
+        g=g,
+        is_first=jnp.arange(len(g)) == first,
+        is_clipped=g > minimum.below,
+        is_last_kept=g == minimum.below,
+        is_at_kink=(minimum.below == minimum.above) | (minimum.below == 0) | (r == 0),
+    )
 
-    dual, u_is_zero = _minimise_dual(outcomes, r, eps)
-    remainder = jnp.maximum(1 - jnp.sum(dual.q), 0)
-    q = jnp.where(r > 0, dual.q + jnp.where(outcomes.is_first, remainder, 0), p)
+    # At r = 0 the dual is a placeholder.
+    dual = _least_dual(outcomes, minimum, jnp.where(r > 0, rate_in_range(r), 1), eps)
+    with_remainder = dual.q + jnp.where(outcomes.is_first, jnp.maximum(1 - jnp.sum(dual.q), 0), 0)
+    q = jnp.where(r > 0, jnp.where(minimum.u_is_zero, with_remainder, dual.q / jnp.sum(dual.q)), p_hat)
     moved = _mass_to_move(outcomes, q, eps)
     law = q - moved + jnp.where(outcomes.is_first, jnp.sum(moved), 0)
     p_slope, r_slope, eps_slope = _slopes(outcomes, dual, r, eps)
 
     # Once the whole mass can reach the top outcomes, nothing else matters.
-    reaches_top = (r > 0) & (dual.above_top >= 0)
+    reaches_top = (r > 0) & (minimum.below == 0)
     law = jnp.where(reaches_top, _law_on_top(outcomes), law)
     units = jnp.where(reaches_top, 0, loss_range)
 
-    unsort = jnp.argsort(order)
-    slopes = _LossInputs(loss=law[unsort], p_hat=units * p_slope[unsort], r=units * r_slope, eps=units * eps_slope)
-    is_top = outcomes.g == 0
+    slopes = _LossInputs(loss=law, p_hat=units * p_slope, r=units * r_slope, eps=units * eps_slope)
+    is_top = g == 0
     is_last_moved = g == jnp.min(g, where=moved > 0, initial=jnp.inf)
-    breaks_tie = (_ties(is_top) & ((eps > 0) | u_is_zero)) | _ties(is_last_moved)
     edges = _LossInputs(
         # P jumps when a tie breaks among the outcomes that mass is moved to, or among the last that it is moved from.
-        loss=breaks_tie[unsort],
+        loss=(_ties(is_top) & ((eps > 0) | minimum.u_is_zero | reaches_top)) | _ties(is_last_moved),
         # A mass x on a top outcome that had none raises the value by a multiple of x log(1/x).
-        p_hat=(is_top & (p == 0) & u_is_zero & ~reaches_top)[unsort],
+        p_hat=is_top & (p_hat == 0) & minimum.u_is_zero & ~reaches_top,
         # From r = 0 the value rises as sqrt(r), unless moving p_hat gains nothing.
         r=(r == 0) & (jnp.ptp(p_slope) > 0),
         eps=jnp.bool_(False),
@@ -212,87 +219,71 @@ def _ties(members: Array) -> Array:
     return members & (jnp.sum(members) > 1)
 
 
-def _minimise_dual(outcomes: _SortedOutcomes, r: Array, eps: Array) -> tuple[_LossDual, Array]:
-    """Return the dual at the best u, and whether that is 0. At r = 0 there is none, and the dual is a placeholder."""
-    # A larger rate would overflow below, and the ball is by then the whole simplex to within rounding.
-    largest_rate = jnp.finfo(r.dtype).maxexp / 4
-    rate = jnp.where(r > 0, jnp.minimum(r, largest_rate), 1)
-
-    excess_mass = Partial(_excess_mass, outcomes, rate, eps)
-    highest = -jnp.log(jnp.expm1(jax.lax.stop_gradient(rate)))
-    lowest = jnp.minimum(highest, 0) - _LOG_U_RANGE
-    log_u = boundary(lambda log_u: excess_mass(log_u) <= 0, lowest, highest)
-
-    u_is_zero = log_u < lowest + 1
-    log_u = jnp.where(u_is_zero | (outcomes.g[-1] == 0), log_u, implicit_root(excess_mass, log_u))
-    return _dual_at(log_u, outcomes, rate, eps), u_is_zero & (r > 0)
+def _least_dual(outcomes: _Outcomes, minimum: DualMinimum, r: Array, eps: Array) -> _LossDual:
+    """Return the dual at its minimum, with the derivatives of u."""
+    moving_log_u = implicit_root(Partial(_excess_mass, outcomes, r, eps), minimum.log_u)
+    log_u = jnp.where(minimum.u_is_zero | (minimum.below == 0), minimum.log_u, moving_log_u)
+    return _dual_at(log_u, outcomes, r, eps)
 
 
-def _excess_mass(outcomes: _SortedOutcomes, r: Array, eps: Array, log_u: Array) -> Array:
+def _excess_mass(outcomes: _Outcomes, r: Array, eps: Array, log_u: Array) -> Array:
     """Return sum q - 1, which is -dF/du."""
     return jnp.sum(_dual_at(log_u, outcomes, r, eps).q) - 1
 
 
-def _dual_at(log_u: Array, outcomes: _SortedOutcomes, r: Array, eps: Array) -> _LossDual:
-    """Minimise the dual over tau, by the closed form at the top of this file."""
+def _dual_at(log_u: Array, outcomes: _Outcomes, r: Array, eps: Array) -> _LossDual:
+    """Return the dual by the closed form at the top of this file."""
     logs = jnp.log1p(outcomes.g * jnp.exp(-log_u))
-    previous_logs = jnp.where(outcomes.is_first, 0, jnp.roll(logs, 1))
-    partial_sums = _sum_before(outcomes.p * logs)
-
-    # Where the formula for z is infinite it gets harmless arguments, which keep NaN out of the derivatives.
-    has_log = (outcomes.mass_from > 0) & (eps > 0)
-    log_ratio = jnp.log(jnp.where(has_log, outcomes.mass_from, 1) / jnp.where(has_log, eps, 1))
-    numerator = jnp.where(has_log, partial_sums - r + log_ratio, jnp.where(eps > 0, -1, 1))
-    mass_before = jnp.where(has_log, outcomes.mass_before, 0)
-    is_above = numerator >= mass_before * logs
-    is_below = numerator <= mass_before * previous_logs
-    z = numerator / jnp.where(is_above | is_below, 1, mass_before)
-    z = jnp.where(is_above, logs, jnp.where(is_below, previous_logs, z))
-    exponents = partial_sums + outcomes.mass_from * z - r
-    above_top = jnp.minimum(eps, 1) * jnp.expm1(z) - jnp.expm1(exponents)
-
     # With eps = 0 nothing is clipped, not even an outcome that was never seen.
-    best = jnp.where(eps > 0, jnp.argmin(above_top), len(logs) - 1)
-    clipped_logs = jnp.where(jnp.arange(len(logs)) < best, logs, z[best])
+    is_clipped = outcomes.is_clipped & (eps > 0)
+    kept_sum = jnp.sum(jnp.where(is_clipped, 0, outcomes.p * logs))
+    kept_mass = jnp.sum(jnp.where(is_clipped, 0, outcomes.p))
+    clipped_mass = jnp.sum(jnp.where(is_clipped, outcomes.p, 0))
+
+    def unless_at_kink(x: Array) -> Array:
+        # There the formula for z gets harmless arguments, which keep NaN out of the derivatives.
+        return jnp.where(outcomes.is_at_kink, 1, x)
+
+    log_ratio = jnp.log(unless_at_kink(clipped_mass) / unless_at_kink(eps))
+    z_between = (kept_sum - r + log_ratio) / unless_at_kink(kept_mass)
+    z = jnp.where(outcomes.is_at_kink, jnp.log1p(outcomes.last_kept_g * jnp.exp(-log_u)), z_between)
+    exponent = kept_sum + clipped_mass * z - r
+    clipped_logs = jnp.where(is_clipped, z, logs)
     return _LossDual(
         log_u=log_u,
         clipped_logs=clipped_logs,
-        exponent=exponents[best],
-        q=outcomes.p * jnp.exp(exponents[best] - clipped_logs),
-        above_top=above_top[best],
+        exponent=exponent,
+        q=outcomes.p * jnp.exp(exponent - clipped_logs),
+        tau=jnp.exp(log_u) * jnp.expm1(z),
     )
 
 
-def _mass_to_move(outcomes: _SortedOutcomes, q: Array, eps: Array) -> Array:
-    """Return the mass eps of q that has the least loss, and so is moved to the top outcome."""
+def _mass_to_move(outcomes: _Outcomes, q: Array, eps: Array) -> Array:
+    """Return the mass eps of q that has the least loss, and so is moved to the top. Tied outcomes give equal shares."""
     # With eps = 0 none moves, however q changes.
     q = jnp.where(eps > 0, q, jax.lax.stop_gradient(q))
-    left_to_move = eps - _sum_before(q[::-1])[::-1]
-    moved = jnp.where(left_to_move < q, left_to_move, q)
-    return jnp.where((outcomes.g > 0) & (left_to_move >= 0), moved, 0)
+    clipped_q = jnp.where(outcomes.is_clipped, q, 0)
+    gives_part = outcomes.is_last_kept & outcomes.is_at_kink & (outcomes.g > 0)
+    available = jnp.sum(jnp.where(gives_part, q, 0))
+    share = (eps - jnp.sum(clipped_q)) / jnp.where(available > 0, available, 1)
+    share = jnp.where(share < 0, 0, jnp.where(share > 1, 1, share))
+    return jnp.where(gives_part, share * q, clipped_q)
 
 
-def _law_on_top(outcomes: _SortedOutcomes) -> Array:
+def _law_on_top(outcomes: _Outcomes) -> Array:
     """Return p_hat given that the loss is the top one, or all mass on the top outcome if that was never seen."""
     seen_on_top = jnp.where(outcomes.g == 0, outcomes.p, 0)
     masses = jnp.where(jnp.sum(seen_on_top) > 0, seen_on_top, outcomes.is_first.astype(seen_on_top.dtype))
     return masses / jnp.sum(masses)
 
 
-def _slopes(outcomes: _SortedOutcomes, dual: _LossDual, r: Array, eps: Array) -> tuple[Array, Array, Array]:
+def _slopes(outcomes: _Outcomes, dual: _LossDual, r: Array, eps: Array) -> tuple[Array, Array, Array]:
     """Return the dual's partial derivatives in p_hat, r and eps at its minimum, in the units of g."""
     product = jnp.exp(dual.log_u + dual.exponent)
-    tau = jnp.exp(dual.log_u) * jnp.expm1(dual.clipped_logs[-1])
     # If either radius is 0, tau is the g of the outcome at which the mass eps of p_hat runs out.
-    tau_at_zero = outcomes.g[jnp.maximum(jnp.sum(outcomes.mass_from > eps) - 1, 0)]
-    clipped_g = jnp.where((outcomes.mass_from > eps) | (eps == 0), outcomes.g, tau_at_zero)
+    clipped_g = jnp.where(outcomes.is_clipped & (eps > 0), outcomes.last_kept_g, outcomes.g)
     return (
         jnp.where(r > 0, -product * dual.clipped_logs, -clipped_g),
         jnp.where(r > 0, product, 0),
-        jnp.where((r > 0) & (eps > 0), tau, tau_at_zero),
+        jnp.where((r > 0) & (eps > 0), dual.tau, outcomes.last_kept_g),
     )
-
-
-def _sum_before(values: Array) -> Array:
-    """Return, for each entry, the sum of those before it."""
-    return jnp.cumsum(jnp.roll(values, 1).at[0].set(0))

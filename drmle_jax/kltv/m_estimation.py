@@ -1,21 +1,24 @@
 """M-estimates of location: the t at which sum_i score(x_i - t) = 0, for an odd, non-decreasing score.
 
-The sum falls as t rises, and may be 0 on a whole interval. Bisection finds both ends of that interval at once, and
-the estimate is their midpoint. It works on the data less their median.
+The sum falls as t rises, and may be 0 on a whole interval. The estimate is the midpoint of that interval, whose
+ends a secant search finds in a few passes over the data. Nothing is sorted.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from drmle_jax.kltv.arguments import on_padded_sample
 from drmle_jax.kltv.derivatives import bind_closure, implicit_root, undefined_where
 from drmle_jax.kltv.location_families import location_family
-from drmle_jax.numerics.arrays import machine_eps, nan_unless, sum_last_axis
-from drmle_jax.numerics.roots import boundary
+from drmle_jax.numerics.arrays import machine_eps, nan_unless
+from drmle_jax.numerics.long_vectors import greatest_and_least, long_sums
+from drmle_jax.numerics.secant import Reading, falling_roots
 from drmle_jax.runtime.compiling import much_work, numpy_promotion, program
 from drmle_jax.runtime.conversion import as_float, as_input
 from drmle_jax.runtime.tracing import is_traced
@@ -28,6 +31,12 @@ Score = Callable[[Array], Array]
 _TRIAL_RESIDUALS = np.geomspace(1e-12, 1e12, 193)
 # Arbitrary: the check forgives a score this many roundings.
 _ROUNDINGS_FORGIVEN = 64
+# Arbitrary: the search starts from the median of this many evenly spaced points.
+_POINTS_FOR_A_GUESS = 31
+# Arbitrary: a sum of scores counts as 0 within this many roundings of the sum of their sizes.
+_ROUNDINGS_OF_A_SUM = 2
+# Arbitrary: this many of the largest residuals can be added without overflow.
+_MOST_TERMS = 2**32
 
 
 def m_estimate(data: Numbers, score: Score) -> Array:
@@ -99,7 +108,7 @@ def _huber_root(data: Array, h: Array, radius: Array, n: Array, family: str) -> 
 
     estimate = nan_unless(valid, _middle_root(data, n, score))
     # From h = 0, points that are tied at the median let the estimate move with h, which the sign cannot show.
-    leaves_median = (h == 0) & (jnp.sum(data == _median(data, n), axis=-1) > 1)
+    leaves_median = (h == 0) & (jnp.sum(data == estimate[..., None], axis=-1) > 1)
     return undefined_where(~valid | leaves_median, estimate, (h, radius))
 
 
@@ -121,65 +130,104 @@ _compiled_checked_root = program(static=("score",), work=much_work)(_checked_roo
 
 def _middle_root(data: Array, n: Array | int, score: Score) -> Array:
     """Return the midpoint of the roots for the first n points along the last axis. Any others must be +inf."""
-    is_real = jnp.arange(data.shape[-1]) < n
-    median = _median(data, n)
-    # A residual within this bound can be squared without overflow.
-    farthest = float(jnp.finfo(data.dtype).max) ** 0.5 / 4
-    centred = jnp.clip(data - median, -farthest, farthest)
-    largest_score = score(jnp.full(1, farthest / 2, data.dtype))
-
-    def score_sum(t: Array) -> Array:
-        return _sum_with_exact_ties(jnp.where(is_real, score(centred - t), 0), largest_score)
-
-    # The search runs on the scale of asinh(t / unit), so that far outliers cost it no digits.
-    distances = jnp.abs(centred)
-    nonzero_distances = jnp.where(centred != 0, distances, 1 / machine_eps(data))
-    unit = jnp.min(jnp.where(is_real, nonzero_distances, jnp.inf), axis=-1, keepdims=True)
-    largest_distance = jnp.max(jnp.where(is_real, distances, 0), axis=-1, keepdims=True)
-    limit = jnp.arcsinh(largest_distance / jnp.maximum(unit, 1 / farthest))
-
-    # Along a new first axis, one search goes up to the least root and the other down to the greatest.
-    direction = jnp.array([1, -1], data.dtype).reshape(2, *[1] * data.ndim)
-    ends = boundary(lambda u: direction * score_sum(unit * jnp.sinh(u)) <= 0, -direction * limit, direction * limit)
-    root = jnp.where(jnp.isinf(median), 0, jnp.mean(unit * jnp.sinh(ends), axis=0))
-
-    def with_derivatives(residuals: Array, root: Array) -> Array:
-        return _with_derivatives(root, residuals, is_real, score, largest_score)
-
-    return median[..., 0] + jnp.vectorize(with_derivatives, signature="(n),()->()")(centred, root[..., 0])
+    return jnp.vectorize(lambda sample: _root_of_sample(sample, n, score), signature="(n)->()")(data)
 
 
-def _with_derivatives(root: Array, centred: Array, is_real: Array, score: Score, largest_score: Array) -> Array:
-    """Return the root for one sample less its median, with its implicit derivatives.
+class _Tally(NamedTuple):
+    """The scores at one t. Those of the largest size are counted as integers, so that a flat stretch is exactly 0.
 
-    If every point but the median has the largest score, the estimate stays the median, and the root stays 0. On any
-    other flat stretch or jump of the sum, the derivatives are NaN.
+    Attributes:
+        net_saturated: the number of scores that have the largest value, less those that have the least.
+        others, others_sum, others_size: the number of the other scores, their sum, and the sum of their sizes.
     """
-    root = jax.lax.stop_gradient(root)
-    sizes = jnp.where(is_real, jnp.abs(score(centred - root)), 0)
-    is_central = centred == 0
-    is_sign = score(jnp.full_like(largest_score, jnp.finfo(root.dtype).tiny ** 0.5))[0] >= largest_score[0]
-    others_are_saturated = jnp.all((sizes >= largest_score) | is_central | ~is_real)
-    is_median = others_are_saturated & (is_sign | (jnp.sum(is_central) <= 1))
 
-    score_sum = bind_closure(lambda t: jnp.sum(jnp.where(is_real, score(centred - t), 0)), root)
-    moving_root = implicit_root(score_sum, root, tolerance=machine_eps(root) ** 0.5 * jnp.sum(sizes))
-    return jnp.where(is_median, root, moving_root)
+    net_saturated: Array
+    others: Array
+    others_sum: Array
+    others_size: Array
 
 
-def _median(data: Array, n: Array | int) -> Array:
-    """Return the median (..., 1) of the n least points, or NaN if any point is NaN."""
-    ordered = jnp.sort(data, axis=-1)
-    lower = jax.lax.dynamic_index_in_dim(ordered, (n - 1) // 2, axis=data.ndim - 1)
-    upper = jax.lax.dynamic_index_in_dim(ordered, n // 2, axis=data.ndim - 1)
-    has_nan = jnp.any(jnp.isnan(data), axis=-1, keepdims=True)
-    return jnp.where(has_nan, jnp.nan, (lower + upper) / 2)
+def _root_of_sample(data: Array, n: Array | int, score: Score) -> Array:
+    """Return the estimate for one sample, with its implicit derivatives.
+
+    If every point but the median has the largest score, the estimate is the median. On any other flat stretch or jump
+    of the sum, the derivatives are NaN.
+    """
+    farthest = _farthest_residual(score, data.dtype)
+    fixed_data = jax.lax.stop_gradient(data)
+    # The padding always has the largest score, so it needs no mask.
+    padding = len(data) - jnp.asarray(n, int)
+
+    def fixed_score(residual: Array) -> Array:
+        return jax.lax.stop_gradient(score(residual[None])[0]).astype(data.dtype)
+
+    def scores_at(t: Array, data: Array) -> Array:
+        return score(jnp.clip(data - t, -farthest, farthest)).astype(data.dtype)
+
+    largest_score = fixed_score(farthest / 2)
+    is_sign = fixed_score(jnp.asarray(jnp.finfo(data.dtype).tiny * _MOST_TERMS, data.dtype)) >= largest_score
+
+    def tally_at(t: Array) -> _Tally:
+        scores = jax.lax.stop_gradient(scores_at(t, fixed_data))
+        is_saturated = jnp.abs(scores) >= largest_score
+        others = jnp.where(is_saturated, 0, scores)
+        signs = jnp.where(is_saturated, jnp.where(scores > 0, 1, -1), 0)
+        terms = [signs.astype(data.dtype), (~is_saturated).astype(data.dtype), others, jnp.abs(others)]
+        tally = _Tally(*long_sums(*terms))
+        return tally._replace(net_saturated=tally.net_saturated - padding)
+
+    def read(t: Array) -> Reading:
+        tally = tally_at(t)
+        # The largest score may be infinite.
+        saturated_sum = jnp.where(tally.net_saturated == 0, 0, tally.net_saturated * largest_score)
+        is_flat = (tally.net_saturated == 0) & (tally.others == 0)
+        is_on_tied_median = is_sign & (jnp.abs(tally.net_saturated) < tally.others)
+        return Reading(
+            value=tally.others_sum + saturated_sum,
+            rounding=_ROUNDINGS_OF_A_SUM * machine_eps(data) * tally.others_size,
+            is_enough=is_flat | is_on_tied_median,
+        )
+
+    guess, spread = _rough_location(fixed_data, n)
+    brackets = falling_roots(read, guess, slope=-n * fixed_score(spread) / spread)
+
+    median = _median_beside(brackets.low[0], data, n)
+    at_median = tally_at(jax.lax.stop_gradient(median))
+    is_median = is_sign | ~jnp.isfinite(median) | ((at_median.net_saturated == 0) & (at_median.others <= 1))
+
+    root = brackets.middle
+    score_sum = bind_closure(lambda t: jnp.sum(scores_at(t, data)), root)
+    tolerance = machine_eps(root) ** 0.5 * jnp.sum(jnp.abs(scores_at(root, data)))
+    estimate = jnp.where(is_median, median, implicit_root(score_sum, root, tolerance))
+    return nan_unless(~jnp.any(jnp.isnan(data)), estimate)
 
 
-def _sum_with_exact_ties(scores: Array, largest_score: Array) -> Array:
-    """Sum the scores. Those of the largest size are counted as integers, so that a flat stretch is exactly 0."""
-    saturated = (jnp.abs(scores) >= largest_score) & (largest_score > 0)
-    net_count = sum_last_axis(jnp.where(saturated, jnp.sign(scores), 0))
-    # The largest score may be infinite.
-    saturated_sum = jnp.where(net_count == 0, 0, net_count * largest_score)
-    return sum_last_axis(jnp.where(saturated, 0, scores)) + saturated_sum
+def _farthest_residual(score: Score, dtype: np.dtype) -> Array:
+    """Return the size at which residuals are clipped. It is smaller for a score that overflows, as a square does."""
+    largest = float(jnp.finfo(dtype).max)
+    sizes = jnp.array([largest**0.5 / 4, largest / _MOST_TERMS], dtype)
+    near, far = jax.lax.stop_gradient(score(sizes))
+    return jnp.where((far >= near) & jnp.isfinite(far * _MOST_TERMS / 4), sizes[1], sizes[0])
+
+
+def _rough_location(data: Array, n: Array | int) -> tuple[Array, Array]:
+    """Return a finite median and the interquartile range of a few of the first n points."""
+    shares = (jnp.arange(_POINTS_FOR_A_GUESS, dtype=data.dtype) + 0.5) / _POINTS_FOR_A_GUESS
+    few = jnp.sort(data[(shares * n).astype(int)])
+    lower, middle, upper = (few[quarters * _POINTS_FOR_A_GUESS // 4] for quarters in (1, 2, 3))
+    return jnp.where(jnp.abs(middle) < jnp.finfo(data.dtype).max, middle, 0), upper - lower
+
+
+def _median_beside(t: Array, data: Array, n: Array | int) -> Array:
+    """Return the median, provided that it is the last point up to t, the first above, or halfway between them."""
+    last_below, first_above = greatest_and_least(data, data <= t, data > t)
+    (below,) = long_sums((data <= t).astype(data.dtype))
+    above = n - below
+    lower = jnp.where(below < above, first_above, last_below)
+    upper = jnp.where(below > above, last_below, first_above)
+    return implicit_root(Partial(_distance_from_middle, data, data == lower, data == upper), lower / 2 + upper / 2)
+
+
+def _distance_from_middle(data: Array, is_lower: Array, is_upper: Array, t: Array) -> Array:
+    """Return t less the midpoint of the two middle points. Tied ones share their part in it equally."""
+    return t - jnp.mean(data, where=is_lower) / 2 - jnp.mean(data, where=is_upper) / 2

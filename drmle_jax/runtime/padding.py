@@ -16,6 +16,11 @@ from drmle_jax.runtime.types import PyTree, Tree
 CHEAP_ROWS_IN_A_KERNEL = 2**10
 # Arbitrary: an estimator or a screening takes several seconds to compile, which is worth far more idle rows.
 CHEAP_ROWS_IN_A_PIPELINE = 2**15
+# Measured: a light kernel, which passes over one vector a few times, takes about twice as long on this many rows as on
+# the fewest, and a thousand times less than it takes to compile.
+_CHEAP_ROWS_IN_A_LIGHT_KERNEL = 2**13
+# Measured: on this many rows it takes a third longer than on the fewest.
+_SECOND_LIGHT_LENGTH = 2**11
 # Arbitrary: where this many rows are cheap, all shorter data share one program.
 _SHORTEST_LENGTH = 64
 # Measured: with costly rows, a fit of five cells takes less than half as long at this length as at the one above.
@@ -52,11 +57,18 @@ class Padding(NamedTuple):
 
     @staticmethod
     def of(
-        length: int, inputs: PyTree, *, lanes: int = 1, cheap_rows: int = CHEAP_ROWS_IN_A_KERNEL, costly: bool = False
+        length: int,
+        inputs: PyTree,
+        *,
+        lanes: int = 1,
+        cheap_rows: int = CHEAP_ROWS_IN_A_KERNEL,
+        costly: bool = False,
+        light: bool = False,
     ) -> "Padding":
         """Choose the padding for a job on `inputs`, which passes over `length` rows in each of its `lanes`.
 
         The lanes share `cheap_rows` among them. If even a few rows are `costly`, there is one more, shorter length.
+        A `light` kernel with one lane has far fewer lengths.
         Nothing is added under a trace, to arrays that the user placed on a device, or to a very large job.
         """
         leaves = jax.tree.leaves(inputs)
@@ -64,6 +76,8 @@ class Padding(NamedTuple):
         if numbers > _MOST_NUMBERS_TO_COPY or not can_use_numpy(leaves):
             return Padding(length=length, padded=length)
         padded = padded_length(length, cheap_rows // lanes)
+        if light and lanes == 1 and length > _SHORTEST_LENGTH:
+            padded = padded_length(max(length, _SECOND_LIGHT_LENGTH), _CHEAP_ROWS_IN_A_LIGHT_KERNEL)
         if costly and length <= _SHORTEST_COSTLY_LENGTH:
             padded = min(padded, _SHORTEST_COSTLY_LENGTH)
         return Padding(length=length, padded=padded)

@@ -7,11 +7,14 @@ hold whether the data are draws from a law within TV eps of the model, or floor(
 import bisect
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 from scipy import fft, optimize, special
 
 from drmle_jax.kltv.huber import huber_threshold, worst_case_radius
+
+_ChanceOfAMiss = Callable[[np.ndarray, int, float], float]
 
 # Arbitrary: the clipped score is rounded up to the ends of this many equal bins.
 _BINS = 256
@@ -29,6 +32,8 @@ _RADIUS_TOLERANCE = 1e-10
 _WINDOW_IN_RANGES = 9
 # Arbitrary: a smaller term of the sum's spectrum is far below the rounding of the FFT, and is not computed.
 _NEGLIGIBLE_TERM = 1e-30
+# Derived: a smaller chance is lost in that rounding.
+_NEGLIGIBLE_CHANCE = 1e-15
 # Arbitrary: this relative margin is far above the rounding of eps, and far below one point.
 _ROUNDING_MARGIN = 1e-12
 
@@ -61,37 +66,42 @@ def huber_radius(n: int, eps: float, beta: float) -> float:
     if n > _MOST_POINTS_TO_CONVOLVE or beta < _SMALLEST_BETA_TO_CONVOLVE:
         return closed_form
 
-    def excess_chance(radius: float) -> float:
-        return _chance_of_a_miss(radius, n, eps) - beta / 2
+    @functools.cache
+    def excess(radius: float, chance_fn: _ChanceOfAMiss) -> float:
+        # On the scale of normal quantiles the chance is nearly linear, so that few radii are tried.
+        chance = np.clip(chance_fn(_clean_cdf(radius, eps), n, eps), _NEGLIGIBLE_CHANCE, 1 - _NEGLIGIBLE_CHANCE)
+        return float(special.ndtri(chance) - special.ndtri(beta / 2))
 
     largest = min(closed_form, _LARGEST_RADIUS)
-    if excess_chance(largest) > 0:
-        return closed_form
-    least = float(special.ndtri(0.5 + eps)) + _ABOVE_LEAST_RADIUS
-    if excess_chance(least) <= 0:
-        return least
-    root, _ = optimize.brentq(excess_chance, least, largest, xtol=_RADIUS_TOLERANCE, full_output=True)
-    return root + _RADIUS_TOLERANCE
+    radius = float(special.ndtri(0.5 + eps)) + _ABOVE_LEAST_RADIUS
+    kinds = (_miss_if_sample_is_corrupted, _miss_if_law_is_corrupted)
+    while too_likely := next((kind for kind in kinds if excess(radius, kind) > 0), None):
+        if excess(largest, too_likely) > 0:
+            return closed_form
+        root, _ = optimize.brentq(excess, radius, largest, (too_likely,), xtol=_RADIUS_TOLERANCE, full_output=True)
+        radius = root + _RADIUS_TOLERANCE
+    return radius
 
 
-def _chance_of_a_miss(radius: float, n: int, eps: float) -> float:
-    """Return the chance, under the worse kind of corruption, that the estimate is above the truth plus `radius`.
+def _clean_cdf(radius: float, eps: float) -> np.ndarray:
+    """Return the cdf of a clean point's clipped score about the truth plus `radius`, in bins above its least value.
 
-    It is so if the clipped scores about that point sum to 0 or more. Each is counted in bins above its least value -h.
+    The estimate misses on that side if these scores sum to 0 or more.
     """
     h, _ = huber_threshold(radius, eps)
-    bin_ends = np.linspace(-float(h), float(h), _BINS + 1)
-    clean_cdf = special.ndtr(bin_ends[:-1] + radius)
-    zero_sum = n * _BINS // 2
+    return special.ndtr(np.linspace(-float(h), float(h), _BINS + 1)[:-1] + radius)
 
+
+def _miss_if_law_is_corrupted(clean_cdf: np.ndarray, n: int, eps: float) -> float:
     # The worst law moves its lowest mass eps to the top.
-    corrupted_masses = np.diff(np.maximum(clean_cdf - eps, 0), prepend=0, append=1)
-    if_law_is_corrupted = _tail_of_sum(corrupted_masses, n, least=zero_sum)
+    masses = np.diff(np.maximum(clean_cdf - eps, 0), prepend=0, append=1)
+    return _tail_of_sum(masses, n, least=n * _BINS // 2)
 
+
+def _miss_if_sample_is_corrupted(clean_cdf: np.ndarray, n: int, eps: float) -> float:
     # Each replaced point raises the clean sum by at most the score's whole range.
-    clean_masses = np.diff(clean_cdf, prepend=0, append=1)
-    if_sample_is_corrupted = _tail_of_sum(clean_masses, n, least=zero_sum - _BINS * replaced_points(n, eps))
-    return max(if_law_is_corrupted, if_sample_is_corrupted)
+    masses = np.diff(clean_cdf, prepend=0, append=1)
+    return _tail_of_sum(masses, n, least=n * _BINS // 2 - _BINS * replaced_points(n, eps))
 
 
 def _tail_of_sum(masses: np.ndarray, n: int, least: int) -> float:
@@ -99,15 +109,24 @@ def _tail_of_sum(masses: np.ndarray, n: int, least: int) -> float:
 
     Nearly all of the sum's law lies in a window around its mean, so a circular convolution of that length will do.
     """
-    window_length = 2 ** math.ceil(math.log2(_WINDOW_IN_RANGES * _BINS * math.sqrt(n)))
+    window_length = fft.next_fast_len(math.ceil(_WINDOW_IN_RANGES * _BINS * math.sqrt(n)), real=True)
+    assert window_length is not None
     mean_of_sum = n * float(masses @ np.arange(len(masses)))
     window_start = round(mean_of_sum) - window_length // 2
+    first = min(max(least, window_start), window_start + window_length)
 
+    # Few frequencies matter, and the sum of each one's wave over the tail is a geometric series.
     spectrum = np.asarray(fft.rfft(masses, window_length))
-    matters = np.abs(spectrum) > _NEGLIGIBLE_TERM ** (1 / n)
-    spectrum_of_sum = np.power(spectrum, n, out=np.zeros_like(spectrum), where=matters)
-    window = np.roll(np.asarray(fft.irfft(spectrum_of_sum, window_length)), -window_start)
-    return float(window[max(least - window_start, 0) :].sum())
+    frequencies = np.flatnonzero(spectrum.real**2 + spectrum.imag**2 > _NEGLIGIBLE_TERM ** (2 / n))[1:]
+
+    def wave_at(place: int) -> np.ndarray:
+        return np.exp(2j * np.pi / window_length * (frequencies * place % window_length))
+
+    sums_over_tail = (wave_at(window_start) - wave_at(first)) / (wave_at(1) - 1)
+    # Each frequency has a mirror image, unless it is its own.
+    copies = np.where(2 * frequencies == window_length, 1, 2)
+    of_waves = np.sum(copies * (spectrum[frequencies] ** n * sums_over_tail).real)
+    return float(window_start + window_length - first + of_waves) / window_length
 
 
 @functools.cache

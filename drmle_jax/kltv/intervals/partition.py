@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy import optimize, special
+from scipy import optimize
 
 from drmle_jax.kltv.intervals.calibration import check_levels
 from drmle_jax.kltv.resolution import resolution
@@ -50,7 +50,9 @@ def partition_rate(n: int, cells: int, beta: float) -> float:
     log_coefficients = np.append(0, np.cumsum(log_ratios_of_coefficients))
 
     def chernoff_rate(t: float) -> float:
-        log_w = np.asarray(special.logsumexp(log_coefficients + np.arange(n + 1) * math.log(t)))
+        log_terms = log_coefficients + np.arange(n + 1) * math.log(t)
+        largest = log_terms.max()
+        log_w = largest + np.log(np.exp(log_terms - largest).sum())
         return float(log_w - math.log(beta)) / (t * n)
 
     best_t, *_ = optimize.fminbound(chernoff_rate, 0, 1, xtol=_EXPONENT_TOLERANCE, full_output=True)
