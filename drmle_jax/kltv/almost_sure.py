@@ -43,11 +43,13 @@ _GRID_POINTS = 1601
 _TAIL_LENGTH = 6
 # Measured: this many steps leave a gap below 1e-8 at the paper's three points, and of about 1e-3 at D = 4 and 6.
 _DESCENT_STEPS = 150
+# Measured: at six pairs of D and eps, this many steps choose the same theta among 33 as the whole descent does.
+_STEPS_TO_COMPARE = 25
 # Measured: with a step of 0.5, the weight oscillates.
 _WEIGHT_STEP = 0.2
 # Arbitrary: each round of a search over theta tries this many values, and the next zooms in on the best.
 _THETAS_PER_ROUND = 9
-# Arbitrary: the rate is flat in theta at its minimum, and each value costs a whole descent.
+# Arbitrary: the rate is flat in theta at its minimum, and each value costs a descent.
 _THETA_ROUNDS_FOR_RATE = 3
 # Arbitrary: this far above twice the normal quantile of 1 - eps, the models and the truth barely overlap. A radius
 # beyond that is taken to be infinite, as its rate cannot be told from the critical one.
@@ -111,15 +113,15 @@ def _rate(radius: Array, eps: Array) -> AlmostSure:
 @program(work=much_work)
 def _solve(radius: Array, eps: Array) -> tuple[AlmostSure, _Saddle]:
     def negative_rate(share: Array) -> Array:
-        solution, _ = _solve_at(share, radius, eps)
+        solution, _ = _solve_at(share, radius, eps, _STEPS_TO_COMPARE)
         return -solution.rate
 
     zero = jnp.zeros_like(radius)
     share, _ = highest_point(negative_rate, zero, zero + 1, _THETAS_PER_ROUND, _THETA_ROUNDS_FOR_RATE)
-    return _solve_at(share, radius, eps)
+    return _solve_at(share, radius, eps, _DESCENT_STEPS)
 
 
-def _solve_at(share: Array, radius: Array, eps: Array) -> tuple[AlmostSure, _Saddle]:
+def _solve_at(share: Array, radius: Array, eps: Array, steps: int) -> tuple[AlmostSure, _Saddle]:
     """Solve problem (16) for the true location theta = share D, by the mirror descent at the top of this file."""
     models, truth = _laws(share, radius)
 
@@ -133,7 +135,7 @@ def _solve_at(share: Array, radius: Array, eps: Array) -> tuple[AlmostSure, _Sad
         return _Saddle(s=s, weight=weight, share=share), None
 
     start = _Saddle(s=truth, weight=jnp.full_like(radius, 0.5), share=share)
-    end, _ = scan(descend, start, length=_DESCENT_STEPS)
+    end, _ = scan(descend, start, length=steps)
     rates, log_ratios = _resolutions(end.s, models, eps)
     upper_bound = jnp.max(rates)
     lower_bound = -worst_case_loss(-_mix(end.weight, log_ratios), truth, r=0, eps=eps)

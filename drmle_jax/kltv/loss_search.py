@@ -47,7 +47,7 @@ class DualMinimum(NamedTuple):
     u_is_zero: Array
 
 
-class _Bracket(NamedTuple):
+class _TauBracket(NamedTuple):
     """The state of the search for tau.
 
     Attributes:
@@ -82,10 +82,10 @@ def minimise_dual(p: Array, g: Array, r: Array, eps: Array) -> DualMinimum:
         lower, upper = greatest_and_least(g, is_inside & (g <= target), is_inside & (g > target))
         return jnp.where(target - lower <= upper - target, lower, upper)
 
-    def is_unfinished(bracket: _Bracket) -> Array:
+    def is_unfinished(bracket: _TauBracket) -> Array:
         return jnp.isfinite(bracket.trial)
 
-    def narrow(bracket: _Bracket) -> _Bracket:
+    def narrow(bracket: _TauBracket) -> _TauBracket:
         is_going = is_unfinished(bracket)
         tau = jnp.where(is_going, bracket.trial, 1)
         u = _best_u(p, g, tau, r, bracket.u, least_u, skip=~is_going)
@@ -97,7 +97,7 @@ def minimise_dual(p: Array, g: Array, r: Array, eps: Array) -> DualMinimum:
         secant_root = tau - excess * (tau - bracket.last_trial) / (excess - bracket.last_excess)
         gains = jnp.abs(excess) < jnp.abs(bracket.last_excess) / 2
         trial = nearest_inside(below, above, jnp.where(gains, secant_root, jnp.nan))
-        return _Bracket(
+        return _TauBracket(
             below=below,
             above=above,
             trial=jnp.where(is_going, trial, jnp.nan),
@@ -109,7 +109,7 @@ def minimise_dual(p: Array, g: Array, r: Array, eps: Array) -> DualMinimum:
     zero = jnp.zeros_like(r)
     # With eps = 0 nothing is clipped.
     first_trial = jnp.where(eps > 0, nearest_inside(zero, zero + jnp.inf, zero + jnp.nan), greatest_g)
-    start = _Bracket(
+    start = _TauBracket(
         below=zero,
         above=zero + jnp.inf,
         trial=jnp.where(reaches_top, jnp.nan, first_trial),

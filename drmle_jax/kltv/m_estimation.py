@@ -133,7 +133,7 @@ def _middle_root(data: Array, n: Array | int, score: Score) -> Array:
     return jnp.vectorize(lambda sample: _root_of_sample(sample, n, score), signature="(n)->()")(data)
 
 
-class _Tally(NamedTuple):
+class _ScoreTally(NamedTuple):
     """The scores at one t. Those of the largest size are counted as integers, so that a flat stretch is exactly 0.
 
     Attributes:
@@ -167,13 +167,13 @@ def _root_of_sample(data: Array, n: Array | int, score: Score) -> Array:
     largest_score = fixed_score(farthest / 2)
     is_sign = fixed_score(jnp.asarray(jnp.finfo(data.dtype).tiny * _MOST_TERMS, data.dtype)) >= largest_score
 
-    def tally_at(t: Array) -> _Tally:
+    def tally_at(t: Array) -> _ScoreTally:
         scores = jax.lax.stop_gradient(scores_at(t, fixed_data))
         is_saturated = jnp.abs(scores) >= largest_score
         others = jnp.where(is_saturated, 0, scores)
         signs = jnp.where(is_saturated, jnp.where(scores > 0, 1, -1), 0)
         terms = [signs.astype(data.dtype), (~is_saturated).astype(data.dtype), others, jnp.abs(others)]
-        tally = _Tally(*long_sums(*terms))
+        tally = _ScoreTally(*long_sums(*terms))
         return tally._replace(net_saturated=tally.net_saturated - padding)
 
     def read(t: Array) -> Reading:

@@ -63,7 +63,7 @@ def find_extent(test: CubeTest, given: Sequence[np.ndarray | None], centre: np.n
 
     `centre` (d,) and `spread` are the data's rough location and scale.
     """
-    search = _Search.of(test, given, centre, spread)
+    search = _ExtentSearch.of(test, given, centre, spread)
     grids = [search.test_grid(_survey_axes(search))]
     grids += _close_in(search, grids[0])
     best = min((grid.best for grid in grids), key=lambda point: point.statistic)
@@ -80,7 +80,7 @@ def find_extent(test: CubeTest, given: Sequence[np.ndarray | None], centre: np.n
     return Extent(bounds=np.where(_is_unbounded(search, grids), limits, bounds), best=best.parameters)
 
 
-class _Point(NamedTuple):
+class _TestedPoint(NamedTuple):
     """A tested point: its parameters, its coordinates in the search, the steps of its grid, and its statistic."""
 
     parameters: np.ndarray
@@ -89,7 +89,7 @@ class _Point(NamedTuple):
     statistic: float
 
 
-class _Grid(NamedTuple):
+class _TestedGrid(NamedTuple):
     """What a grid showed.
 
     Attributes:
@@ -110,11 +110,11 @@ class _Grid(NamedTuple):
         return np.array([np.diff(axis).min() if len(axis) > 1 else 0 for axis in self.axes])
 
     @property
-    def best(self) -> _Point:
+    def best(self) -> _TestedPoint:
         return self.point(0)
 
-    def point(self, index: int) -> _Point:
-        return _Point(
+    def point(self, index: int) -> _TestedPoint:
+        return _TestedPoint(
             parameters=self.parameters[index],
             coordinates=self.coordinates[index],
             steps=self.steps,
@@ -122,7 +122,7 @@ class _Grid(NamedTuple):
         )
 
 
-class _Search(NamedTuple):
+class _ExtentSearch(NamedTuple):
     """The test in the search's coordinates: a rank in [0, 1], the log of the scale, or a given value as it is.
 
     Attributes:
@@ -139,14 +139,14 @@ class _Search(NamedTuple):
     log_scales: np.ndarray
 
     @staticmethod
-    def of(test: CubeTest, given: Sequence[np.ndarray | None], centre: np.ndarray, spread: float) -> "_Search":
+    def of(test: CubeTest, given: Sequence[np.ndarray | None], centre: np.ndarray, spread: float) -> "_ExtentSearch":
         columns = test.columns
         if given[-1] is None:
             farthest = _FARTHEST_SPREADS * spread
             nearer = columns.clip(centre[:, None] - farthest, centre[:, None] + farthest)
             columns = np.where(np.isinf(columns), columns, nearer)
         quantiles = [_quantiles(*of_coordinate) for of_coordinate in zip(columns, test.roundings, strict=True)]
-        return _Search(
+        return _ExtentSearch(
             test=test._replace(columns=columns),
             given=given,
             centre=centre,
@@ -159,7 +159,7 @@ class _Search(NamedTuple):
     def is_sought(self) -> np.ndarray:
         return np.array([values is None for values in self.given])
 
-    def test_grid(self, axes: Sequence[np.ndarray]) -> _Grid:
+    def test_grid(self, axes: Sequence[np.ndarray]) -> _TestedGrid:
         """Test every point of the grid with these coordinates."""
         scales = np.exp(axes[-1]) if self.is_sought[-1] else axes[-1]
         locations = [
@@ -174,7 +174,7 @@ class _Search(NamedTuple):
         order = np.argsort(statistics[is_kept], kind="stable")
         *places, scale_places = indices = np.argwhere(is_kept)[order].T
         kept_locations = [values[scale_places, place] for values, place in zip(locations, places, strict=True)]
-        return _Grid(
+        return _TestedGrid(
             axes=axes,
             parameters=np.column_stack([*kept_locations, scales[scale_places]]),
             coordinates=np.column_stack([axis[place] for axis, place in zip(axes, indices, strict=True)]),
@@ -226,13 +226,13 @@ def _telling_log_scales(
     return np.log(spread) + step * np.unique(steps_from_spread[:, None] + nearby)
 
 
-def _survey_axes(search: _Search) -> list[np.ndarray]:
+def _survey_axes(search: _ExtentSearch) -> list[np.ndarray]:
     ranks = np.linspace(0, 1, _SURVEY_RANKS[int(search.is_sought[:-1].sum())])
     whole_axes = [*[ranks] * len(search.centre), search.log_scales]
     return [axis if values is None else values for axis, values in zip(whole_axes, search.given, strict=True)]
 
 
-def _close_in(search: _Search, grid: _Grid) -> list[_Grid]:
+def _close_in(search: _ExtentSearch, grid: _TestedGrid) -> list[_TestedGrid]:
     """Return finer and finer grids around the points that this one kept, until they span half of each axis."""
     size = POINTS_PER_AXIS[int(search.is_sought.sum())]
     grids = []
@@ -247,7 +247,7 @@ def _close_in(search: _Search, grid: _Grid) -> list[_Grid]:
     return grids
 
 
-def _follow_end(search: _Search, grids: list[_Grid], axis: int, side: int) -> list[_Grid]:
+def _follow_end(search: _ExtentSearch, grids: list[_TestedGrid], axis: int, side: int) -> list[_TestedGrid]:
     """Return smaller and smaller grids, each around the outermost point that has been accepted so far."""
     size = _POINTS_NEAR_AN_END[int(search.is_sought.sum())]
     half_widths = _STEPS_NEAR_AN_END * _outermost(grids, axis, side).steps
@@ -259,14 +259,14 @@ def _follow_end(search: _Search, grids: list[_Grid], axis: int, side: int) -> li
     return added
 
 
-def _outermost(grids: Sequence[_Grid], axis: int, side: int) -> _Point:
+def _outermost(grids: Sequence[_TestedGrid], axis: int, side: int) -> _TestedPoint:
     """Return the best accepted point among those with the least (side 0) or greatest (side 1) parameter."""
     inwards = 1 - 2 * side
     points = [grid.point(int(np.argmin(inwards * grid.parameters[:, axis]))) for grid in grids if not grid.is_empty]
     return min(points, key=lambda point: (inwards * point.parameters[axis], point.statistic))
 
 
-def _is_unbounded(search: _Search, grids: Sequence[_Grid]) -> np.ndarray:
+def _is_unbounded(search: _ExtentSearch, grids: Sequence[_TestedGrid]) -> np.ndarray:
     """Return whether each end of each parameter is that of its whole range, shape (D, 2)."""
     parameters = np.concatenate([grid.parameters for grid in grids if not grid.is_empty])
     coordinates = np.concatenate([grid.coordinates for grid in grids if not grid.is_empty])
