@@ -87,7 +87,7 @@ def _shifted_inverse_root(matrix: Array, shift: Array | float) -> Array:
     return inverse_of_l * _rsqrt(pivots)[:, None]
 
 
-class _Attempt(NamedTuple):
+class _ShiftedRoot(NamedTuple):
     """A root; the shift that gave it, or the next to try; and whether to try that one."""
 
     root: Array
@@ -101,14 +101,16 @@ def _bounded_inverse_root(matrix: Array) -> Array:
     least_shift = _LEAST_PIVOT_ULPS * machine_eps(matrix)
     can_succeed = jnp.isfinite(jnp.sum(diagonal_of(matrix)))
 
-    def attempt(last: _Attempt) -> _Attempt:
+    def attempt(last: _ShiftedRoot) -> _ShiftedRoot:
         root = _shifted_inverse_root(matrix, last.shift)
         # Written so that a NaN counts as too large.
         is_bounded = jnp.all(last.shift * root**2 <= _MOST_GROWTH)
         goes_on = ~is_bounded & can_succeed & (last.shift < least_shift * _SHIFT_GROWTH**_MOST_RAISES)
-        return _Attempt(root=root, shift=jnp.where(goes_on, _SHIFT_GROWTH * last.shift, last.shift), goes_on=goes_on)
+        return _ShiftedRoot(
+            root=root, shift=jnp.where(goes_on, _SHIFT_GROWTH * last.shift, last.shift), goes_on=goes_on
+        )
 
-    first = _Attempt(
+    first = _ShiftedRoot(
         root=jnp.zeros_like(matrix),
         shift=jnp.full_like(matrix, least_shift, shape=()),
         goes_on=jnp.ones_like(can_succeed),

@@ -172,7 +172,8 @@ def _sort_columns(x: Array, penalty: Array, curvature: Array) -> _Columns:
 
     count = min(cells * dim, len(strengths) - 1)
     # A CPU sorts all the entries, unless they are in float32 and the barrier keeps the selection whole.
-    _, ranking = jax.lax.optimization_barrier(jax.lax.top_k(strengths.astype(jnp.float32), count + 1))
+    _, ranking = jax.lax.top_k(strengths.astype(jnp.float32), count + 1)
+    ranking = jax.lax.optimization_barrier(ranking)
     kept = ranking[:count]
     raised = _raised_penalties(strengths, strongest_eliminated=strengths[ranking[count]], kept_count=count)
     shares = (1 / raised).at[kept].set(0, unique_indices=True).reshape(-1, 1, dim)

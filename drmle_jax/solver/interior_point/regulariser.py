@@ -54,7 +54,7 @@ class Regulariser(NamedTuple):
         basis: the map from v to w.
         scales: the change in each row of w that moves eta by about 1, shape (d,).
         null: the coordinates that move no predictor, shape (d,).
-        may_drift: the coordinates that a bound can push away with nothing to hold them, shape (d,).
+        may_drift: the coordinates that a bound can push away with little to hold them, shape (d,).
         l2: the weights of the squares, which are 0 if none were given.
         l1_block: the block of the 1-norm, if there is one.
         bound_blocks: the blocks "lower" and "upper", if there are such bounds.
@@ -273,12 +273,12 @@ class Regulariser(NamedTuple):
 
 
 def _may_drift(family: Family, penalty: Penalty, coordinates: Coordinates) -> Array:
-    """Return the unpenalised null coordinates; and the other columns of a wide x that have a bound and no penalty."""
+    """Return the unpenalised null coordinates; and the other columns of a wide x that have a bound."""
     if coordinates.basis.others is None:
         return coordinates.unpenalised_null
-    l1, l2, lower, upper = penalty.filled()
-    has_only_bounds = (l1 == 0) & (l2 == 0) & (jnp.isfinite(lower) | jnp.isfinite(upper))
-    others = coordinates.basis.of_others(family.total(has_only_bounds, jnp.any))
+    _, _, lower, upper = penalty.filled()
+    has_bound = jnp.isfinite(lower) | jnp.isfinite(upper)
+    others = coordinates.basis.of_others(family.total(has_bound, jnp.any))
     return jnp.concatenate([coordinates.unpenalised_null, others])
 
 
