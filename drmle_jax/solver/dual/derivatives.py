@@ -24,11 +24,12 @@ from drmle_jax.numerics.arrays import divide_or_zero, machine_eps
 from drmle_jax.numerics.reductions import add_up
 from drmle_jax.numerics.stable import expm1
 from drmle_jax.runtime.compiling import numpy_promotion, program
-from drmle_jax.runtime.loops import unless
+from drmle_jax.runtime.loops import cond, in_any_lane, unless
 from drmle_jax.solver.dual.fit import solve_by_dual
 from drmle_jax.solver.dual.kinks import SaddlePoint, resolve_kinks, with_slopes
 from drmle_jax.solver.dual.sample import ManyCellDual
 from drmle_jax.solver.implicit import FitAndPoint, StatedProblem, change_in_optimum, gap_for_derivatives
+from drmle_jax.solver.interior_point.blocks.base import ByBlock
 from drmle_jax.solver.interior_point.blocks.interval import IntervalUnknowns
 from drmle_jax.solver.interior_point.blocks.simplex import SimplexUnknowns
 from drmle_jax.solver.interior_point.inputs import conditions_of
@@ -104,10 +105,8 @@ def _as_iterate(dual: ManyCellDual, saddle: SaddlePoint, level: Array) -> Iterat
     w = dual.w_of(saddle.z)
     terms = with_slopes(dual, saddle.slopes).terms(w)
     lam = family.natural_at(terms.eta)
-    y = {
-        name: block.start(lam, jnp.zeros_like(level))
-        for name, block in theta_bound_blocks(family, dual.cells.p).items()
-    }
+    bounds = theta_bound_blocks(family, dual.cells.p)
+    y: ByBlock = {name: block.start(lam, jnp.zeros_like(lam)) for name, block in bounds.items()}
     y["ball"] = _ball_unknowns(saddle, dual.cells.u(lam), 2 * dual.balls.half_length)
     y["weights"] = _weight_unknowns(dual, saddle.z, terms.t, level)
     return Iterate(v=w, y=y, e=None)
@@ -182,12 +181,7 @@ def _state(problem: Problem, known: IntervalBall) -> StatedProblem:
     x = problem.nominal.x
     cells = clean(family, problem.nominal._replace(x=x[:, :0]))._replace(x=x)
     rho, status = clean_rho(cells, problem.rho)
-    ball = IntervalBall(
-        mean=cells.mean,
-        rho=rho,
-        lower=with_derivatives(family, cells.mean, rho, sign=-1, known=known.lower),
-        upper=with_derivatives(family, cells.mean, rho, sign=1, known=known.upper),
-    )
+    ball = _ball_with_derivatives(family, cells.mean, rho, known)
     balls = Balls(conditional=ball, centre=centre_of(cells.p, rho), status=status)
     shift, _ = balls.shift(problem.radius)
     regulariser = None
@@ -196,3 +190,16 @@ def _state(problem: Problem, known: IntervalBall) -> StatedProblem:
         regulariser = Regulariser.ridge(family, penalty)
     conditions = conditions_of(family, cells, balls, shift, regulariser)
     return StatedProblem(conditions=conditions, balls=balls, radius=problem.radius, coordinates=None)
+
+
+def _ball_with_derivatives(family: ScalarFamily, mean: Array, rho: Array, known: IntervalBall) -> IntervalBall:
+    """Return the known balls, as functions of the inputs. Their ends take no work if all are points, as for labels."""
+
+    def intervals() -> IntervalBall:
+        lower = with_derivatives(family, mean, rho, sign=-1, known=known.lower)
+        upper = with_derivatives(family, mean, rho, sign=1, known=known.upper)
+        return IntervalBall(mean=mean, rho=rho, lower=lower, upper=upper)
+
+    _, on_boundary = family.recession_cone(known.mean)
+    has_intervals = in_any_lane(jnp.any((known.rho > 0) & ~on_boundary))
+    return cond(has_intervals, intervals, lambda: IntervalBall.points(mean, rho))

@@ -68,7 +68,7 @@ class _Moves(NamedTuple):
     slopes: Array
     u: Array
     last: Array
-    count: Array
+    made: Array
 
 
 def with_slopes(dual: ManyCellDual, slopes: Array) -> ManyCellDual:
@@ -144,13 +144,13 @@ def _best_slopes(rows: Array, jumps: Array, slopes: Array, u: Array, negligible:
             slopes=last.slopes.at[cell].set(best[cell]),
             u=last.u - pushes[cell] * matmul(rows, rows[cell]),
             last=squares[cell],
-            count=last.count + 1,
+            made=last.made + 1,
         )
 
     def goes_on(last: _Moves) -> Array:
-        return (last.last > negligible) & (last.count < _MOST_MOVES_PER_CELL * len(u))
+        return (last.last > negligible) & (last.made < _MOST_MOVES_PER_CELL * len(u))
 
-    first = _Moves(slopes=slopes, u=u, last=jnp.full_like(negligible, jnp.inf), count=jnp.int32(0))
+    first = _Moves(slopes=slopes, u=u, last=jnp.full_like(negligible, jnp.inf), made=jnp.int32(0))
     end = while_loop(goes_on, move, first)
     # The moves that are left are negligible, but they decide whether a slope is exactly -1 or 1.
     best = best_alone(end)
