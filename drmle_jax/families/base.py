@@ -1,10 +1,7 @@
 """What every exponential family offers, and the parts of it that follow from Psi and its conjugate phi."""
 
 import abc
-import dataclasses
-import json
-from collections.abc import Hashable, Iterable
-from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, dataclass_transform
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +14,7 @@ from drmle_jax.numerics.arrays import expand, machine_eps, select, weigh
 from drmle_jax.numerics.cell_matrices import CellMatrices
 from drmle_jax.numerics.cone_rows import ConeRows
 from drmle_jax.runtime.conversion import as_count, as_float, cast
-from drmle_jax.runtime.types import Numbers, PyTree, Shape
+from drmle_jax.runtime.types import Numbers, Shape
 
 
 class MeanLocation(NamedTuple):
@@ -353,41 +350,3 @@ class Family(StatisticAlgebra):
     def _leading_shape(self, vectors: Array) -> Shape:
         """Return the shape (...) of an array of shape (..., K)."""
         return vectors.shape[: vectors.ndim - len(self.shape_of_statistic)]
-
-
-_Class = TypeVar("_Class", bound=type)
-
-
-@dataclass_transform(frozen_default=True)
-def family_class(cls: _Class) -> _Class:
-    """Make a class a frozen dataclass and a pytree. Its fields are leaves, unless they are marked `static`."""
-    fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))
-    static_names = [field.name for field in fields if field.metadata.get("static")]
-    leaf_names = [field.name for field in fields if field.name not in static_names]
-
-    def flatten(family: Family) -> tuple[list[PyTree], tuple[Hashable, ...]]:
-        leaves = [getattr(family, name) for name in leaf_names]
-        static_values = tuple(getattr(family, name) for name in static_names)
-        return leaves, static_values
-
-    def unflatten(static_values: Iterable[Hashable], leaves: Iterable[PyTree]) -> Family:
-        return cls(**dict(zip(static_names + leaf_names, (*static_values, *leaves), strict=True)))
-
-    # With `register_dataclass` in jax 0.10, the structures of two classes compare equal if their fields do, and jit
-    # then now and again runs one family's program for another.
-    jax.tree_util.register_pytree_node(cls, flatten, unflatten)
-    jax.export.register_pytree_node_serialization(
-        cls,
-        serialized_name=f"drmle_jax.{cls.__name__}",
-        serialize_auxdata=lambda static_values: json.dumps(static_values).encode(),
-        deserialize_auxdata=lambda text: tuple(json.loads(text)),
-    )
-    return cls
-
-
-def static() -> Any:
-    """Mark a field that fixes shapes or code, so that a new value compiles anew.
-
-    Like `dataclasses.field`, it is typed so that it can stand as the default of a field of any type.
-    """
-    return dataclasses.field(metadata={"static": True})

@@ -13,7 +13,7 @@ from jax.scipy.stats import poisson
 from jax.typing import DTypeLike
 
 from drmle_jax.families import sampling
-from drmle_jax.families.base import family_class, static
+from drmle_jax.families.registration import family_class, static
 from drmle_jax.families.scalar import NegativeDomain, ScalarFamily, nan_unless_negative
 from drmle_jax.numerics.arrays import expand
 from drmle_jax.numerics.stable import exp_remainder, itakura_saito, log1p_or

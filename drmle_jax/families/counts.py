@@ -14,7 +14,7 @@ from jax.scipy.stats import norm
 from jax.typing import DTypeLike
 
 from drmle_jax.families import sampling
-from drmle_jax.families.base import family_class, static
+from drmle_jax.families.registration import family_class, static
 from drmle_jax.families.scalar import NegativeDomain, ScalarFamily, nan_unless_negative
 from drmle_jax.numerics.stable import (
     LOG1P_RANGE,

@@ -11,7 +11,8 @@ from jax.scipy.special import ndtr
 from jax.typing import DTypeLike
 
 from drmle_jax.families import sampling
-from drmle_jax.families.base import Family, family_class, static
+from drmle_jax.families.base import Family
+from drmle_jax.families.registration import family_class, static
 from drmle_jax.families.scalar import nan_unless_negative
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.cell_matrices import CellMatrices, CompactMatrices, OuterProduct, sum_of_others

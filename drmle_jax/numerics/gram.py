@@ -29,8 +29,9 @@ _LEAST_DIM_FOR_PRODUCTS = 5
 # Arbitrary: a cell counts as at most this many numbers, so that a block has enough cells for a fast matrix product.
 _MOST_NUMBERS_PER_CELL = 2**13
 # Measured: with K = 29 and d = 6, a small matrix product in each cell gives all K^2 entries of four outer products in a
-# third of the time that gathering their triangle takes. It does not pay with a smaller K, or with many more columns.
+# third of the time that gathering their triangle takes. It pays less as K falls.
 _LEAST_DIM_FOR_SQUARES = 16
+# Arbitrary: with more columns the gain is lost, since K^2 entries are twice as many to multiply by the products.
 _MOST_COLUMNS_FOR_SQUARES = 12
 
 
@@ -121,8 +122,8 @@ class PreparedMatrix(NamedTuple):
 
 def gram(x: Array, weights: CellMatrices) -> Array:
     """Return sum_c x_c x_c' (Kronecker) weights_c, as `PreparedMatrix.gram` does, for an x that is used only once."""
-    is_scalar = not isinstance(weights, CompactMatrices) and weights.ndim == 1
-    if is_scalar and x.size * x.shape[1] > _MOST_PRODUCTS_FOR_ONE_USE:
+    has_many_products = x.size * x.shape[1] > _MOST_PRODUCTS_FOR_ONE_USE
+    if has_many_products and not isinstance(weights, CompactMatrices) and weights.ndim == 1:
         return over_blocks(_weighted_gram, (x, weights))
     return PreparedMatrix.of(x, _dim_of(weights)).gram(weights)
 

@@ -8,10 +8,11 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from drmle_jax.families import sampling
-from drmle_jax.families.base import Family, family_class
+from drmle_jax.families.base import Family
 from drmle_jax.families.base_measure.law import DiscreteLaw
 from drmle_jax.families.base_measure.natural import central_theta, scalar_theta
 from drmle_jax.families.implicit_vector import ImplicitVectorFamily
+from drmle_jax.families.registration import family_class
 from drmle_jax.families.scalar import ScalarFamily
 from drmle_jax.numerics.arrays import expand, machine_eps, weigh
 from drmle_jax.runtime.compiling import much_work, program

@@ -18,9 +18,10 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from drmle_jax.families.base import Family, family_class, static
+from drmle_jax.families.base import Family
 from drmle_jax.families.custom.draws import average_of_draws, one_draw_each
 from drmle_jax.families.custom.limits import MeanLimits, find_limits
+from drmle_jax.families.registration import family_class, static
 from drmle_jax.families.scalar import point_inside
 from drmle_jax.numerics.arrays import expand, in_new_buffers, machine_eps, weigh
 from drmle_jax.runtime.compiling import little_work, program

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from drmle_jax.families.base import family_class
 from drmle_jax.families.custom.limits import MeanLimits
 from drmle_jax.families.custom.log_partition import FromLogPartition
 from drmle_jax.families.custom.root import is_root, mean_rounding, search_root
+from drmle_jax.families.registration import family_class
 from drmle_jax.families.scalar import ScalarFamily
 from drmle_jax.numerics.roots import increasing_root
 from drmle_jax.runtime.conversion import as_float

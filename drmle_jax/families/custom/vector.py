@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from drmle_jax.families.base import family_class
 from drmle_jax.families.custom.log_partition import FromLogPartition
 from drmle_jax.families.implicit_vector import ImplicitVectorFamily
+from drmle_jax.families.registration import family_class
 from drmle_jax.numerics.arrays import select
 from drmle_jax.numerics.reductions import together
 from drmle_jax.runtime.types import Shape
