@@ -117,7 +117,8 @@ def _tail_of_sum(masses: np.ndarray, n: int, least: int) -> float:
 
     # Few frequencies matter, and the sum of each one's wave over the tail is a geometric series.
     spectrum = np.asarray(fft.rfft(masses, window_length))
-    frequencies = np.flatnonzero(spectrum.real**2 + spectrum.imag**2 > _NEGLIGIBLE_TERM ** (2 / n))[1:]
+    power = np.real(spectrum * np.conj(spectrum))
+    frequencies = np.flatnonzero(power > _NEGLIGIBLE_TERM ** (2 / n))[1:]
 
     def wave_at(place: int) -> np.ndarray:
         return np.exp(2j * np.pi / window_length * (frequencies * place % window_length))
