@@ -5,6 +5,8 @@ changed at once, and the rows below it catch up by one matrix product. The terms
 differs, so panels cost no accuracy.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -16,10 +18,10 @@ from drmle_jax.runtime.loops import fori_loop
 
 # Arbitrary: an accelerator pays for each round of a loop, and the compiler for each round that is unrolled.
 _LARGEST_ORDER_TO_UNROLL = 16
-# Measured: on a CPU, panels halve the time at this order. Below it they would save less than 0.2 ms.
-_LEAST_ORDER_FOR_PANELS = 128
+# Measured: on a CPU, panels halve the time at order 104.
+_LEAST_ORDER_FOR_PANELS = 96
 # Measured: with 16 rows, orders from 200 to 1,000 take up to a fifth longer.
-_ROWS_PER_PANEL = 32
+_MOST_ROWS_PER_PANEL = 32
 
 
 def eliminate(matrix: Array, least_pivot: Array | float) -> Array:
@@ -30,18 +32,19 @@ def eliminate(matrix: Array, least_pivot: Array | float) -> Array:
     order = len(matrix)
     if order < _LEAST_ORDER_FOR_PANELS:
         return _by_rows(matrix, 0, least_pivot)
+    height = math.ceil(order / math.ceil(order / _MOST_ROWS_PER_PANEL))
 
     def eliminate_panel(number: Array, work: Array) -> Array:
-        first = number * _ROWS_PER_PANEL
-        panel = _by_rows(_slice(work, first, _ROWS_PER_PANEL), first, least_pivot)
-        columns = first + jnp.arange(_ROWS_PER_PANEL)
+        first = number * height
+        panel = _by_rows(_slice(work, first, height), first, least_pivot)
+        columns = first + jnp.arange(height)
         multipliers, rows = jax.vmap(_step, in_axes=(0, 0, None))(panel, columns, least_pivot)
         work -= jnp.matmul(jax.lax.optimization_barrier(multipliers.T), rows, precision="highest")
         return jax.lax.dynamic_update_slice_in_dim(work, panel, first, axis=0, allow_negative_indices=False)
 
     # Rows and columns of zeros fill the last panel, and change nothing else.
-    padded = jnp.pad(matrix, (0, -order % _ROWS_PER_PANEL))
-    return fori_loop(0, len(padded) // _ROWS_PER_PANEL, eliminate_panel, padded)[:order, :order]
+    padded = jnp.pad(matrix, (0, -order % height))
+    return fori_loop(0, len(padded) // height, eliminate_panel, padded)[:order, :order]
 
 
 def _by_rows(rows: Array, first: Array | int, least_pivot: Array | float) -> Array:
