@@ -9,11 +9,10 @@ from drmle_jax.solver.problem import Problem
 # Measured: the arrays that one fit keeps alive at once, by their shape. The user's own are among them.
 _VECTORS_PER_CELL = 64  # (C, K)
 _COPIES_OF_X = 4  # (C, d)
-_NEWTON_MATRICES = 8  # (d K, d K)
-# Measured: a wide fit has these in the place of the last two.
 _COPIES_OF_A_WIDE_X = 7  # (C, d)
-_WIDE_NEWTON_MATRICES = 14  # (C K, C K)
 # Arbitrary, being rough counts of the arrays that matter less often.
+_NEWTON_MATRICES = 8  # (d K, d K)
+_WIDE_NEWTON_MATRICES = 14  # (C K, C K)
 _VECTORS_PER_COLUMN = 60  # (d, K)
 _MATRICES_PER_COLUMN = 8  # (d, K, K), in a wide fit
 _MATRICES_PER_CELL = 10  # (C, K, K), unless the family keeps them compact

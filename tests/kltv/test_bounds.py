@@ -110,3 +110,11 @@ def test_a_worst_case_radius_has_no_ceiling():
     # Without corruption, the rate of the Laplace family is D - log(1 + D).
     expected = optimize.brentq(lambda radius: radius - np.log1p(radius) - 1e8, 1, 1e9)
     assert_allclose(kltv.worst_case_radius(1e8, 0.0, "laplace"), expected, rtol=1e-12)
+
+
+@pytest.mark.slow
+def test_outliers_at_many_distances_do_not_make_the_search_too_large():
+    points = np.random.default_rng(0).normal(size=(400, 3))
+    points[:3] = np.array([1e3, 1e6, 1e9])[:, None]
+    lower, upper = kltv.location_scale_set(points, 0.02).bounds.T
+    assert np.all(lower < [0, 0, 0, 1]) and np.all(upper > [0, 0, 0, 1]) and np.all(upper < 5)

@@ -9,6 +9,7 @@ from drmle_jax.runtime.memory import require_memory
 # Measured: the arrays that are alive at once, by their shape. The fitted model's own are among them.
 _COPIES_OF_X_TO_STANDARDISE = 7  # (C, d)
 _COPIES_OF_X_TO_REFIT = 3  # (C, d)
+# Arbitrary, being rough counts of the others.
 _VECTORS_PER_ROW = 30  # (N, K)
 _MATRICES_PER_CELL = 6  # (C, K, K)
 _ROOTS_OF_A_GROUP = 4  # (its cells, K, P)

@@ -87,8 +87,6 @@ class CubeTest(NamedTuple):
         `locations` has the values of each coordinate, shape (G_k,), or other values for each scale, shape (S, G_k).
         """
         sizes = [values.shape[-1] for values in locations]
-        cumulative_counts_held = math.prod((_SLABS + 1) * size for size in sizes)
-        refuse_if_too_large(cumulative_counts_held * max(_SLABS, len(scales)))
         locations = [np.broadcast_to(values, (len(scales), values.shape[-1])) for values in locations]
         replaced = replaced_points(self.columns.shape[1], self.eps)
 
@@ -99,6 +97,13 @@ class CubeTest(NamedTuple):
             counts, masses = _counts_and_masses(self, [values[group] for values in locations], scales[group])
             statistics.append(statistics_in_batches(counts, masses, self.eps, replaced, _BATCH))
         return np.moveaxis(np.concatenate(statistics).reshape(len(scales), *sizes), 0, -1)
+
+
+def check_grid_size(sizes: Sequence[int]) -> None:
+    """Raise a ValueError if a grid with so many values of each coordinate, and of the scale, is too large to test."""
+    *of_locations, of_scales = sizes
+    cumulative_counts = math.prod((_SLABS + 1) * size for size in of_locations)
+    refuse_if_too_large(cumulative_counts * max(_SLABS, of_scales))
 
 
 def _counts_and_masses(

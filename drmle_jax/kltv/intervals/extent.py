@@ -2,10 +2,11 @@
 
 On few points the set has thin arms. At a scale far above the data's spread, a location is accepted only if one edge of
 its cells falls among the data, and no even grid of locations finds that. So at each scale a location is named by its
-rank among the crossings, at which a point lies on an edge. Each step in that rank moves one point to another cell,
-whatever the scale and the units, and beyond the outermost crossings nothing changes. The scale is named by its log.
+rank among the crossings. Those are the locations value - scale edge, at which a point lies on an edge. Each step in
+that rank moves one point to another cell, whatever the scale and the units, and beyond the outermost crossings nothing
+changes. The scale is named by its log.
 
-1. A survey covers every rank, at all the scales that are near some distance between two points.
+1. A first grid, the survey, covers every rank, at all the scales that are near some distance between two points.
 2. Grids close in on the accepted points, or on the best one while there is none.
 3. In each direction, small grids close in on the outermost accepted point.
 
@@ -51,7 +52,7 @@ _GRIDS_PER_END = 8
 class Extent(NamedTuple):
     """Each parameter's least and greatest value in the set, shape (D, 2); and the point (D,) that fits best.
 
-    The bounds of an empty set are NaN.
+    An unbounded end is infinite, or 0 for the scale. The bounds of an empty set are NaN.
     """
 
     bounds: np.ndarray
@@ -152,7 +153,7 @@ class _ExtentSearch(NamedTuple):
             centre=centre,
             spread=spread,
             quantiles=quantiles,
-            log_scales=_telling_log_scales(quantiles, given[:-1], spread),
+            log_scales=_log_scales_near_distances(quantiles, given[:-1], spread),
         )
 
     @property
@@ -209,7 +210,7 @@ def _quantiles(column: np.ndarray, rounding: Rounding) -> np.ndarray:
     return np.unique(values)
 
 
-def _telling_log_scales(
+def _log_scales_near_distances(
     quantiles: Sequence[np.ndarray], given_locations: Sequence[np.ndarray | None], spread: float
 ) -> np.ndarray:
     """Return even steps in the log of the scale, less those that are far from every distance in the data."""
@@ -277,11 +278,11 @@ def _is_unbounded(search: _ExtentSearch, grids: Sequence[_TestedGrid]) -> np.nda
         log_scales = coordinates[:, -1]
         is_largest = log_scales >= min(search.log_scales[-1], np.log(_UNBOUNDED_SPREADS * search.spread))
         ends_of_range[:, -1] = np.column_stack([log_scales <= search.log_scales[0], is_largest])
-        # From there a location beside the data can move away with the scale, and no point changes its cell.
+        # From there a location outside the data's range can move away with the scale, and no point changes its cell.
         for axis, values in enumerate(search.quantiles):
             locations = parameters[:, axis]
-            is_beside = np.column_stack([locations < values[0], locations > values[-1]])
+            is_outside = np.column_stack([locations < values[0], locations > values[-1]])
             is_far = np.abs(locations - search.centre[axis]) > _UNBOUNDED_SPREADS / 2 * search.spread
-            is_beside |= is_far[:, None] & (np.sign(locations - search.centre[axis])[:, None] == [-1, 1])
-            ends_of_range[:, axis] |= is_largest[:, None] & is_beside
+            is_outside |= is_far[:, None] & (np.sign(locations - search.centre[axis])[:, None] == [-1, 1])
+            ends_of_range[:, axis] |= is_largest[:, None] & is_outside
     return ends_of_range.any(axis=0) & search.is_sought[:, None]

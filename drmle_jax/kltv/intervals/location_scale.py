@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from drmle_jax.kltv.intervals.cubes import CubeTest
+from drmle_jax.kltv.intervals.cubes import CubeTest, check_grid_size
 from drmle_jax.kltv.intervals.extent import POINTS_PER_AXIS, Extent, find_extent
 from drmle_jax.kltv.intervals.samples import COARSEST_STEP, find_rounding, finite_centre, sorted_samples
 from drmle_jax.kltv.location_families import location_family
@@ -59,6 +59,7 @@ def location_scale_set(
     points = _as_points(data)
     columns = np.array([sorted_samples(column, eps, level) for column in points.T])
     given = [*_location_axes(locations, len(columns)), _scale_axis(scales)]
+    check_grid_size([_points_per_axis(given) if values is None else len(values) for values in given])
 
     centre = finite_centre(columns)
     spread = _median_absolute_deviation(columns, centre)
@@ -131,9 +132,14 @@ def _median_absolute_deviation(columns: np.ndarray, centre: np.ndarray) -> float
     return float(np.median(distances)) if distances.size else 1.0
 
 
+def _points_per_axis(given: Sequence[np.ndarray | None]) -> int:
+    """Return the length of each axis that the user left open."""
+    return POINTS_PER_AXIS[sum(values is None for values in given)]
+
+
 def _axes_over(extent: Extent, given: Sequence[np.ndarray | None]) -> list[np.ndarray]:
     """Return the given axes, and others that go through the best point and enclose the set where it is bounded."""
-    size = POINTS_PER_AXIS[sum(values is None for values in given)]
+    size = _points_per_axis(given)
     *best_location, best_scale = extent.best
     axes = []
     # The steps grow far from the best location, so that the body of a set with a long arm still gets many of them.

@@ -25,8 +25,8 @@ from drmle_jax.numerics.reductions import add_up
 from drmle_jax.numerics.stable import expm1
 from drmle_jax.runtime.compiling import numpy_promotion, program
 from drmle_jax.runtime.loops import cond, in_any_lane, unless
-from drmle_jax.solver.dual.fit import solve_by_dual
-from drmle_jax.solver.dual.kinks import SaddlePoint, resolve_kinks, with_slopes
+from drmle_jax.solver.dual.fit import mean_count, solve_by_dual
+from drmle_jax.solver.dual.kinks import SaddlePoint, at_fixed_means, resolve_kinks
 from drmle_jax.solver.dual.sample import ManyCellDual
 from drmle_jax.solver.implicit import FitAndPoint, StatedProblem, change_in_optimum, gap_for_derivatives
 from drmle_jax.solver.interior_point.blocks.base import ByBlock
@@ -72,14 +72,10 @@ def find_optimum(problem: Problem) -> Optimum:
     )
 
 
-def _cell_count(dual: ManyCellDual, **_: object) -> int:
-    return dual.cells.p.size
+_resolve_kinks = program(work=mean_count)(resolve_kinks)
 
 
-_resolve_kinks = program(work=_cell_count)(resolve_kinks)
-
-
-@program(work=_cell_count)
+@program(work=mean_count)
 def _saddle_point_of(dual: ManyCellDual, fit: Fit) -> SaddlePoint:
     """Return the fit's own point. It is exact if its gap is small, and no cell's mean has been rounded off its end."""
     balls = dual.balls
@@ -89,13 +85,13 @@ def _saddle_point_of(dual: ManyCellDual, fit: Fit) -> SaddlePoint:
     has_small_gap = fit.gap <= gap_for_derivatives(fit.gap) * jnp.abs(fit.value)
     return SaddlePoint(
         z=jnp.append(fit.w, jnp.where(dual.shift > 0, jnp.log(fit.beta), 0)),
-        slopes=jnp.clip(divide_or_zero(from_middle, balls.half_length), -1, 1),
-        give=jnp.zeros_like(fit.q),
+        subgradients=jnp.clip(divide_or_zero(from_middle, balls.half_length), -1, 1),
+        compliance=jnp.zeros_like(fit.q),
         is_exact=fit.converged & at_ends & has_small_gap & (fit.beta > 0),
     )
 
 
-@program(work=_cell_count)
+@program(work=mean_count)
 def _as_iterate(dual: ManyCellDual, saddle: SaddlePoint, level: Array) -> Iterate:
     """Return the end of the central path, at which all but the kinks' pairs have the product 0.
 
@@ -103,7 +99,7 @@ def _as_iterate(dual: ManyCellDual, saddle: SaddlePoint, level: Array) -> Iterat
     """
     family = dual.family
     w = dual.w_of(saddle.z)
-    terms = with_slopes(dual, saddle.slopes).terms(w)
+    terms = at_fixed_means(dual, saddle.subgradients).terms(w)
     lam = family.natural_at(terms.eta)
     bounds = theta_bound_blocks(family, dual.cells.p)
     y: ByBlock = {name: block.start(lam, jnp.zeros_like(lam)) for name, block in bounds.items()}
@@ -113,12 +109,15 @@ def _as_iterate(dual: ManyCellDual, saddle: SaddlePoint, level: Array) -> Iterat
 
 
 def _ball_unknowns(saddle: SaddlePoint, u: Array, length: Array) -> IntervalUnknowns:
-    """Return unknowns under which a mean at an end of its ball stays there, and a cell on its kink has its `give`."""
-    slopes = jnp.where(saddle.give > 0, saddle.slopes, jnp.where(u < 0, -1, 1))
-    pi_lo = (1 - slopes) / 2
-    pi_hi = (1 + slopes) / 2
-    on_kink = jnp.abs(slopes) < 1
-    slack = length * jnp.where(on_kink, 2 * pi_lo * pi_hi * saddle.give, jnp.maximum(jnp.abs(u), saddle.give))
+    """Return unknowns under which a mean at an end of its ball stays there, and a kink has its `compliance`."""
+    subgradients = jnp.where(saddle.compliance > 0, saddle.subgradients, jnp.where(u < 0, -1, 1))
+    pi_lo = (1 - subgradients) / 2
+    pi_hi = (1 + subgradients) / 2
+    on_kink = jnp.abs(subgradients) < 1
+    # With this slack, the block's linearised equations on a kink reduce to du = compliance ds.
+    slack = length * jnp.where(
+        on_kink, 2 * pi_lo * pi_hi * saddle.compliance, jnp.maximum(jnp.abs(u), saddle.compliance)
+    )
     # The block divides by this slack. Off a kink, its size does not matter.
     slack = jnp.where(slack > 0, slack, 1)
     return IntervalUnknowns(
@@ -168,7 +167,9 @@ def _at_optimum_jvp(
     def state(problem: Problem) -> StatedProblem:
         return _state(problem, optimum.ball)
 
-    return (fit, point), change_in_optimum(state, problem, d_problem, (fit._replace(converged=optimum.is_exact), point))
+    # A point that is not exact is treated as a failed fit, whose derivatives are 0.
+    judged_fit = fit._replace(converged=optimum.is_exact)
+    return (fit, point), change_in_optimum(state, problem, d_problem, (judged_fit, point))
 
 
 _at_optimum.defjvp(_at_optimum_jvp, symbolic_zeros=True)

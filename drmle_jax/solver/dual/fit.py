@@ -58,7 +58,7 @@ _GOAL_PER_TARGET = 1e-3
 _LEAST_DISTANCE_PER_WIDTH = 100
 
 
-class _Attempt(NamedTuple):
+class _DescentAttempt(NamedTuple):
     """One way to descend and certify.
 
     Attributes:
@@ -73,9 +73,9 @@ class _Attempt(NamedTuple):
 
 
 # Arbitrary: five steps are usual. BFGS starts from the Hessian of a sample of the cells, and does not renew it.
-_WITH_A_SAMPLE = _Attempt(sampled=True, max_steps=32, steps_per_hessian=32)
+_WITH_A_SAMPLE = _DescentAttempt(sampled=True, max_steps=32, steps_per_hessian=32)
 # Arbitrary: this attempt may start far from the optimum, where the Hessian still changes.
-_ON_ALL_CELLS = _Attempt(sampled=False, max_steps=64, steps_per_hessian=8)
+_ON_ALL_CELLS = _DescentAttempt(sampled=False, max_steps=64, steps_per_hessian=8)
 
 
 class DualSolution(NamedTuple):
@@ -106,14 +106,14 @@ def fit_by_dual(problem: Problem) -> Fit:
     return solve_by_dual(problem).fit
 
 
-def solve_by_dual(problem: Problem, *, retry: bool = True) -> DualSolution:
-    """Do as `fit_by_dual` does, and keep what was posed. Without `retry` there is only one attempt."""
+def solve_by_dual(problem: Problem) -> DualSolution:
+    """Do as `fit_by_dual` does, and keep what was posed."""
     _compile_first_attempt(problem)
     family, nominal, radius, rho, penalty, limits, init, _ = problem
     dual, rest_of_balls, status = pose(family, nominal, radius, rho, penalty)
     dual = dual._replace(cells=dual.cells._replace(x=nominal.x))
 
-    def run(attempt: _Attempt, start: Progress) -> tuple[Progress, Fit]:
+    def run(attempt: _DescentAttempt, start: Progress) -> tuple[Progress, Fit]:
         end, width = _descend(dual, start, limits, attempt)
         return end, _certify(with_width(dual, width), rest_of_balls, end, status, limits.tol, attempt)
 
@@ -124,7 +124,7 @@ def solve_by_dual(problem: Problem, *, retry: bool = True) -> DualSolution:
         return fit
 
     last_fit = fit
-    if retry and is_worth_sampling(dual):
+    if is_worth_sampling(dual):
         last_fit = unless(fit.converged, fit, lambda: unless(end.descent.gave_up, fit, second_fit))
     return DualSolution(fit=last_fit, dual=dual, balls=rest_of_balls.joined_with(dual))
 
@@ -143,19 +143,20 @@ def _compile_first_attempt(shapes: Problem) -> None:
     _certify.compile_ahead(with_width(dual, width), rest_of_balls, end, status, limits.tol, _first_attempt(dual))
 
 
-def _first_attempt(dual: ManyCellDual) -> _Attempt:
+def _first_attempt(dual: ManyCellDual) -> _DescentAttempt:
     return _WITH_A_SAMPLE if is_worth_sampling(dual) else _ON_ALL_CELLS
 
 
-def _cell_count(dual: ManyCellDual, **_: object) -> int:
+def mean_count(dual: ManyCellDual, **_: object) -> int:
+    """Return the size of a job on the dual, as `program` takes it."""
     return dual.cells.mean.size
 
 
-_start = program(work=_cell_count)(first_guess)
+_start = program(work=mean_count)(first_guess)
 
 
-@program(static=("attempt",), work=_cell_count)
-def _descend(dual: ManyCellDual, start: Progress, limits: Limits, attempt: _Attempt) -> tuple[Progress, Array]:
+@program(static=("attempt",), work=mean_count)
+def _descend(dual: ManyCellDual, start: Progress, limits: Limits, attempt: _DescentAttempt) -> tuple[Progress, Array]:
     """Return where the steps end, and the width over which they rounded the kinks."""
     guide = normalised(sample_of(dual)) if attempt.sampled else dual
     width = _affordable_width(guide, dual.w_of(start.descent.z), limits.target)
@@ -187,8 +188,8 @@ def _affordable_width(dual: ManyCellDual, w: Array, target: Array) -> Array:
     return jnp.fmin(width, distance / _LEAST_DISTANCE_PER_WIDTH)
 
 
-@program(static=("attempt",), work=_cell_count)
+@program(static=("attempt",), work=mean_count)
 def _certify(
-    dual: ManyCellDual, rest_of_balls: RestOfBalls, end: Progress, status: Array, tol: Array, attempt: _Attempt
+    dual: ManyCellDual, rest_of_balls: RestOfBalls, end: Progress, status: Array, tol: Array, attempt: _DescentAttempt
 ) -> Fit:
     return certified_fit(dual, rest_of_balls.joined_with(dual), end.descent, status, tol, sampled=attempt.sampled)
