@@ -13,6 +13,7 @@ from sklearn.linear_model import lasso_path
 
 import drmle_jax as dr
 from experiments.bench.timing import in_turns, peak_megabytes, significant, timed
+from experiments.common.arrays import numpy_nominal
 from experiments.common.study import Row, Table
 
 FAMILY = dr.families.gaussian()
@@ -51,7 +52,7 @@ def sample(rows: int, columns: int) -> dr.Nominal:
     rng = np.random.default_rng(0)
     x = rng.normal(size=(rows, columns))
     y = x[:, :_TRUE_COLUMNS].sum(axis=1) + rng.normal(size=rows)
-    return dr.Nominal(x=x, p=np.ones(rows), mean=y)
+    return numpy_nominal(x=x, p=np.ones(rows), mean=y)
 
 
 def robust_lasso(nominal: dr.Nominal) -> dr.Fit:

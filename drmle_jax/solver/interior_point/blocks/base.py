@@ -118,8 +118,11 @@ AnyBlock = Block[PyTree, PyTree, PyTree]
 """A block of any kind. Code that holds one only hands its records back to it."""
 
 
-class BallBlock(Block[PyTree, PyTree, Array], Protocol):
-    """The block of the conditional balls, one for each cell. m is the worst mean, and u and m have shape (C, K)."""
+class BallBlock(Block[PyTree, PyTree, PyTree], Protocol):
+    """The block of the conditional balls, one for each cell. m is the worst mean, and u and m have shape (C, K).
+
+    W is `CellMatrices`, in the form that suits the family.
+    """
 
     def estimated_rise(self, u: Array, /) -> Array:
         """Return about how far the maximum is above <nominal mean, u> in each cell."""
