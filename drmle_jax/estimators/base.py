@@ -78,7 +78,7 @@ class RobustEstimator(InferenceMethods):
         # A formula or a constant column can also say whether there is an intercept.
         settings = settings._replace(fit_intercept=rows.coding.has_intercept)
         sample, trust = prepare_sample(rows, settings)
-        check_room_for_coefficients(*sample.x.shape, rows.target.dim)
+        check_room_for_coefficients(len(sample.x), sample.x.shape[1], rows.target.dim)
         design = standardise(sample, fit_intercept=settings.fit_intercept, rotate=not settings.l1)
         stated = Glm(sample=sample, x=design.x, response=rows.target.response)
         check_tunable(stated, rows, settings)

@@ -47,7 +47,7 @@ def has_ridge_fit(glm: Glm, cells: CellMeans[np.ndarray]) -> np.ndarray:
     """
     occupied = cells.count > 0
     if not glm.has_intercept:
-        return occupied.any(axis=1)
+        return cells.count.sum(axis=1) > 0
     if cells.mean.ndim == 3:
         has_last = np.any(occupied & (1 - cells.mean.sum(axis=2) > _ABSENT_SHARE), axis=1)
         return has_last & np.any(occupied[..., None] & (cells.mean > 0), axis=1).all(axis=1)

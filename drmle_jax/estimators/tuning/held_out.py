@@ -63,7 +63,7 @@ class HeldOutScores(NamedTuple):
 def score_folds(glm: Glm, fits: Candidates, folds: Folds) -> HeldOutScores:
     """Score each fold's fits on its test data. A setting whose fit failed in a usable fold has an infinite deviance."""
     solved = fits.solved
-    usable = solved.any(axis=1) & folds.test.weight.any(axis=1)
+    usable = np.asarray(solved.any(axis=1) & folds.test.weight.any(axis=1))
     if not usable.any():
         raise ValueError(
             "No cross-validation fold can be fitted: each lacks a class, or any y above 0. Pass a number as radius."

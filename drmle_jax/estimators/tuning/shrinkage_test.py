@@ -30,7 +30,8 @@ def gain_from_shrinking(glm: Glm, ridge: RidgeChoice) -> float:
 
     with np.errstate(all="ignore"):
         by_fold = [
-            list(_parabolas(glm, ridge.l2, *take_datasets((ridge.fold_w, train, test), [fold]))) for fold in usable
+            list(_parabolas(glm, ridge.l2, *take_datasets((ridge.fold_w, train, test), [fold])))
+            for fold in usable.tolist()
         ]
         slope, curvature, squared_length = np.sum(by_fold, axis=0).T
         # No line is followed further than the baseline lies from the fit.

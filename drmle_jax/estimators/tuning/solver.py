@@ -145,7 +145,7 @@ class GridSolver:
                 w[datasets, -1 - index] = fits
                 self.progress.update(len(datasets))
 
-        solved = np.isfinite(w).reshape(*w.shape[:2], -1).all(axis=2)
+        solved = np.isfinite(w.reshape(*w.shape[:2], -1).sum(axis=2))
         for dataset in fittable[~solved[fittable].all(axis=1)]:
             left = ~solved[dataset]
             by_solver = self.ridge_fits(take_datasets(cells, [dataset]), l2[left]).candidates
