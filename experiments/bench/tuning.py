@@ -87,7 +87,11 @@ def _race(work: str, ours: BaseEstimator, peer: BaseEstimator, draw: Callable[[i
         results.append([*seconds, _new_loss(ours, data), _new_loss(peer, data), ours.converged_])
     our_seconds, peer_seconds, our_loss, peer_loss, converged = np.mean(results, axis=0)
     losses = {"new loss": significant(our_loss, 4), "peer's new loss": significant(peer_loss, 4)}
-    return _row(work, our_seconds, peer_seconds, converged=converged == 1) | losses
+    extremes = {
+        "quickest s": significant(np.min(results, axis=0)[0]),
+        "slowest s": significant(np.max(results, axis=0)[0]),
+    }
+    return _row(work, our_seconds, peer_seconds, converged=converged == 1) | extremes | losses
 
 
 def _digits(ours: BaseEstimator) -> Row:
