@@ -4,12 +4,14 @@ With R'R = E, Y = R x and Z = R^-T U, the equations (P + x'(E - U U') x) v = b a
 
     P v + Y' y = b        (I - Z'Z) xi + Z' y = 0        y = Y v + Z xi
 
+xi has an entry for each downdate. It keeps the subtraction of U U' out of the matrix S below, which so stays definite.
+
 Where P is diagonal, an entry of v can be eliminated by dividing by it. That loses as many digits as the column's
 *strength* has, which is its curvature in the data over that in P. The strength is infinite for a column with no
 penalty, and grows without limit for a coefficient that a 1-norm or a bound leaves free. So, with n = C K:
 
-1. The n strongest columns are kept as unknowns. More than n cannot be independent. So are xi and the leading columns,
-   on which P is not diagonal.
+1. The n strongest columns are kept as unknowns. More than n cannot be independent. Also kept are xi and the leading
+   columns, on which P is not diagonal.
 2. The other columns are eliminated, which leaves S = I + Y P^-1 Y' on y, of order n.
 3. Eliminating y leaves P + Y' S^-1 Y on the kept unknowns, of about that order too.
 4. A solution is refined once, on the last equation. The rounding in step 2 shows there before E has magnified it.
@@ -29,7 +31,7 @@ from drmle_jax.numerics.linalg import Factor, apply, cross_product, diagonal_of,
 
 # Arbitrary: an eliminated column's penalty is at least this many roundings of its data, so that S keeps a few digits.
 _LEAST_PENALTY_ULPS = 16
-# Arbitrary: that many suffice while the eliminated columns at this limit number at most this share of n.
+# Derived: with this share of n columns at that limit, `factorise` shifts S by a quarter of the identity.
 _SHARE_AT_LIMIT = 0.5
 
 
@@ -191,11 +193,12 @@ def _raised_penalties(strengths: Array, strongest_eliminated: Array, kept_count:
 
     More than n are that strong only if they are collinear. A larger penalty then shortens the steps along directions
     that move no predictor, as the least pivot does in `factorise`. The kept directions are weakened in proportion, so
-    that these steps stay balanced.
+    that these steps stay balanced. This changes the matrix, so such a solve is only approximate.
     """
     scale = _LEAST_PENALTY_ULPS * machine_eps(strengths)
     needed = scale * jnp.minimum(strengths, strongest_eliminated)
-    # The strengths add up in S, so the more of them are at the limit, the lower it must be.
+    # The strengths add up in S, so the more of them are at the limit, the lower it must be. This counts the eliminated
+    # ones that are, with a fraction for each that is below it.
     at_limit = jnp.sum(jnp.minimum(needed, 1)) - kept_count * jnp.minimum(scale * strongest_eliminated, 1)
     return jnp.maximum(1, needed * jnp.maximum(1, at_limit / (_SHARE_AT_LIMIT * kept_count)))
 

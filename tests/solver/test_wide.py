@@ -75,6 +75,15 @@ def test_a_ridge_has_its_closed_form_however_many_columns_are_free(free, l2):
     assert_allclose(fit.w, expected, atol=1e-7)
 
 
+@pytest.mark.slow
+def test_with_no_penalty_the_fit_interpolates():
+    rng = np.random.default_rng(9)
+    nominal = regression(normal_columns(rng), rng)
+    fit = dr.solve(GAUSSIAN, nominal, 0.0, 0.0)
+    assert fit.converged
+    assert_allclose(nominal.x @ fit.w, nominal.mean, atol=1e-8)
+
+
 @pytest.mark.parametrize("centre", [0, 3], ids=["fits every cell", "cannot"])
 def test_bounds_alone_give_non_negative_least_squares(centre):
     rng = np.random.default_rng(2)

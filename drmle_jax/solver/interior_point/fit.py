@@ -25,7 +25,7 @@ from drmle_jax.solver.result import Fit, Method
 from drmle_jax.solver.verdict import certified_fit, runs_away, with_status
 from drmle_jax.status import Status
 
-# Arbitrary: this costs about half a step.
+# Arbitrary: a tenth of the gap leaves such coefficients a tenth as far from 0, and costs less than one more step.
 _MARGIN_FOR_SNAPPING = 10
 # Arbitrary: the margin never takes the target below this many roundings, which leaves float32 none.
 _LEAST_TARGET_ULPS = 2**15
@@ -107,7 +107,7 @@ def _blank_fit(problem: CheckedProblem, start: Iterate) -> Fit:
     flag = jnp.zeros_like(number, bool)
     integer = jnp.zeros_like(number, jnp.int32)
     per_cell = jnp.zeros_like(start.weights.ratio)
-    per_coefficient = jnp.zeros_like(start.v)
+    per_coefficient = jnp.zeros_like(problem.design.collapse.w)
     return Fit(
         w=per_coefficient,
         value=number,

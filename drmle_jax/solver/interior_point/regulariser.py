@@ -231,7 +231,7 @@ class Regulariser(NamedTuple):
             is_free = self.family.total((l1 == 0) & (l2 == 0), jnp.any)
             by_penalty = jnp.where(is_free, jnp.inf, farthest_c(budget + lack_of_fit))
             farthest = self.basis.of_others(jnp.minimum(by_penalty, self.family.total(upper - lower, jnp.max)))
-            # At this distance any gradient that is more than rounding already exceeds the tolerance.
+            # The tolerance is about the root of eps. So at this distance, any gradient above rounding exceeds it.
             far = eta_size * machine_eps(v) ** -0.5
             farthest_v = jnp.concatenate([farthest_v, jnp.minimum(farthest / self.basis.others.scales, far)])
         return jnp.maximum(jnp.abs(v), expand(jnp.maximum(farthest_v, eta_size), v))
