@@ -8,7 +8,7 @@
 | `levels` | which held-out observations have a level that the rest lack |
 | `ridge_path`, `ridge` | the ridge fits with their marginal likelihoods, and the choice among them |
 | `robust_step` | the robust fits, once the ridge weight is settled |
-| `shrinkage_test` | whether any radius is worth trying |
+| `radius_gain` | whether any radius is worth trying |
 | `radius`, `shift` | the choices of those two |
 | `tune` | the choices in their order |
 | `final_fit` | the fit at the chosen values, with its warnings |

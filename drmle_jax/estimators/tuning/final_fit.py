@@ -37,7 +37,7 @@ def fit_at(tuning: Tuning) -> FinalFit:
     nominal_fit = tuning.nominal_fit
     if nominal_fit is not None and tuning.radius == 0:
         # At a radius of 0, a fitted nominal is its own worst law and its own robust fit.
-        fits = step.levelled(nominal_fit._replace(mean=step.data.nominals.cells.mean[:, None]))
+        fits = step.with_final_intercepts(nominal_fit._replace(mean=step.data.nominals.cells.mean[:, None]))
     else:
         fits = step.fit(tuning.radius)
     fit = fits.take((0, 0))

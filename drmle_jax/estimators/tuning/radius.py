@@ -4,7 +4,7 @@ The radii are weighted as `held_out` says. Each has the evidence of the ridge fi
 
 A tuned ridge has already shrunk the fit as far as the data ask. Any further shrinkage that the same data seem to favour
 is mostly their noise, so the radius then stays 0 unless one predicts the held-out observations clearly better.
-The robust fits cost far more than all else, so they are made only if the estimate of `shrinkage_test` is as clear.
+The robust fits cost far more than all else, so they are made only if the estimate of `radius_gain` is as clear.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from drmle_jax.estimators.model.scoring import negative_log_likelihood
 from drmle_jax.estimators.tuning.held_out import score_folds
 from drmle_jax.estimators.tuning.ridge import RidgeChoice
 from drmle_jax.estimators.tuning.robust_step import RobustStep
-from drmle_jax.estimators.tuning.shrinkage_test import gain_from_shrinking
+from drmle_jax.estimators.tuning.radius_gain import gain_from_shrinking
 from drmle_jax.estimators.tuning.solver import CellSubset
 
 # Arbitrary: the radii tried, over the collapse point. Shrinkage grows as the root of the radius, and little is usual.
@@ -59,13 +59,14 @@ def radius_might_help(whole: RobustStep, ridge: RidgeChoice, dispersion: float) 
     plan = whole.plan
     if plan.l2 is not None or not plan.fitted_nominal or not plan.shrink_to_baseline:
         return True
+    # An estimate that is NaN rules nothing out.
     return not gain_from_shrinking(whole.solver.glm, ridge) / dispersion < _CLEAR_GAIN
 
 
 def choose_radius(whole: RobustStep, ridge: RidgeChoice, dispersion: float, *, might_help: bool) -> RadiusChoice:
     """Weigh the radii for the `whole` sample's step. `dispersion` is the data's variance over that of its model.
 
-    Unless a radius `might_help`, they are tried only for the record, and 0 has all the weight.
+    Unless a radius `might_help`, they are tried only to be reported, and 0 has all the weight.
     """
     whole = _on_subset_if_large(whole)
     glm = whole.solver.glm

@@ -92,9 +92,9 @@ class RobustStep(NamedTuple):
         fits = self.solve(shift=self.plan.shift, radius=radius)
         if self.data.nominal_w is not None:
             fits = self._true_to_nominal(fits, np.atleast_1d(radius), self.data.nominal_w)
-        return self.levelled(fits)
+        return self.with_final_intercepts(fits)
 
-    def levelled(self, fits: GridFits) -> GridFits:
+    def with_final_intercepts(self, fits: GridFits) -> GridFits:
         """Return the fits with the intercepts that the estimator reports.
 
         The worst law moves the level too, which nobody wants of a tuned fit to an unshifted population. Such a

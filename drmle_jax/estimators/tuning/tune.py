@@ -97,7 +97,7 @@ def tune(stated: Glm, settings: Settings, progress: tqdm) -> Tuning:
 
 def try_radii(stated: Glm, settings: Settings, progress: tqdm) -> RadiusChoice:
     """Repeat a tuning that ended with no shift and found no radius worth trying, and try the radii all the same."""
-    tuning = _tune_at_shift(_first_solver(stated, settings, progress), settings, shift=0.0, for_the_record=True)
+    tuning = _tune_at_shift(_first_solver(stated, settings, progress), settings, shift=0.0, might_help=False)
     assert tuning.radius_choice is not None
     return tuning.radius_choice
 
@@ -110,7 +110,8 @@ def _first_solver(stated: Glm, settings: Settings, progress: tqdm) -> GridSolver
     return GridSolver(glm=glm, l1=l1, progress=progress)
 
 
-def _tune_at_shift(first: GridSolver, settings: Settings, shift: float, *, for_the_record: bool = False) -> Tuning:
+def _tune_at_shift(first: GridSolver, settings: Settings, shift: float, *, might_help: bool = True) -> Tuning:
+    """Tune at one shift. If it is known that no radius `might_help`, they are all tried, but none is taken."""
     plan = settings.plan_at(shift, first.glm.sample.offset[0].size)
     estimator = settings.dispersion_estimator
     path_solver, path, given_fit = _fit_path(first, plan, estimator)
@@ -125,9 +126,9 @@ def _tune_at_shift(first: GridSolver, settings: Settings, shift: float, *, for_t
         tuning = tuning._replace(tables=[ridge.table])
     if plan.radius is not None:
         return tuning
-    if not for_the_record and not radius_might_help(tuning.step, ridge, tuning.excess_dispersion):
+    if might_help and not radius_might_help(tuning.step, ridge, tuning.excess_dispersion):
         return tuning
-    choice = choose_radius(tuning.step, ridge, tuning.excess_dispersion, might_help=not for_the_record)
+    choice = choose_radius(tuning.step, ridge, tuning.excess_dispersion, might_help=might_help)
     return tuning._replace(radius=choice.radius, radius_choice=choice)
 
 

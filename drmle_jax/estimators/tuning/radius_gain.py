@@ -34,7 +34,7 @@ def gain_from_shrinking(glm: Glm, ridge: RidgeChoice) -> float:
             for fold in usable.tolist()
         ]
         slope, curvature, squared_length = np.sum(by_fold, axis=0).T
-        # No line is followed further than the baseline lies from the fit.
+        # The first line reaches the baseline at a step of 1. No line is followed for a greater distance than that.
         longest = np.sqrt(squared_length[0] / squared_length)
         step = np.clip(-slope / curvature, 0, longest)
         gain = np.max(-slope * step - curvature * step**2 / 2)
