@@ -13,18 +13,16 @@ from drmle_jax.estimators import diagnostics
 from drmle_jax.estimators.fitted import FittedModel
 from drmle_jax.estimators.inference_methods import InferenceMethods, KeptInference
 from drmle_jax.estimators.inputs.rows import InputRows
-from drmle_jax.estimators.inputs.standardising import standardise
 from drmle_jax.estimators.interface import TableLike, ValuesLike
-from drmle_jax.estimators.model.glm import Glm
 from drmle_jax.estimators.reader import prepare_sample, row_labels
 from drmle_jax.estimators.report import FitReport, build_model, build_report
 from drmle_jax.estimators.settings import check_arguments, resolve_settings
 from drmle_jax.estimators.tuning.final_fit import fit_at
 from drmle_jax.estimators.tuning.folds import list_splits
-from drmle_jax.estimators.tuning.footprint import check_room_for_coefficients
+from drmle_jax.estimators.tuning.footprint import check_room_for_fit
 from drmle_jax.estimators.tuning.radius import RADIUS_FRACTIONS
 from drmle_jax.estimators.tuning.solver import fit_counter
-from drmle_jax.estimators.tuning.tune import check_tunable, tune
+from drmle_jax.estimators.tuning.tune import check_tunable, standardised_model, tune
 from drmle_jax.estimators.tuning_record import TuningRecord, TuningResults
 from drmle_jax.runtime.padding import CHEAP_ROWS_IN_A_PIPELINE, pad, padded_length
 
@@ -78,9 +76,8 @@ class RobustEstimator(InferenceMethods):
         # A formula or a constant column can also say whether there is an intercept.
         settings = settings._replace(fit_intercept=rows.coding.has_intercept)
         sample, trust = prepare_sample(rows, settings)
-        check_room_for_coefficients(len(sample.x), sample.x.shape[1], rows.target.dim)
-        design = standardise(sample, fit_intercept=settings.fit_intercept, rotate=not settings.l1)
-        stated = Glm(sample=sample, x=design.x, response=rows.target.response)
+        check_room_for_fit(sample)
+        design, stated = standardised_model(sample, rows.target.response, settings)
         check_tunable(stated, rows, settings)
         if settings.needs_folds:
             settings = settings._replace(cv=list_splits(settings.cv, rows))

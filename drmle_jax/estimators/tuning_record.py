@@ -7,12 +7,11 @@ import numpy as np
 import pandas as pd
 
 from drmle_jax.estimators.fitted import FittedModel
-from drmle_jax.estimators.inputs.standardising import StandardisedDesign, standardise
-from drmle_jax.estimators.model.glm import Glm
+from drmle_jax.estimators.inputs.standardising import StandardisedDesign
 from drmle_jax.estimators.report import user_coefficients
 from drmle_jax.estimators.tuning.radius import RadiusChoice
 from drmle_jax.estimators.tuning.solver import fit_counter
-from drmle_jax.estimators.tuning.tune import Tuning, try_radii
+from drmle_jax.estimators.tuning.tune import Tuning, standardised_model, try_radii
 
 
 class TuningResults(NamedTuple):
@@ -38,8 +37,7 @@ class TuningRecord:
         if self._results is None:
             model = self._model
             settings = model.settings
-            design = standardise(model.sample, fit_intercept=settings.fit_intercept, rotate=not settings.l1)
-            glm = Glm(sample=model.sample, x=design.x, response=model.response)
+            design, glm = standardised_model(model.sample, model.response, settings)
             with jax.enable_x64(True), fit_counter(show=settings.progress) as progress:
                 self._results = self._describe(design, try_radii(glm, settings, progress))
         return self._results

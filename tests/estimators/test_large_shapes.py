@@ -9,13 +9,17 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from pandas.testing import assert_frame_equal
 from scipy import linalg
+from sklearn.base import clone
 from sklearn.linear_model import ElasticNet
 from sklearn.model_selection import KFold
+from sklearn.utils import estimator_html_repr
+from sklearn.utils.validation import check_is_fitted
 
 from drmle_jax.batching import tiles
 from drmle_jax.estimators import RobustGLM, RobustLogisticRegression
 from drmle_jax.estimators.inputs.standardising import standardise
 from drmle_jax.estimators.tuning import radius, solver
+from drmle_jax.estimators.tuning.footprint import check_room_for_classes
 from tests.cases import slow
 from tests.estimators.test_memory import four_gigabytes, refused_within_100_megabytes  # noqa: F401
 from tests.estimators.test_ridge_fits import glm_of
@@ -33,6 +37,10 @@ def sweeps(monkeypatch):
 def test_if_no_radius_might_help_they_are_tried_only_when_read(sweeps, monkeypatch):
     model = fit(cv=KFold(4))
     inspect.getmembers(model)
+    check_is_fitted(model)
+    assert repr(model) == repr(clone(model))
+    assert estimator_html_repr(model)
+    assert model.summary()
     copy = pickle.loads(pickle.dumps(model))
     assert len(sweeps) == 1
 
@@ -88,6 +96,11 @@ def test_too_many_classes_are_refused_at_once(shape, classes, cause):
     x = np.random.default_rng(0).normal(size=shape)
     with refused_within_100_megabytes(cause):
         RobustLogisticRegression().fit(x, np.arange(len(x)) % classes)
+
+
+@pytest.mark.usefixtures("four_gigabytes")
+def test_many_rows_of_a_few_classes_are_not_refused_before_they_are_pooled():
+    check_room_for_classes(rows=1_500_000, classes=10)
 
 
 def test_what_a_wide_table_identifies_is_found_with_no_square_array():

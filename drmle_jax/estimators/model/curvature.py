@@ -175,12 +175,28 @@ def _with_last_class(values: np.ndarray, total: float) -> np.ndarray:
     return result
 
 
+def diagonal_of(matrices: np.ndarray) -> np.ndarray:
+    """Return a view of the diagonals of matrices (..., n, n)."""
+    return np.einsum("...ii->...i", matrices)
+
+
+def jitter_for(matrices: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """Return the diagonals that make curvatures (..., K D, K D) invertible. An absent intercept's entry is 1."""
+    is_intercept = np.arange(matrices.shape[-1]) % x.shape[1] == 0
+    return RELATIVE_JITTER * diagonal_of(matrices) + ABSOLUTE_JITTER + (is_intercept & (x[0, 0] == 0))
+
+
+def ridge_matrix(columns: int, dim: int) -> np.ndarray:
+    """Return M, shape (K D, K D), with the coefficients ordered class by class."""
+    order = dim * columns
+    unit_vectors = np.eye(order).reshape(order, dim, columns).swapaxes(1, 2) if dim > 1 else np.eye(order)
+    return penalised_part(unit_vectors).swapaxes(1, -1).reshape(order, order)
+
+
 def _with_ridge(matrices: np.ndarray, x: np.ndarray, ridge: float) -> np.ndarray:
-    """Add the ridge to matrices (..., D, D) in place, and make them invertible. An absent intercept's entry is 1."""
-    added = np.full(x.shape[1], ridge)
-    added[0] = 0 if x[0, 0] else 1
-    diagonal = np.einsum("...ii->...i", matrices)
-    diagonal += added + RELATIVE_JITTER * diagonal + ABSOLUTE_JITTER
+    """Add the ridge to the slopes of matrices (..., D, D) in place, and make them invertible."""
+    diagonal_of(matrices)[..., 1:] += ridge
+    diagonal_of(matrices)[:] += jitter_for(matrices, x)
     return matrices
 
 

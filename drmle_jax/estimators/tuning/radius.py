@@ -15,9 +15,9 @@ import pandas as pd
 
 from drmle_jax.estimators.model.scoring import negative_log_likelihood
 from drmle_jax.estimators.tuning.held_out import score_folds
+from drmle_jax.estimators.tuning.radius_gain import gain_from_shrinking
 from drmle_jax.estimators.tuning.ridge import RidgeChoice
 from drmle_jax.estimators.tuning.robust_step import RobustStep
-from drmle_jax.estimators.tuning.radius_gain import gain_from_shrinking
 from drmle_jax.estimators.tuning.solver import CellSubset
 
 # Arbitrary: the radii tried, over the collapse point. Shrinkage grows as the root of the radius, and little is usual.

@@ -17,7 +17,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from drmle_jax.estimators.model.curvature import information_at, inner, penalised_part
+from drmle_jax.estimators.model.curvature import (
+    diagonal_of,
+    information_at,
+    inner,
+    jitter_for,
+    penalised_part,
+    ridge_matrix,
+)
 from drmle_jax.estimators.model.dispersion import (
     DispersionEstimator,
     least_dispersion,
@@ -26,7 +33,7 @@ from drmle_jax.estimators.model.dispersion import (
     shows_dispersion,
 )
 from drmle_jax.estimators.model.glm import Glm
-from drmle_jax.estimators.model.information import RELATIVE_JITTER, batches
+from drmle_jax.estimators.model.information import batches
 from drmle_jax.estimators.model.scoring import negative_log_likelihood
 from drmle_jax.estimators.tuning.held_out import nan_to_infinity
 from drmle_jax.estimators.tuning.solver import GridSolver
@@ -165,21 +172,21 @@ def _describe(
         slopes = np.concatenate([slopes[..., :1], slopes[..., 1:] @ axes], axis=2)
     penalty_gradient = ridge[:, None] * slopes.reshape(len(w), -1)
 
-    precision = ridge[:, None, None] * _ridge_matrix(columns, dim)
+    precision = ridge[:, None, None] * ridge_matrix(columns, dim)
     information = information_at(glm.response, x, eta, count).matrix()
     posterior = information + precision
-    jitter = _jitter(glm, posterior, dim)
-    _diagonal(posterior)[:] += jitter
+    jitter = jitter_for(posterior, x)
+    diagonal_of(posterior)[:] += jitter
     _, log_det_posterior = np.linalg.slogdet(posterior)
     log_det_prior = dim * (columns - 1) * np.log(l2)
 
     chi_squared = residual_dof = np.full(len(w), np.nan)
     if shows_dispersion(glm, estimator):
         chi_squared = pearson_chi_squared(glm, glm.response.moments(eta), estimator)
-        residual_dof = glm.sample.size - _diagonal(np.linalg.solve(posterior, information)).sum(axis=1)
+        residual_dof = glm.sample.size - diagonal_of(np.linalg.solve(posterior, information)).sum(axis=1)
     least = max(least_dispersion(glm.sample, estimator), _SMALLEST_DISPERSION)
 
-    _diagonal(information)[:] += jitter
+    diagonal_of(information)[:] += jitter
     step_without_ridge = np.linalg.solve(information, penalty_gradient[..., None])[..., 0]
     return RidgePath(
         l2=l2,
@@ -193,32 +200,6 @@ def _describe(
         gain_without_ridge=inner(penalty_gradient, step_without_ridge) / 2,
         log_prior=np.zeros(len(l2)),
     )
-
-
-def _ridge_matrix(columns: int, dim: int) -> np.ndarray:
-    """Return the M (K D, K D) for which the ridge acts on w' M w.
-
-    It acts on the slopes. For three or more classes, those are the slopes of all K + 1 logits less their average.
-    """
-    across_classes = np.eye(dim)
-    if dim > 1:
-        across_classes -= 1 / (dim + 1)
-    on_slopes = np.eye(columns)
-    on_slopes[0, 0] = 0
-    return np.kron(across_classes, on_slopes)
-
-
-def _jitter(glm: Glm, curvature: np.ndarray, dim: int) -> np.ndarray:
-    """Return what makes the curvatures invertible if added to their diagonals. An absent intercept's entry is 1."""
-    absent = np.zeros((dim, curvature.shape[1] // dim))
-    if not glm.has_intercept:
-        absent[:, 0] = 1
-    return RELATIVE_JITTER * (_diagonal(curvature) + absent.ravel()) + absent.ravel()
-
-
-def _diagonal(matrices: np.ndarray) -> np.ndarray:
-    """Return a view of the diagonals of matrices (L, n, n)."""
-    return np.einsum("fii->fi", matrices)
 
 
 def _concatenate(paths: list[RidgePath]) -> RidgePath:

@@ -16,12 +16,15 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from drmle_jax.estimators.inputs.rows import InputRows
+from drmle_jax.estimators.inputs.standardising import StandardisedDesign, standardise
 from drmle_jax.estimators.model.dispersion import (
     DispersionEstimator,
     at_null_dispersion,
     negative_binomial_dispersion,
 )
 from drmle_jax.estimators.model.glm import Glm
+from drmle_jax.estimators.model.observations import Sample
+from drmle_jax.estimators.model.response import ResponseDistribution
 from drmle_jax.estimators.settings import Plan, Settings
 from drmle_jax.estimators.tuning.folds import make_folds
 from drmle_jax.estimators.tuning.radius import RadiusChoice, choose_radius, radius_might_help
@@ -65,6 +68,14 @@ class _PathFits(NamedTuple):
     solver: GridSolver
     path: RidgePath
     given_fit: GridFits | None
+
+
+def standardised_model(
+    sample: Sample, response: ResponseDistribution, settings: Settings
+) -> tuple[StandardisedDesign, Glm]:
+    """Return the design on which the settings' penalties act, and the model of the sample on it."""
+    design = standardise(sample, fit_intercept=settings.fit_intercept, rotate=not settings.l1)
+    return design, Glm(sample=sample, x=design.x, response=response)
 
 
 def check_tunable(stated: Glm, rows: InputRows, settings: Settings) -> None:
