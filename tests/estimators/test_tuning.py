@@ -55,8 +55,29 @@ def test_ridge_weights_are_weighed_by_both_likelihoods():
     evidence = np.array([log_evidence(l2) for l2 in table["value"]])
     weights = softmax((held_out_log_likelihood(table) + evidence) / 2 + log_prior(table["value"]))
     assert_allclose(table["weight"], weights, atol=1e-6)
-    assert model.l2_ == pytest.approx(stats.gmean(table["value"], weights=weights), rel=1e-5)
     assert_allclose(model.predict(X), ridge_fit(model.l2_), atol=1e-6)
+
+
+@pytest.mark.parametrize("columns", [6, pytest.param(150, marks=pytest.mark.slow)])
+def test_the_ridge_weight_is_the_mean_over_all_weights_and_not_only_those_tried(columns):
+    rows = 10 * columns
+    rng = np.random.default_rng(0)
+    x = stats.zscore(rng.normal(size=(rows, columns)))
+    y = x @ rng.normal(size=columns) / columns**0.5 + rng.normal(size=rows)
+    variance = 1.1 * y.var()
+    splits = list(KFold(3).split(x))
+    model = RobustGLM("gaussian", dispersion=variance, radius=0, nominal="ridge", cv=splits).fit(x, y)
+
+    grid = tried(model, "l2")["value"]
+    l2 = np.geomspace(grid.min(), grid.max(), 80)
+    directions, singular_values, _ = np.linalg.svd(x, full_matrices=False)
+    inflation = 1 + singular_values**2 / (2 * rows * l2[:, None])
+    evidence = -np.sum((directions.T @ y) ** 2 / (variance * inflation) + np.log(inflation), axis=1) / 2
+    errors = [y - cross_val_predict(Ridge(alpha=2 * rows * 2 / 3 * weight), x, y, cv=splits) for weight in l2]
+    held_out = -np.sum(np.square(errors), axis=1) / (2 * variance)
+    weights = softmax((held_out + evidence) / 2 + np.log(l2 / (l2 + 0.05 / rows)))
+    # The weights that are tried differ by a factor of 2.4 or more.
+    assert model.l2_ == pytest.approx(stats.gmean(l2, weights=weights), rel=0.05)
 
 
 def test_with_groups_only_the_held_out_likelihood_counts():

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import softmax
+from scipy.special import log_softmax
 from sklearn.exceptions import ConvergenceWarning
 
 from drmle_jax.estimators.interface import warn_user
@@ -37,16 +37,16 @@ class HeldOutScores(NamedTuple):
     failed: np.ndarray
     usable: np.ndarray
 
-    def weigh_settings(
+    def log_weights(
         self, dispersion: float, negative_log_evidence: np.ndarray | None, log_prior: np.ndarray | float = 0.0
     ) -> np.ndarray:
-        """Return the settings' weights, which sum to 1. If every setting failed, the last and strongest has it all."""
+        """Return the logs of weights that sum to 1. If every setting failed, the last and strongest has it all."""
         criterion = self.negative_log_likelihood / dispersion
         if negative_log_evidence is not None:
             criterion = (criterion + negative_log_evidence) / 2
         if not np.isfinite(criterion).any():
-            return np.eye(len(criterion))[-1]
-        return softmax(log_prior - criterion)
+            return np.append(np.full(len(criterion) - 1, -np.inf), 0)
+        return log_softmax(log_prior - criterion)
 
     def tabulate(self, parameter: str, values: np.ndarray, weights: np.ndarray) -> pd.DataFrame:
         """Return these settings' rows of `cv_results_`. The deviances are not scaled, so all rows can be compared."""

@@ -85,7 +85,7 @@ def choose_radius(whole: RobustStep, ridge: RidgeChoice, dispersion: float, *, m
     negative_log_evidence = None
     if ridge.evidence is not None:
         negative_log_evidence = ridge.evidence.at(negative_log_likelihood(glm, glm.predictor(path)) / dispersion)
-    weights = scores.weigh_settings(dispersion, negative_log_evidence)
+    weights = np.exp(scores.log_weights(dispersion, negative_log_evidence))
     gain = (scores.negative_log_likelihood[0] - scores.negative_log_likelihood.min()) / dispersion
     if not might_help or (whole.plan.l2 is None and gain < _CLEAR_GAIN):
         weights = np.eye(len(radii))[0]

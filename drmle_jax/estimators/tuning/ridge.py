@@ -7,12 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.interpolate import Akima1DInterpolator
+from scipy.special import softmax
 
 from drmle_jax.estimators.settings import Plan
 from drmle_jax.estimators.tuning.folds import Folds
 from drmle_jax.estimators.tuning.held_out import nan_to_infinity, score_folds
 from drmle_jax.estimators.tuning.ridge_path import RidgePath
 from drmle_jax.estimators.tuning.solver import GridSolver
+
+# Arbitrary: each point of the path stands for this many, which then differ by about an eighth.
+_POINTS_PER_STEP = 11
 
 
 class EvidenceCurve(NamedTuple):
@@ -68,16 +73,32 @@ def choose_ridge(solver: GridSolver, plan: Plan, path: RidgePath, folds: Folds) 
             negative_log_evidence=path.negative_log_evidence(dispersion),
         )
     negative_log_evidence = None if evidence is None else evidence.negative_log_evidence
-    weights = scores.weigh_settings(dispersion, negative_log_evidence, path.log_prior)
-    l2 = float(np.exp(weights @ np.log(path.l2)))
+    log_weights = scores.log_weights(dispersion, negative_log_evidence, path.log_prior)
+    l2 = float(np.exp(weighted_mean(np.log(path.l2), log_weights)))
     return RidgeChoice(
         l2=l2,
         dispersion=dispersion,
         folds=folds,
         fold_w=_interpolate(l2, path.l2, fold_paths),
         evidence=evidence,
-        table=scores.tabulate("l2", path.l2, weights),
+        table=scores.tabulate("l2", path.l2, np.exp(log_weights)),
     )
+
+
+def weighted_mean(values: np.ndarray, log_weights: np.ndarray) -> float:
+    """Return the mean of a variable whose weight is known at some rising `values`, and is smooth between them.
+
+    With many coefficients the weight falls steeply on both sides of its peak, and a plain sum would give the nearest
+    value. So its log is interpolated, by a local rule that steep stretches cannot make oscillate. A failed fit leaves
+    nothing to interpolate.
+    """
+    if not np.isfinite(log_weights).all():
+        return float(softmax(log_weights) @ values)
+    count = len(values)
+    positions = (np.arange(count * _POINTS_PER_STEP) + 0.5) / _POINTS_PER_STEP - 0.5
+    finer_values = np.interp(positions, np.arange(count), values)
+    finer_log_weights = Akima1DInterpolator(values, log_weights, method="makima")(finer_values)
+    return float(softmax(finer_log_weights) @ finer_values)
 
 
 def _interpolate(l2: float, grid: np.ndarray, fold_paths: np.ndarray) -> np.ndarray:
