@@ -20,6 +20,8 @@ BENCHMARKS = (
     "grid",
     "logistic",
     "conic_shapes",
+    "wide",
+    "ridge",
     "custom_scalar",
     "custom_vector",
     "large",
@@ -28,8 +30,11 @@ BENCHMARKS = (
     "outliers",
     "study",
     "estimator",
+    "tuning",
+    "memory",
     "gradient",
     "kltv",
+    "kltv_speed",
 )
 
 
