@@ -89,6 +89,15 @@ class WideFactor(NamedTuple):
         correction, _, _ = self._from_reduced(0, mismatch)
         return (v + correction).reshape(rhs.shape)
 
+    def least_squares(self, target: Array) -> Array:
+        """Return `solve(x' E target)` for a target of shape (C,) or (C, K), if there are no downdates.
+
+        The rounding of that product has a part that moves no predictor, which `solve` would divide by a tiny P.
+        """
+        on_cells = _times(self.roots, target.reshape(len(target), -1)).ravel()
+        v, _, _ = self._from_reduced(0, -on_cells)
+        return v.reshape(-1, *target.shape[1:])
+
     @property
     def _leading_count(self) -> int:
         return self.coupling.shape[1] - len(self.columns.kept) - self.downdates.shape[1]

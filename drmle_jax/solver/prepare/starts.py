@@ -21,6 +21,7 @@ from drmle_jax.numerics.linalg import apply, transpose_apply
 from drmle_jax.numerics.normal_matrix import factorise_normal
 from drmle_jax.numerics.reductions import add_up
 from drmle_jax.numerics.whitening import is_wide
+from drmle_jax.numerics.wide_factor import WideFactor
 from drmle_jax.solver.prepare.coordinates import Coordinates
 
 # The places of candidates in their stack, which begins with the least-squares fit.
@@ -124,6 +125,9 @@ def projection(white: Cells, used: Array, coordinates: Coordinates) -> Projectio
         factor = factorise_normal(white.x, used.astype(white.p.dtype), penalty)
 
     def solve(target: Array) -> Array:
+        if isinstance(factor, WideFactor):
+            fit = factor.least_squares
+            return fit(target) if target.ndim == 1 else jax.vmap(fit, in_axes=1, out_axes=1)(target)
         moment = transpose_apply(white.x, target)
         if factor is None:
             return moment / rows
