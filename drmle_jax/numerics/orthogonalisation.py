@@ -110,7 +110,12 @@ class _Elimination(NamedTuple):
 
 
 def orthogonalise(
-    columns: ScaledColumns, *, start: Array | None = None, column_norms: Array | None = None, ridge: Array | None = None
+    columns: ScaledColumns,
+    *,
+    start: Array | None = None,
+    column_norms: Array | None = None,
+    ridge: Array | None = None,
+    least_ridge: Array | None = None,
 ) -> Directions:
     """Run the passes.
 
@@ -120,6 +125,8 @@ def orthogonalise(
         column_norms: the lengths of X's columns, shape (d,), which must come with a `start`. From the identity, the
             first pass finds them.
         ridge: r, shape (d,). It can be given only if the start is the identity.
+        least_ridge: the r below which each column's is left out, relative to the column's length, shape (d,). By
+            default it is the root of eps, since a tinier r would give a huge unit to a direction that X maps to 0.
     """
     if start is None:
         start = jnp.eye(columns.x.shape[1], dtype=columns.x.dtype)
@@ -131,7 +138,7 @@ def orthogonalise(
             gram = _precise_gram(columns, last.basis)
             norms = column_norms
         if ridge is not None:
-            gram += _ridge_gram(last.basis.high, ridge, norms)
+            gram += _ridge_gram(last.basis.high, ridge, norms, least_ridge)
         return _sort_directions(last, gram, norms, columns.errors, ridge)
 
     first = _Pass(
@@ -183,9 +190,10 @@ def _precise_gram(columns: ScaledColumns, basis: Parts) -> Array:
     return over_blocks(of_block, (columns.x, columns.used), columns.units, basis.high, basis.low)
 
 
-def _ridge_gram(basis: Array, ridge: Array, column_norms: Array) -> Array:
-    """Return B' diag(r^2) B. A tiny r is left out, since it would give a huge unit to a direction that X maps to 0."""
-    ridge = jnp.where(ridge > machine_eps(basis) ** 0.5 * column_norms, ridge, 0)
+def _ridge_gram(basis: Array, ridge: Array, column_norms: Array, least_ridge: Array | None) -> Array:
+    """Return B' diag(r^2) B, without the entries of r that are too tiny."""
+    least = machine_eps(basis) ** 0.5 if least_ridge is None else least_ridge
+    ridge = jnp.where(ridge > least * column_norms, ridge, 0)
     return matmul(basis.T * ridge[None, :] ** 2, basis)
 
 

@@ -79,7 +79,7 @@ def is_wide(cells: int, columns: int) -> bool:
     return columns > max(cells, _MOST_COLUMNS_OF_A_NARROW_X)
 
 
-def whiten(x: Array, used: Array, ridge: Array | None = None) -> Whitening:
+def whiten(x: Array, used: Array, ridge: Array | None = None, *, counts_tiny_ridge: bool = False) -> Whitening:
     """Return coordinates in which the columns of x (C, d) are orthogonal with mean square 1, or are 0.
 
     A direction is dropped only if it is exactly collinear, or is so up to the rounding of columns that use most of
@@ -88,7 +88,8 @@ def whiten(x: Array, used: Array, ridge: Array | None = None) -> Whitening:
 
     With `ridge` (d,), it is x'x / n + diag(ridge^2) that becomes well conditioned. The basis then keeps the null
     directions, and is as near to diagonal as it can be, since a penalty acts on single coefficients. Columns with no
-    ridge are mixed only with each other.
+    ridge are mixed only with each other. A ridge that is tiny beside its column is left out. With `counts_tiny_ridge`
+    it is kept on columns such as timestamps, where it may be all that holds a direction which the dtype cannot resolve.
     """
     peaks, ranges, midranges = column_ranges(x, used)
     units = power_of_two(peaks)
@@ -97,7 +98,10 @@ def whiten(x: Array, used: Array, ridge: Array | None = None) -> Whitening:
     columns = ScaledColumns(x=x, used=used, units=units, errors=errors)
 
     if ridge is not None:
-        found = orthogonalise(columns, ridge=jnp.minimum(ridge / units, LARGEST_SCALED_RIDGE) * jnp.sqrt(n))
+        ulp = machine_eps(x)
+        least_ridge = jnp.where(errors < ulp, ulp, ulp**0.5).astype(x.dtype) if counts_tiny_ridge else None
+        scaled_ridge = jnp.minimum(ridge / units, LARGEST_SCALED_RIDGE) * jnp.sqrt(n)
+        found = orthogonalise(columns, ridge=scaled_ridge, least_ridge=least_ridge)
         identified = ~found.null
     elif is_wide(*x.shape):
         found, identified = _orthogonalise_in_row_space(columns)

@@ -28,9 +28,14 @@ from jax import Array
 
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.linalg import Factor, apply, cross_product, diagonal_of, factorise, matmul, transpose_apply
+from drmle_jax.runtime.loops import cond, in_any_lane
 
-# Arbitrary: an eliminated column's penalty is at least this many roundings of its data, so that S keeps a few digits.
-_LEAST_PENALTY_ULPS = 16
+# Arbitrary: if each eliminated column's penalty is this many roundings of its data, any S keeps a few digits.
+_SAFE_PENALTY_ULPS = 16
+# Measured: with less, even a well-conditioned S leaves so much noise along the null directions that more fits stall.
+_LEAST_PENALTY_ULPS = 1e-4
+# Arbitrary: the error in an entry of S, with the shift that `factorise` adds.
+_ERROR_ULPS = 16
 # Derived: with this share of n columns at that limit, `factorise` shifts S by a quarter of the identity.
 _SHARE_AT_LIMIT = 0.5
 
@@ -140,11 +145,8 @@ def factorise_wide(
     inverse_roots = _inverse_roots(weights)
     roots = _product(inverse_roots, weights)
     z = _product(inverse_roots, downdates).reshape(order, downdates.shape[2])
-    columns = _sort_columns(x, other_penalty, jax.lax.stop_gradient(jnp.diagonal(weights, axis1=1, axis2=2)))
-
-    gram = _gram_of_rows(x, columns.inverse).reshape(cells, dim, order)
-    half = _product(roots, gram).reshape(order, order).T.reshape(gram.shape)
-    of_cells = factorise(jnp.eye(order, dtype=x.dtype) + _product(roots, half).reshape(order, order))
+    columns = _sort_columns(x, other_penalty, roots)
+    of_cells = factorise(_matrix_of_cells(x, roots, columns.inverse))
 
     leading_columns = x[:, None, :leading, None] * roots[:, :, None, :]
     kept_directions = columns.directions.reshape(-1, dim)[columns.kept]
@@ -170,8 +172,9 @@ def factorise_wide(
     )
 
 
-def _sort_columns(x: Array, penalty: Array, curvature: Array) -> _Columns:
-    """Keep the strongest directions, as measured with the diagonals of E, shape (C, K), for `curvature`."""
+def _sort_columns(x: Array, penalty: Array, roots: Array) -> _Columns:
+    """Keep the strongest directions, as measured with the diagonals of E. The `roots` are R."""
+    curvature = jnp.sum(jax.lax.stop_gradient(roots) ** 2, axis=1)
     cells, dim = curvature.shape
     leading = x.shape[1] - len(penalty)
     ulp = machine_eps(x)
@@ -186,25 +189,56 @@ def _sort_columns(x: Array, penalty: Array, curvature: Array) -> _Columns:
     _, ranking = jax.lax.top_k(strengths.astype(jnp.float32), count + 1)
     ranking = jax.lax.optimization_barrier(ranking)
     kept = ranking[:count]
-    raised = _raised_penalties(strengths, strongest_eliminated=strengths[ranking[count]], kept_count=count)
-    shares = (1 / raised).at[kept].set(0, unique_indices=True).reshape(-1, 1, dim)
+    strongest_eliminated = strengths[ranking[count]]
+
+    def inverse(directions: Array, penalties: Array) -> Array:
+        shares = (1 / penalties).at[kept].set(0, unique_indices=True).reshape(-1, 1, dim)
+        return jnp.pad(_product(directions.mT * shares, directions), for_leading)
+
+    def raised_as_needed() -> Array:
+        fixed_x, fixed_roots, fixed_directions = jax.lax.stop_gradient((x, roots, directions))
+        unchanged = _matrix_of_cells(fixed_x, fixed_roots, inverse(fixed_directions, jnp.ones_like(strengths)))
+        return _raised_penalties(strengths, strongest_eliminated, count, _least_penalty(unchanged))
+
     for_leading = [(leading, 0), (0, 0), (0, 0)]
+    safely_raised = _raised_penalties(strengths, strongest_eliminated, count, _SAFE_PENALTY_ULPS * ulp)
+    raised = cond(in_any_lane(jnp.any(safely_raised > 1)), raised_as_needed, lambda: safely_raised)
     return _Columns(
         directions=jnp.pad(directions, for_leading),
         kept=kept + leading * dim,
         kept_penalty=raised[kept],
-        inverse=jnp.pad(_product(directions.mT * shares, directions), for_leading),
+        inverse=inverse(directions, raised),
     )
 
 
-def _raised_penalties(strengths: Array, strongest_eliminated: Array, kept_count: int) -> Array:
+def _matrix_of_cells(x: Array, roots: Array, inverse: Array) -> Array:
+    """Return S, for this `inverse` of P on the eliminated directions."""
+    cells, dim, _ = roots.shape
+    order = cells * dim
+    gram = _gram_of_rows(x, inverse).reshape(cells, dim, order)
+    half = _product(roots, gram).reshape(order, order).T.reshape(gram.shape)
+    return jnp.eye(order, dtype=x.dtype) + _product(roots, half).reshape(order, order)
+
+
+def _least_penalty(of_cells: Array) -> Array:
+    """Return the least ratio of an eliminated column's penalty to its data, given the S of the penalties as they are.
+
+    If the strong columns span all the cells, S is well conditioned although its identity is lost in rounding. A solve
+    with it then has a relative error of eps times its condition number, which the refinement squares.
+    """
+    ulp = machine_eps(of_cells)
+    condition = jnp.max(diagonal_of(of_cells) * jnp.sum(factorise(of_cells).inverse_root ** 2, axis=0))
+    refined_error = (_ERROR_ULPS * ulp * condition) ** 2
+    return jnp.fmin(jnp.maximum(refined_error, _LEAST_PENALTY_ULPS * ulp), _SAFE_PENALTY_ULPS * ulp)
+
+
+def _raised_penalties(strengths: Array, strongest_eliminated: Array, kept_count: int, scale: Array | float) -> Array:
     """Return each direction's penalty: 1, or more if the eliminated ones are so strong that S would be all rounding.
 
-    More than n are that strong only if they are collinear. A larger penalty then shortens the steps along directions
-    that move no predictor, as the least pivot does in `factorise`. The kept directions are weakened in proportion, so
-    that these steps stay balanced. This changes the matrix, so such a solve is only approximate.
+    `scale` is the least ratio of penalty to data. A larger penalty shortens the steps along directions that move no
+    predictor, as the least pivot does in `factorise`. The kept directions are weakened in proportion, so that these
+    steps stay balanced. This changes the matrix, so such a solve is only approximate.
     """
-    scale = _LEAST_PENALTY_ULPS * machine_eps(strengths)
     needed = scale * jnp.minimum(strengths, strongest_eliminated)
     # The strengths add up in S, so the more of them are at the limit, the lower it must be. This counts the eliminated
     # ones that are, with a fraction for each that is below it.

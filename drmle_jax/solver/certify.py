@@ -30,8 +30,9 @@ from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells
 from drmle_jax.numerics.arrays import expand, machine_eps, weigh
 from drmle_jax.numerics.cell_matrices import CellMatrices, weigh_matrices
+from drmle_jax.numerics.conjugate_gradients import refined_solve
 from drmle_jax.numerics.linalg import transpose_apply
-from drmle_jax.numerics.normal_matrix import Factored, factorise_normal
+from drmle_jax.numerics.normal_matrix import factorise_normal
 from drmle_jax.numerics.reductions import largest, reduce_together, sums
 from drmle_jax.numerics.stable import expm1
 from drmle_jax.solver.interior_point.inputs import CheckedProblem
@@ -44,6 +45,8 @@ _GRADIENT_ULPS = 8
 _SHORT_STEP = 0.5
 # Arbitrary: lambda is surely in the domain if it is this many times its estimated error away from the ends.
 _ERRORS_FROM_THE_END = 4
+# Arbitrary: a few directions are usually all that the factors of a wide problem get wrong.
+_STEPS_OF_A_WIDE_SOLVE = 6
 
 
 class CandidateFit(NamedTuple):
@@ -80,14 +83,6 @@ class Certificate(NamedTuple):
     gap: Array
     worst: WorstCase
     from_formula: Array | None
-
-
-class _PenalisedStep(NamedTuple):
-    """A Newton step dv; the gradient of the penalty's Lagrangian after it; and the penalty's term in the gain."""
-
-    dv: Array
-    gradient: Array
-    gain: Array
 
 
 def certify(problem: CheckedProblem, candidate: CandidateFit) -> Certificate:
@@ -145,9 +140,13 @@ def possible_gain(conditions: KKTConditions, point: Iterate, eta: Array, law: We
     if regulariser is None:
         dv = -factorise_normal(conditions.prepared_x, weights).solve(gradient)
         from_penalty = 0
+        distance = jnp.abs(point.v)
     else:
-        factor = factorise_normal(conditions.prepared_x, weights, regulariser.curvature(point.y))
-        dv, penalty_gradient, from_penalty = _penalised_step(regulariser, point, gradient, factor)
+        eta_size = conditions.eta_size(eta)
+        lack_of_fit = eta_size * jnp.sum(weigh(q, jnp.abs(chain(g))))
+        distance = regulariser.distance_to_optimum(point.v, eta_size, lack_of_fit)
+        dv = _penalised_step(conditions, regulariser, point, gradient, weights, distance)
+        penalty_gradient, from_penalty = _penalty_after_step(regulariser, point, dv)
         gradient += penalty_gradient
 
     dm, cell_gains = cell_gains_of_step(family, eta, mu, curvature, conditions.prepared_x.apply(dv))
@@ -155,12 +154,7 @@ def possible_gain(conditions: KKTConditions, point: Iterate, eta: Array, law: We
     from_cells, rounding = sums(jnp.where(q > 0, q * cell_gains, 0), _GRADIENT_ULPS * machine_eps(q) * q * term_sizes)
 
     gradient_left = jnp.abs(gradient + transpose_apply(x, chain(weigh(q, dm))))
-    if regulariser is None:
-        distance = jnp.abs(point.v)
-    else:
-        eta_size = conditions.eta_size(eta)
-        lack_of_fit = eta_size * jnp.sum(weigh(q, jnp.abs(chain(g))))
-        distance = regulariser.distance_to_optimum(point.v, eta_size, lack_of_fit)
+    if regulariser is not None:
         # No cell has a term in the gradient along a null coordinate, so their rounding excuses nothing there.
         rounding = jnp.where(expand(regulariser.null, gradient_left), 0, rounding)
     from_gradient = jnp.sum(jnp.maximum(gradient_left - rounding, 0) * distance)
@@ -172,15 +166,45 @@ def possible_gain(conditions: KKTConditions, point: Iterate, eta: Array, law: We
     return from_penalty + jnp.abs(from_cells) + from_gradient
 
 
-def _penalised_step(regulariser: Regulariser, point: Iterate, gradient: Array, factor: Factored) -> _PenalisedStep:
-    """Return the Newton step on the risk, which has this gradient, plus the penalty's Lagrangian."""
+def _penalised_step(
+    conditions: KKTConditions,
+    regulariser: Regulariser,
+    point: Iterate,
+    gradient: Array,
+    weights: CellMatrices,
+    distance: Array,
+) -> Array:
+    """Return the Newton step on the risk, which has this gradient and these weights, plus the penalty's Lagrangian.
+
+    A wide problem's factors may be approximate, so its step is refined to lessen the gradient left times `distance`.
+    """
+    x = conditions.prepared_x
+    penalty_hessian = regulariser.curvature(point.y)
+    if not regulariser.is_wide:
+        return -factorise_normal(x, weights, penalty_hessian).solve(gradient + regulariser.gradient(point.y, point.v))
+
+    # A null coordinate may meet the penalty only through the rounding of its direction, and then take a vast step.
+    # With this stiffness, a step as long as its `distance` leaves a gradient that is worth one rounding of the penalty.
+    rounding = machine_eps(distance) * jnp.abs(regulariser.lagrangian(point.y, point.v))
+    stiffness = jnp.where(regulariser.null, rounding / conditions.family.total(distance, jnp.max) ** 2, 0)
+    factor = factorise_normal(x, weights, penalty_hessian.plus_diagonal(stiffness))
+    gradient += regulariser.gradient(point.y, point.v)
+
+    def times(dv: Array) -> Array:
+        of_risk = transpose_apply(x.x, conditions.family.times(weights, x.apply(dv)))
+        return of_risk + regulariser.curvature_times(point.y, dv) + weigh(stiffness, dv)
+
+    return -refined_solve(times, factor, gradient, scales=distance, steps=_STEPS_OF_A_WIDE_SOLVE)
+
+
+def _penalty_after_step(regulariser: Regulariser, point: Iterate, dv: Array) -> tuple[Array, Array]:
+    """Return the gradient of the penalty's Lagrangian after a Newton step, and the penalty's term in the gain."""
     v, y, _ = point
-    dv = -factor.solve(gradient + regulariser.gradient(y, v))
     moved = regulariser.multipliers_after(y, dv)
     penalty_gradient = regulariser.gradient(moved, v, dv)
     # The Lagrangian lies above its tangent at v + dv. This is that tangent's value at v.
     tangent = regulariser.lagrangian(moved, v, dv) - jnp.sum(penalty_gradient * dv)
-    return _PenalisedStep(dv=dv, gradient=penalty_gradient, gain=jnp.abs(regulariser.lagrangian(y, v) - tangent))
+    return penalty_gradient, jnp.abs(regulariser.lagrangian(y, v) - tangent)
 
 
 def cell_gains_of_step(

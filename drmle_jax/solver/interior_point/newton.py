@@ -73,7 +73,7 @@ class NewtonSystem(NamedTuple):
     def at(conditions: KKTConditions, point: Iterate, values: KKTValues, gap: Array | None = None) -> "NewtonSystem":
         """Build and factor the system.
 
-        Given the duality `gap`, it damps the coordinates that only a bound acts on. That shortens the steps along
+        Given the duality `gap`, it damps the coordinates that only a barrier acts on. That shortens the steps along
         them, and does not change where the steps lead.
         """
         blocks = {name: block.linearise(point.y[name]) for name, block in conditions.blocks.items()}
@@ -85,7 +85,7 @@ class NewtonSystem(NamedTuple):
         penalty_hessian = None
         if regulariser is not None:
             penalty_hessian = regulariser.curvature(point.y)
-            if gap is not None and regulariser.bound_blocks:
+            if gap is not None and (regulariser.bound_blocks or (regulariser.is_wide and regulariser.blocks)):
                 penalty_hessian = penalty_hessian.plus_diagonal(
                     regulariser.damping(gap, conditions.eta_size(values.eta))
                 )

@@ -32,6 +32,8 @@ _ETA_PER_LEAST_SLACK = 10
 _OVERFLOW_MARGIN = 4
 # Arbitrary: in one step, a coordinate that nothing else holds may drift by about this many times the size of eta.
 _MOST_DRIFT = 3
+# Measured: the same for any other coordinate of a wide x. From 30 to 1,000, about as many hard fits finish.
+_MOST_WIDE_DRIFT = 300
 # Arbitrary: a coefficient counts as part of a coordinate unless its part is this many times below the largest.
 _NEGLIGIBLE_PART = 100
 # Arbitrary: the factor by which each test for snapping a coefficient differs from the scale that `tol` gives it.
@@ -176,19 +178,24 @@ class Regulariser(NamedTuple):
 
     def curvature(self, y: ByBlock) -> PenaltyHessian:
         """Return the penalty's part of the Newton matrix: the Hessian of the squares, and the blocks' W."""
-        diagonal = 2 * self.l2
-        if self.fixed is not None:
-            diagonal += 2 * self.fixed.stiffness
-        diagonal += sum(block.linearise(y[name]).W for name, block in self.blocks.items())
-        return self.basis.hessian(self.penalty.pull_back_diagonal(self.family, diagonal))
+        return self.basis.hessian(self.penalty.pull_back_diagonal(self.family, self._curvature_in_c(y)))
+
+    def curvature_times(self, y: ByBlock, dv: Array) -> Array:
+        """Return `curvature` times dv, without the rounding by which a stiff coefficient hides those mixed with it."""
+        return self.pull_back(self._curvature_in_c(y) * self.c(dv))
 
     def hessian(self, y: ByBlock) -> Array:
         """Return `curvature` written out, shape (d K, d K), for a method that cannot use its structure."""
         return self.curvature(y).as_array()
 
     def damping(self, gap: Array, eta_size: Array) -> Array:
-        """Return a stiffness (d,) that holds the coordinates which a one-sided bound would push away."""
-        return jnp.where(self.may_drift, gap / (_MOST_DRIFT * eta_size) ** 2, 0)
+        """Return a stiffness (d,) that holds the coordinates which a one-sided bound would push away.
+
+        The other coordinates of a wide x are held too, more loosely. A barrier could otherwise take them so far along a
+        null direction that the predictor would lose its digits.
+        """
+        loosely = gap / (_MOST_WIDE_DRIFT * eta_size) ** 2 if self.is_wide else 0
+        return jnp.where(self.may_drift, gap / (_MOST_DRIFT * eta_size) ** 2, loosely)
 
     def multipliers_after(self, y: ByBlock, dv: Array) -> ByBlock:
         """Return the blocks' unknowns after their linear response to dv, clipped so that the multipliers are valid."""
@@ -261,6 +268,12 @@ class Regulariser(NamedTuple):
             is_active = (block.weight > 0) & (slack < near) & (multiplier * near > tol * unit / _SNAP_MARGIN)
             w = self.penalty.with_coefficients(w, is_active, block.bound)
         return w
+
+    def _curvature_in_c(self, y: ByBlock) -> Array:
+        diagonal = 2 * self.l2
+        if self.fixed is not None:
+            diagonal += 2 * self.fixed.stiffness
+        return diagonal + sum(block.linearise(y[name]).W for name, block in self.blocks.items())
 
     def _c_less(self, origin: Array | None, v: Array, dv: Array | None) -> Array:
         """Return c - origin at v + dv. The step is added last, as a stiff term feels one that c would round off."""

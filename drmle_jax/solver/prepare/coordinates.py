@@ -203,7 +203,7 @@ def _wide_coordinates(x: Array, used: Array, ridge: Array) -> tuple[Coordinates,
 
     order = jnp.argsort(jnp.where(peaks > 0, scaled_ridge / sizes, jnp.inf)).astype(jnp.int32)
     first, rest = jnp.split(order, [_LEADING_COLUMNS])
-    whitening = whiten(x[:, first], used, ridge[first])
+    whitening = whiten(x[:, first], used, ridge[first], counts_tiny_ridge=True)
     leading = Coordinates.of(whitening, ridge[first])
     scales = (1 / units / power_of_two(jnp.hypot(sizes, scaled_ridge)))[rest]
     places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype), unique_indices=True)
