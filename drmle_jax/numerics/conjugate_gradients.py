@@ -11,21 +11,21 @@ from drmle_jax.numerics.normal_matrix import Factored
 from drmle_jax.runtime.loops import fori_loop
 
 
-class _Best(NamedTuple):
+class _BestSolution(NamedTuple):
     """The best solution so far, and the size of its residual."""
 
     solution: Array
     size: Array
 
 
-class _Search(NamedTuple):
+class _CgState(NamedTuple):
     """The last solution and its residual; the last direction and its image under A; and the best solution."""
 
     solution: Array
     residual: Array
     direction: Array
     image: Array
-    best: _Best
+    best: _BestSolution
 
 
 def refined_solve(times: Callable[[Array], Array], factor: Factored, rhs: Array, scales: Array, steps: int) -> Array:
@@ -40,7 +40,7 @@ def refined_solve(times: Callable[[Array], Array], factor: Factored, rhs: Array,
         steps: the number of iterates.
     """
 
-    def step(index: Array, last: _Search) -> _Search:
+    def step(index: Array, last: _CgState) -> _CgState:
         is_first = index == 0
         direction = factor.solve(last.residual)
         overlap = jnp.sum(direction * last.image) / jnp.sum(last.direction * last.image)
@@ -52,10 +52,10 @@ def refined_solve(times: Callable[[Array], Array], factor: Factored, rhs: Array,
         residual = rhs - times(solution)
         size = jnp.sum(jnp.abs(residual) * scales)
         # A residual of 0 makes the next iterate NaN, which is never the best.
-        best = select(is_first | (size < last.best.size), _Best(solution=solution, size=size), last.best)
-        return _Search(solution=solution, residual=residual, direction=direction, image=image, best=best)
+        best = select(is_first | (size < last.best.size), _BestSolution(solution=solution, size=size), last.best)
+        return _CgState(solution=solution, residual=residual, direction=direction, image=image, best=best)
 
     zero = jnp.zeros_like(rhs)
-    nothing = _Best(solution=zero, size=jnp.sum(zero))
-    start = _Search(solution=zero, residual=rhs, direction=zero, image=zero, best=nothing)
+    nothing = _BestSolution(solution=zero, size=jnp.sum(zero))
+    start = _CgState(solution=zero, residual=rhs, direction=zero, image=zero, best=nothing)
     return fori_loop(0, steps, step, start).best.solution
