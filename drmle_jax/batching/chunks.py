@@ -24,7 +24,9 @@ def default_chunk_size(family: Family, cells: int, columns: int) -> int:
     """Return as many lanes as keep a tile's arrays in a CPU's cache, or well inside an accelerator's memory."""
     dim = math.prod(family.shape_of_statistic)
     in_vectors = cells * dim
-    in_matrices = cells * (dim - 1) ** 2 + (columns * dim) ** 2
+    in_matrices = (columns * dim) ** 2
+    if not family.has_compact_matrices:
+        in_matrices += cells * (dim - 1) ** 2
     if is_wide(cells, columns):
         in_vectors += columns * dim
         in_matrices = cells * columns + _MATRICES_OF_A_WIDE_FIT * (cells * dim) ** 2
