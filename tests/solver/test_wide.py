@@ -181,6 +181,18 @@ def test_a_robust_categorical_elastic_net_matches_clarabel(classes):
 
 
 @pytest.mark.slow
+def test_a_ridge_below_the_rounding_of_the_curvature_still_picks_the_least_coefficients():
+    rng = np.random.default_rng(0)
+    x = normal_columns(rng)
+    mean = 1e6 * np.exp(rng.normal(size=CELLS))
+    gamma = dr.families.gamma(3.0)
+    fit = dr.solve(gamma, dr.Nominal(x, np.ones(CELLS), mean), shift=0.0, rho=0.0, l2=1e-6)
+    assert fit.converged
+    shortest = np.linalg.pinv(x) @ gamma.natural(mean)
+    assert_allclose(fit.w, shortest, atol=1e-4 * np.abs(shortest).max())
+
+
+@pytest.mark.slow
 def test_the_gradients_of_a_robust_elastic_net_match_central_differences():
     rng = np.random.default_rng(8)
     nominal = regression(normal_columns(rng), rng)
