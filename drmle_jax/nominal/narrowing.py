@@ -91,5 +91,6 @@ def _check_principal_axes(x: np.ndarray, errors: np.ndarray, dtype: jnp.dtype) -
         column = np.argmax(np.abs(worst_axis) * np.linalg.norm(errors, axis=0))
         raise ValueError(
             f"{np.dtype(dtype)} cannot hold x: rounding column {column} changes the model. Centre and scale "
-            "columns such as timestamps before taking powers, or use float64 with jax_enable_x64."
+            "columns such as timestamps before taking powers, or use float64 with jax_enable_x64. If a penalty "
+            "makes such small differences between the columns irrelevant, round x yourself with astype."
         )

@@ -193,7 +193,8 @@ class GridSolver:
             l1=self._l1_weights(apply_l1=apply_l1),
             l2=self._l2_weights(l2[:, setting_of_lane]),
             chunk_size=self.lanes_per_tile,
-            progress=False,
+            # One data set's fits can take minutes, so they get a bar of their own.
+            progress=not self.progress.disable,
         )
         fit = jax.tree.map(lambda leaf: leaf[:, :settings], jax.device_get(padded_fit))
         return GridFits(
