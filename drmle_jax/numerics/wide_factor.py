@@ -36,8 +36,9 @@ _SAFE_PENALTY_ULPS = 16
 _LEAST_PENALTY_ULPS = 1e-4
 # Arbitrary: the error in an entry of S, with the shift that `factorise` adds.
 _ERROR_ULPS = 16
-# Derived: with this share of n columns at that limit, `factorise` shifts S by a quarter of the identity.
-_SHARE_AT_LIMIT = 0.5
+# Derived: this many columns at the safe limit give S a trace of 1 / (8 eps), so the shift that `factorise` adds to its
+# diagonal stays below the identity even if they are collinear. A larger one would make Newton's steps overshoot.
+_MOST_AT_LIMIT = 2
 
 
 class _Columns(NamedTuple):
@@ -243,7 +244,7 @@ def _raised_penalties(strengths: Array, strongest_eliminated: Array, kept_count:
     # The strengths add up in S, so the more of them are at the limit, the lower it must be. This counts the eliminated
     # ones that are, with a fraction for each that is below it.
     at_limit = jnp.sum(jnp.minimum(needed, 1)) - kept_count * jnp.minimum(scale * strongest_eliminated, 1)
-    return jnp.maximum(1, needed * jnp.maximum(1, at_limit / (_SHARE_AT_LIMIT * kept_count)))
+    return jnp.maximum(1, needed * jnp.maximum(1, at_limit / _MOST_AT_LIMIT))
 
 
 def _gram_of_rows(x: Array, weights: Array) -> Array:

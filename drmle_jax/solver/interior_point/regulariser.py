@@ -256,11 +256,12 @@ class Regulariser(NamedTuple):
     def snap(self, y: ByBlock, w: Array, eta_size: Array, tol: Array, unit: Array) -> Array:
         """Return w, with the coefficients that the iteration was driving to 0 or to a bound put exactly there."""
         c = self.penalty.coefficients(w)
+        size = expand(self.scales * eta_size, c)
         # An error in c shows as its square in the value, so the tolerance resolves c to about its root.
-        near = expand(self.scales * eta_size * jnp.sqrt(tol) / _SNAP_MARGIN, c)
+        near = size * jnp.sqrt(tol) / _SNAP_MARGIN
         if self.l1_block is not None:
-            # Only at c = 0 can the subgradient be well inside (-l1, l1).
-            is_inside = jnp.minimum(y["l1"].pi_lo, y["l1"].pi_hi) > _SNAP_MARGIN * jnp.sqrt(tol)
+            # Either c, or the subgradient's distance from the ends of (-l1, l1), is heading for 0. It is the smaller.
+            is_inside = jnp.minimum(y["l1"].pi_lo, y["l1"].pi_hi) > jnp.abs(c) / size
             is_zero = (self.l1_block.h > 0) & is_inside & (jnp.abs(c) < near)
             w = self.penalty.with_coefficients(w, is_zero, jnp.zeros_like(c))
         for name, block in self.bound_blocks.items():
