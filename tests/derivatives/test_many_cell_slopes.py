@@ -129,7 +129,8 @@ def test_second_derivatives_match_differences_of_the_first():
     nominal, shift, rho, l2 = inputs_of(rho=0.03)
     slope = jax.grad(lambda scale: value_and_w(solve(nominal, scale * shift, scale * rho, l2)))
     _, bend = jax.jvp(slope, (1.0,), (1.0,))
-    assert_allclose(bend, central_difference(slope, (1.0,), (1.0,), step=1e-4), rtol=1e-3)
+    # The slope jumps where a cell enters a kink. With this many cells, one does so within 1e-4.
+    assert_allclose(bend, central_difference(slope, (1.0,), (1.0,), step=1e-5), rtol=1e-3)
 
 
 def test_under_vmap_each_lane_has_its_own_slope_and_a_failed_lane_has_nan():
