@@ -33,6 +33,10 @@ _STRESS_SHIFTS = np.append(0, np.geomspace(1e-3, 1, 13))
 class RobustEstimator(InferenceMethods):
     """A linear model fitted against the worst law near the data. A subclass says how y is read, and predicts."""
 
+    cv_results_: pd.DataFrame | None
+    coef_path_: pd.DataFrame | None
+    collapse_radius_: float | None
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True

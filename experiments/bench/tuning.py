@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from sklearn.base import BaseEstimator, is_classifier
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegressionCV, RidgeCV
 from sklearn.metrics import log_loss, mean_squared_error
@@ -28,6 +27,10 @@ _SIGNAL = 2
 _FACTORS = 5
 # Arbitrary: the Gaussian peer tries as many weights as we do.
 _RIDGE_WEIGHTS = np.logspace(-2, 5, 16)
+
+
+_Ours = RobustGLM | RobustLogisticRegression
+_Peer = LogisticRegressionCV | RidgeCV
 
 
 class Split(NamedTuple):
@@ -64,20 +67,20 @@ def _draw(seed: int, rows: int, columns: int, classes: int | None) -> Split:
     return Split(x=x[:rows], y=y[:rows], new_x=x[rows:], new_y=y[rows:])
 
 
-def _seconds(model: BaseEstimator, x: np.ndarray, y: np.ndarray) -> float:
+def _seconds(model: _Ours | _Peer, x: np.ndarray, y: np.ndarray) -> float:
     with warnings.catch_warnings():
         # The peer warns of its coming defaults, and on the digits that it did not converge.
         warnings.filterwarnings("ignore", module="sklearn")
         return timed(lambda: model.fit(x, y), repeats=0).seconds
 
 
-def _new_loss(model: BaseEstimator, data: Split) -> float:
-    if is_classifier(model):
+def _new_loss(model: _Ours | _Peer, data: Split) -> float:
+    if isinstance(model, RobustLogisticRegression | LogisticRegressionCV):
         return log_loss(data.new_y, model.predict_proba(data.new_x), labels=model.classes_)
     return mean_squared_error(data.new_y, model.predict(data.new_x))
 
 
-def _race(work: str, ours: BaseEstimator, peer: BaseEstimator, draw: Callable[[int], Split]) -> Row:
+def _race(work: str, ours: _Ours, peer: _Peer, draw: Callable[[int], Split]) -> Row:
     results = []
     for seed in range(_DATA_SETS):
         data = draw(seed)
@@ -94,8 +97,8 @@ def _race(work: str, ours: BaseEstimator, peer: BaseEstimator, draw: Callable[[i
     return _row(work, our_seconds, peer_seconds, converged=converged == 1) | extremes | losses
 
 
-def _digits(ours: BaseEstimator) -> Row:
-    x, y = load_digits(return_X_y=True)
+def _digits(ours: _Ours) -> Row:
+    x, y = map(np.asarray, load_digits(return_X_y=True))
     jax.clear_caches()
     our_seconds = _seconds(ours, x, y)
     return _row("digits, first call", our_seconds, _seconds(LogisticRegressionCV(), x, y), converged=ours.converged_)

@@ -154,7 +154,9 @@ def _rival_objectives(
 
     _, cells, columns = problems.x.shape
     if columns > cells:
-        yield _objective(name, problems, problems.x, routes.by_sweep(family, made_tall(problems)).w)
+        # This rival is in float64, and must not gain from how float32 rounded a sum of other columns.
+        tall = made_tall(problems._replace(x=geometry.underived) if dtype == "float32" else problems)
+        yield _objective(name, problems, problems.x, routes.by_sweep(family, tall).w)
 
     size_of_v = np.abs(v).max(axis=1, keepdims=True)
     for distance in _NEIGHBOUR_DISTANCES:

@@ -194,14 +194,20 @@ def find_coordinates(x: Array, used: Array, ridge: Array | None) -> tuple[Coordi
 
 
 def _wide_coordinates(x: Array, used: Array, ridge: Array) -> tuple[Coordinates, Array]:
-    """Whiten the columns whose ridge is weakest beside their size. Scale each other one, with its ridge, to about 1."""
+    """Whiten the columns whose ridge is weakest beside their size. Scale each other one, with its ridge, to about 1.
+
+    A nearly constant column goes before others with the same ridge. Such columns cancel against each other, as an
+    intercept, a timestamp and its square do, and only the whitening can resolve what is left.
+    """
     peaks, _, midranges = column_ranges(x, used)
     units = power_of_two(peaks)
     rows = jnp.maximum(jnp.sum(used), 1).astype(x.dtype)
     sizes = jnp.sqrt(jnp.maximum(jnp.sum((x / units[None, :]) ** 2, axis=0), 1) / rows)
     scaled_ridge = jnp.minimum(ridge / units, LARGEST_SCALED_RIDGE)
 
-    order = jnp.argsort(jnp.where(peaks > 0, scaled_ridge / sizes, jnp.inf)).astype(jnp.int32)
+    # The floor keeps a penalised constant behind the columns that have no penalty.
+    variation = jnp.maximum(1 - jnp.abs(midranges) / peaks, machine_eps(x) ** 0.5)
+    order = jnp.argsort(jnp.where(peaks > 0, variation * scaled_ridge / sizes, jnp.inf)).astype(jnp.int32)
     first, rest = jnp.split(order, [_LEADING_COLUMNS])
     whitening = whiten(x[:, first], used, ridge[first], counts_tiny_ridge=True)
     leading = Coordinates.of(whitening, ridge[first])
