@@ -45,9 +45,14 @@ def first_point(problem: CheckedProblem) -> tuple[Iterate, Array]:
     v = problem.design.starts.best if conditions.has_nonsmooth_penalty else _shrunk_towards_baseline(problem)
     penalised = None
     if problem.penalty is not None:
-        best = _penalised_start(problem, problem.penalty, v)
-        no_slopes = _penalised_start(problem, problem.penalty, problem.design.starts.no_slopes)
-        penalised = select(no_slopes.objective < best.objective, no_slopes, best)
+        rivals = [problem.design.starts.no_slopes]
+        if conditions.regulariser is not None and conditions.regulariser.is_wide and family.is_unconstrained:
+            # With no intercept, nearly collinear columns fit even a constant only by huge coefficients.
+            rivals.append(problem.design.starts.baseline)
+        penalised = _penalised_start(problem, problem.penalty, v)
+        for start in rivals:
+            rival = _penalised_start(problem, problem.penalty, start)
+            penalised = select(rival.objective < penalised.objective, rival, penalised)
         v = penalised.v
 
     eta = conditions.eta(v, problem.design.e)
