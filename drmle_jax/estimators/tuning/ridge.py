@@ -89,12 +89,12 @@ def weighted_mean(values: np.ndarray, log_weights: np.ndarray) -> float:
     """Return the mean of a variable whose weight is known at some rising `values`, and is smooth between them.
 
     With many coefficients the weight falls steeply on both sides of its peak, and a plain sum would give the nearest
-    value. So its log is interpolated, by a local rule that steep stretches cannot make oscillate. A failed fit leaves
-    nothing to interpolate.
+    value. So its log is interpolated, by a local rule that steep stretches cannot make oscillate. That needs a peak
+    between the ends, each of which stands for all the values beyond it, and no failed fit.
     """
-    if not np.isfinite(log_weights).all():
-        return float(softmax(log_weights) @ values)
     count = len(values)
+    if log_weights.argmax() in (0, count - 1) or not np.isfinite(log_weights).all():
+        return float(softmax(log_weights) @ values)
     positions = (np.arange(count * _POINTS_PER_STEP) + 0.5) / _POINTS_PER_STEP - 0.5
     finer_values = np.interp(positions, np.arange(count), values)
     finer_log_weights = Akima1DInterpolator(values, log_weights, method="makima")(finer_values)
