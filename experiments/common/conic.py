@@ -7,7 +7,10 @@ natural parameter of the nominal mean of cell c. Over w, alpha, beta >= 0, gamma
     subject to  gamma_c rho_c + gamma_c (Psi(theta_c - u_c / gamma_c) - Psi(theta_c)) + Psi(lambda_c) <= t_c.
 
 With a baseline, Psi(b_c) is subtracted from the left side. The middle term is the perspective of the cell's cumulant
-generating function, which each family writes in cones of its own.
+generating function, which each family writes in cones of its own. A `loss_offset` is added to the left side too.
+
+With groups, the objective's sum is over the groups. A group's p is the sum of its cells', and its t and rho are
+their p-weighted means.
 """
 
 import warnings
@@ -17,6 +20,7 @@ from typing import NamedTuple
 import cvxpy as cp
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import sparse
 
 import drmle_jax as dr
 
@@ -50,7 +54,6 @@ class Programme:
         alpha = cp.Variable()
         beta = cp.Variable(nonneg=True)
         t = cp.Variable(cells)
-        exponential_terms = cp.Variable(cells)
         gamma = cp.Variable(cells, nonneg=True)
 
         offset = 0 if nominal.offset is None else np.asarray(nominal.offset)
@@ -60,13 +63,21 @@ class Programme:
         psi = form.psi(natural)
         if nominal.baseline is not None:
             psi = psi - np.asarray(form.psi(cp.Constant(baseline)).value)
+        if nominal.loss_offset is not None:
+            psi = psi + np.asarray(nominal.loss_offset, float)
         perspective, cones = form.perspective(natural - baseline, gamma, mean)
+
+        exponents = t - beta * self.rho
+        if nominal.group is not None:
+            p, averaging = _pooled(p, np.asarray(nominal.group))
+            exponents = averaging @ exponents
+        exponential_terms = cp.Variable(len(p))
 
         penalty, extra_constraints = (0, []) if extra is None else extra(self.w)
         constraints = [
             *cones,
             cp.multiply(gamma, self.rho) + perspective + psi <= t,
-            cp.ExpCone(t - alpha - beta * (self.rho + 1), beta * np.ones(cells), exponential_terms),
+            cp.ExpCone(exponents - alpha - beta, beta * np.ones(len(p)), exponential_terms),
             *extra_constraints,
         ]
         objective = alpha + beta * self.eps + p @ exponential_terms + penalty
@@ -83,6 +94,15 @@ class Programme:
             return Answer(value=np.nan, w=np.full(self.w.shape, np.nan), seconds=np.nan)
         seconds = self.problem.solver_stats.solve_time or np.nan
         return Answer(value=float(np.asarray(value)), w=np.asarray(self.w.value), seconds=seconds)
+
+
+def _pooled(p: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, sparse.csr_array]:
+    """Return the weights of the groups that have any, and the matrix that takes each one's weighted mean."""
+    used = np.flatnonzero(p > 0)
+    _, group = np.unique(labels[used], return_inverse=True)
+    totals = np.bincount(group, p[used])
+    averaging = sparse.csr_array((p[used] / totals[group], (group, used)), shape=(len(totals), len(p)))
+    return totals, averaging
 
 
 _Perspective = tuple[cp.Expression, list[cp.Constraint]]
