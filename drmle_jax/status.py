@@ -29,6 +29,7 @@ class Status(enum.IntEnum):
     DIVERGED = 12
     MEAN_ON_BOUNDARY = 13
     UNSTABLE_PSI = 14
+    INVALID_GROUPS = 15
 
     @property
     def message(self) -> str:
@@ -67,6 +68,7 @@ _MESSAGES = {
         "use float64. A mean that the family cannot have may look the same."
     ),
     Status.INVALID_WEIGHTS: "The cell weights p and the counts must be at least 0, and p not all 0.",
+    Status.INVALID_GROUPS: "Each cell's group must be a whole number from 0 to the number of cells less 1.",
     Status.INVALID_PENALTY: (
         "l1 and l2 must be finite and at least 0, and lower at most upper. For a categorical family the "
         "bounds must hold 0, because they act on centred coefficients."

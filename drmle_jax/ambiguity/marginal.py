@@ -6,6 +6,9 @@ Q is a plain KL ball with another centre and radius:
     eps_min = -log sum p exp(-rho),     shift = eps - eps_min.
 
 So it is empty exactly when eps < eps_min.
+
+If the cells are in groups, whose inner shares are fixed, the same holds of the groups' weights. Each group's p is then
+the sum of its cells', and its rho is their p-weighted mean.
 """
 
 import math
@@ -16,7 +19,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from drmle_jax.nominal.cells import Cells, Nominal
+from drmle_jax.nominal.cells import Cells, Nominal, as_labels
+from drmle_jax.nominal.groups import GroupLabels, Groups
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.reductions import add_up, largest
 from drmle_jax.numerics.slopes import nan_slope
@@ -35,7 +39,10 @@ _ULPS_ABOVE_EPS_MIN = 4
 
 
 class MarginalCentre(NamedTuple):
-    """The log of the weights at the centre of Q, which are proportional to p exp(-rho); and eps_min."""
+    """The log of the weights at the centre of Q, which are proportional to p exp(-rho); and eps_min.
+
+    `log_p` has an entry for each group, if the cells are in groups.
+    """
 
     log_p: Array
     eps_min: Array
@@ -133,22 +140,44 @@ def centre_of(p: Array, rho: Array) -> MarginalCentre:
     return MarginalCentre(log_p=log_p + (log_factor - log_normaliser), eps_min=least_rho - log_normaliser)
 
 
+def centre_of_cells(cells: Cells, rho: Array) -> MarginalCentre:
+    """Return the centre of Q and eps_min for a nominal, with or without groups, given each cell's radius."""
+    return centre_of(cells.group_p, cells.group_means(rho))
+
+
 def min_eps(nominal: Nominal, rho: Numbers) -> Array:
     """Return eps_min = -log sum_c p_c exp(-rho_c). The ambiguity set is non-empty exactly when eps >= eps_min.
 
     It is at most p'rho, the paper's sufficient condition (Proposition 2.6). `rho` is a number or has shape
     (..., C) or (..., 1); its leading axes broadcast with the nominal's. Faulty weights or radii give NaN.
+
+    If the nominal has groups the sum is over them, with each one's total p and its p-weighted mean of rho.
     """
     dtype = float_dtype(as_input(nominal.x, "x"), as_input(nominal.p, "p"), as_input(nominal.mean, "mean"))
     p = as_array(nominal.p, dtype)
     cells = p.shape[-1]
     rho = as_rho(rho, cells, dtype)
 
-    lanes = math.prod(jnp.broadcast_shapes(p.shape[:-1], rho.shape[:-1]))
-    padding = Padding.of(cells, (p, rho), lanes=max(lanes, 1))
+    labels = None if nominal.group is None else as_labels(nominal.group, cells)
+
+    inputs = (p, rho, labels)
+    lanes = math.prod(jnp.broadcast_shapes(*(leaf.shape[:-1] for leaf in jax.tree.leaves(inputs))))
+    padding = Padding.of(cells, inputs, lanes=max(lanes, 1))
     if rho.shape[-1] > 1:
         rho = padding.pad(rho, axis=-1)
-    return _min_eps(padding.pad(p, axis=-1), rho)
+    p, labels = padding.pad((p, labels), axis=-1)
+    return _min_eps(p, rho) if labels is None else _min_eps_of_groups(p, rho, labels)
+
+
+@program(work=lambda p, rho, **_: max(p.size, rho.size))
+def _min_eps_of_groups(p: Array, rho: Array, labels: GroupLabels) -> Array:
+    def of_lane(p: Array, rho: Array, index: Array) -> Array:
+        valid = jnp.all((p == 0) | ((p > 0) & (rho >= 0) & (index >= 0)))
+        groups = Groups.of(GroupLabels(index=index, slots=labels.slots), p / add_up(p))
+        eps_min = centre_of(groups.p, groups.average(jnp.where(p > 0, rho, 0))).eps_min
+        return jnp.where(valid, eps_min, jnp.nan) + add_up(nan_slope(p, ~valid) + nan_slope(rho, ~valid))
+
+    return jnp.vectorize(of_lane, signature="(c),(c),(c)->()")(*jnp.broadcast_arrays(p, rho, labels.index))
 
 
 @program(work=lambda p, rho, **_: max(p.size, rho.size))

@@ -12,9 +12,9 @@ from jax import Array
 
 from drmle_jax.ambiguity.conditional import ConditionalBall, balls_of_cells
 from drmle_jax.ambiguity.formula_error import formula_status
-from drmle_jax.ambiguity.marginal import MarginalCentre, MarginalRadius, as_single_radii, centre_of, clean_rho
+from drmle_jax.ambiguity.marginal import MarginalCentre, MarginalRadius, as_single_radii, centre_of_cells, clean_rho
 from drmle_jax.ambiguity.tilt import tilt
-from drmle_jax.ambiguity.zero_radii import varies_among_cells, varies_within_cells, zero_radius_slopes
+from drmle_jax.ambiguity.zero_radii import varies_among_groups, varies_within_cells, zero_radius_slopes
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Cells, Nominal, as_single_nominal, clean, padded_family
 from drmle_jax.numerics.arrays import nan_unless
@@ -77,7 +77,8 @@ def find_balls(family: Family, cells: Cells, rho: Array) -> Balls:
     """Return the conditional balls, and the centre of the marginal one."""
     rho, status = clean_rho(cells, rho)
     conditional, ball_status = balls_of_cells(family, cells, rho)
-    return Balls(conditional=conditional, centre=centre_of(cells.p, rho), status=first_fault(status, ball_status))
+    centre = centre_of_cells(cells, rho)
+    return Balls(conditional=conditional, centre=centre, status=first_fault(status, ball_status))
 
 
 def worst_law(
@@ -89,13 +90,14 @@ def worst_law(
     """
     mean, gamma = balls.conditional.worst(family, cells.u(natural))
     loss = cells.loss(family, natural, mean)
-    tilted = tilt(balls.centre.log_p, loss, shift, near_beta)
+    tilted = tilt(balls.centre.log_p, cells.group_means(loss), shift, near_beta)
+    q = cells.cell_weights(tilted.q)
     # An infinite beta is kept out of the product, where it would make every derivative NaN.
     is_finite = tilted.beta != jnp.inf
     alpha = tilted.a - tilted.beta - jnp.where(is_finite, tilted.beta, 0) * balls.centre.eps_min
     status = first_fault((~jnp.all(jnp.isfinite(loss), axis=0), Status.MODEL_OUTSIDE_DOMAIN))
     return WorstCase(
-        value=tilted.value, q=tilted.q, mean=mean, loss=loss, alpha=alpha, beta=tilted.beta, gamma=gamma, status=status
+        value=tilted.value, q=q, mean=mean, loss=loss, alpha=alpha, beta=tilted.beta, gamma=gamma, status=status
     )
 
 
@@ -116,7 +118,7 @@ def worst_case(
 
     Args:
         family: the exponential family.
-        nominal: the centre of the set. Its x and offset are not used; its baseline is.
+        nominal: the centre of the set. Its x and offset are not used; its baseline, group and loss_offset are.
         eps: the radius of the whole law, a number.
         rho: the radius of each conditional law, a number or shape (C,).
         natural: the model's natural parameters lambda_c, shape (C, K), after any offset and link.
@@ -157,7 +159,7 @@ def _worst_case(
         ball,
         radius,
         steep_cells=(ball.rho == 0) & varies_within_cells(family, ball, cells.u(natural)),
-        steep_weights=(shift == 0) & varies_among_cells(cells, worst.loss),
+        steep_weights=(shift == 0) & varies_among_groups(cells, worst.loss),
         has_weight=worst.q > 0,
     )
     mean, loss, gamma = spoil_slopes((worst.mean, worst.loss, worst.gamma), slopes.each_cell)

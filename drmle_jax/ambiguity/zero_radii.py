@@ -59,7 +59,7 @@ def zero_radius_slopes(
     all_cells = jnp.sum(nan_slope(rho, raises_risk)) + nan_slope(radius.given, steep_weights)
 
     if radius.eps is not None:
-        in_p = jnp.sum(nan_slope(cells.p, used & steep_weights & varies_among_cells(cells, rho)))
+        in_p = jnp.sum(nan_slope(cells.p, used & steep_weights & _varies(cells.p, rho)))
         moves_shift = used & steep_weights
         # From eps = 0, rho can grow only if eps does, and then the risk rises in both.
         only_rises = raises_risk & (radius.eps == 0)
@@ -82,7 +82,12 @@ def varies_within_cells(family: Family, ball: ConditionalBall, u: Array) -> Arra
     return ball.cumulant(family, u) != 0
 
 
-def varies_among_cells(cells: Cells, values: Array) -> Array:
-    """Return whether two cells of positive weight differ in their `values`, which have shape (C,)."""
-    used = cells.p > 0
+def varies_among_groups(cells: Cells, values: Array) -> Array:
+    """Return whether two groups of positive weight differ in their means of `values`, which have shape (C,)."""
+    return _varies(cells.group_p, cells.group_means(values))
+
+
+def _varies(weights: Array, values: Array) -> Array:
+    """Return whether two entries of positive weight differ in their values."""
+    used = weights > 0
     return jnp.any(used & (values != values[jnp.argmax(used)]))

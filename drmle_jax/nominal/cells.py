@@ -4,6 +4,7 @@ A `Nominal` is what users give. `as_nominal_batch` checks its shapes, and raises
 inside a compiled program, `clean` checks its values and returns `Cells`, which is what the kernels compute with.
 """
 
+import typing
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.families.base import MeanLocation
+from drmle_jax.nominal.groups import GroupLabels, Groups
 from drmle_jax.nominal.narrowing import check_narrowing
 from drmle_jax.numerics.arrays import cell_all, select
 from drmle_jax.numerics.linalg import apply, masked
@@ -37,6 +39,10 @@ class Nominal(NamedTuple):
         offset: added to x'w before any link, shape (C, K).
         baseline: natural parameters b, shape (C, K). The loss becomes
             Psi(lambda) - Psi(b) - <T(y), lambda - b>, so that the fit shrinks towards b instead of 0.
+        group: each cell's group, a whole number from 0 to C - 1, shape (C,). The weights then move only from group
+            to group, and keep their shares within each: q_c = Q_g p_c / P_g, where P_g sums p over the group.
+        loss_offset: a constant that is added to each cell's loss, shape (C,). It changes which cells or groups are the
+            worst. With phi(mean), and no baseline, the loss at the nominal's mean is half the deviance.
     """
 
     x: Array
@@ -45,6 +51,8 @@ class Nominal(NamedTuple):
     count: Array | None = None  # pyright: ignore[reportIncompatibleMethodOverride]
     offset: Array | None = None
     baseline: Array | None = None
+    group: Array | None = None
+    loss_offset: Array | None = None
 
 
 jax.export.register_namedtuple_serialization(Nominal, serialized_name="drmle_jax.Nominal")
@@ -60,6 +68,8 @@ class Cells(NamedTuple):
 
     `location` holds the means' natural parameters if the family's balls are smooth, and is None otherwise. Those may
     take a search, which is then made only once.
+
+    The marginal ball holds one weight for each of the `groups`. If that is None, each cell is a group of its own.
     """
 
     x: Array
@@ -69,6 +79,21 @@ class Cells(NamedTuple):
     baseline: Array | None
     status: Array
     location: MeanLocation | None
+    groups: Groups | None = None
+    loss_offset: Array | None = None
+
+    @property
+    def group_p(self) -> Array:
+        """The nominal's weight of each group, shape (G,)."""
+        return self.p if self.groups is None else self.groups.p
+
+    def group_means(self, values: Array) -> Array:
+        """Return the p-weighted mean of `values` (C,) in each group, shape (G,)."""
+        return values if self.groups is None else self.groups.average(values)
+
+    def cell_weights(self, weights: Array) -> Array:
+        """Return the weights (C,) that the cells have if the groups have these `weights` (G,)."""
+        return weights if self.groups is None else self.groups.spread(weights)
 
     def divergence_to(self, family: Family, natural: Array) -> Array:
         """Return about KL(mu_c||natural) in each cell, shape (C,). It serves to judge the size of a loss."""
@@ -107,6 +132,14 @@ class Cells(NamedTuple):
     def loss(self, family: Family, natural: Array, mean: Array) -> Array:
         """Return the expected loss of the model lambda = `natural` in each cell when E[T] = `mean`, shape (C,).
 
+        It is `model_loss` plus the `loss_offset`.
+        """
+        loss = self.model_loss(family, natural, mean)
+        return loss if self.loss_offset is None else loss + self.loss_offset
+
+    def model_loss(self, family: Family, natural: Array, mean: Array) -> Array:
+        """Return the part of `loss` that depends on the model, shape (C,).
+
         Without a baseline it is Psi(lambda) - <mean, lambda>. With one it has two equal forms:
 
             Psi(lambda) - Psi(b) - <mean, lambda - b>  =  KL(b||lambda) + <grad Psi(b) - mean, lambda - b>.
@@ -142,18 +175,23 @@ def model_natural(family: Family, x: Array, w: Array, offset: Array | None, weig
 def as_nominal_batch(family: Family, nominal: Nominal, *, linear: bool = True) -> tuple[Family, Nominal, Shape]:
     """Return the family and the nominal as arrays of the nominal's dtype, and the shape of its leading axes.
 
+    The labels in `group` become `GroupLabels`. The result may be passed in again.
+
     Raises:
         ValueError: if the fields' shapes do not fit each other or the family; or, for a `linear` model, if
             the dtype cannot hold the columns of x.
     """
     if not isinstance(family, Family):
         raise TypeError(f"family must be a Family, such as dr.families.poisson(), but is {family!r}.")
-    given = {name: as_input(field, name) for name, field in nominal._asdict().items() if field is not None}
+    numbers = nominal._replace(group=None)._asdict()
+    given = {name: as_input(field, name) for name, field in numbers.items() if field is not None}
     x = given["x"]
     if np.ndim(x) < 2 or 0 in x.shape[-2:]:
         raise ValueError(f"x must have shape (cells, columns), with neither 0, but has shape {np.shape(x)}.")
     dtype = float_dtype(x, given["p"], given["mean"])
     fields = {name: _as_field(name, field, family, x, dtype) for name, field in given.items()}
+    if nominal.group is not None:
+        fields["group"] = typing.cast(Array, as_labels(nominal.group, x.shape[-2]))
     check_per_cell_parameters(family, x.shape[-2])
 
     shapes = core_shapes(family, x)
@@ -179,6 +217,15 @@ def _as_field(name: str, values: Array, family: Family, x: Array, dtype: np.dtyp
     return field
 
 
+def as_labels(group: Array | GroupLabels, cells: int) -> GroupLabels:
+    """Return a nominal's `group` as `GroupLabels`, or raise a ValueError unless it has a number for each cell."""
+    labels = group if isinstance(group, GroupLabels) else as_input(group, "group")
+    shape = getattr(labels, "shape", ())
+    if shape[-1:] != (cells,):
+        raise ValueError(f"group must end in shape ({cells},), with a label for each cell, but has shape {shape}.")
+    return labels if isinstance(labels, GroupLabels) else GroupLabels.of(labels)
+
+
 def as_single_nominal(family: Family, nominal: Nominal, *, linear: bool = True) -> tuple[Family, Nominal]:
     """Do as `as_nominal_batch` does, for a function that takes one nominal and not a batch."""
     family, nominal, leading_axes = as_nominal_batch(family, nominal, linear=linear)
@@ -198,6 +245,8 @@ def core_shapes(family: Family, x: Array) -> dict[str, Shape]:
         "count": (cells,),
         "offset": statistic_per_cell,
         "baseline": statistic_per_cell,
+        "group": (cells,),
+        "loss_offset": (cells,),
     }
 
 
@@ -227,20 +276,26 @@ def clean(family: Family, nominal: Nominal) -> Cells:
     if family.ball == "smooth":
         # A NaN costs no search.
         location = family.locate(jnp.where(nominal.p[:, None] > 0, nominal.mean, jnp.nan))
+    labels = None if nominal.group is None else as_labels(nominal.group, len(nominal.p))
     status = _status_of(family, nominal, family.contains(nominal.mean) if location is None else location.contained)
+    if labels is not None:
+        status = first_fault(status, (jnp.any((nominal.p > 0) & (labels.index < 0)), Status.INVALID_GROUPS))
     valid = status == Status.VALID
     used = (nominal.p > 0) & valid
     weights = jnp.where(valid, jnp.where(used, nominal.p, 0), 1)
     if location is not None:
         location = select(used, location, MeanLocation(natural=harmless, interior=~used, contained=~used))
+    p = weights / jnp.sum(weights)
     return Cells(
         x=select(used, nominal.x, jnp.zeros_like(nominal.x)),
-        p=weights / jnp.sum(weights),
+        p=p,
         mean=select(used, nominal.mean, family.mean(harmless)),
         offset=None if nominal.offset is None else select(used, nominal.offset, harmless),
         baseline=None if nominal.baseline is None else select(used, nominal.baseline, harmless),
         status=status,
         location=location,
+        groups=None if labels is None else Groups.of(labels, p),
+        loss_offset=None if nominal.loss_offset is None else jnp.where(used, nominal.loss_offset, 0),
     )
 
 
@@ -249,10 +304,10 @@ def _status_of(family: Family, nominal: Nominal, in_domain: Array) -> Array:
 
     Cells of weight 0 may hold anything.
     """
-    x, p, mean, count, offset, baseline = nominal
+    x, p, mean, count, offset, baseline, _, loss_offset = nominal
     used = p > 0
 
-    fields = [field for field in (x, mean, offset, baseline) if field is not None]
+    fields = [field for field in (x, mean, offset, baseline, loss_offset) if field is not None]
     fields_finite = [jnp.all(cell_all(jnp.isfinite(field)) | ~used) for field in fields]
     parameters_finite = [jnp.all(jnp.isfinite(parameter)) for parameter in family.parameters]
     all_finite = jnp.all(jnp.stack(fields_finite + parameters_finite)) & jnp.all(jnp.isfinite(p))

@@ -25,7 +25,7 @@ from drmle_jax.ambiguity.marginal import MarginalRadius
 from drmle_jax.ambiguity.worst_case import Balls
 from drmle_jax.ambiguity.zero_radii import (
     ZeroRadiusSlopes,
-    varies_among_cells,
+    varies_among_groups,
     varies_within_cells,
     zero_radius_slopes,
 )
@@ -271,7 +271,7 @@ def _slopes_at_zero_radii(problem: StatedProblem, values: KKTValues, fit: Fit) -
     ball = problem.balls.conditional
     is_point = ball.rho == 0 if isinstance(ball, IntervalBall) else ~exceeds_rounding(ball.rho)
     steep_cells = is_point & varies_within_cells(conditions.family, ball, cells.u(values.lam))
-    steep_weights = ~conditions.weights.has_interior & varies_among_cells(cells, values.loss)
+    steep_weights = ~conditions.weights.has_interior & varies_among_groups(cells, values.loss)
     # The baseline has one loss under every law, so a fit that has collapsed stays as it is when a ball grows.
     return zero_radius_slopes(
         conditions.family,

@@ -109,7 +109,8 @@ class Problem(NamedTuple):
     def _map_nominal(self, function: Callable[[int, Array], Array]) -> Nominal:
         shapes = core_shapes(self.family, self.nominal.x)
         given = {name: field for name, field in self.nominal._asdict().items() if field is not None}
-        return Nominal(**{name: function(len(shapes[name]), field) for name, field in given.items()})
+        functions = {name: functools.partial(function, len(shape)) for name, shape in shapes.items()}
+        return Nominal(**{name: jax.tree.map(functions[name], field) for name, field in given.items()})
 
 
 def as_limits(

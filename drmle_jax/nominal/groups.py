@@ -1,0 +1,95 @@
+"""Groups of cells whose weights move only together: q_c = Q_g p_c / P_g, where P_g sums p over the group g.
+
+A program serves one shape, so it has a fixed number G of *slots* for groups, of which some may be empty.
+"""
+
+import dataclasses
+import typing
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from drmle_jax.numerics.arrays import divide_or_zero, weigh
+from drmle_jax.numerics.segments import segment_sums
+from drmle_jax.runtime.padding import CHEAP_ROWS_IN_A_KERNEL, padded_length
+from drmle_jax.runtime.tracing import is_traced
+
+# Arbitrary: most data have no more groups than this, and so share one program.
+_FEWEST_SLOTS = 16
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GroupLabels:
+    """A nominal's labels, as `as_nominal_batch` leaves them in its field `group`. Only `index` is a leaf.
+
+    Attributes:
+        index: each cell's slot, or -1 if its label is not valid; int32 of shape (..., C).
+        slots: the number G of slots.
+    """
+
+    index: Array
+    slots: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the labels."""
+        return self.index.shape
+
+    @staticmethod
+    def of(labels: Array) -> "GroupLabels":
+        """Give each label from 0 to C - 1 a slot. Traced labels cannot be counted, so they get C slots."""
+        cells = labels.shape[-1]
+        if is_traced(labels):
+            labels = labels.astype(jnp.result_type(labels.dtype, jnp.int32))
+            is_valid = (labels >= 0) & (labels < cells) & (labels == jnp.floor(labels))
+            return GroupLabels(index=jnp.where(is_valid, labels, -1).astype(jnp.int32), slots=cells)
+
+        given = np.asarray(labels, float)
+        is_valid = (given >= 0) & (given < cells) & (given == np.floor(given))
+        whole = np.where(is_valid, given, 0).astype(np.intp)
+        occurs = np.bincount(whole[is_valid], minlength=cells) > 0
+        index = np.where(is_valid, np.cumsum(occurs)[whole] - 1, -1).astype(np.int32)
+        count = np.count_nonzero(occurs)
+        slots = _FEWEST_SLOTS if count <= _FEWEST_SLOTS else padded_length(int(count), CHEAP_ROWS_IN_A_KERNEL)
+        return GroupLabels(index=typing.cast(Array, index), slots=slots)
+
+
+class Groups(NamedTuple):
+    """The groups of one nominal, made safe to compute with.
+
+    Attributes:
+        index: each cell's slot, shape (C,).
+        share: p_c / P_g, each cell's part of the weight of its group, shape (C,).
+        p: the weights P, shape (G,). They sum to 1, and an empty slot's is 0.
+    """
+
+    index: Array
+    share: Array
+    p: Array
+
+    @staticmethod
+    def of(labels: GroupLabels, p: Array) -> "Groups":
+        """Return the groups of cells whose weights p sum to 1. A cell with no valid label joins the first slot."""
+        index = jnp.maximum(labels.index, 0)
+        totals = segment_sums(p, index, labels.slots)
+        return Groups(index=index, share=divide_or_zero(p, totals[index]), p=totals)
+
+    def total(self, values: Array) -> Array:
+        """Return each group's sum of `values` (C, ...), shape (G, ...)."""
+        return segment_sums(values, self.index, len(self.p))
+
+    def average(self, values: Array) -> Array:
+        """Return each group's p-weighted mean of `values` (C, ...), shape (G, ...). It is 0 in an empty slot."""
+        return self.total(weigh(self.share, values))
+
+    def at_cells(self, values: Array) -> Array:
+        """Return the value of each cell's group, shape (C, ...), from `values` (G, ...)."""
+        return values.at[self.index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def spread(self, weights: Array) -> Array:
+        """Return the cells' weights Q_g p_c / P_g, shape (C,), from the groups' weights Q (G,)."""
+        return self.share * self.at_cells(weights)
