@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 from jax import Array
+from numpy.typing import ArrayLike
 
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, model_natural, padded_family
@@ -25,18 +26,23 @@ def mle_nominal(
     weights: Numbers | None = None,
     offset: Numbers | None = None,
     baseline: Numbers | None = None,
+    groups: ArrayLike | None = None,
     cells: int | None = None,
 ) -> Nominal:
     """Return the MLE nominal of Example 2.3: p_c = N_c / N and mu_c = grad Psi(lambda_c(w_MLE)).
 
-    The arguments and cells are those of `empirical_nominal`.
+    The arguments and cells are those of `empirical_nominal`. There is no `deviance`, since under this nominal the
+    MLE fits every cell exactly.
 
     Raises:
         ValueError: for bad data, or if there is no MLE. Under a trace the means are NaN instead, and a fit
             reports `Status.NOT_FINITE`.
     """
-    nominal = empirical_nominal(family, x, y, weights=weights, offset=offset, baseline=baseline, cells=cells)
-    fit = solve(family, nominal, eps=0.0, rho=0.0)
+    nominal = empirical_nominal(
+        family, x, y, weights=weights, offset=offset, baseline=baseline, groups=groups, cells=cells
+    )
+    # At zero radii the groups change nothing.
+    fit = solve(family, nominal._replace(group=None), eps=0.0, rho=0.0)
     if not is_traced(fit) and not fit.converged:
         raise ValueError(f"x and y have no MLE to use as the nominal. {_cause(family, Status(int(fit.status)))}")
 

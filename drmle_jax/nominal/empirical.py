@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from drmle_jax.families import Family, ScalarFamily
 from drmle_jax.families.vector import Categorical, GaussianMeanVariance
-from drmle_jax.nominal.cells import Nominal
+from drmle_jax.nominal.cells import Nominal, padded_family
+from drmle_jax.nominal.labels import group_numbers
 from drmle_jax.nominal.pooling import cell_means, cell_sums, first_equal_row
 from drmle_jax.nominal.rows import Rows, as_rows
 from drmle_jax.numerics.arrays import select, sum_last_axis
@@ -30,11 +32,13 @@ def empirical_nominal(
     weights: Numbers | None = None,
     offset: Numbers | None = None,
     baseline: Numbers | None = None,
+    groups: ArrayLike | None = None,
+    deviance: bool = False,
     cells: int | None = None,
 ) -> Nominal:
     """Return the empirical nominal of Example 2.2: p_c = N_c / N, and mu_c the average of T(y) in cell c.
 
-    Rows share a cell if their x, offset and baseline match. Cells come in order of first appearance.
+    Rows share a cell if their x, offset, baseline and group match. Cells come in order of first appearance.
     If a binomial family has a number of trials for each row, each row stays a cell of its own.
 
     Args:
@@ -44,6 +48,11 @@ def empirical_nominal(
         weights: frequencies, shape (N,), which N_c sums. A row of weight 0 is left out.
         offset: added to x'w, shape (N, K).
         baseline: the natural parameters towards which a fit shrinks, shape (N, K) or (K,).
+        groups: a label for each row, shape (N,). Only the shares of whole groups may then move. Labels may be anything
+            that sorts, such as strings, but traced ones must be integers. `nominal.group` holds each cell's place
+            among the sorted labels of the rows that have weight, so it indexes their `np.unique`.
+        deviance: whether to set `nominal.loss_offset` so that a cell's loss is half the mean deviance of its rows, as
+            `score` measures it. The worst law then favours the groups, or cells, that the model fits worst.
         cells: fixes C, by padding with cells of weight 0. Under `jit` or `vmap` the default is N.
 
     Raises:
@@ -51,22 +60,42 @@ def empirical_nominal(
             reports `Status.NOT_FINITE`.
     """
     family, rows = as_rows(family, x, y, weights, offset, baseline)
-    if family.has_per_cell_parameters:
-        return _one_cell_per_row(rows, cells)
-
     used = np.asarray(rows.weights) != 0 if runs_eagerly(rows.weights) else jnp.not_equal(rows.weights, 0)
-    first_equal = first_equal_row(_pooling_keys(rows, x, offset, baseline), used)
-    row_padding = Padding.of(len(rows.x), (family, rows))
-    cell_padding = Padding.of(_number_of_cells(cells, first_equal, used), (family, rows))
-    padded_nominal = _pool(family, row_padding.pad(rows), row_padding.pad(first_equal), cell_padding.padded)
-    nominal = cell_padding.cut(padded_nominal)
+    group = None if groups is None else group_numbers(groups, used)
+    inputs = (family, rows, group)
+    row_padding = Padding.of(len(rows.x), inputs)
+    padded_rows = row_padding.pad(rows)
+    loss_offset = _deviance_offsets(padded_family(family, row_padding), padded_rows) if deviance else None
+    if family.has_per_cell_parameters:
+        return _one_cell_per_row(rows, group, row_padding.cut(loss_offset), cells)
+
+    first_equal = first_equal_row(_pooling_keys(rows, x, offset, baseline, group), used)
+    cell_padding = Padding.of(_number_of_cells(cells, first_equal, used), inputs)
+    group, padded_first_equal = row_padding.pad((group, first_equal))
+    nominal = cell_padding.cut(_pool(family, padded_rows, group, loss_offset, padded_first_equal, cell_padding.padded))
 
     if isinstance(family, GaussianMeanVariance) and not is_traced(nominal):
         _check_variances(family, nominal, np.asarray(as_input(y)), np.asarray(first_equal), np.asarray(used))
     return nominal
 
 
-def _one_cell_per_row(rows: Rows, cells: int | None) -> Nominal:
+@program(work=lambda rows, **_: rows.statistic.size)
+def _deviance_offsets(family: Family, rows: Rows) -> Array:
+    """Return half of each row's deviance less its loss, shape (N,). It does not depend on the model.
+
+    With a baseline b the loss is 0 at b, so this is half the deviance of b. With none it is phi(T). As in
+    `Family.deviance`, a phi(T) that is infinite is left out.
+    """
+    used = rows.weights != 0
+    harmless = jnp.broadcast_to(family.centre(rows.statistic.dtype), rows.statistic.shape)
+    statistic = select(used, rows.statistic, family.mean(harmless))
+    if rows.baseline is not None:
+        return family.deviance(statistic, select(used, rows.baseline, harmless)) / 2
+    phi = family.phi(statistic)
+    return jnp.where(jnp.isinf(phi), 0, phi)
+
+
+def _one_cell_per_row(rows: Rows, group: AnyArray | None, loss_offset: Array | None, cells: int | None) -> Nominal:
     if cells not in (None, len(rows.x)):
         raise ValueError("With a number of trials for each row, every row is a cell. Leave out cells.")
     nominal = Nominal(
@@ -76,11 +105,15 @@ def _one_cell_per_row(rows: Rows, cells: int | None) -> Nominal:
         count=rows.weights,
         offset=rows.offset,
         baseline=rows.baseline,
+        group=None if group is None else jnp.asarray(group),
+        loss_offset=loss_offset,
     )
     return jax.device_put(nominal)
 
 
-def _pooling_keys(rows: Rows, x: Numbers, offset: Numbers | None, baseline: Numbers | None) -> list[Array]:
+def _pooling_keys(
+    rows: Rows, x: Numbers, offset: Numbers | None, baseline: Numbers | None, group: AnyArray | None
+) -> list[Array]:
     """Return the arguments in which rows must match, as they were given: before any rounding to the nominal's dtype.
 
     An offset or a baseline that was given once for all rows cannot tell them apart, and is left out.
@@ -92,6 +125,8 @@ def _pooling_keys(rows: Rows, x: Numbers, offset: Numbers | None, baseline: Numb
         key = as_input(given)
         if np.shape(key) == rows.statistic.shape:
             keys.append(key)
+    if group is not None:
+        keys.append(as_input(group))
     return keys
 
 
@@ -108,8 +143,13 @@ def _number_of_cells(requested: int | None, first_equal: AnyArray, used: AnyArra
 
 
 @program(static=("cells",), work=lambda rows, **_: rows.statistic.size)
-def _pool(family: Family, rows: Rows, first_equal: AnyArray, cells: int) -> Nominal:
-    """Return the nominal with so many `cells`, given each row's first equal row. Too few make its means NaN."""
+def _pool(
+    family: Family, rows: Rows, group: AnyArray | None, loss_offset: Array | None, first_equal: AnyArray, cells: int
+) -> Nominal:
+    """Return the nominal with so many `cells`, given each row's first equal row. Too few make its means NaN.
+
+    `group` and `loss_offset` have an entry for each row.
+    """
     used = rows.weights != 0
     starts_cell = used & (first_equal == jnp.arange(len(used)))
     # Rows of weight 0 get an index beyond the last cell, and so are dropped.
@@ -138,6 +178,8 @@ def _pool(family: Family, rows: Rows, first_equal: AnyArray, cells: int) -> Nomi
         count=count,
         offset=None if rows.offset is None else rows.offset[first_row],
         baseline=None if rows.baseline is None else rows.baseline[first_row],
+        group=None if group is None else jnp.asarray(group)[first_row],
+        loss_offset=None if loss_offset is None else _refined_means(loss_offset, rows.weights, cell, first_row),
     )
 
 

@@ -73,6 +73,9 @@ def wald_interval(
 
     The bias and covariance are those of `asymptotics` at w, and N is the sum of `nominal.count`. Pass the a of
     rho_c = a / N_c as `radius`. Leaving it at 0 gives the usual interval, which under-covers around a robust fit.
+
+    In that limit the weights do not move. So the interval does not allow for a shift, and is the same whatever the
+    nominal's `group` and `loss_offset` are.
     """
     if nominal.count is None:
         raise ValueError("wald_interval needs nominal.count, the number of rows in each cell.")

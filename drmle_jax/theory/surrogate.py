@@ -56,8 +56,12 @@ def surrogate(family: Family, nominal: Nominal, eps: Numbers, rho: Numbers, natu
 
     Both moments of the loss l are under the nominal, k1 = sqrt(2 eps / min_c p_c) and
     k2 = sqrt(2 max_c rho_c / min_c m_c), with m_c from `curvature`. With a baseline b, lambda - b takes the place of
-    lambda.
+    lambda. A `loss_offset` is part of l.
+
+    Raises:
+        ValueError: if the nominal has groups.
     """
+    _refuse_groups(nominal)
     family, nominal = as_single_nominal(family, nominal)
     natural = with_shape("natural", natural, nominal.mean.shape, nominal.p.dtype)
     radius, rho = as_single_radii(nominal, eps, rho, shift=None)
@@ -70,12 +74,21 @@ def minimise_surrogate(family: Family, nominal: Nominal, eps: Numbers, rho: Numb
     The surrogate is not convex, so this is a local minimiser. Newton's method starts from the exact robust fit, and
     runs on smoothed forms of the root and the maximum that approach the true ones. If that fit fails, w is NaN.
     """
+    _refuse_groups(nominal)
     exact = solve(family, nominal, eps, rho)
     family, nominal = as_single_nominal(family, nominal)
     radius, rho = as_single_radii(nominal, eps, rho, shift=None)
     w, value = _minimise(family, nominal, radius, rho, exact.w)
     w, value = nan_with_slopes_unless(exact.converged, (w, value), inputs=(family, nominal, radius, rho))
     return SurrogateFit(w=w, value=value, exact=exact)
+
+
+def _refuse_groups(nominal: Nominal) -> None:
+    if nominal.group is not None:
+        raise ValueError(
+            "Proposition 4.2 lets the weight of every cell move, and has no form for a nominal with groups. Pass "
+            "nominal._replace(group=None) for that bound, which is above the grouped risk too."
+        )
 
 
 class _Surrogate(NamedTuple):
