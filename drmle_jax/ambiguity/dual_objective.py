@@ -59,6 +59,9 @@ def dual_objective(
     - At beta = 0, F is alpha if no G_c is above alpha, and otherwise +inf.
     - At beta = inf and alpha = -inf with a shift of 0, F is the mean of G under weights proportional to p exp(-rho).
 
+    A `loss_offset` is added to G_c. With groups the sum is over them, and each has its cells' total p, and their
+    p-weighted means of G and rho. In the limits in beta, G is then a group's.
+
     F is +inf if a multiplier is negative or lambda is outside the domain, and NaN for an empty set or a faulty
     nominal. Its derivatives are NaN there, and at beta = 0, and at gamma_c = 0 unless that cell has only one y.
     """
@@ -106,7 +109,10 @@ def _dual_objective(
     premium = _premium(family, balls.conditional, shrunk_u, gamma, has_one_y)
     G = cells.loss(family, natural, cells.mean) + premium
     G_error = _rounding_of_G(*jax.lax.stop_gradient((family, cells, natural, u_error, premium)))
-    value = _over_weights(balls.centre, shift, jnp.where(used, G, -jnp.inf), G_error, alpha, beta)
+    if cells.groups is not None:
+        G = cells.groups.average(jnp.where(used, G, 0))
+        G_error = cells.groups.average(G_error)
+    value = _over_weights(balls.centre, shift, jnp.where(cells.group_p > 0, G, -jnp.inf), G_error, alpha, beta)
 
     outside_domain = (beta < 0) | jnp.any(gamma < 0) | jnp.any(jnp.isinf(family.psi(natural)))
     value = nan_unless(status == Status.VALID, jnp.where(outside_domain, jnp.inf, value))
@@ -145,7 +151,7 @@ def _greatest_rise(family: Family, ball: ConditionalBall, u: Array) -> Array:
 
 
 def _over_weights(centre: MarginalCentre, shift: Array, G: Array, G_error: Array, alpha: Array, beta: Array) -> Array:
-    """Return F from each cell's G, which is -inf in the cells of weight 0, with its limits in beta."""
+    """Return F from the G of each cell or group, which is -inf in those of weight 0, with its limits in beta."""
     weights = jnp.exp(centre.log_p)
     is_infinite = beta == jnp.inf
     at_limit = (beta == 0) | is_infinite
@@ -193,5 +199,7 @@ def _rounding_of_G(family: Family, cells: Cells, natural: Array, u_error: Array,
     """Return how far rounding may have moved G, shape (C,). It is 0 where G is not finite."""
     means = jnp.abs(family.mean(natural)) + jnp.abs(cells.mean)
     terms = jnp.abs(family.psi(natural)) + family.inner(means, jnp.abs(natural)) + premium
+    if cells.loss_offset is not None:
+        terms += jnp.abs(cells.loss_offset)
     error = _ROUNDING_OF_G_ULPS * machine_eps(natural) * terms + family.inner(means, u_error)
     return jnp.where(jnp.isfinite(error), error, 0)

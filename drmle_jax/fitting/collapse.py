@@ -133,10 +133,10 @@ class _CollapseSearch(NamedTuple):
 @program(work=much_work)
 def _collapse_point(search: _CollapseSearch) -> Array:
     point = first_order_only(_least_radius_that_collapses(search))
-    x, _, _, _, offset, baseline = search.nominal
-    if offset is None and baseline is None:
+    nominal = search.nominal
+    if nominal.offset is None and nominal.baseline is None:
         return point
-    return point + undefined_slope(True, (x, offset, baseline))
+    return point + undefined_slope(True, (nominal.x, nominal.offset, nominal.baseline))
 
 
 @jax.custom_jvp

@@ -90,7 +90,7 @@ def suits_dual(problem: Problem) -> bool:
     """Return whether `fit_by_dual` applies, and is likely to be accepted. It never replaces a solver that was named."""
     family = problem.family
     applies = isinstance(family, ScalarFamily | Categorical) and is_smooth(problem.penalty)
-    if problem.solver is not None or not applies:
+    if problem.solver is not None or not applies or problem.nominal.group is not None:
         return False
     cells, columns = problem.nominal.x.shape[-2:]
     if cells >= max(FEWEST_CELLS, _FEWEST_CELLS_PER_COLUMN * columns):
