@@ -16,6 +16,7 @@ from drmle_jax.numerics.gram import gram
 from drmle_jax.numerics.linalg import Factor, apply, diagonal_of, factorise, matmul, transpose_apply
 from drmle_jax.numerics.quantiles import median, quantile
 from drmle_jax.outliers.working_law import WorkingLaw
+from drmle_jax.runtime.devices import on_cpu
 from drmle_jax.runtime.row_blocks import is_tall
 
 # Arbitrary: a ridge of machine epsilon to this power is far above rounding, and far below what the data determine.
@@ -139,8 +140,11 @@ class _Standardised(NamedTuple):
 
 
 def _standardise(variables: Array, frequency: Array) -> _Standardised:
-    """Standardise each row of a matrix. Medians need several copies of it, so a large one goes a row at a time."""
-    if is_tall(variables):
+    """Standardise each row of a matrix.
+
+    Medians need several copies of it, so a large one goes a row at a time. On a CPU that is also the faster way.
+    """
+    if on_cpu() or is_tall(variables):
         return jax.lax.map(lambda variable: _standardise_each(variable, frequency), variables)
     return _standardise_each(variables, frequency)
 

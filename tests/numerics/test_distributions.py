@@ -19,8 +19,18 @@ def test_weighted_quantiles_are_those_of_the_repeated_values(repeats):
     repeated = np.repeat(VALUES, repeats)
     assert_allclose(program()(median)(VALUES, weights), [np.median(repeated)])
     for level in (0.25, 0.5, 1.0):
-        expected = np.quantile(np.abs(repeated), level, method="inverted_cdf")
-        assert_allclose(jax.jit(quantile)(np.abs(VALUES), weights, level), [expected])
+        expected = np.quantile(repeated, level, method="inverted_cdf")
+        assert_allclose(jax.jit(quantile)(VALUES, weights, level), [expected])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_quantiles_order_zeros_and_infinities_and_are_0_without_weight(dtype):
+    values = np.array([0.0, -np.inf, 1e-30, -0.0, np.inf, -1e30], dtype)
+    levels = np.arange(1, 7, dtype=dtype)[:, None] / 6
+    found = program()(quantile)(np.tile(values, (6, 1)), np.ones(6, dtype), levels)
+    assert found.dtype == dtype
+    assert_allclose(found[:, 0], np.sort(values), rtol=0)
+    assert jax.jit(median)(values, np.zeros(6, dtype)) == 0
 
 
 @pytest.mark.parametrize("z", [-1.0, 0.01, 3.0, 20.0, np.inf])
