@@ -84,7 +84,10 @@ def varies_within_cells(family: Family, ball: ConditionalBall, u: Array) -> Arra
 
 def varies_among_groups(cells: Cells, values: Array) -> Array:
     """Return whether two groups of positive weight differ in their means of `values`, which have shape (C,)."""
-    return _varies(cells.group_p, cells.group_means(values))
+    if cells.groups is not None:
+        # Measured from one of them, equal values have equal means in spite of rounding.
+        values = cells.groups.average(values - values[jnp.argmax(cells.p)])
+    return _varies(cells.group_p, values)
 
 
 def _varies(weights: Array, values: Array) -> Array:

@@ -91,6 +91,14 @@ class Cells(NamedTuple):
         """Return the p-weighted mean of `values` (C,) in each group, shape (G,)."""
         return values if self.groups is None else self.groups.average(values)
 
+    def group_totals(self, values: Array) -> Array:
+        """Return the sum of `values` (C,) in each group, shape (G,)."""
+        return values if self.groups is None else self.groups.total(values)
+
+    def of_own_group(self, values: Array) -> Array:
+        """Return the value of each cell's group, shape (C,), from `values` (G,)."""
+        return values if self.groups is None else self.groups.at_cells(values)
+
     def cell_weights(self, weights: Array) -> Array:
         """Return the weights (C,) that the cells have if the groups have these `weights` (G,)."""
         return weights if self.groups is None else self.groups.spread(weights)
@@ -136,6 +144,12 @@ class Cells(NamedTuple):
         """
         loss = self.model_loss(family, natural, mean)
         return loss if self.loss_offset is None else loss + self.loss_offset
+
+    def loss_size(self, loss: Array) -> Array:
+        """Return the size of the terms in each cell's `loss`, which sets its rounding. An offset may cancel them."""
+        if self.loss_offset is None:
+            return jnp.abs(loss)
+        return jnp.maximum(jnp.abs(loss), jnp.abs(self.loss_offset))
 
     def model_loss(self, family: Family, natural: Array, mean: Array) -> Array:
         """Return the part of `loss` that depends on the model, shape (C,).

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.numerics.arrays import divide_or_zero, weigh
-from drmle_jax.numerics.segments import segment_sums
+from drmle_jax.numerics.segments import rows_at, segment_products, segment_sums
 from drmle_jax.runtime.padding import CHEAP_ROWS_IN_A_KERNEL, padded_length
 from drmle_jax.runtime.tracing import is_traced
 
@@ -76,7 +76,7 @@ class Groups(NamedTuple):
         """Return the groups of cells whose weights p sum to 1. A cell with no valid label joins the first slot."""
         index = jnp.maximum(labels.index, 0)
         totals = segment_sums(p, index, labels.slots)
-        return Groups(index=index, share=divide_or_zero(p, totals[index]), p=totals)
+        return Groups(index=index, share=divide_or_zero(p, rows_at(totals, index)), p=totals)
 
     def total(self, values: Array) -> Array:
         """Return each group's sum of `values` (C, ...), shape (G, ...)."""
@@ -86,9 +86,13 @@ class Groups(NamedTuple):
         """Return each group's p-weighted mean of `values` (C, ...), shape (G, ...). It is 0 in an empty slot."""
         return self.total(weigh(self.share, values))
 
+    def average_products(self, x: Array, values: Array) -> Array:
+        """Return each group's p-weighted mean of x_c times `values` (C,) or (C, K), shape (G, d) or (G, d, K)."""
+        return segment_products(x, weigh(self.share, values), self.index, len(self.p))
+
     def at_cells(self, values: Array) -> Array:
         """Return the value of each cell's group, shape (C, ...), from `values` (G, ...)."""
-        return values.at[self.index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return rows_at(values, self.index)
 
     def spread(self, weights: Array) -> Array:
         """Return the cells' weights Q_g p_c / P_g, shape (C,), from the groups' weights Q (G,)."""

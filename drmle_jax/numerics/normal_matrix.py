@@ -1,10 +1,11 @@
 """The matrix that every Newton step on the coefficients solves with, and the choice of how to factor it.
 
-    P + x' (E - U U') x
+    P + x' (E - U U') x + F'F
 
 Here x is the design (C, d), and E holds a K by K matrix for each cell. U has a few columns, the *downdates*, which
-leave the bracket positive semidefinite. P is the Hessian of a penalty. If P is written out then so is the whole matrix,
-of order d K. If most of P is diagonal, `wide_factor.py` factors matrices of order C K instead.
+leave the bracket positive semidefinite. F has a row for each group of cells, if there are groups. P is the Hessian of a
+penalty. If P is written out then so is the whole matrix, of order d K. If most of P is diagonal, `wide_factor.py`
+factors matrices of about the order C K instead.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from jax import Array
 
 from drmle_jax.numerics.cell_matrices import CellMatrices, written_out
 from drmle_jax.numerics.gram import PreparedMatrix, gram
-from drmle_jax.numerics.linalg import diagonal_of, factorise, transpose_apply_each
+from drmle_jax.numerics.linalg import cross_product, diagonal_of, factorise, transpose_apply_each
 from drmle_jax.numerics.wide_factor import factorise_wide
 
 
@@ -64,6 +65,7 @@ def factorise_normal(
     weights: CellMatrices,
     penalty: PenaltyHessian | None = None,
     downdates: Sequence[Array] = (),
+    rows: Array | None = None,
 ) -> Factored:
     """Factor the matrix, which may be singular or badly scaled.
 
@@ -72,6 +74,7 @@ def factorise_normal(
         weights: E.
         penalty: P, if there is one.
         downdates: the columns of U, each of shape (C,) or (C, K).
+        rows: F, shape (G, d) or (G, d, K), if there is one.
     """
     columns = x.x if isinstance(x, PreparedMatrix) else x
     if penalty is not None and penalty.others is not None:
@@ -83,11 +86,15 @@ def factorise_normal(
             downdates=jnp.asarray(downdates, columns.dtype).reshape(shape).transpose(1, 2, 0),
             leading_penalty=penalty.leading,
             other_penalty=_with_k_axes(penalty.others),
+            rows=None if rows is None else rows.reshape(len(rows), columns.shape[1], -1),
         )
 
     matrix = x.gram(weights) if isinstance(x, PreparedMatrix) else gram(x, weights)
     if penalty is not None:
         matrix += penalty.leading
+    if rows is not None:
+        flat_rows = rows.reshape(len(rows), -1)
+        matrix += cross_product(flat_rows, flat_rows)
     # The diagonal from before the subtraction tells the factorisation how large the rounding is.
     diagonal = diagonal_of(matrix)
     if downdates:

@@ -5,6 +5,7 @@ With R'R = E, Y = R x and Z = R^-T U, the equations (P + x'(E - U U') x) v = b a
     P v + Y' y = b        (I - Z'Z) xi + Z' y = 0        y = Y v + Z xi
 
 xi has an entry for each downdate. It keeps the subtraction of U U' out of the matrix S below, which so stays definite.
+A term F'F in the matrix adds the rows of F to Y, and zeros to Z. They are combinations of the other rows.
 
 Where P is diagonal, an entry of v can be eliminated by dividing by it. That loses as many digits as the column's
 *strength* has, which is its curvature in the data over that in P. The strength is infinite for a column with no
@@ -64,6 +65,7 @@ class WideFactor(NamedTuple):
     Attributes:
         x: the design matrix, shape (C, d).
         roots: R, shape (C, K, K).
+        rows: F, shape (G, d, K), or None. Its G rows then count in n.
         downdates: Z, shape (n, r).
         columns: the kept and the eliminated columns.
         of_cells: the factored S.
@@ -73,6 +75,7 @@ class WideFactor(NamedTuple):
 
     x: Array
     roots: Array
+    rows: Array | None
     downdates: Array
     columns: _Columns
     of_cells: Factor
@@ -96,7 +99,7 @@ class WideFactor(NamedTuple):
         return (v + correction).reshape(rhs.shape)
 
     def least_squares(self, target: Array) -> Array:
-        """Return `solve(x' E target)` for a target of shape (C,) or (C, K), if there are no downdates.
+        """Return `solve(x' E target)` for a target of shape (C,) or (C, K), if there is no U or F.
 
         The rounding of that product has a part that moves no predictor, which `solve` would divide by a tiny P.
         """
@@ -110,7 +113,18 @@ class WideFactor(NamedTuple):
 
     def _image(self, v: Array) -> Array:
         """Return Y v, shape (n,)."""
-        return _times(self.roots, apply(self.x, v)).ravel()
+        on_cells = _times(self.roots, apply(self.x, v)).ravel()
+        if self.rows is None:
+            return on_cells
+        return jnp.concatenate([on_cells, matmul(_flat(self.rows), v.ravel())])
+
+    def _transposed_image(self, y: Array) -> Array:
+        """Return Y' y, shape (d, K)."""
+        cells, dim, _ = self.roots.shape
+        from_cells = transpose_apply(self.x, _times(self.roots.mT, y[: cells * dim].reshape(cells, dim)))
+        if self.rows is None:
+            return from_cells
+        return from_cells + matmul(y[cells * dim :], _flat(self.rows)).reshape(from_cells.shape)
 
     def _from_reduced(self, on_kept: Array | int, on_cells: Array) -> tuple[Array, Array, Array]:
         """Return v, xi and y for a b that is 0 on the eliminated columns, and with `on_cells` added to Y v."""
@@ -124,12 +138,12 @@ class WideFactor(NamedTuple):
         zeros = jnp.zeros_like(directions[:, 0])
         v = _times(directions.mT, zeros.ravel().at[kept].set(along_kept, unique_indices=True).reshape(zeros.shape))
         v += jnp.pad(leading, (0, zeros.size - len(leading))).reshape(zeros.shape)
-        v -= _times(inverse, transpose_apply(self.x, _times(self.roots.mT, y.reshape(len(self.x), -1))))
+        v -= _times(inverse, self._transposed_image(y))
         return v, xi, y
 
 
 def factorise_wide(
-    x: Array, weights: Array, downdates: Array, leading_penalty: Array, other_penalty: Array
+    x: Array, weights: Array, downdates: Array, leading_penalty: Array, other_penalty: Array, rows: Array | None = None
 ) -> WideFactor:
     """Factor the equations.
 
@@ -139,6 +153,7 @@ def factorise_wide(
         downdates: U, shape (C, K, r).
         leading_penalty: P on the first h columns, shape (h K, h K).
         other_penalty: the blocks of P on the other columns, shape (d - h, K, K).
+        rows: F, shape (G, d, K), if there is one.
     """
     cells, dim, _ = weights.shape
     order = cells * dim
@@ -146,13 +161,18 @@ def factorise_wide(
     inverse_roots = _inverse_roots(weights)
     roots = _product(inverse_roots, weights)
     z = _product(inverse_roots, downdates).reshape(order, downdates.shape[2])
-    columns = _sort_columns(x, other_penalty, roots)
-    of_cells = factorise(_matrix_of_cells(x, roots, columns.inverse))
+    columns = _sort_columns(x, other_penalty, roots, rows)
+    of_cells = factorise(_matrix_of_cells(x, roots, rows, columns.inverse))
 
     leading_columns = x[:, None, :leading, None] * roots[:, :, None, :]
     kept_directions = columns.directions.reshape(-1, dim)[columns.kept]
     kept_columns = _product(roots, x[:, None, columns.kept // dim] * kept_directions.T[None])
     images = jnp.concatenate([leading_columns.reshape(order, -1), kept_columns.reshape(order, -1), z], axis=1)
+    if rows is not None:
+        kept_of_rows = jnp.sum(rows[:, columns.kept // dim] * kept_directions[None], axis=-1)
+        of_rows = jnp.concatenate([_flat(rows[:, :leading]), kept_of_rows], axis=1)
+        images = jnp.concatenate([images, jnp.pad(of_rows, [(0, 0), (0, z.shape[1])])])
+        z = jnp.pad(z, [(0, len(rows)), (0, 0)])
     coupling = matmul(of_cells.inverse_root, images)
 
     identity = jnp.eye(z.shape[1], dtype=x.dtype)
@@ -165,6 +185,7 @@ def factorise_wide(
     return WideFactor(
         x=x,
         roots=roots,
+        rows=rows,
         downdates=z,
         columns=columns,
         of_cells=of_cells,
@@ -173,13 +194,15 @@ def factorise_wide(
     )
 
 
-def _sort_columns(x: Array, penalty: Array, roots: Array) -> _Columns:
+def _sort_columns(x: Array, penalty: Array, roots: Array, rows: Array | None) -> _Columns:
     """Keep the strongest directions, as measured with the diagonals of E. The `roots` are R."""
     curvature = jnp.sum(jax.lax.stop_gradient(roots) ** 2, axis=1)
     cells, dim = curvature.shape
     leading = x.shape[1] - len(penalty)
     ulp = machine_eps(x)
     in_data = transpose_apply(jax.lax.stop_gradient(x) ** 2, curvature)[leading:]
+    if rows is not None:
+        in_data += jnp.sum(jax.lax.stop_gradient(rows[:, leading:]) ** 2, axis=0)
     # This is far below rounding, and only gives a unit to the directions that have no penalty.
     least_penalty = ulp**2 * in_data[:, :, None] * jnp.eye(dim, dtype=x.dtype)[None]
     directions = _inverse_roots(penalty + least_penalty)
@@ -197,8 +220,9 @@ def _sort_columns(x: Array, penalty: Array, roots: Array) -> _Columns:
         return jnp.pad(_product(directions.mT * shares, directions), for_leading)
 
     def raised_as_needed() -> Array:
-        fixed_x, fixed_roots, fixed_directions = jax.lax.stop_gradient((x, roots, directions))
-        unchanged = _matrix_of_cells(fixed_x, fixed_roots, inverse(fixed_directions, jnp.ones_like(strengths)))
+        fixed_x, fixed_roots, fixed_rows, fixed_directions = jax.lax.stop_gradient((x, roots, rows, directions))
+        fixed_inverse = inverse(fixed_directions, jnp.ones_like(strengths))
+        unchanged = _matrix_of_cells(fixed_x, fixed_roots, fixed_rows, fixed_inverse)
         return _raised_penalties(strengths, strongest_eliminated, count, _least_penalty(unchanged))
 
     for_leading = [(leading, 0), (0, 0), (0, 0)]
@@ -212,13 +236,19 @@ def _sort_columns(x: Array, penalty: Array, roots: Array) -> _Columns:
     )
 
 
-def _matrix_of_cells(x: Array, roots: Array, inverse: Array) -> Array:
+def _matrix_of_cells(x: Array, roots: Array, rows: Array | None, inverse: Array) -> Array:
     """Return S, for this `inverse` of P on the eliminated directions."""
     cells, dim, _ = roots.shape
     order = cells * dim
     gram = _gram_of_rows(x, inverse).reshape(cells, dim, order)
     half = _product(roots, gram).reshape(order, order).T.reshape(gram.shape)
-    return jnp.eye(order, dtype=x.dtype) + _product(roots, half).reshape(order, order)
+    of_cells = jnp.eye(order, dtype=x.dtype) + _product(roots, half).reshape(order, order)
+    if rows is None:
+        return of_cells
+    divided = _times(inverse[None], rows)
+    of_rows = jnp.eye(len(rows), dtype=x.dtype) + matmul(_flat(divided), _flat(rows).T)
+    across = _flat(_times(roots[None], matmul(x[None], divided)))
+    return jnp.block([[of_cells, across.T], [across, of_rows]])
 
 
 def _least_penalty(of_cells: Array) -> Array:
@@ -270,6 +300,10 @@ def _product(matrices: Array, others: Array) -> Array:
 def _times(matrices: Array, vectors: Array) -> Array:
     """Return the products of matrices (..., K, K) with vectors (..., K)."""
     return jnp.sum(matrices * vectors[..., None, :], axis=-1)
+
+
+def _flat(rows: Array) -> Array:
+    return rows.reshape(len(rows), -1)
 
 
 def _block_diagonal(*blocks: Array) -> Array:

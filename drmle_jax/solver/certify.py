@@ -47,6 +47,8 @@ _SHORT_STEP = 0.5
 _ERRORS_FROM_THE_END = 4
 # Arbitrary: a few directions are usually all that the factors of a wide problem get wrong.
 _STEPS_OF_A_WIDE_SOLVE = 6
+# Arbitrary: about twice what the loop's stopping rule and the certificate's estimate of the rounding leave together.
+_OFFSET_ULPS = 16
 
 
 class CandidateFit(NamedTuple):
@@ -107,6 +109,19 @@ def certify(problem: CheckedProblem, candidate: CandidateFit) -> Certificate:
     if from_formula is not None:
         gap += from_formula
     return Certificate(value=value, gap=jnp.where(is_inside, gap, jnp.inf), worst=worst, from_formula=from_formula)
+
+
+def largest_gap(cells: Cells, worst: WorstCase, value: Array, unit: Array, tol: Array) -> Array:
+    """Return the largest gap of a fit that has converged, which is tol max(unit, |value|).
+
+    A `loss_offset` may cancel most of the loss, but not its rounding. So a few roundings of the offset are allowed too,
+    though never more than the tolerance would allow a value of that size.
+    """
+    allowed = tol * jnp.maximum(unit, jnp.abs(value))
+    if cells.loss_offset is None:
+        return allowed
+    offset_size = jnp.sum(worst.q * jnp.abs(cells.loss_offset))
+    return jnp.maximum(allowed, jnp.minimum(tol, _OFFSET_ULPS * machine_eps(value)) * offset_size)
 
 
 def formula_gap(family: Family, cells: Cells, ball: ConditionalBall, lam: Array, worst: WorstCase) -> Array | None:
@@ -266,6 +281,8 @@ def loss_error(
     if family.is_canonical and cells.baseline is not None:
         mean_size = jnp.maximum(mean_size, jnp.abs(family.mean(cells.baseline)))
     error = first_order + variance / 2 + ulp * family.inner(mean_size, jnp.abs(u)) / 2
+    if cells.loss_offset is not None:
+        error += ulp * jnp.abs(cells.loss_offset) / 2
 
     is_inside = _is_surely_inside(family, lam, lam_error)
     return jnp.where(used, error, 0), jnp.all(is_inside | ~used, axis=0)
@@ -290,10 +307,13 @@ def value_error(cells: Cells, worst: WorstCase, error: Array) -> Array:
     - beta log sum q exp(error / beta), by duality at the same beta;
     - the largest error;
     - the largest t + error, less the risk.
+
+    With groups, their totals of q and their means of t and of the error take the place of the cells'.
     """
-    q = worst.q
+    q = cells.group_totals(worst.q)
+    error = cells.group_means(error)
     beta = worst.beta
-    above_risk = jnp.where(cells.p > 0, worst.loss - worst.value + error, 0)
+    above_risk = jnp.where(cells.group_p > 0, cells.group_means(worst.loss) - worst.value + error, 0)
     mean_error, growth, largest_error, most_above_risk, from_underflow = reduce_together(
         beta.ndim,
         sums=[[q * error], [jnp.where(q > 0, q * expm1(error / beta), 0)]],

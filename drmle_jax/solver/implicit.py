@@ -192,7 +192,7 @@ def _nan_where(is_arbitrary: Array, field: Array, d_field: Array) -> Array:
 def _arbitrary_fields(problem: StatedProblem, fit: Fit) -> _Solution:
     """Return whether each field is one of many optimal ones. Which of them the steps reach is not differentiable.
 
-    Under the baseline, all laws have the same risk. And w can move freely if the cells that have weight do not
+    Under the baseline, all means have the same risk. And w can move freely if the cells that have weight do not
     determine the predictors of the others, which shows as a huge leverage. A penalty is taken to settle w.
     """
     conditions = problem.conditions
@@ -206,7 +206,7 @@ def _arbitrary_fields(problem: StatedProblem, fit: Fit) -> _Solution:
     never = jnp.bool_(False)
     return _Solution(
         w=w_is_free,
-        q=fit.collapsed & conditions.weights.has_interior,
+        q=_weights_are_arbitrary(conditions, fit),
         mean=w_is_free | fit.collapsed,
         alpha=never,
         beta=never,
@@ -214,9 +214,23 @@ def _arbitrary_fields(problem: StatedProblem, fit: Fit) -> _Solution:
     )
 
 
+def _weights_are_arbitrary(conditions: KKTConditions, fit: Fit) -> Array:
+    """Return whether the fit is the baseline, and many weights are the worst there.
+
+    All are, unless the loss has an offset. Then it takes two groups that tie for the largest, and radius to spare.
+    """
+    cells = conditions.cells
+    may_move = fit.collapsed & conditions.weights.has_interior
+    if cells.loss_offset is None:
+        return may_move
+    has_spare_radius = fit.beta <= machine_eps(fit.q) ** 0.5 * jnp.max(jnp.abs(cells.loss_offset))
+    groups_with_weight = jnp.sum(cells.group_totals(jnp.where(_has_weight(conditions, fit), cells.p, 0)) > 0)
+    return may_move & has_spare_radius & (groups_with_weight > 1)
+
+
 def _has_weight(conditions: KKTConditions, fit: Fit) -> Array:
     """Return the cells to which the worst law gives weight. The steps leave the others with about the gap."""
-    return fit.q > machine_eps(fit.q) ** 0.5 * conditions.weights.p
+    return fit.q > machine_eps(fit.q) ** 0.5 * conditions.p
 
 
 def _at_fixed_point(problem: StatedProblem, point: Iterate, fit: Fit) -> _AtFixedPoint:
@@ -228,6 +242,9 @@ def _at_fixed_point(problem: StatedProblem, point: Iterate, fit: Fit) -> _AtFixe
     lagrangian = jnp.sum(conditions.q(point) * values.loss) - constraint_terms
     if conditions.regulariser is not None:
         lagrangian += conditions.regulariser.lagrangian(point.y, point.v)
+    if conditions.cells.loss_offset is not None:
+        # The slope in the offset is q.
+        lagrangian += jnp.sum(nan_slope(conditions.cells.loss_offset, _weights_are_arbitrary(conditions, fit)))
     slopes = _slopes_at_zero_radii(problem, values, fit)
     return _AtFixedPoint(
         values=values,
@@ -271,15 +288,18 @@ def _slopes_at_zero_radii(problem: StatedProblem, values: KKTValues, fit: Fit) -
     ball = problem.balls.conditional
     is_point = ball.rho == 0 if isinstance(ball, IntervalBall) else ~exceeds_rounding(ball.rho)
     steep_cells = is_point & varies_within_cells(conditions.family, ball, cells.u(values.lam))
-    steep_weights = ~conditions.weights.has_interior & varies_among_groups(cells, values.loss)
-    # The baseline has one loss under every law, so a fit that has collapsed stays as it is when a ball grows.
+    # The baseline's loss is the same under every law but for its offset, so a fit that has collapsed stays as it is
+    # when a ball grows.
+    losses_differ = varies_among_groups(cells, values.loss) & ~fit.collapsed
+    if cells.loss_offset is not None:
+        losses_differ |= varies_among_groups(cells, cells.loss_offset) & fit.collapsed
     return zero_radius_slopes(
         conditions.family,
         cells,
         ball,
         problem.radius,
         steep_cells=steep_cells & ~fit.collapsed,
-        steep_weights=steep_weights & ~fit.collapsed,
+        steep_weights=~conditions.weights.has_interior & losses_differ,
         has_weight=_has_weight(conditions, fit),
     )
 
@@ -293,7 +313,7 @@ def _evaluate_with_lagrangians(conditions: KKTConditions, point: Iterate) -> KKT
     values = conditions.evaluate(point)
     v_gradient, eta_gradient, blocks = values.residuals
     constraint_terms = conditions.ball.constraint_terms(point.y["ball"], blocks["ball"])
-    of_weights = blocks["weights"]._replace(t=blocks["weights"].t - constraint_terms)
+    of_weights = blocks["weights"]._replace(t=blocks["weights"].t - conditions.cells.group_means(constraint_terms))
     residuals = KKTResiduals(
         v_gradient=v_gradient + transpose_apply(conditions.cells.x, eta_gradient),
         eta_gradient=jnp.zeros_like(eta_gradient),

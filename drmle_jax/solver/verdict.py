@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import nan_unless
-from drmle_jax.solver.certify import certify
+from drmle_jax.solver.certify import certify, largest_gap
 from drmle_jax.solver.existence import is_held_in_place
 from drmle_jax.solver.interior_point.blocks.simplex import SimplexUnknowns
 from drmle_jax.solver.interior_point.inputs import CheckedProblem
@@ -18,7 +18,7 @@ def certified_fit(problem: CheckedProblem, ending: Ending, tol: Array, method: M
     """Return the fit for the point at which a method has stopped. So far, `converged` speaks only of the gap."""
     candidate = settle_coefficients(problem, ending, tol)
     value, gap, worst, from_formula = certify(problem, candidate)
-    allowed_gap = tol * jnp.maximum(problem.unit, jnp.abs(value))
+    allowed_gap = largest_gap(problem.conditions.cells, worst, value, problem.unit, tol)
     converged = gap <= allowed_gap
     status = worst.status
     if from_formula is not None:
@@ -95,7 +95,7 @@ def _has_no_weight(problem: CheckedProblem, y: SimplexUnknowns, loss_scale: Arra
     block = problem.conditions.weights
     beta_is_zero = y.beta / loss_scale < y.sigma / block.radius
     ratio_is_zero = y.ratio < y.z / loss_scale
-    return block.has_interior & beta_is_zero & ratio_is_zero
+    return block.has_interior & beta_is_zero & problem.conditions.cells.of_own_group(ratio_is_zero)
 
 
 def _resolves_all_directions(problem: CheckedProblem) -> Array:

@@ -65,7 +65,8 @@ def first_point(problem: CheckedProblem) -> tuple[Iterate, Array]:
     y: ByBlock = {name: block.start(lam, tau) for name, block in conditions.theta_bounds.items()}
     y["ball"] = conditions.ball.start(conditions.cells.u(lam), tau)
     loss = conditions.cells.loss(family, lam, conditions.ball.maximiser(y["ball"]))
-    y["weights"] = weights.tilted_start(conditions.t(y["ball"], loss), loss_scale, tau)
+    t = conditions.cells.group_means(conditions.t(y["ball"], loss))
+    y["weights"] = weights.tilted_start(t, loss_scale, tau)
     if conditions.regulariser is not None:
         y |= conditions.regulariser.start(v, tau, conditions.eta_size(eta))
     return Iterate(v=v, y=y, e=problem.design.e), loss_scale
@@ -80,7 +81,7 @@ def _shrunk_towards_baseline(problem: CheckedProblem) -> Array:
     conditions = problem.conditions
     family = conditions.family
     cells = conditions.cells
-    p = conditions.weights.p
+    p = conditions.p
     starts = problem.design.starts
 
     lam = family.natural_at(conditions.eta(starts.best))
@@ -88,7 +89,10 @@ def _shrunk_towards_baseline(problem: CheckedProblem) -> Array:
     rise = conditions.ball.estimated_rise(cells.u(lam))
     baseline_loss = cells.loss(family, cells.b(family), cells.mean)
     risk, added_by_rho, baseline_risk = sums(p * loss, p * rise, p * baseline_loss)
-    added = added_by_rho + conditions.weights.estimated_rise(loss + rise)
+    added = added_by_rho + conditions.weights.estimated_rise(cells.group_means(loss + rise))
+    if cells.loss_offset is not None:
+        # The weights then raise the baseline's risk too.
+        added = jnp.maximum(added - conditions.weights.estimated_rise(cells.group_means(baseline_loss)), 0)
     fraction = jnp.fmin(added / (baseline_risk - risk) / 2, 1)
 
     # A start that the user gave is left alone. It shows in that both of these starts are then the same.
@@ -108,7 +112,7 @@ def _penalised_start(problem: CheckedProblem, penalty: Penalty, v: Array) -> _Pe
     else:
         lam = cells.natural(family, v)
     penalty_value = penalty.value(w)
-    objective = add_up(problem.conditions.weights.p * cells.loss(family, lam, cells.mean)) + penalty_value
+    objective = add_up(problem.conditions.p * cells.loss(family, lam, cells.mean)) + penalty_value
     objective = jnp.nan_to_num(objective, nan=jnp.inf, posinf=jnp.inf)
     return _PenalisedStart(v=v, lam=lam, penalty=penalty_value, objective=objective)
 
@@ -116,20 +120,20 @@ def _penalised_start(problem: CheckedProblem, penalty: Penalty, v: Array) -> _Pe
 def _excess_and_deviation(
     problem: CheckedProblem, lam: Array, penalised: _PenalisedStart | None
 ) -> tuple[Array, Array]:
-    """Return about how far the start is above the optimum at shift 0, and the standard deviation of its losses."""
+    """Return about how far the start is above the optimum at shift 0, and the spread of its groups' losses."""
     conditions = problem.conditions
     family = conditions.family
     cells = conditions.cells
-    p = conditions.weights.p
+    p = conditions.p
 
     loss = cells.loss(family, lam, cells.mean)
     divergence = cells.divergence_to(family, lam)
     divergence = jnp.where(jnp.isfinite(divergence), divergence, problem.unit)
-    rounding = _LEAST_EXCESS_ULPS * machine_eps(p) * jnp.abs(loss)
+    rounding = _LEAST_EXCESS_ULPS * machine_eps(p) * cells.loss_size(loss)
     cell_excess = divergence + conditions.ball.estimated_rise(cells.u(lam)) + rounding
     risk, excess = sums(p * loss, p * cell_excess)
     excess += _LEAST_EXCESS * problem.unit
-    deviation = jnp.sqrt(add_up(p * (loss - risk) ** 2))
+    deviation = jnp.sqrt(add_up(conditions.weights.p * (cells.group_means(loss) - risk) ** 2))
 
     if penalised is not None:
         # Bounds may hold w far from the start, where the loss is of another size.

@@ -95,8 +95,9 @@ def _may_stop_at_baseline(problem: CheckedProblem, separable: Array, limits: Lim
     """Return whether the loop may stop early if the fit collapses.
 
     Derivatives, the multipliers of a 1-norm or of bounds, and the test for a minimiser all need the end of the path.
+    So do the weights if the loss has an offset, because the laws then differ in their risk at the baseline.
     """
-    if problem.conditions.has_nonsmooth_penalty:
+    if problem.conditions.has_nonsmooth_penalty or problem.conditions.cells.loss_offset is not None:
         return jnp.bool_(False)
     return problem.design.collapse.exists & ~limits.for_derivatives & ~jnp.any(separable)
 
@@ -106,7 +107,7 @@ def _blank_fit(problem: CheckedProblem, start: Iterate) -> Fit:
     number = jnp.zeros_like(start.weights.beta)
     flag = jnp.zeros_like(number, bool)
     integer = jnp.zeros_like(number, jnp.int32)
-    per_cell = jnp.zeros_like(start.weights.ratio)
+    per_cell = jnp.zeros_like(problem.conditions.cells.p)
     per_coefficient = jnp.zeros_like(problem.design.collapse.w)
     return Fit(
         w=per_coefficient,

@@ -4,7 +4,7 @@ The problem is a minimum over the coordinates v of several maxima. Each maximum 
 its own u:
 
     block                       u             m
-    weights                     t             q
+    weights                     t             q, or with groups, their means of t and their weights
     ball                        b - lambda    mu
     theta_lower, theta_upper    lambda        the bounds' multipliers
     l1, lower, upper            c             the 1-norm's subgradient, and the bounds' multipliers
@@ -52,7 +52,7 @@ class Iterate(NamedTuple):
 
     @property
     def weights(self) -> SimplexUnknowns:
-        """The unknowns of the cells' weights."""
+        """The unknowns of the weights of the cells, or of their groups."""
         return self.y["weights"]
 
 
@@ -106,7 +106,7 @@ class KKTConditions(NamedTuple):
         family: the exponential family.
         cells: the nominal, with x in the coordinates v.
         prepared_x: that x, ready for many Gram matrices.
-        weights: the block of the marginal ball.
+        weights: the block of the marginal ball, which has an entry for each group of cells.
         ball: the block of the conditional balls.
         theta_bounds: the blocks of the family's domain, by name.
         regulariser: the penalties and bounds on w, if there are any.
@@ -135,9 +135,14 @@ class KKTConditions(NamedTuple):
         """Whether there is a 1-norm or a bound on w."""
         return len(self.penalty_blocks) > 0
 
+    @property
+    def p(self) -> Array:
+        """The cell weights at the centre of the marginal ball."""
+        return self.cells.cell_weights(self.weights.p)
+
     def q(self, point: Iterate) -> Array:
         """Return the iterate's cell weights."""
-        return self.weights.maximiser(point.weights)
+        return self.cells.cell_weights(self.weights.maximiser(point.weights))
 
     def law(self, point: Iterate) -> WeightsAndMeans:
         """Return the iterate's law. Until the residuals vanish, it may be outside the ambiguity set."""
@@ -145,7 +150,8 @@ class KKTConditions(NamedTuple):
 
     def feasible_law(self, point: Iterate) -> WeightsAndMeans:
         """Return the iterate's law, moved into the ambiguity set if it is outside."""
-        return WeightsAndMeans(q=self.weights.feasible(point.weights), mu=self.ball.feasible(point.y["ball"]))
+        q = self.cells.cell_weights(self.weights.feasible(point.weights))
+        return WeightsAndMeans(q=q, mu=self.ball.feasible(point.y["ball"]))
 
     def eta(self, v: Array, e: Array | None = None) -> Array:
         """Return the predictor offset + x v + e."""
@@ -183,7 +189,7 @@ class KKTConditions(NamedTuple):
 
     def block_arguments(self, t: Array, u: Array, lam: Array, v: Array) -> dict[str, Array]:
         """Return each block's u by its name, as in the table above. From changes, it likewise returns the changes."""
-        arguments = {"weights": t, "ball": u} | dict.fromkeys(self.theta_bounds, lam)
+        arguments = {"weights": self.cells.group_means(t), "ball": u} | dict.fromkeys(self.theta_bounds, lam)
         if self.regulariser is not None:
             arguments |= dict.fromkeys(self.regulariser.blocks, self.regulariser.c(v))
         return arguments

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from drmle_jax.numerics.arrays import expand, machine_eps, weigh
-from drmle_jax.numerics.reductions import reduce_together, together
+from drmle_jax.numerics.reductions import add_up, reduce_together, together
 from drmle_jax.runtime.devices import on_cpu
 from drmle_jax.runtime.loops import cond, in_any_lane, while_any
 from drmle_jax.solver.from_jaxopt import IterativeSolver, OptStep
@@ -160,7 +160,7 @@ class InteriorPoint(IterativeSolver):
                 [jnp.broadcast_to(pair.weight * pair.share, pair.gap.shape) for pair in pairs],
                 conditions.infeasibility(point, values.residuals),
                 [q * values.loss],
-                [q * jnp.abs(values.loss)],
+                [q * conditions.cells.loss_size(values.loss)],
                 [weigh(q, jnp.abs(values.g))],
                 [q * conditions.family.quadratic(values.V, conditions.cells.u(values.lam))],
             ],
@@ -169,12 +169,16 @@ class InteriorPoint(IterativeSolver):
         noise = ROUNDING_ULPS * machine_eps(q)
         # Residuals at the level of the rounding in lambda cannot be removed, and must not hold the gap open.
         unavoidable = noise * (loss_size + g_size * lam_size)
+        value_size = jnp.abs(risk)
+        if conditions.cells.loss_offset is not None:
+            # A large offset must not make the model any less accurate.
+            value_size = jnp.minimum(value_size, jnp.abs(risk - add_up(q * conditions.cells.loss_offset)))
         return _Measures(
             duality_gap=gap,
             # With zero radii and no bounds, no pair has any weight.
             gap_per_tau=jnp.where(total_share > 0, total_share, 1),
             infeasibility=jnp.maximum(infeasibility - unavoidable, 0),
-            goal=self.target * jnp.maximum(self.unit, jnp.abs(risk)),
+            goal=self.target * jnp.maximum(self.unit, value_size),
             rounding=noise * loss_size,
             from_baseline=from_baseline,
         )

@@ -5,7 +5,8 @@ Eliminating the blocks in this way leaves one positive semidefinite system of th
 
     sum_c x_c x_c' (q_c (V_c + W_ball) + W_theta) + G' W_weights G + the penalty's Hessian,    G_c = x_c g_c
 
-and `normal_matrix.py` factors it once for any number of right-hand sides. A direction is then found in three steps:
+where G has a row for each group, the p-weighted mean of its cells' rows, if there are groups. `normal_matrix.py`
+factors it once for any number of right-hand sides. A direction is then found in three steps:
 
 1. With v held still, the blocks remove their residuals. That changes the gradient in v.
 2. The system gives the dv that cancels that gradient.
@@ -149,8 +150,9 @@ class NewtonSystem(NamedTuple):
             dt = dt_at_fixed_lam - family.inner(g, e)
             eta_gradient, dt = together((rhs.residuals.eta_gradient + chain(d_lam_gradient), dt))
 
-        dq = self._block_step("weights", rhs, dt).dm
-        gradient = rhs.residuals.v_gradient + transpose_apply(conditions.cells.x, eta_gradient + chain(weigh(dq, g)))
+        cells = conditions.cells
+        dq = cells.cell_weights(self._block_step("weights", rhs, cells.group_means(dt)).dm)
+        gradient = rhs.residuals.v_gradient + transpose_apply(cells.x, eta_gradient + chain(weigh(dq, g)))
 
         regulariser = conditions.regulariser
         if regulariser is not None and regulariser.blocks:
@@ -177,11 +179,20 @@ def _factorise(
     weights_matrix: SimplexMatrix,
     penalty_hessian: PenaltyHessian | None,
 ) -> Factored:
-    """Return the factored matrix. W_weights is a diagonal, which joins the Gram matrix, less two terms of rank one."""
+    """Return the factored matrix. W_weights is a diagonal, which joins the Gram matrix, less two terms of rank one.
+
+    With groups its term is not a sum over the cells, and is passed as rows.
+    """
     family = conditions.family
     g = values.g
     # With a link, each derivative in lambda takes one factor d lambda / d eta.
     chain = functools.partial(family.times_link_slope, values.eta)
+
+    groups = conditions.cells.groups
+    if groups is not None:
+        rows = weights_matrix.root_times(groups.average_products(conditions.cells.x, chain(g)))
+        gram_weights = family.times_squared_link_slope(values.eta, cell_hessian)
+        return factorise_normal(conditions.prepared_x, gram_weights, penalty_hessian, rows=rows)
 
     from_weights = weigh_matrices(weights_matrix.k, family.cell_outer(g))
     gram_weights = family.times_squared_link_slope(values.eta, cell_hessian + from_weights)

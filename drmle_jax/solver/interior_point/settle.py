@@ -15,6 +15,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from drmle_jax.ambiguity.tilt import tilt
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.linalg import apply
 from drmle_jax.numerics.reductions import add_up, reduce_together, sums
@@ -84,12 +85,18 @@ def settle_coefficients(problem: CheckedProblem, ending: Ending, tol: Array) -> 
 
     w = design.coordinates.carefully_rounded(last.w, penalised=regulariser is not None)
     gain_on_baseline = baseline_risk - risk
+    risk_size = jnp.abs(risk)
+    if cells.loss_offset is not None:
+        # The laws then differ in their risk at the baseline, and the loop's need not be the worst there.
+        at_baseline = cells.group_means(cells.loss(family, b, law.mu))
+        gain_on_baseline = tilt(problem.balls.centre.log_p, at_baseline, problem.shift).value - risk
+        risk_size = jnp.maximum(risk_size, add_up(law.q * jnp.abs(cells.loss_offset)))
     if regulariser is not None:
         w = _snapped_if_harmless(problem, regulariser, point, last, w, tol)
         penalty = regulariser.penalty
         gain_on_baseline += penalty.value(design.collapse.w) - penalty.value(w)
 
-    uncertainty = ending.uncertainty + ROUNDING_ULPS * machine_eps(law.q) * jnp.abs(risk)
+    uncertainty = ending.uncertainty + ROUNDING_ULPS * machine_eps(law.q) * risk_size
     collapsed = (gain_on_baseline <= uncertainty) & ending.seems_optimal & design.collapse.exists
     w = jnp.where(collapsed, design.collapse.w, w)
 
@@ -148,7 +155,8 @@ def _rise_at_kinks(
     of_change = conditions.ball.estimated_rise(d_lam)
     of_model = conditions.ball.estimated_rise(conditions.cells.u(last.lam))
     in_cells = 2 * of_change * jnp.fmin(of_change / of_model, 1)
-    centred = jnp.where(q > 0, loss_change - add_up(q * loss_change), 0)
+    of_group = conditions.cells.of_own_group(conditions.cells.group_means(loss_change))
+    centred = jnp.where(q > 0, of_group - add_up(q * loss_change), 0)
     from_means, variance, largest = reduce_together(0, sums=[[q * in_cells], [q * centred**2]], maxima=[[centred]])
     from_weights = jnp.fmin(variance / point.weights.beta, largest)
     return from_means + jnp.where(conditions.weights.has_interior, from_weights, 0)

@@ -90,7 +90,7 @@ def _as_sum_of_squares(matrix: SimplexMatrix, y: SimplexUnknowns) -> Array:
 
     Here d_beta (1, K) and J (K + 1, K) are the derivatives in u of beta and of (z + beta) L, the first factor held.
     """
-    k, mass, centred, spread = matrix
+    k, mass, centred, spread, _ = matrix
     classes = len(k)
     d_beta = (k * centred / spread).T[:, None, :-1]
     d_level = (k / mass).T[:, None, :-1]

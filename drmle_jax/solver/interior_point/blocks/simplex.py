@@ -1,4 +1,4 @@
-"""The block of max q't over KL(q||p) <= radius: the cells' weights, and the classes within a cell.
+"""The block of max q't over KL(q||p) <= radius: the cells' or groups' weights, and the classes within a cell.
 
 The distributions lie along the first axis. With q = p ratio and L = log ratio, the conditions are
 
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import machine_eps
+from drmle_jax.numerics.arrays import machine_eps, weigh
 from drmle_jax.numerics.reductions import add_up, reduce_together, sums
 from drmle_jax.numerics.stable import expm1, kl_term, log1p
 from drmle_jax.solver.interior_point.blocks.base import (
@@ -66,19 +66,35 @@ class SimplexMatrix(NamedTuple):
         k: q / (z + beta).
         mass: sum k.
         centred: L less its mean under the weights k.
-        spread: sum k centred^2 + sigma / beta.
+        spread: sum k centred^2 + slack.
+        slack: sigma / beta.
     """
 
     k: Array
     mass: Array
     centred: Array
     spread: Array
+    slack: Array
 
     def downdates(self) -> tuple[Array, Array]:
         """Return the two vectors whose outer products W subtracts from diag(k)."""
         for_mass = self.k * jax.lax.rsqrt(self.mass)
         for_divergence = self.k * self.centred * jax.lax.rsqrt(self.spread)
         return for_mass, for_divergence
+
+    def root_times(self, rows: Array) -> Array:
+        """Return B `rows`, for rows (n, ...) and a matrix B with B'B = W.
+
+        B scales by the root of k, after it has taken out the rows' mean and most of their regression on `centred`.
+        So rows' W rows is a sum of squares, and keeps its digits however large k is.
+        """
+        level = jnp.sum(weigh(self.k, rows), axis=0, keepdims=True) / self.mass
+        deviations = rows - level
+        moment = jnp.sum(weigh(self.k * self.centred, deviations), axis=0, keepdims=True)
+        slope = moment / (self.spread + jnp.sqrt(self.spread) * jnp.sqrt(self.slack))
+        # A square root has no derivative at 0.
+        root = jnp.where(self.k > 0, jnp.sqrt(jnp.where(self.k > 0, self.k, 1)), 0)
+        return weigh(root, deviations - weigh(self.centred, slope))
 
 
 class SimplexBlock(NamedTuple):
@@ -213,7 +229,9 @@ class SimplexBlock(NamedTuple):
             )
             return BlockStep(dy=dy, dm=self.maximiser(dy), rates=(d_log, beta_rate))
 
-        matrix = SimplexMatrix(k=jnp.where(self.has_interior, k, 0), mass=mass, centred=centred, spread=spread)
+        matrix = SimplexMatrix(
+            k=jnp.where(self.has_interior, k, 0), mass=mass, centred=centred, spread=spread, slack=y.sigma / y.beta
+        )
         return Linearisation(W=matrix, solve=solve)
 
     def advance(self, y: SimplexUnknowns, dy: SimplexUnknowns, length: Array) -> SimplexUnknowns:
