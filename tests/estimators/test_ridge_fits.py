@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
-from sklearn.linear_model import GammaRegressor, LogisticRegression, PoissonRegressor
+from sklearn.linear_model import GammaRegressor, LogisticRegression, PoissonRegressor, Ridge
 
 from drmle_jax.estimators import RobustGLM, RobustLogisticRegression
 from drmle_jax.estimators.inputs.standardising import standardise
@@ -69,6 +69,26 @@ def test_each_data_set_gets_the_fit_to_its_own_rows(family, peer, y):
         for l2, w in zip(L2, path, strict=True):
             expected = peer(alpha=2 * glm.unit_information * l2, solver="newton-cholesky", tol=1e-10)
             expected.fit(glm.x[rows.cell, 1:], y, sample_weight=share)
+            assert_allclose(w, np.append(expected.intercept_, expected.coef_), atol=1e-5)
+
+
+@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize("x", [X, WIDE], ids=["tall", "wide"])
+def test_gaussian_fits_are_those_of_scikit_learn_down_to_ridges_near_rounding(x, fit_intercept):
+    y = 3 + x[:, 0] - x[:, 1]
+    glm = glm_of(RobustGLM("gaussian", fit_intercept=fit_intercept), x, y)
+    rows = glm.sample.rows
+    shares = np.array([np.arange(ROWS) % 3 > 0, np.arange(ROWS) % 4], float)
+    weights = np.geomspace(20, 1e-16, 24)
+    with jax.enable_x64(True):
+        cells = Subsamples.of(rows, shares).cell_means(glm.response.bounds)
+        paths = np.stack(list(ridge_fits.follow_ridge_path(glm, cells, weights)), axis=1)
+    for share, path in zip(shares, paths, strict=True):
+        for l2, w in zip(weights, path, strict=True):
+            # An SVD would itself magnify rounding under a weaker ridge, which no longer changes the fit.
+            alpha = 2 * share.sum() * glm.unit_information * max(l2, 1e-9)
+            expected = Ridge(alpha, fit_intercept=fit_intercept, solver="svd")
+            expected.fit(glm.x[rows.cell, 1:], rows.statistic, sample_weight=share)
             assert_allclose(w, np.append(expected.intercept_, expected.coef_), atol=1e-5)
 
 

@@ -67,7 +67,7 @@ class ScalarCurvature(NamedTuple):
 
     def solve(self, gradient: np.ndarray) -> np.ndarray:
         """Return H^-1 gradient."""
-        return np.linalg.solve(_with_ridge(self.matrix(), self.x, self.ridge), gradient[..., None])[..., 0]
+        return solve_with_ridge(self.matrix(), self.x, self.ridge, gradient)
 
 
 class ClassCurvature(NamedTuple):
@@ -191,6 +191,11 @@ def ridge_matrix(columns: int, dim: int) -> np.ndarray:
     order = dim * columns
     unit_vectors = np.eye(order).reshape(order, dim, columns).swapaxes(1, 2) if dim > 1 else np.eye(order)
     return penalised_part(unit_vectors).swapaxes(1, -1).reshape(order, order)
+
+
+def solve_with_ridge(matrices: np.ndarray, x: np.ndarray, ridge: float, gradient: np.ndarray) -> np.ndarray:
+    """Return H^-1 gradient for a scalar family, given H without the ridge, shape (F, D, D). That is overwritten."""
+    return np.linalg.solve(_with_ridge(matrices, x, ridge), gradient[..., None])[..., 0]
 
 
 def _with_ridge(matrices: np.ndarray, x: np.ndarray, ridge: float) -> np.ndarray:

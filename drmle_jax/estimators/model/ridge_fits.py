@@ -11,7 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from drmle_jax.estimators.model.curvature import expand_loss, for_each, inner, penalised_part, to_cells, to_columns
+from drmle_jax.estimators.model.curvature import (
+    expand_loss,
+    for_each,
+    inner,
+    penalised_part,
+    solve_with_ridge,
+    to_cells,
+    to_columns,
+)
 from drmle_jax.estimators.model.glm import Glm
 from drmle_jax.estimators.model.newton import NewtonProgress, run_newton
 from drmle_jax.nominal.pooling import CellMeans
@@ -60,12 +68,37 @@ def follow_ridge_path(glm: Glm, cells: CellMeans[np.ndarray], l2: np.ndarray) ->
 
     A fit that Newton's method cannot finish is NaN, and so are those after it.
     """
-    datasets = len(cells.count)
     shares = CellMeans(count=cells.count / cells.count.sum(axis=1, keepdims=True), mean=cells.mean)
-    null_w = glm.null_coefficients(cells)
+    follow = _follow_by_single_steps if glm.response.family.has_identity_link else _follow_by_damped_steps
+    return follow(glm, shares, glm.null_coefficients(cells), 2 * glm.unit_information * l2)
+
+
+def _follow_by_single_steps(
+    glm: Glm, shares: CellMeans[np.ndarray], null_w: np.ndarray, ridges: np.ndarray
+) -> Iterator[np.ndarray]:
+    """Yield the fits of a quadratic loss, for which one step is exact and one matrix serves every ridge.
+
+    Each gradient comes from the residuals. One from the matrix would have rounding in the directions that the data
+    leave open, which a weak ridge would magnify.
+    """
+    slope_at_null, curvature = expand_loss(glm.response, glm.x, glm.predictor(null_w), shares)
+    matrices = curvature.matrix()
+    w = null_w
+    for ridge in ridges:
+        slope = slope_at_null + curvature.in_cells(to_cells(glm.x, w - null_w))
+        gradient = to_columns(glm.x, slope) + ridge * penalised_part(w)
+        w = w - solve_with_ridge(matrices.copy(), glm.x, ridge, gradient)
+        yield w
+
+
+def _follow_by_damped_steps(
+    glm: Glm, shares: CellMeans[np.ndarray], null_w: np.ndarray, ridges: np.ndarray
+) -> Iterator[np.ndarray]:
+    """Yield the fits of any convex loss."""
+    datasets = len(null_w)
     w = null_w
     trend = np.zeros_like(w)
-    for index, weight in enumerate(l2):
+    for index, ridge in enumerate(ridges):
         start = _RidgeIterate(
             problem=np.arange(datasets),
             w=w,
@@ -73,7 +106,7 @@ def follow_ridge_path(glm: Glm, cells: CellMeans[np.ndarray], l2: np.ndarray) ->
             decrement=np.full(datasets, np.inf),
             steps_taken=np.zeros(datasets, int),
         )
-        take_step = functools.partial(_newton_step, glm, shares, null_w, 2 * glm.unit_information * weight)
+        take_step = functools.partial(_newton_step, glm, shares, null_w, ridge)
         next_w = run_newton(take_step, start)
         if index > 0:
             trend = next_w - w

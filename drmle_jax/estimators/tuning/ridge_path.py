@@ -161,7 +161,6 @@ def _describe(
     glm: Glm, x: np.ndarray, axes: np.ndarray | None, l2: np.ndarray, w: np.ndarray, estimator: DispersionEstimator
 ) -> RidgePath:
     """Return the path through some fits. Its matrices are those of the compact design x."""
-    count = np.broadcast_to(glm.cells.count, (len(w), len(x)))
     columns = x.shape[1]
     dim = w[0, 0].size
     eta = glm.predictor(w)
@@ -173,7 +172,7 @@ def _describe(
     penalty_gradient = ridge[:, None] * slopes.reshape(len(w), -1)
 
     precision = ridge[:, None, None] * ridge_matrix(columns, dim)
-    information = information_at(glm.response, x, eta, count).matrix()
+    information = _information_of_each(glm, x, eta)
     posterior = information + precision
     jitter = jitter_for(posterior, x)
     diagonal_of(posterior)[:] += jitter
@@ -200,6 +199,14 @@ def _describe(
         gain_without_ridge=inner(penalty_gradient, step_without_ridge) / 2,
         log_prior=np.zeros(len(l2)),
     )
+
+
+def _information_of_each(glm: Glm, x: np.ndarray, eta: np.ndarray) -> np.ndarray:
+    """Return the whole sample's Fisher information at L predictors, shape (L, K D, K D)."""
+    # A Gaussian model has the same information everywhere.
+    distinct = np.zeros_like(eta[:1]) if glm.response.family.has_identity_link else eta
+    count = np.broadcast_to(glm.cells.count, (len(distinct), len(x)))
+    return information_at(glm.response, x, distinct, count).matrix().repeat(len(eta) // len(distinct), axis=0)
 
 
 def _concatenate(paths: list[RidgePath]) -> RidgePath:
