@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from drmle_jax.estimators import RobustGLM, RobustLogisticRegression
 
-__all__ = ["coefficient_path", "row_weights", "stress_curves", "validation_surface", "worst_case_law"]
+__all__ = ["coefficient_path", "group_shares", "row_weights", "stress_curves", "validation_surface", "worst_case_law"]
 
 _Estimator = RobustGLM | RobustLogisticRegression
 
@@ -33,6 +33,8 @@ _LEAST_WEIGHT_RATIO = 1e-3
 _LEAST_COLOUR_RANGE = 0.1
 # Derived: the axis of shifts is linear up to the least positive one that `stress_curve` takes by default.
 _END_OF_LINEAR_SHIFTS = 1e-3
+# Arbitrary: the two bars of a group are each this share of the distance between groups.
+_BAR_HEIGHT = 0.38
 
 
 def coefficient_path(model: _Estimator, ax: Axes | None = None, largest: int = 10) -> Axes:
@@ -107,6 +109,38 @@ def worst_case_law(model: _Estimator, ax: Axes | None = None) -> Axes:
     ax.axline((nominal_mean.min(), nominal_mean.min()), slope=1, color=_GREY, linewidth=1)
     ax.set(xlabel="nominal mean", ylabel="worst-case mean")
     ax.figure.colorbar(points, ax=ax, label="log2(worst-case weight / nominal weight)")
+    return ax
+
+
+def group_shares(model: _Estimator, ax: Axes | None = None, worst: int = 15) -> Axes:
+    """Plot each group's share of the sample beside its worst-case share, for a model with shift_among="groups".
+
+    Up to `worst` groups are shown, from the largest mean deviance down. On the right stands that deviance, and the one
+    with no shift.
+    """
+    check_is_fitted(model)
+    results = model.group_results_
+    if results is None:
+        raise ValueError('Only a shift among groups gives them shares. Fit with shift_among="groups" and groups=.')
+    ax = _axes(ax)
+    shown = results.sort_values("deviance", ascending=False, kind="stable").head(worst)
+    places = np.arange(len(shown))
+
+    bars = [
+        ax.barh(places - _BAR_HEIGHT / 2, shown["share"], _BAR_HEIGHT, color=_COLOURS[0]),
+        ax.barh(places + _BAR_HEIGHT / 2, shown["worst_case_share"], _BAR_HEIGHT, color=_COLOURS[1]),
+    ]
+    labels = ["in the sample", f"in the worst case, at shift {model.shift_:.2g}"]
+    ax.legend(bars, labels, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
+    ax.set_yticks(places, [str(label) for label in shown.index], parse_math=False)
+    ax.set(xlabel="share", ylim=(len(shown) - 0.5, -0.5))
+    selection = f", the worst {len(shown)} of {len(results):,}" if len(shown) < len(results) else ""
+    ax.set_ylabel(f"{results.index.name}{selection}", parse_math=False)
+
+    pairs = zip(shown["deviance"], shown["unshifted_deviance"], strict=True)
+    right = ax.secondary_yaxis("right")
+    right.set_ticks(places, [f"{shifted:.3g}  ({unshifted:.3g})" for shifted, unshifted in pairs])
+    right.set_ylabel("mean deviance  (with no shift)")
     return ax
 
 

@@ -13,6 +13,7 @@ from drmle_jax.estimators import diagnostics
 from drmle_jax.estimators.fitted import FittedModel
 from drmle_jax.estimators.inference_methods import InferenceMethods, KeptInference
 from drmle_jax.estimators.inputs.rows import InputRows
+from drmle_jax.estimators.inputs.sample import split_cells_by_group
 from drmle_jax.estimators.interface import TableLike, ValuesLike
 from drmle_jax.estimators.reader import prepare_sample, row_labels
 from drmle_jax.estimators.report import FitReport, build_model, build_report
@@ -69,7 +70,8 @@ class RobustEstimator(InferenceMethods):
             offset: added to the predictor, such as log exposure; shape (N,), or (N, classes) for three or more.
             groups: labels of clusters, shape (N,). Folds hold out whole groups, unless the groups are also a column,
                 and intervals allow for them. shift="cv" needs them: they stand for the sites or periods whose like
-                will come next.
+                will come next. With shift_among="groups" they are not clusters, but the parts of the population whose
+                shares may move.
         """
         check_arguments(self)
         # A fit that fails must not leave the last one's coefficients beside the names of its own columns.
@@ -80,6 +82,8 @@ class RobustEstimator(InferenceMethods):
         # A formula or a constant column can also say whether there is an intercept.
         settings = settings._replace(fit_intercept=rows.coding.has_intercept)
         sample, trust = prepare_sample(rows, settings)
+        if settings.shift_among_groups:
+            sample = split_cells_by_group(sample)
         check_room_for_fit(sample)
         design, stated = standardised_model(sample, rows.target.response, settings)
         check_tunable(stated, rows, settings)
@@ -222,6 +226,7 @@ class RobustEstimator(InferenceMethods):
         self.worst_weight_ = report.worst_weight
         self.nominal_mean_ = report.nominal_mean
         self.worst_mean_ = report.worst_mean
+        self.group_results_ = report.group_results
         self.observed_total_ = report.observed_total
         self.predicted_total_ = report.predicted_total
 

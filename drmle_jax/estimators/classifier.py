@@ -46,6 +46,7 @@ class RobustLogisticRegression(ClassifierMixin, RobustEstimator):
         nominal: str = "auto",
         cv: SplitsLike = 5,
         *,
+        shift_among: str = "rows",
         formula: str | None = None,
         reference: Mapping[str, Hashable] | None = None,
         reference_class: Hashable | None = None,
@@ -63,6 +64,7 @@ class RobustLogisticRegression(ClassifierMixin, RobustEstimator):
         self.shift = shift
         self.nominal = nominal
         self.cv = cv
+        self.shift_among = shift_among
         self.formula = formula
         self.reference = reference
         self.reference_class = reference_class

@@ -40,12 +40,16 @@ class RobustGLM(RegressorMixin, RobustEstimator):
             is 0 unless a radius clearly helps on held-out rows. "coverage" takes Lemma 4.4's value, which is for
             cells with many rows. 0 with shift 0 is the plain MLE. A tuned fit with no shift ends with the intercept
             that is best for its slopes; a given radius does not.
-        shift: eps - eps_min: how far, in KL, the population may move. "cv" chooses it by leaving out the
-            `groups` given to `fit`, one at a time.
+        shift: eps - eps_min: how far, in KL, the population may move. "cv" tunes it, and needs the `groups` given
+            to `fit`. Among rows, it predicts each group from the others. Among groups, it tunes for the worst group's
+            deviance on rows held out within the groups.
         nominal: "empirical", "mle" or "ridge" (a cross-validated ridge fit). "auto" is "empirical" if
             shift > 0 or the radius is 0 or "coverage"; "ridge" if the radius is "cv"; and otherwise "mle".
         cv: a number of folds, to which the observations are assigned at random whatever the order of the rows; or
             a splitter or a list of splits, which is used as it is.
+        shift_among: whose shares a shift moves: those of the "rows", or those of whole "groups". The second protects
+            the group that is fitted worst. It takes the groups as fixed and their rows as independent, so the errors
+            are not clustered.
         formula: the right side of a formula, such as "arm * age + bs(weight, df=4)", for interactions, splines and
             other functions of the columns of X. With None, each column is one term.
         reference: the level from which `conf_int`, `summary` and the other tables measure each category, such as
@@ -86,6 +90,9 @@ class RobustGLM(RegressorMixin, RobustEstimator):
             tried when one of these is first read, which takes longer than `fit` did.
         nominal_weight_, worst_weight_, nominal_mean_, worst_mean_: each row's probability and mean of y, under
             the nominal and under the least favourable law.
+        group_results_: with shift_among="groups", a data frame with each group's `rows`, `share`, `worst_case_share`,
+            mean `deviance` in the training rows, and `unshifted_deviance`, which is that of the fit with no shift.
+            Otherwise it is None.
         observed_total_, predicted_total_: the weighted sums of y and of its fitted mean, less any
             rows that `corruption` leaves out.
     """
@@ -98,6 +105,7 @@ class RobustGLM(RegressorMixin, RobustEstimator):
         nominal: str = "auto",
         cv: SplitsLike = 5,
         *,
+        shift_among: str = "rows",
         formula: str | None = None,
         reference: Mapping[str, Hashable] | None = None,
         weights_are: str | None = None,
@@ -119,6 +127,7 @@ class RobustGLM(RegressorMixin, RobustEstimator):
         self.shift = shift
         self.nominal = nominal
         self.cv = cv
+        self.shift_among = shift_among
         self.formula = formula
         self.reference = reference
         self.weights_are = weights_are

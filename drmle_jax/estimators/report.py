@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from drmle_jax.estimators.fitted import FittedModel
+from drmle_jax.estimators.group_results import tabulate_groups
 from drmle_jax.estimators.inputs.rows import InputRows
 from drmle_jax.estimators.inputs.standardising import StandardisedDesign
 from drmle_jax.estimators.model.observations import Sample
@@ -33,6 +35,7 @@ class FitReport(NamedTuple):
     worst_weight: np.ndarray
     nominal_mean: np.ndarray
     worst_mean: np.ndarray
+    group_results: pd.DataFrame | None
     observed_total: np.ndarray
     predicted_total: np.ndarray
 
@@ -83,6 +86,7 @@ def build_report(model: FittedModel, rows: InputRows, trust: np.ndarray, tuning:
         worst_weight=_for_all_rows(worst_weight, sample, missing=0.0),
         nominal_mean=_for_all_rows(_mean_of_y(nominal_mean, sample), sample, missing=np.nan),
         worst_mean=_for_all_rows(_mean_of_y(fit.worst_mean, sample), sample, missing=np.nan),
+        group_results=tabulate_groups(rows, tuning, fit),
         observed_total=given_weight @ _with_last_class(rows.target.statistic[sample.used]),
         predicted_total=given_weight @ _mean_of_y(model.response.mean(eta), sample),
     )

@@ -36,6 +36,7 @@ class Settings(NamedTuple):
 
     radius: float | Literal["cv", "coverage"]
     shift: float | Literal["cv"]
+    shift_among_groups: bool
     nominal: Literal["auto", "empirical", "mle", "ridge"]
     cv: SplitsLike
     formula: str | None
@@ -54,8 +55,9 @@ class Settings(NamedTuple):
 
     @property
     def needs_folds(self) -> bool:
-        """Whether the radius or the ridge weight is to be tuned."""
-        return self.radius == "cv" or (self.nominal == "ridge" and self.l2 is None)
+        """Whether `cv` is used: to tune the radius, the ridge weight or a shift among groups."""
+        tunes_ridge = self.nominal == "ridge" and self.l2 is None
+        return self.radius == "cv" or tunes_ridge or (self.shift_among_groups and self.shift == "cv")
 
     def plan_at(self, shift: float, dim: int) -> Plan:
         """Return what these settings ask for at a shift, for a family whose T has dimension `dim`."""
@@ -96,6 +98,7 @@ def resolve_settings(estimator: BaseEstimator) -> Settings:
     return Settings(
         radius=arguments["radius"],
         shift=arguments["shift"],
+        shift_among_groups=arguments["shift_among"] == "groups",
         nominal=arguments["nominal"],
         cv=arguments["cv"],
         formula=arguments["formula"],
@@ -158,6 +161,7 @@ _ALLOWED = {
     "family": [_one_of(*LINKS), _instance_of("a scalar family", ScalarFamily)],
     "radius": [_one_of("cv", "coverage"), _NON_NEGATIVE],
     "shift": [_one_of("cv"), _NON_NEGATIVE],
+    "shift_among": [_one_of("rows", "groups")],
     "corruption": [_number("a share from 0 to 0.5", lambda value: 0 <= value <= 0.5)],
     "nominal": [_one_of("auto", "empirical", "mle", "ridge")],
     "cv": [_whole(2), _Allowed("a splitter or a list of splits", _gives_splits), _NONE],

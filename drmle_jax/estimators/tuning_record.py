@@ -39,7 +39,7 @@ class TuningRecord:
             settings = model.settings
             design, glm = standardised_model(model.sample, model.response, settings)
             with jax.enable_x64(True), fit_counter(show=settings.progress) as progress:
-                self._results = self._describe(design, try_radii(glm, settings, progress))
+                self._results = self._describe(design, try_radii(glm, settings, model.plan.shift, progress))
         return self._results
 
     def _describe(self, design: StandardisedDesign, choice: RadiusChoice | None) -> TuningResults:

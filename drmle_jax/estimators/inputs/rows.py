@@ -33,6 +33,13 @@ class Target(NamedTuple):
         return self.statistic[0].size
 
 
+class RowGroups(NamedTuple):
+    """The user's groups: their labels, sorted or in a category's own order, and each row's place (N,) among them."""
+
+    labels: pd.Index
+    codes: np.ndarray
+
+
 class InputRows(NamedTuple):
     """Checked input, in the user's order and units.
 
@@ -43,7 +50,7 @@ class InputRows(NamedTuple):
         weights: shape (N,). They are 0 in the rows that carry no information.
         offset: shape (N, K). It includes the log of any exposure.
         has_offset: whether the user passed an offset that is not all 0.
-        groups: the user's labels of clusters, shape (N,), or None.
+        groups: the user's groups, or None.
     """
 
     x: Matrix
@@ -52,7 +59,7 @@ class InputRows(NamedTuple):
     weights: np.ndarray
     offset: np.ndarray
     has_offset: bool
-    groups: np.ndarray | None
+    groups: RowGroups | None
 
 
 def read_rows(
@@ -77,8 +84,16 @@ def read_rows(
         weights=weights,
         offset=total_offset,
         has_offset=offset is not None and bool(np.any(offset)),
-        groups=None if groups is None else one_per_row("groups", groups, rows),
+        groups=None if groups is None else _read_groups(groups, rows),
     )
+
+
+def _read_groups(groups: ValuesLike, rows: int) -> RowGroups:
+    values = one_per_row("groups", groups, rows)
+    is_from_pandas = isinstance(groups, pd.Series | pd.Index | pd.Categorical)
+    codes, labels = pd.factorize(groups if is_from_pandas else values, sort=True)
+    name = getattr(groups, "name", None) if is_from_pandas else None
+    return RowGroups(labels=pd.Index(labels, name="group" if name is None else name), codes=codes)
 
 
 def warn_if_misaligned(**arguments: ValuesLike) -> None:

@@ -1,7 +1,6 @@
 """The observations that rows and their weights stand for, in one form however they were written down."""
 
 import numpy as np
-import pandas as pd
 
 from drmle_jax.estimators.inputs.columns import check_design, dense
 from drmle_jax.estimators.inputs.rows import InputRows
@@ -52,7 +51,7 @@ def pool(rows: InputRows, settings: Settings) -> Sample:
         doubt_about_weights=doubt,
         dispersion_floor=DispersionFloor.NONE if has_no_trials else reading.dispersion_floor,
         design_effect=reading.design_effect,
-        grouped=rows.groups is not None,
+        grouped=rows.groups is not None and not settings.shift_among_groups,
     )
 
 
@@ -70,6 +69,23 @@ def centre_y(sample: Sample, response: ResponseDistribution, settings: Settings)
         observations=observations._replace(statistic=observations.statistic - origin),
         rows=sample.rows._replace(statistic=sample.rows.statistic - origin),
         origin=origin,
+    )
+
+
+def split_cells_by_group(sample: Sample) -> Sample:
+    """Return the sample with a cell of its own for each group that has observations in one."""
+    observations = sample.observations
+    rows = sample.rows
+    old_cell = np.append(observations.cell, rows.cell)
+    group = np.append(observations.group, rows.group)
+    first, cell = distinct_rows(old_cell, group)
+    cell_of_observation, cell_of_row = np.split(cell, [len(observations.cell)])
+    return sample._replace(
+        x=sample.x[old_cell[first]],
+        offset=sample.offset[old_cell[first]],
+        observations=observations._replace(cell=cell_of_observation),
+        rows=rows._replace(cell=cell_of_row),
+        cell_group=group[first],
     )
 
 
@@ -105,7 +121,4 @@ def _are_mostly_fractions(observations: Observations) -> bool:
 
 def _group_codes(rows: InputRows) -> np.ndarray:
     """Return the index of each row's group, shape (N,). Without groups, all rows are in group 0."""
-    if rows.groups is None:
-        return np.zeros(len(rows.weights), int)
-    codes, _ = pd.factorize(rows.groups, sort=True)
-    return codes
+    return np.zeros(len(rows.weights), int) if rows.groups is None else rows.groups.codes

@@ -31,12 +31,16 @@ class Glm:
         """Whether column 0 holds ones."""
         return bool(self.x[0, 0])
 
+    @property
+    def whole_sample(self) -> Subsamples:
+        """All the observations, as one data set."""
+        observations = self.sample.observations
+        return Subsamples.of(observations, np.ones((1, len(observations.cell))))
+
     @functools.cached_property
     def cells(self) -> CellMeans[np.ndarray]:
         """The counts and means of the whole sample, as one data set."""
-        observations = self.sample.observations
-        everything = Subsamples.of(observations, np.ones((1, len(observations.cell))))
-        return everything.cell_means(self.response.bounds)
+        return self.whole_sample.cell_means(self.response.bounds)
 
     @property
     def observations_per_weight(self) -> float:

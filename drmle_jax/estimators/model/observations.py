@@ -93,7 +93,8 @@ class Sample(NamedTuple):
         doubt_about_weights: why that reading is not plain enough for standard errors, or None.
         dispersion_floor: what bounds the dispersion from below.
         design_effect: the mean square of survey weights whose mean is 1. It is 1 for other weights.
-        grouped: whether the user gave groups.
+        grouped: whether the user gave groups as clusters, within which the observations may depend on one another.
+        cell_group: the group of each cell, shape (C,), if the shift is among groups. Otherwise cells may mix groups.
     """
 
     x: np.ndarray
@@ -109,6 +110,7 @@ class Sample(NamedTuple):
     dispersion_floor: DispersionFloor
     design_effect: float
     grouped: bool
+    cell_group: np.ndarray | None = None
 
     @property
     def size(self) -> float:

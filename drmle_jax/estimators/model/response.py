@@ -181,6 +181,11 @@ class ResponseDistribution:
         (deviance,) = self._map_in_blocks(_deviance, *np.broadcast_arrays(eta, statistic))
         return deviance
 
+    def conjugate(self, statistic: np.ndarray) -> np.ndarray:
+        """Return each row's phi(statistic), which added to the paper's loss gives half the scaled deviance."""
+        (phi,) = self._map_in_blocks(_conjugate, statistic)
+        return phi
+
     def bias_of_mean(self, eta: np.ndarray, covariance: np.ndarray) -> np.ndarray:
         """Return tr(covariance Hess mu) / 2, shape (..., K): how far noise in eta raises the expected mean."""
         (bias,) = self._map_in_blocks(_bias_of_mean, eta, covariance)
@@ -275,6 +280,11 @@ def _moments(family: Family, predictor_scale: Array, eta: Array) -> tuple[Array,
 @program(work=_block_work)
 def _deviance(family: Family, predictor_scale: Array, eta: Array, statistic: Array) -> Array:
     return family.deviance(statistic, _natural(family, predictor_scale, eta))
+
+
+@program(work=_block_work)
+def _conjugate(family: Family, _: Array, statistic: Array) -> Array:
+    return family.phi(statistic)
 
 
 @program(work=_block_work)

@@ -9,7 +9,8 @@
 | `ridge_path`, `ridge` | the ridge fits with their marginal likelihoods, and the choice among them |
 | `robust_step` | the robust fits, once the ridge weight is settled |
 | `radius_gain` | whether any radius is worth trying |
-| `radius`, `shift` | the choices of those two |
+| `radius`, `shift` | the choices of the radius, and of a shift among rows |
+| `worst_group` | the choice of a shift among groups, and of the ridge weight there |
 | `tune` | the choices in their order |
 | `final_fit` | the fit at the chosen values, with its warnings |
 """

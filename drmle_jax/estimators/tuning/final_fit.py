@@ -35,12 +35,7 @@ def fit_at(tuning: Tuning) -> FinalFit:
     """Solve the tuned problem. Warn if that does not converge, or if the shift or a given radius collapses it."""
     step = tuning.step
     nominal_fit = tuning.nominal_fit
-    if nominal_fit is not None and tuning.radius == 0:
-        # At a radius of 0, a fitted nominal is its own worst law and its own robust fit.
-        fits = step.with_final_intercepts(nominal_fit._replace(mean=step.data.nominals.cells.mean[:, None]))
-    else:
-        fits = step.fit(tuning.radius)
-    fit = fits.take((0, 0))
+    fit = tuning.solve()
     # If the nominal is itself a fit, and that fit failed, report its failure first.
     status = Status(int(fit.status))
     if nominal_fit is not None and not nominal_fit.converged.item():

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from sklearn.model_selection import check_cv
+from sklearn.utils.metadata_routing import get_routing_for_object
 
 from drmle_jax.estimators.inputs.ordering import canonical_order, number_by_first_appearance
 from drmle_jax.estimators.inputs.rows import InputRows
@@ -44,10 +45,18 @@ def list_splits(cv: SplitsLike, rows: InputRows) -> SplitsLike:
     if cv is None or isinstance(cv, Integral):
         return cv
     splitter: SplitsLike = check_cv(cv)
-    splits = list(splitter.split(np.arange(len(rows.weights)), rows.target.y, rows.groups))
+    splits = list(splitter.split(np.arange(len(rows.weights)), rows.target.y, _groups_for(splitter, rows)))
     if not splits:
         raise ValueError("cv gave no splits. If it is a generator that was used up, pass a list.")
     return splits
+
+
+def _groups_for(splitter: SplitsLike, rows: InputRows) -> np.ndarray | None:
+    """Return each row's label, unless the splitter is one of scikit-learn's that would warn of not using them."""
+    is_sklearns = type(splitter).__module__.startswith("sklearn.")
+    if rows.groups is None or (is_sklearns and not get_routing_for_object(splitter).consumes("split", ["groups"])):
+        return None
+    return np.asarray(rows.groups.labels)[rows.groups.codes]
 
 
 def make_folds(cv: SplitsLike, glm: Glm, chi_squared: float, residual_dof: float) -> Folds:
@@ -70,6 +79,16 @@ def make_folds(cv: SplitsLike, glm: Glm, chi_squared: float, residual_dof: float
             return _folds_of_shares(observations, held_out, hold_out_groups=True)
         glm = _without_groups(glm)
     return _independent_folds(folds, glm, split_events=has_independent_events(glm, chi_squared, residual_dof))
+
+
+def folds_within_groups(cv: SplitsLike, glm: Glm) -> Folds:
+    """Return the folds of a list of splits, or else random ones, to which each group's observations go in turn."""
+    if cv is not None and not isinstance(cv, Integral):
+        return _folds_of_splits(cv, glm)
+    rng = np.random.default_rng(_SEED)
+    observations = _shuffle(glm.sample.observations, glm, rng)
+    folds = _DEFAULT_FOLDS if cv is None else int(cv)
+    return _folds_of_observations(folds, observations, number_by_first_appearance(observations.group), glm, rng)
 
 
 def leave_groups_out(glm: Glm) -> Folds:
@@ -101,7 +120,13 @@ def _independent_folds(folds: int, glm: Glm, *, split_events: bool) -> Folds:
     observations = _shuffle(observations, glm, rng)
     if split_events and glm.response.name == "poisson":
         return _thin_counts(folds, observations, rng)
-    at_random = _assign_observations(folds, observations, glm, rng)
+    return _folds_of_observations(folds, observations, np.zeros_like(observations.group), glm, rng)
+
+
+def _folds_of_observations(
+    folds: int, observations: Observations, stratum: np.ndarray, glm: Glm, rng: np.random.Generator
+) -> Folds:
+    at_random = _assign_observations(folds, observations, stratum, glm, rng)
     held_out = _spread_levels(at_random, find_unseen_levels(glm, observations, at_random), observations, rng)
     return _folds_of_shares(observations, held_out, hold_out_groups=False)
 
@@ -176,18 +201,21 @@ def _shuffle(observations: Observations, glm: Glm, rng: np.random.Generator) -> 
     return observations.take(rng.permutation(canonical_order(glm.sample, glm.x, observations)))
 
 
-def _assign_observations(folds: int, observations: Observations, glm: Glm, rng: np.random.Generator) -> np.ndarray:
+def _assign_observations(
+    folds: int, observations: Observations, stratum: np.ndarray, glm: Glm, rng: np.random.Generator
+) -> np.ndarray:
     """Return the share (F, A) of each entry that each fold holds out.
 
-    One copy of each entry goes to the folds in turn, class by class, which keeps them even. The other copies must fall
-    at random: if each fold had its exact share, it would look like the rest, and show no noise.
+    One copy of each entry goes to the folds in turn, by its `stratum` (A,) and then by class, which keeps them even.
+    The other copies must fall at random: if each fold had its exact share, it would look like the rest, and show no
+    noise.
     """
     copies = observations.copies
     folds = _limit_folds(folds, int(copies.sum()), "sample")
     if glm.response.has_classes and glm.sample.dispersion_floor is not DispersionFloor.NONE:
-        turn = _turn_by_label(number_by_first_appearance(observations.statistic))
-    else:
-        turn = np.arange(len(copies))
+        label = number_by_first_appearance(observations.statistic)
+        stratum = stratum * (label.max() + 1) + label
+    turn = _turn_by_label(stratum)
     return (_assign_at_random(copies - 1, folds, rng) + _assign_in_turn(turn, folds)) / copies
 
 

@@ -14,8 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from drmle_jax.estimators.interface import warn_user
 from drmle_jax.estimators.model.glm import Glm
-from drmle_jax.estimators.model.response import FAMILIES_WITH_DISPERSION
-from drmle_jax.estimators.model.scoring import total_deviances
+from drmle_jax.estimators.model.scoring import deviance_scale, total_deviances
 from drmle_jax.estimators.tuning.folds import Folds
 from drmle_jax.estimators.tuning.solver import Candidates
 
@@ -63,6 +62,22 @@ class HeldOutScores(NamedTuple):
 def score_folds(glm: Glm, fits: Candidates, folds: Folds) -> HeldOutScores:
     """Score each fold's fits on its test data. A setting whose fit failed in a usable fold has an infinite deviance."""
     solved = fits.solved
+    usable = usable_folds(fits, folds)
+    by_fold = np.where(solved, total_deviances(glm, fits.w, folds.test), np.inf)
+    tested_weight = folds.test.weight[usable].sum()
+    mean_deviance = nan_to_infinity(by_fold[usable].sum(axis=0)) / tested_weight
+    return HeldOutScores(
+        negative_log_likelihood=mean_deviance * tested_weight * share_that_counts(glm, tested_weight) / 2,
+        deviance=mean_deviance / folds.pieces_per_observation,
+        deviance_scale=deviance_scale(glm),
+        failed=np.count_nonzero(~solved, axis=0),
+        usable=usable,
+    )
+
+
+def usable_folds(fits: Candidates, folds: Folds) -> np.ndarray:
+    """Return whether each fold (F,) has a fit and something to test it on. Warn if other fits of such a fold failed."""
+    solved = fits.solved
     usable = np.asarray(solved.any(axis=1) & folds.test.weight.any(axis=1))
     if not usable.any():
         raise ValueError(
@@ -70,29 +85,12 @@ def score_folds(glm: Glm, fits: Candidates, folds: Folds) -> HeldOutScores:
         )
     if not solved[usable].all():
         warn_user("Some cross-validation fits did not converge, and their settings were ruled out.", ConvergenceWarning)
-
-    by_fold = np.where(solved, total_deviances(glm, fits.w, folds.test), np.inf)
-    tested_weight = folds.test.weight[usable].sum()
-    mean_deviance = nan_to_infinity(by_fold[usable].sum(axis=0)) / tested_weight
-    return HeldOutScores(
-        negative_log_likelihood=mean_deviance * tested_weight * share_that_counts(glm, tested_weight) / 2,
-        deviance=mean_deviance / folds.pieces_per_observation,
-        deviance_scale=_deviance_scale(glm),
-        failed=np.count_nonzero(~solved, axis=0),
-        usable=usable,
-    )
+    return usable
 
 
 def share_that_counts(glm: Glm, tested_weight: float) -> float:
     """Return the factor on a held-out total. Testing an observation many times tells no more than the sample has."""
     return min(1.0, glm.sample.observations.weight.sum() / tested_weight)
-
-
-def _deviance_scale(glm: Glm) -> float:
-    """Return the deviance of the user's y over the model's. The negative binomial's dispersion is not a factor."""
-    response = glm.response
-    is_factor = response.name in FAMILIES_WITH_DISPERSION and response.name != "negative_binomial"
-    return response.dispersion if is_factor else glm.sample.unit_of_y
 
 
 def nan_to_infinity(losses: np.ndarray) -> np.ndarray:

@@ -57,6 +57,9 @@ class RadiusChoice(NamedTuple):
 def radius_might_help(whole: RobustStep, ridge: RidgeChoice, dispersion: float) -> bool:
     """Return whether the radii need to be tried. If not, the radius is 0."""
     plan = whole.plan
+    if plan.l2 is None and plan.shift > 0 and whole.solver.glm.sample.cell_group is not None:
+        # The ridge has been tuned for the worst group, and the radii would be scored on all rows.
+        return False
     if plan.l2 is not None or not plan.fitted_nominal or not plan.shrink_to_baseline:
         return True
     # An estimate that is NaN rules nothing out.
@@ -75,8 +78,7 @@ def choose_radius(whole: RobustStep, ridge: RidgeChoice, dispersion: float, *, m
     largest = collapse_radius if np.isfinite(collapse_radius) else median_count
     radii = RADIUS_FRACTIONS * largest
 
-    training_cells = ridge.folds.train.cell_means(glm.response.bounds)
-    in_folds = RobustStep.of(whole.solver, whole.plan, whole.l2, training_cells, ridge.fold_w)
+    in_folds = RobustStep.of(whole.solver, whole.plan, whole.l2, ridge.folds.train, ridge.fold_w)
     # The whole sample is the last data set.
     fits = in_folds.join(whole).fit(radii)
     path = fits.w[-1]

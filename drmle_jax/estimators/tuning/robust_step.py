@@ -13,6 +13,8 @@ import numpy as np
 
 from drmle_jax.estimators.model.information import batches
 from drmle_jax.estimators.model.intercept import INTERCEPT_TOLERANCE, best_intercept
+from drmle_jax.estimators.model.observations import Subsamples
+from drmle_jax.estimators.model.scoring import loss_offsets
 from drmle_jax.estimators.settings import Plan
 from drmle_jax.estimators.tuning.solver import GridFits, GridSolver, Nominals, empirical_nominals, take_datasets
 from drmle_jax.fitting import collapse
@@ -54,12 +56,14 @@ class RobustStep(NamedTuple):
     data: StepData
 
     @staticmethod
-    def of(
-        solver: GridSolver, plan: Plan, l2: float, observed: CellMeans[np.ndarray], w: np.ndarray | None
-    ) -> "RobustStep":
+    def of(solver: GridSolver, plan: Plan, l2: float, datasets: Subsamples, w: np.ndarray | None) -> "RobustStep":
         """Return the step for some data sets. A fitted nominal needs their penalised fits `w`, shape (F, D, K)."""
         glm = solver.glm
+        observed = datasets.cell_means(glm.response.bounds)
         nominals = empirical_nominals(glm, observed, with_baseline=plan.shrink_to_baseline)
+        if glm.sample.cell_group is not None and not plan.fitted_nominal:
+            baseline = glm.null_predictor(observed) if plan.shrink_to_baseline else None
+            nominals = nominals._replace(loss_offset=loss_offsets(glm, datasets, baseline))
         column_l2 = np.full((len(observed.count), 1, glm.x.shape[1]), l2, float)
         if plan.fitted_nominal:
             assert w is not None
@@ -77,9 +81,11 @@ class RobustStep(NamedTuple):
         data = jax.tree.map(lambda *both: np.concatenate(both), self.data, other.data)
         return RobustStep(solver=self.solver, plan=self.plan, l2=self.l2, data=data)
 
-    def solve(self, *, shift: np.ndarray | float, radius: np.ndarray | float) -> GridFits:
-        """Return the fits (F, L) at L settings, as the solver leaves them."""
-        column_l2 = self.data.column_l2
+    def solve(
+        self, *, shift: np.ndarray | float, radius: np.ndarray | float, ridge_factor: np.ndarray | float = 1.0
+    ) -> GridFits:
+        """Return the fits (F, L) at L settings, as the solver leaves them. The ridge weight takes a factor in each."""
+        column_l2 = self.data.column_l2 * np.reshape(ridge_factor, (-1, 1))
         has_folds = len(column_l2) > 1
         if has_folds and self.l2 == 0:
             column_l2 = column_l2 + _TIE_BREAKING_L2

@@ -1,4 +1,4 @@
-"""The choice of the shift, by how well fits to all groups but one predict that one."""
+"""The choice of a shift among rows, by how well fits to all groups but one predict that one."""
 
 from typing import NamedTuple
 
@@ -38,7 +38,7 @@ def choose_shift(unshifted: RobustStep, dispersion: float) -> ShiftChoice:
         shrink_to_baseline=unshifted.plan.shrink_to_baseline,
     )
     folds = leave_groups_out(solver.glm)
-    in_folds = RobustStep.of(solver, plan, unshifted.l2, folds.train.cell_means(solver.glm.response.bounds), w=None)
+    in_folds = RobustStep.of(solver, plan, unshifted.l2, folds.train, w=None)
     fits = in_folds.solve(shift=_SHIFTS, radius=radius)
     scores = score_folds(solver.glm, fits.candidates, folds)
 

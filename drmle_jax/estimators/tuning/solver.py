@@ -37,10 +37,12 @@ class Nominals(NamedTuple):
     Attributes:
         cells: their counts and means.
         baseline: the natural parameters from which each loss is measured, shape (F, C, K); or None for 0.
+        loss_offset: what is added to each cell's loss, shape (F, C); or None for 0.
     """
 
     cells: CellMeans[np.ndarray]
     baseline: np.ndarray | None
+    loss_offset: np.ndarray | None = None
 
 
 class CellSubset(NamedTuple):
@@ -240,6 +242,12 @@ class GridSolver:
             "offset": self._lay_out(offset),
             "baseline": None if nominals.baseline is None else self._lay_out(nominals.baseline),
         }
+        cell_group = self.glm.sample.cell_group
+        if cell_group is not None:
+            _, group = np.unique(cell_group, return_inverse=True)
+            fields["group"] = self._lay_out(group[None])[0, 0]
+            # Zeros need no new program.
+            fields["loss_offset"] = 0 * count if nominals.loss_offset is None else self._lay_out(nominals.loss_offset)
         return Nominal(**fields)
 
     def _l1_weights(self, *, apply_l1: bool) -> np.ndarray | None:
