@@ -16,7 +16,7 @@ from jax import Array
 
 from drmle_jax.ambiguity.conditional import IntervalBall
 from drmle_jax.ambiguity.interval_ends import with_derivatives
-from drmle_jax.ambiguity.marginal import centre_of, clean_rho
+from drmle_jax.ambiguity.marginal import centre_of_cells, clean_rho
 from drmle_jax.ambiguity.worst_case import Balls
 from drmle_jax.families import ScalarFamily
 from drmle_jax.nominal.cells import clean
@@ -104,7 +104,7 @@ def _as_iterate(dual: ManyCellDual, saddle: SaddlePoint, level: Array) -> Iterat
     bounds = theta_bound_blocks(family, dual.cells.p)
     y: ByBlock = {name: block.start(lam, jnp.zeros_like(lam)) for name, block in bounds.items()}
     y["ball"] = _ball_unknowns(saddle, dual.cells.u(lam), 2 * dual.balls.half_length)
-    y["weights"] = _weight_unknowns(dual, saddle.z, terms.t, level)
+    y["weights"] = _weight_unknowns(dual, saddle.z, dual.cells.group_means(terms.t), level)
     return Iterate(v=w, y=y, e=None)
 
 
@@ -126,8 +126,8 @@ def _ball_unknowns(saddle: SaddlePoint, u: Array, length: Array) -> IntervalUnkn
 
 
 def _weight_unknowns(dual: ManyCellDual, z: Array, t: Array, level: Array) -> SimplexUnknowns:
-    """Return the unknowns of the weights p exp((t - a) / beta). At a shift of 0 they are those of q = p."""
-    p = dual.cells.p
+    """Return the unknowns of the groups' weights p exp((t - a) / beta). At a shift of 0 they are those of q = p."""
+    p = dual.cells.group_p
     inverse_beta = dual.inverse_beta(z)
     is_tilted = inverse_beta > 0
     exponent = jnp.where(is_tilted & (p > 0), (t - level) * inverse_beta, 0)
@@ -183,7 +183,7 @@ def _state(problem: Problem, known: IntervalBall) -> StatedProblem:
     cells = clean(family, problem.nominal._replace(x=x[:, :0]))._replace(x=x)
     rho, status = clean_rho(cells, problem.rho)
     ball = _ball_with_derivatives(family, cells.mean, rho, known)
-    balls = Balls(conditional=ball, centre=centre_of(cells.p, rho), status=status)
+    balls = Balls(conditional=ball, centre=centre_of_cells(cells, rho), status=status)
     shift, _ = balls.shift(problem.radius)
     regulariser = None
     if problem.penalty is not None:

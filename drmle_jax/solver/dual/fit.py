@@ -35,11 +35,10 @@ from drmle_jax.solver.dual.sample import (
     Progress,
     distance_from_baseline,
     first_guess,
+    guide_of,
     is_worth_sampling,
     loss_unit,
-    normalised,
     plan_for,
-    sample_of,
     steps_worth_a_hessian,
     with_width,
 )
@@ -56,6 +55,8 @@ _LEAST_HESSIAN_WORK = 2**26
 _GOAL_PER_TARGET = 1e-3
 # Arbitrary: kinks are rounded over no more than the model's distance from the baseline, divided by this.
 _LEAST_DISTANCE_PER_WIDTH = 100
+# Arbitrary: with groups the steps start from the fit for no shift, and the Hessian changes as the weights move.
+_STEPS_PER_HESSIAN_WITH_GROUPS = 3
 
 
 class _DescentAttempt(NamedTuple):
@@ -90,7 +91,7 @@ def suits_dual(problem: Problem) -> bool:
     """Return whether `fit_by_dual` applies, and is likely to be accepted. It never replaces a solver that was named."""
     family = problem.family
     applies = isinstance(family, ScalarFamily | Categorical) and is_smooth(problem.penalty)
-    if problem.solver is not None or not applies or problem.nominal.group is not None:
+    if problem.solver is not None or not applies:
         return False
     cells, columns = problem.nominal.x.shape[-2:]
     if cells >= max(FEWEST_CELLS, _FEWEST_CELLS_PER_COLUMN * columns):
@@ -158,15 +159,18 @@ _start = program(work=mean_count)(first_guess)
 @program(static=("attempt",), work=mean_count)
 def _descend(dual: ManyCellDual, start: Progress, limits: Limits, attempt: _DescentAttempt) -> tuple[Progress, Array]:
     """Return where the steps end, and the width over which they rounded the kinks."""
-    guide = normalised(sample_of(dual)) if attempt.sampled else dual
+    guide = guide_of(dual, sampled=attempt.sampled)
     width = _affordable_width(guide, dual.w_of(start.descent.z), limits.target)
-    # The guide keeps its width of 1. That changes only the Hessian, and so not the minimum.
+    has_groups = dual.cells.groups is not None
+    steps_per_hessian = _STEPS_PER_HESSIAN_WITH_GROUPS if has_groups else attempt.steps_per_hessian
     plan = plan_for(
-        guide,
+        # A width of 1 changes only the Hessian, and so not the minimum. But it could outweigh the groups' differences.
+        with_width(dual, width) if has_groups else dual,
         start,
         goal=_goal_per_target(dual) * limits.target,
         max_steps=jnp.minimum(limits.max_steps, start.descent.steps + attempt.max_steps),
-        steps_per_hessian=max(attempt.steps_per_hessian, steps_worth_a_hessian(dual)),
+        steps_per_hessian=max(steps_per_hessian, steps_worth_a_hessian(dual)),
+        sampled=attempt.sampled,
     )
     return start._replace(descent=descend(with_width(dual, width), start.descent, plan)), width
 

@@ -5,7 +5,8 @@ With alpha and each gamma at their best for z, `dual_objective` plus a ridge bec
     F = beta shift + beta log sum_c p_c exp(t_c / beta) + w' ridge w
 
 Here p is the centre of the marginal ball, and t_c is cell c's worst loss, whose kinks are rounded as `rounding.py`
-says. At a shift of 0, F is the limit sum p t, whatever z says of beta.
+says. At a shift of 0, F is the limit sum p t, whatever z says of beta. With groups the sum is over them, and
+a group's t is the p-weighted mean of its cells'.
 
 The minimum may also lie at beta = 0, or next to an end of the family's domain. F can have a barrier against each:
 
@@ -14,6 +15,7 @@ The minimum may also lie at beta = 0, or next to an end of the family's domain. 
 
 from typing import Generic, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -50,7 +52,7 @@ class CellTerms(NamedTuple):
 
 
 class _Reweighting(NamedTuple):
-    """F's first two terms, the weights q that are proportional to p exp(t / beta), and log(q / p)."""
+    """F's first two terms, the weights q that are proportional to p exp(t / beta), and log(q / p), for each group."""
 
     risk: Array
     q: Array
@@ -65,12 +67,18 @@ class _DomainBarrier(NamedTuple):
     curvature: Array
 
 
+def centred(cells: Cells, weights: Array) -> Cells:
+    """Return the cells with these `weights` (G,) in place of their groups' own. The shares within each are kept."""
+    groups = None if cells.groups is None else cells.groups._replace(p=weights)
+    return cells._replace(p=cells.cell_weights(weights), groups=groups)
+
+
 class JointDual(NamedTuple, Generic[_Balls]):
     """The function F.
 
     Attributes:
         family: the exponential family.
-        cells: the nominal, with the centre of the marginal ball as p. Its x fixes the coordinates of w.
+        cells: the nominal, `centred` on the marginal ball. Its x fixes the coordinates of w.
         balls: the conditional balls.
         shift: the radius of the marginal ball.
         ridge: the matrix of the penalty, shape (d K, d K).
@@ -109,7 +117,11 @@ class JointDual(NamedTuple, Generic[_Balls]):
 
         F does not depend on a. It is the a that makes the sum 1, or the mean of t if no t is more than beta above that.
         """
-        p = self.cells.p
+        return self._level(z, self.cells.group_means(t))
+
+    def _level(self, z: Array, t: Array) -> Array:
+        """Return the `reference_loss`, given each group's t."""
+        p = self.cells.group_p
         k = self.inverse_beta(z)
         top = largest(jnp.where(p > 0, t, -jnp.inf))
         mean, mass = sums(p * t, p * jnp.exp(jnp.minimum(t - top, 0) * k))
@@ -123,7 +135,7 @@ class JointDual(NamedTuple, Generic[_Balls]):
         risk, q, log_ratio = self._reweighting(z, terms.t, a)
         for_beta = self._barrier_for_beta(k)
         value = risk + self.penalty(w) + for_beta
-        in_w = self.gradient_in_w(w, terms, q)
+        in_w = self.gradient_in_w(w, terms, self.cells.cell_weights(q))
         in_log_beta = jnp.where(k > 0, (self.shift - add_up(q * log_ratio)) / k, 0) - for_beta
         for end in self._barriers_for_domain(terms.eta):
             value += end.value
@@ -131,7 +143,7 @@ class JointDual(NamedTuple, Generic[_Balls]):
         return value, jnp.append(in_w, in_log_beta)
 
     def gradient_in_w(self, w: Array, terms: CellTerms, q: Array) -> Array:
-        """Return the gradient of sum q t + the penalty, for fixed weights q."""
+        """Return the gradient of sum q t + the penalty, for fixed weights q (C,)."""
         of_risk = transpose_apply(self.cells.x, self.family.times_link_slope(terms.eta, weigh(q, terms.g)))
         return of_risk + 2 * matmul(self.ridge, w.ravel()).reshape(w.shape)
 
@@ -139,24 +151,31 @@ class JointDual(NamedTuple, Generic[_Balls]):
         """Return the matrix (d K, d K) in w that each cell's curvature in lambda gives, at the predictor eta."""
         return gram(self.cells.x, self.family.times_squared_link_slope(eta, curvatures))
 
-    def hessian(self, z: Array) -> Array:
-        """Return F's Hessian in (w, beta), in the units of z."""
+    def hessian(self, z: Array, rows: np.ndarray | None = None) -> Array:
+        """Return F's Hessian in (w, beta), in the units of z.
+
+        With groups, a sample of `rows` may stand for the cells' own curvatures. The groups' terms need every cell.
+        """
         family = self.family
         k = self.inverse_beta(z)
         terms = self.terms(self.w_of(z))
         eta, _, g, t, kink_curvature = terms
         _, q, log_ratio = self._reweighting(z, t, a=None)
 
-        # The weights follow the losses, which adds the covariance under q of the cells' gradients, over beta.
-        from_weights = weigh_matrices(k * q, family.cell_outer(g))
-        curvatures = weigh_matrices(q, family.loss_curvature(eta, g) + kink_curvature) + from_weights
+        cell_q = self.cells.cell_weights(q)
+        curvatures = weigh_matrices(cell_q, family.loss_curvature(eta, g) + kink_curvature)
         for end in self._barriers_for_domain(eta):
             curvatures += family.cell_diagonal(end.curvature)
-        weighted_slopes = family.times_link_slope(eta, weigh(q, g))
+        weighted_slopes = family.times_link_slope(eta, weigh(cell_q, g))
         centred_log_ratio = log_ratio - add_up(q * log_ratio)
-        products = transpose_apply_each(self.cells.x, [weighted_slopes, -weigh(centred_log_ratio, weighted_slopes)])
+        tilted_slopes = -weigh(self._at_cells(centred_log_ratio), weighted_slopes)
+        products = transpose_apply_each(self.cells.x, [weighted_slopes, tilted_slopes])
         gradient, mixed = (product.ravel() for product in products)
-        in_w = self.gram_in_w(eta, curvatures) + 2 * self.ridge - k * gradient[:, None] * gradient[None, :]
+        if rows is not None:
+            curvatures = weigh_matrices(jnp.full_like(cell_q, 1 / add_up(cell_q[rows])), curvatures)
+        # The weights follow the losses, which adds the covariance under q of the losses' gradients, over beta.
+        in_w = self._gram_with_gradients(terms, curvatures, k * q, rows)
+        in_w = in_w + 2 * self.ridge - k * gradient[:, None] * gradient[None, :]
 
         if self.barrier is not None:
             in_w += self._damping(terms, k, log_ratio, gradient)
@@ -166,8 +185,28 @@ class JointDual(NamedTuple, Generic[_Balls]):
         in_beta = jnp.where(k > 0, jnp.maximum(in_beta, self.shift / k), 1)
         return jnp.block([[in_w, mixed[:, None]], [mixed[None, :], in_beta[None, None]]])
 
+    def _at_cells(self, values: Array) -> Array:
+        """Return the value of each cell's group, shape (C,)."""
+        return values if self.cells.groups is None else self.cells.groups.at_cells(values)
+
+    def _gram_with_gradients(
+        self, terms: CellTerms, curvatures: CellMatrices, weights: Array, rows: np.ndarray | None = None
+    ) -> Array:
+        """Return `gram_in_w` over the `rows`, plus the sum of weight m m', where m is the gradient of a group's t."""
+        family = self.family
+        groups = self.cells.groups
+        if groups is None:
+            return self.gram_in_w(terms.eta, curvatures + weigh_matrices(weights, family.cell_outer(terms.g)))
+        x = self.cells.x
+        slopes = family.times_link_slope(terms.eta, terms.g).reshape(len(x), 1, -1)
+        gradients = groups.average(x[:, :, None] * slopes).reshape(len(weights), -1)
+        own = (x, family.times_squared_link_slope(terms.eta, curvatures))
+        if rows is not None:
+            own = jax.tree.map(lambda leaf: leaf[rows], own)
+        return gram(*own) + gram(gradients, weights)
+
     def _damping(self, terms: CellTerms, k: Array, log_ratio: Array, gradient: Array) -> Array:
-        """Return a curvature (d K, d K) for the cells whose q has all but vanished.
+        """Return a curvature (d K, d K) for the groups whose q has all but vanished.
 
         F's own Hessian is blind to them, and a step could lift their losses far above the rest. This is what a log
         barrier would give, on the `slack` by which each loss is below the others. It fades with the width.
@@ -175,22 +214,24 @@ class JointDual(NamedTuple, Generic[_Balls]):
         assert self.barrier is not None
         family = self.family
         eta, _, g, _, kink_curvature = terms
-        used = (self.cells.p > 0).astype(k.dtype)
+        used = (self.cells.group_p > 0).astype(k.dtype)
         # The slack is in units of beta. Where it is below 1, F's own curvature takes over.
         slack = jnp.maximum(-log_ratio, 0)
         inverse_slack = k * slack / (1 + slack) ** 2
         weights = self.barrier * inverse_slack * used / add_up(used)
-        own = family.loss_curvature(eta, g) + kink_curvature + weigh_matrices(inverse_slack, family.cell_outer(g))
+        own = weigh_matrices(self.cells.cell_weights(weights), family.loss_curvature(eta, g) + kink_curvature)
         squared = weights * inverse_slack
-        pull = transpose_apply(self.cells.x, family.times_link_slope(eta, weigh(squared, g))).ravel()
+        pulling_slopes = family.times_link_slope(eta, weigh(self.cells.cell_weights(squared), g))
+        pull = transpose_apply(self.cells.x, pulling_slopes).ravel()
         mixed = jnp.outer(pull - add_up(squared) * gradient / 2, gradient)
-        return self.gram_in_w(eta, weigh_matrices(weights, own)) - mixed - mixed.T
+        return self._gram_with_gradients(terms, own, squared) - mixed - mixed.T
 
-    def _reweighting(self, z: Array, t: Array, a: Array | None) -> _Reweighting:
-        p = self.cells.p
+    def _reweighting(self, z: Array, cell_losses: Array, a: Array | None) -> _Reweighting:
+        p = self.cells.group_p
         k = self.inverse_beta(z)
+        t = self.cells.group_means(cell_losses)
         if a is None:
-            a = self.reference_loss(z, t)
+            a = self._level(z, t)
         exponent = jnp.where(p > 0, (t - a) * k, 0)
         # Summed as 1 + (exp(y) - 1), the mass keeps its digits when beta is large.
         mean_excess, excess_mass = sums(p * (t - a), p * expm1(exponent))

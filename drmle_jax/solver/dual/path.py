@@ -23,7 +23,7 @@ from drmle_jax.numerics.reductions import add_up, sums
 from drmle_jax.runtime.loops import while_loop
 from drmle_jax.solver.certify import possible_gain
 from drmle_jax.solver.dual.jaxopt_solver import JaxoptSolver
-from drmle_jax.solver.dual.joint_dual import JointDual
+from drmle_jax.solver.dual.joint_dual import JointDual, centred
 from drmle_jax.solver.dual.quasi_newton import Descent, DescentPlan, descend
 from drmle_jax.solver.dual.rounding import RoundedBalls, rounded_balls, rounded_tilt
 from drmle_jax.solver.interior_point.blocks.simplex import SimplexUnknowns
@@ -127,9 +127,8 @@ def _widest_kink(problem: CheckedProblem, loss_scale: Array) -> Array:
     p, shift, has_interior = problem.conditions.weights
     # A ball of means adds a curvature of 2 rho / width times the variance. In a large ball of weights, the losses are
     # blurred over beta, which is about width / (2 shift).
-    return (loss_scale + add_up(p * problem.balls.conditional.rho)) * jnp.where(
-        has_interior, jnp.maximum(2 * shift, 1), 1
-    )
+    mean_rho = add_up(problem.conditions.cells.cell_weights(p) * problem.balls.conditional.rho)
+    return (loss_scale + mean_rho) * jnp.where(has_interior, jnp.maximum(2 * shift, 1), 1)
 
 
 def _stage(problem: CheckedProblem, path: _Minima, scale: Array, limits: Limits, solver: JaxoptSolver) -> _Minima:
@@ -175,7 +174,7 @@ def _stage(problem: CheckedProblem, path: _Minima, scale: Array, limits: Limits,
 def _joint_dual(problem: CheckedProblem, width: Array, e: Array | None) -> JointDual[RoundedBalls]:
     """Return F at this width, in the design's coordinates v, for the model whose predictor is displaced by e."""
     conditions = problem.conditions
-    cells = conditions.cells._replace(p=conditions.weights.p)
+    cells = centred(conditions.cells, conditions.weights.p)
     if e is not None:
         cells = cells._replace(offset=e if cells.offset is None else cells.offset + e)
     order = problem.design.starts.best.size
@@ -194,7 +193,7 @@ def _start_of_stage(problem: CheckedProblem, dual: JointDual[RoundedBalls], path
     """Return z at the last minimum or further along the path, whichever is lower, with the best beta there."""
 
     def with_best_beta(v: Array) -> tuple[Array, Array]:
-        tilted = rounded_tilt(problem.conditions.weights, dual.terms(v).t, path.width)
+        tilted = rounded_tilt(problem.conditions.weights, dual.cells.group_means(dual.terms(v).t), path.width)
         z = jnp.append(v, jnp.where(tilted.length > 0, -jnp.log(tilted.length), 0))
         value, _ = dual.value_and_gradient(z)
         return z, jnp.where(jnp.isnan(value), jnp.inf, value)
@@ -210,10 +209,11 @@ def _measure(
     """Return the rounded objective at v, the worst weights, and the lower bound that the worst law gives."""
     conditions = problem.conditions
     family = conditions.family
-    eta, mu, _, t, _ = dual.terms(v)
+    eta, mu, _, cell_losses, _ = dual.terms(v)
+    t = dual.cells.group_means(cell_losses)
     # The solver's own beta could leave q just outside its ball.
     q, log_ratio, length, rise = rounded_tilt(conditions.weights, t, width)
-    loss = dual.cells.loss(family, family.natural_at(eta), mu)
+    loss = dual.cells.group_means(dual.cells.loss(family, family.natural_at(eta), mu))
     rounded_risk, risk, divergence = sums(q * t, q * loss, q * log_ratio)
     weights = SimplexUnknowns(
         ratio=jnp.exp(log_ratio),
@@ -223,7 +223,7 @@ def _measure(
         beta=1 / length,
         sigma=conditions.weights.radius - divergence,
     )
-    law = WeightsAndMeans(q=q, mu=mu)
+    law = WeightsAndMeans(q=dual.cells.cell_weights(q), mu=mu)
     gain = possible_gain(conditions, Iterate(v=v, y={}, e=None), eta, law)
     penalty = dual.penalty(v)
     return rounded_risk + rise + penalty, weights, _Bound(law=law, value=risk + penalty - gain)

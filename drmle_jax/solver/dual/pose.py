@@ -9,7 +9,7 @@ from jax import Array
 
 from drmle_jax.ambiguity.conditional import ConditionalBall, IntervalBall, SimplexBall, WorstMean
 from drmle_jax.ambiguity.interval_ends import IntervalEnd
-from drmle_jax.ambiguity.marginal import MarginalCentre, MarginalRadius, centre_of, clean_rho
+from drmle_jax.ambiguity.marginal import MarginalCentre, MarginalRadius, centre_of_cells, clean_rho
 from drmle_jax.ambiguity.worst_case import Balls
 from drmle_jax.families import Family, ScalarFamily
 from drmle_jax.families.vector import Categorical
@@ -18,7 +18,7 @@ from drmle_jax.numerics.reductions import together
 from drmle_jax.runtime.compiling import program
 from drmle_jax.runtime.loops import cond, in_any_lane
 from drmle_jax.runtime.row_blocks import map_blocks
-from drmle_jax.solver.dual.joint_dual import JointDual
+from drmle_jax.solver.dual.joint_dual import JointDual, centred
 from drmle_jax.solver.dual.rounding import FineBalls, FineKinks, FineSimplices
 from drmle_jax.solver.dual.sample import ManyCellDual
 from drmle_jax.solver.interior_point.blocks.simplex import SimplexBlock
@@ -89,7 +89,7 @@ def pose(family: Family, nominal: Nominal, radius: MarginalRadius, rho: Array, p
     cells = clean(family, nominal._replace(x=jnp.zeros((cell_count, 0), rho.dtype)))
     rho, rho_status = clean_rho(cells, rho)
     balls, unit_gammas = _fine_balls(family, cells.mean, rho)
-    centre = centre_of(cells.p, rho)
+    centre = centre_of_cells(cells, rho)
     shift, radius_status = radius.as_shift(centre.eps_min)
     status = first_fault(rho_status, radius_status)
 
@@ -100,9 +100,7 @@ def pose(family: Family, nominal: Nominal, radius: MarginalRadius, rho: Array, p
         ridge = _ridge_matrix(penalty, w)
         status = first_fault(status, penalty_status)
 
-    dual = JointDual(
-        family=family, cells=cells._replace(p=jnp.exp(centre.log_p)), balls=balls, shift=shift, ridge=ridge
-    )
+    dual = JointDual(family=family, cells=centred(cells, jnp.exp(centre.log_p)), balls=balls, shift=shift, ridge=ridge)
     rest_of_balls = RestOfBalls(rho=rho, unit_gammas=unit_gammas, centre=centre, status=rho_status)
     return Posed(dual=dual, rest_of_balls=rest_of_balls, status=status)
 

@@ -112,12 +112,14 @@ def descend(dual: JointDual[RoundedBalls], start: Descent, plan: DescentPlan) ->
 def _precision_near(dual: JointDual[RoundedBalls], z: Array) -> _Precision:
     ulp = machine_eps(z)
     eta, _, g, t, _ = dual.terms(dual.w_of(z))
+    # A loss offset may cancel most of the loss, but not its rounding.
+    size = jnp.abs(t) if dual.cells.loss_offset is None else jnp.abs(t) + jnp.abs(dual.cells.loss_offset)
     if dual.barrier is None:
-        rounding = _ROUNDING_ULPS * ulp * add_up(dual.cells.p * jnp.abs(t))
+        rounding = _ROUNDING_ULPS * ulp * add_up(dual.cells.p * size)
         return _Precision(a=dual.reference_loss(z, t), rounding=rounding, least_fall=_ROUNDING_ULPS * ulp * rounding)
     # Near a collapse t vanishes, but not what the rounding in eta does to it.
     from_eta = dual.family.total(jnp.abs(dual.family.times_link_slope(eta, g) * eta))
-    error = ulp * add_up(dual.cells.p * (jnp.abs(t) + from_eta))
+    error = ulp * add_up(dual.cells.p * (size + from_eta))
     # Narrow kinks magnify that error in the gradient. They also make beta so small that no one a would serve.
     return _Precision(a=None, rounding=_ROUNDING_ULPS * error, least_fall=error * (error / dual.barrier))
 

@@ -1,7 +1,7 @@
 """The joint dual on many cells: the sample that stands for them, where the steps start, and how they are taken.
 
 The steps give up if the model comes so near to its baseline that many cells lie on their kinks, since F is then far
-from smooth.
+from smooth. With groups they also give up if beta is on its way to 0, where the worst groups tie and F has a kink.
 """
 
 from typing import NamedTuple
@@ -44,6 +44,8 @@ _MAX_STEPS_ON_A_SAMPLE = 20
 _MOST_KINK_CURVATURE = 0.75
 # Arbitrary: under a shift, a model has all but collapsed at this share of its first distance from the baseline.
 _NEARLY_COLLAPSED = 1e-3
+# Arbitrary: with groups, beta is taken to be on its way to 0 once its log has fallen by this much.
+_MOST_FALL_IN_LOG_BETA = 4
 # Arbitrary: the Hessian spreads each kink over this share of the model's distance from the baseline.
 _WIDE_KINK = 0.1
 # Arbitrary: five failures in a row end the steps.
@@ -53,10 +55,11 @@ _MOST_RELAXATION = 32
 
 
 class Progress(NamedTuple):
-    """Where the steps stand, and the `distance_from_baseline` below which they give up."""
+    """Where the steps stand, and the `distance_from_baseline` and any log beta below which they give up."""
 
     descent: Descent
     least_distance: Array
+    least_log_beta: Array | None = None
 
 
 def _sample_size(dual: ManyCellDual) -> int:
@@ -79,7 +82,7 @@ def sample_rows(dual: ManyCellDual) -> np.ndarray:
 
 
 def sample_of(dual: ManyCellDual) -> ManyCellDual:
-    """Return the dual of the `sample_rows` alone. They keep their weights, which then sum to less than 1."""
+    """Return the dual of the `sample_rows` alone, with no groups. They keep their weights, whose sum is below 1."""
     rows = sample_rows(dual)
 
     def sampled(tree: Tree) -> Tree:
@@ -94,14 +97,19 @@ def sample_of(dual: ManyCellDual) -> ManyCellDual:
             mean=cells.mean[rows],
             offset=sampled(cells.offset),
             baseline=sampled(cells.baseline),
+            groups=None,
+            loss_offset=sampled(cells.loss_offset),
         ),
         balls=dual.balls.of_rows(rows),
     )
 
 
-def normalised(dual: ManyCellDual) -> ManyCellDual:
-    """Return the dual with weights that sum to 1."""
-    return dual._replace(cells=dual.cells._replace(p=dual.cells.p / add_up(dual.cells.p)))
+def guide_of(dual: ManyCellDual, *, sampled: bool) -> ManyCellDual:
+    """Return the dual itself, or else its sample with weights that sum to 1."""
+    if not sampled:
+        return dual
+    sample = sample_of(dual)
+    return sample._replace(cells=sample.cells._replace(p=sample.cells.p / add_up(sample.cells.p)))
 
 
 def with_width(dual: ManyCellDual, width: Array) -> ManyCellDual:
@@ -134,15 +142,30 @@ def steps_worth_a_hessian(dual: ManyCellDual) -> int:
 
 
 def plan_for(
-    guide: ManyCellDual, start: Progress, goal: Array | float, max_steps: Array | int, steps_per_hessian: int
+    dual: ManyCellDual,
+    start: Progress,
+    goal: Array | float,
+    max_steps: Array | int,
+    steps_per_hessian: int,
+    *,
+    sampled: bool = False,
 ) -> DescentPlan:
-    """Return a plan for BFGS from the Hessians of `guide`. The goal is relative to the `loss_unit`."""
+    """Return a plan for BFGS from the Hessians of the dual or its sample. The goal is relative to the `loss_unit`."""
+    guide = guide_of(dual, sampled=sampled)
+    # A sample's noise would hide the differences between the groups, so only their own curvature comes from it.
+    has_groups = dual.cells.groups is not None
+    curved = dual if has_groups else guide
+    rows = sample_rows(dual) if has_groups and sampled else None
 
     def distance(z: Array) -> Array:
         return distance_from_baseline(guide, guide.w_of(z))
 
     def hessian(z: Array) -> Array:
-        return guide._replace(balls=guide.balls.spread_over(_WIDE_KINK * distance(z))).hessian(z)
+        return curved._replace(balls=curved.balls.spread_over(_WIDE_KINK * distance(z))).hessian(z, rows)
+
+    def is_hopeless(z: Array) -> Array:
+        is_near_baseline = distance(z) < start.least_distance
+        return is_near_baseline if start.least_log_beta is None else is_near_baseline | (z[-1] < start.least_log_beta)
 
     return DescentPlan(
         solver=solver_for(guide),
@@ -152,7 +175,7 @@ def plan_for(
         steps_per_hessian=steps_per_hessian,
         shortest_step=_SHORTEST_STEP,
         most_relaxation=_MOST_RELAXATION,
-        is_hopeless=lambda z: distance(z) < start.least_distance,
+        is_hopeless=is_hopeless,
     )
 
 
@@ -161,7 +184,9 @@ def first_guess(dual: ManyCellDual, init: Array | None) -> Progress:
 
     If the cells are too few to sample, the steps start from their least-squares fit.
     """
-    sample = normalised(sample_of(dual)) if is_worth_sampling(dual) else dual
+    if dual.cells.groups is not None:
+        return _first_guess_for_groups(dual, init)
+    sample = guide_of(dual, sampled=is_worth_sampling(dual))
     natural = perfect_fit(sample.family, sample.cells.mean).natural
     w = least_squares(sample.family, sample.cells, natural) if init is None else init
     distance = distance_from_baseline(sample, w)
@@ -175,6 +200,15 @@ def first_guess(dual: ManyCellDual, init: Array | None) -> Progress:
     steps_per_hessian = max(1, steps_worth_a_hessian(dual))
     plan = plan_for(sample, start, _GOAL_ON_A_SAMPLE, _MAX_STEPS_ON_A_SAMPLE, steps_per_hessian)
     return start._replace(descent=Descent.at(descend(sample, start.descent, plan).z))
+
+
+def _first_guess_for_groups(dual: ManyCellDual, init: Array | None) -> Progress:
+    """Return the `first_guess` for no shift, with the beta that suits the groups' losses there."""
+    unshifted = dual._replace(cells=dual.cells._replace(groups=None), shift=jnp.zeros_like(dual.shift))
+    start = first_guess(unshifted, init)
+    w = dual.w_of(start.descent.z)
+    z = _with_beta(dual._replace(balls=dual.balls.roughly(_WIDE_KINK * distance_from_baseline(dual, w))), w)
+    return start._replace(descent=Descent.at(z), least_log_beta=z[-1] - _MOST_FALL_IN_LOG_BETA)
 
 
 def _least_distance(dual: ManyCellDual, natural: Array, first_distance: Array) -> Array:
@@ -198,8 +232,8 @@ def _ridge_of_one_row(sample: ManyCellDual, natural: Array) -> Array:
 
 def _with_beta(dual: ManyCellDual, w: Array) -> Array:
     """Return z, with the beta that is best for w if the shift is small: beta^2 = Var(t) / (2 shift)."""
-    p = dual.cells.p
-    t = dual.terms(w).t
+    p = dual.cells.group_p
+    t = dual.cells.group_means(dual.terms(w).t)
     variance = add_up(p * (t - add_up(p * t)) ** 2)
     log_beta = jnp.where(dual.shift > 0, jnp.log(variance / (2 * dual.shift)) / 2, 0)
     return jnp.append(w, log_beta)
