@@ -1,5 +1,7 @@
 """Small conversions between the experiments' NumPy data and the library's inputs."""
 
+from typing import Any
+
 import jax
 import numpy as np
 from jax import Array
@@ -14,15 +16,13 @@ def with_intercept(x: np.ndarray) -> np.ndarray:
     return np.column_stack([np.ones(len(x)), x])
 
 
-def numpy_nominal(
-    x: np.ndarray, p: np.ndarray, mean: np.ndarray, offset: np.ndarray | None = None, baseline: np.ndarray | None = None
-) -> dr.Nominal:
+def numpy_nominal(x: np.ndarray, p: np.ndarray, mean: np.ndarray, **optional: np.ndarray | None) -> dr.Nominal:
     """Return a nominal that holds these NumPy arrays, uncopied.
 
     The library accepts such a nominal, although its fields are annotated as JAX arrays.
     """
-    fields = {"x": x, "p": p, "mean": mean, "offset": offset, "baseline": baseline}
-    return dr.Nominal._make(fields.get(name) for name in dr.Nominal._fields)
+    fields: dict[str, Any] = {"x": x, "p": p, "mean": mean, **optional}
+    return dr.Nominal(**fields)
 
 
 def device_nominal(x: AnyArray, p: AnyArray, mean: AnyArray) -> dr.Nominal:

@@ -18,7 +18,7 @@ import pandas as pd
 from drmle_jax import Status
 from experiments.stress.hard_problems import FAMILIES, MANY_CLASSES, draw
 from experiments.stress.judge import TOLERANCES, check, check_textbook
-from experiments.stress.layouts import LAYOUTS, MANY_CELLS
+from experiments.stress.layouts import LAYOUTS
 from experiments.stress.textbook import TEXTBOOK
 
 # Arbitrary: problems with many classes are slow, so there are this many times fewer of them.
@@ -58,8 +58,8 @@ class _Batch(NamedTuple):
         """Whether the layout is tried for this family. With many classes, a wide problem's tall rival is too slow."""
         name = self.built_in_name
         layout = LAYOUTS[self.layout]
-        if self.layout == MANY_CELLS:
-            return FAMILIES[name].ball in ("interval", "simplex")
+        if layout.is_spread and FAMILIES[name].ball not in ("interval", "simplex"):
+            return False
         if layout.is_wide and name == MANY_CLASSES:
             return False
         return layout.for_all_families or name in _ONE_OF_EACH_KIND
@@ -127,7 +127,7 @@ def _check_family(batches: list[_Batch], count: int, seed: int) -> pd.DataFrame:
 def _check_batch(batch: _Batch, count: int, seed: int) -> pd.DataFrame:
     """Return the judge's row for each problem of a batch, and print their counts and any wrong fits."""
     start = time.perf_counter()
-    spread = batch.layout == MANY_CELLS
+    spread = LAYOUTS[batch.layout].is_spread
     thinning = LAYOUTS[batch.layout].thinning * (_FEWER_WITH_MANY_CLASSES if batch.family == MANY_CLASSES else 1)
     size = max(count // thinning, 1)
     problems = draw(batch.built_in_name, batch.layout, batch.dtype, size, seed)
@@ -145,11 +145,12 @@ def _check_batch(batch: _Batch, count: int, seed: int) -> pd.DataFrame:
 
 def _report_built_in(fits: pd.DataFrame) -> list[str]:
     """Print the totals of the built-in families, and return a sentence for each way in which they fail the test."""
-    few_cells = fits.loc[fits["layout"] != MANY_CELLS]
+    is_spread = fits["layout"].isin([name for name, layout in LAYOUTS.items() if layout.is_spread])
+    few_cells = fits.loc[~is_spread]
     for keys in (["family", "dtype"], ["columns", "dtype"], ["layout", "dtype"], ["dtype"]):
         _print_totals(few_cells, _BUILT_IN, keys)
     # In a real solve, the interior-point loop would finish the fits that the quasi-Newton route leaves unfinished.
-    many_cells = fits.loc[fits["layout"] == MANY_CELLS]
+    many_cells = fits.loc[is_spread]
     _print_totals(many_cells, _BUILT_IN, ["layout", "dtype"], unfinished="left to the loop")
 
     faults = []

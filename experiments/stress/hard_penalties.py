@@ -6,7 +6,7 @@ The ranges of the draws are arbitrary. Their order is fixed, so that a seed give
 import numpy as np
 
 from experiments.stress.hard_columns import COLUMNS
-from experiments.stress.layouts import LAYOUTS, MANY_CELLS, Layout
+from experiments.stress.layouts import LAYOUTS, Layout
 
 # The value of each of the penalty's keywords at which it has no effect.
 NO_PENALTY = {"l1": 0.0, "l2": 0.0, "lower": -np.inf, "upper": np.inf}
@@ -30,7 +30,7 @@ def draw_penalty(layout: str, x: np.ndarray, loss_scale: float, rng: np.random.G
     if not keywords:
         return {}
     terms = _draw_terms(x, LAYOUTS[layout], loss_scale, rng)
-    if layout == MANY_CELLS:
+    if LAYOUTS[layout].is_spread:
         return {key: np.full(x.shape[1], NO_PENALTY[key]) for key in keywords} | {"l2": terms["l2"]}
     return {key: terms[key] for key in keywords}
 

@@ -13,6 +13,7 @@ from scipy.special import expit, softmax
 import drmle_jax as dr
 from experiments.common.arrays import numpy_nominal
 from experiments.stress.hard_columns import CELLS, COLUMNS, KIND_CHANCES, KINDS, draw_columns, widen
+from experiments.stress.hard_groups import draw_groups, draw_loss_offset
 from experiments.stress.hard_penalties import draw_penalty
 from experiments.stress.layouts import LAYOUTS
 
@@ -61,7 +62,7 @@ _SHARE_GRID = 2**20
 class Problems(NamedTuple):
     """A batch of P problems in float64, whose every number the dtype under test holds exactly.
 
-    The first five fields are those of a `Nominal`, with a leading axis of problems.
+    The first five fields and the last two are those of a `Nominal`, with a leading axis of problems.
 
     Attributes:
         shift: the marginal radius, shape (P,).
@@ -83,10 +84,20 @@ class Problems(NamedTuple):
     derived: np.ndarray
     loss_scale: np.ndarray
     kind: np.ndarray
+    group: np.ndarray | None = None
+    loss_offset: np.ndarray | None = None
 
     @property
     def nominal(self) -> dr.Nominal:
-        return numpy_nominal(x=self.x, p=self.p, mean=self.mean, offset=self.offset, baseline=self.baseline)
+        return numpy_nominal(
+            x=self.x,
+            p=self.p,
+            mean=self.mean,
+            offset=self.offset,
+            baseline=self.baseline,
+            group=self.group,
+            loss_offset=self.loss_offset,
+        )
 
 
 def without_link(name: str) -> str:
@@ -105,8 +116,15 @@ def draw(name: str, layout: str, dtype: str, count: int, seed: int) -> Problems:
     predictor_has_unit = name.startswith("gaussian") or not FAMILIES[name].is_unconstrained
     if predictor_has_unit:
         problems = problems._replace(offset=problems.offset * np.abs(pooled) / _OFFSET_DIVISOR)
-    if layout != "plain":
+    if LAYOUTS[layout].has_baseline:
         problems = problems._replace(baseline=np.broadcast_to(pooled, problems.mean.shape))
+    if LAYOUTS[layout].has_groups:
+        problems = problems._replace(group=np.stack([draw_groups(mean, rng) for mean in problems.mean]))
+    if LAYOUTS[layout].has_loss_offsets:
+        baselines = [None] * count if problems.baseline is None else problems.baseline
+        each = zip(problems.mean, baselines, problems.loss_scale, strict=True)
+        loss_offset = np.stack([draw_loss_offset(FAMILIES[name], *fields, rng=rng) for fields in each])
+        problems = problems._replace(loss_offset=loss_offset)
 
     def round_to_dtype(leaf: np.ndarray) -> np.ndarray:
         return leaf.astype(dtype).astype(float) if leaf.dtype == float else leaf
@@ -146,6 +164,8 @@ def made_tall(problems: Problems) -> Problems:
         offset=repeat(problems.offset),
         baseline=jax.tree.map(repeat, problems.baseline),
         rho=repeat(problems.rho),
+        group=jax.tree.map(repeat, problems.group),
+        loss_offset=jax.tree.map(repeat, problems.loss_offset),
     )
 
 

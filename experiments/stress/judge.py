@@ -9,8 +9,10 @@ A converged fit is wrong if any of these holds:
 3. The problem surely has no minimiser.
 
 A textbook family is judged by the objective and the rivals of its built-in twin, so nothing rests on its own formula.
+With groups or loss offsets, the objective does not rest on the library's handling of either.
 """
 
+import operator
 from collections.abc import Iterator
 
 import jax
@@ -21,11 +23,11 @@ from jax import Array
 import drmle_jax as dr
 from drmle_jax.families import Family
 from experiments.common import exact
-from experiments.common.arrays import numpy_nominal
 from experiments.common.conic import Programme
 from experiments.stress import routes
 from experiments.stress.geometry import Geometry, any_per_problem, find_geometry, is_collinear_to_rounding
 from experiments.stress.hard_columns import COLUMNS, KINDS
+from experiments.stress.hard_groups import grouped_risk
 from experiments.stress.hard_penalties import NO_PENALTY
 from experiments.stress.hard_problems import FAMILIES, Problems, made_tall, without_link
 from experiments.stress.textbook import TEXTBOOK
@@ -139,7 +141,8 @@ def _rival_objectives(
     v = routes.by_sweep(family, easy_problems, tol=_RIVAL_TOLERANCE).w
 
     candidates = [v, v + _RECESSION_STEP * geometry.recession]
-    if without_link(name) in _CONIC_FAMILIES and problems.baseline is None and family.is_canonical:
+    meets_clarabel = problems.baseline is None or (problems.loss_offset is not None and not problems.penalty)
+    if without_link(name) in _CONIC_FAMILIES and meets_clarabel and family.is_canonical:
         candidates.append(_conic_answers(without_link(name), problems, geometry))
     for candidate in candidates:
         # A penalty acts on w. With none, the candidate keeps the digits that mapping it to w would lose.
@@ -168,13 +171,13 @@ def _rival_objectives(
 def _conic_answers(name: str, problems: Problems, geometry: Geometry) -> np.ndarray:
     """Return Clarabel's v for the first problems that have a minimiser and no offset, and NaN for the rest."""
     v = np.full(geometry.recession.shape, np.nan)
+    on_orthogonal_columns = problems._replace(x=geometry.orthogonal).nominal
     eligible = geometry.has_minimiser & ~any_per_problem(problems.offset)
     for index in np.flatnonzero(eligible)[:_CONIC_CASES]:
         used = problems.p[index] > 0
-        p = problems.p[index, used]
         rho = problems.rho[index, used]
-        nominal = numpy_nominal(x=geometry.orthogonal[index, used], p=p, mean=problems.mean[index, used])
-        eps_min = -np.log(p @ np.exp(-rho))
+        nominal = jax.tree.map(operator.itemgetter((index, used)), on_orthogonal_columns)
+        eps_min = dr.min_eps(nominal, rho)
         v[index] = Programme(name, nominal).solve(eps_min + problems.shift[index], rho).w
     return v
 
@@ -193,6 +196,8 @@ def _risks(family: Family, nominal: dr.Nominal, shift: Array, rho: Array, linear
     def risk(nominal: dr.Nominal, shift: Array, rho: Array, linear: Array) -> Array:
         assert nominal.offset is not None
         natural = family.natural_at(linear + nominal.offset)
+        if nominal.loss_offset is not None:
+            return grouped_risk(family, nominal, shift, rho, natural)
         return dr.worst_case(family, nominal, None, rho, natural, shift=shift).value
 
     return jax.vmap(risk)(nominal, shift, rho, linear)

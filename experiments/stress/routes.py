@@ -8,6 +8,7 @@ import numpy as np
 import drmle_jax as dr
 from drmle_jax.ambiguity.marginal import MarginalRadius
 from drmle_jax.families import Family
+from drmle_jax.nominal.cells import as_single_nominal
 from drmle_jax.runtime.conversion import as_array, cast
 from drmle_jax.solver.dual.fit import FEWEST_CELLS, fit_by_dual
 from drmle_jax.solver.penalty import as_penalty
@@ -81,9 +82,9 @@ def by_dual(family: Family, problems: Problems, dtype: str, rng: np.random.Gener
         nominal, rho = spread_out(problems, index, FEWEST_CELLS, rng)
         # A ridge on a column of zeros changes nothing, and spares the route a certain refusal.
         l2 = np.where(nominal.x.any(axis=0), l2, l2 + 1)
-        nominal = cast(nominal, precision)
+        family_in_dtype, nominal = as_single_nominal(family, cast(nominal, precision), linear=False)
         problem = Problem(
-            family=cast(family, precision),
+            family=family_in_dtype,
             nominal=nominal,
             radius=MarginalRadius(eps=None, shift=as_array(problems.shift[index], precision)),
             rho=as_array(rho, precision),
