@@ -22,7 +22,7 @@ from drmle_jax.numerics.cell_matrices import weigh_matrices
 from drmle_jax.numerics.linalg import Factor, apply, diagonal_of, factorise
 from drmle_jax.numerics.reductions import add_up, sums
 from drmle_jax.runtime.row_blocks import map_blocks
-from drmle_jax.solver.certify import cell_gains_of_step, formula_gap, loss_error, value_error
+from drmle_jax.solver.certify import cell_gains_of_step, formula_gap, largest_gap, loss_error, value_error
 from drmle_jax.solver.dual.joint_dual import CellTerms
 from drmle_jax.solver.dual.quasi_newton import Descent
 from drmle_jax.solver.dual.sample import ManyCellDual, sample_of, sample_rows, solver_for
@@ -66,13 +66,14 @@ def certified_fit(
     errors, in_domain = loss_error(family, cells, balls.conditional, lam, terms.eta, _predictor_error(cells, w))
     loss = cells.loss(family, lam, terms.mu)
     squared_distances = family.quadratic(family.cell_covariance(lam), cells.u(lam))
-    risk, loss_size, squared_distance = sums(q * loss, q * jnp.abs(loss), q * squared_distances)
+    model_loss = cells.model_loss(family, lam, terms.mu)
+    risk, loss_size, squared_distance = sums(q * loss, q * jnp.abs(model_loss), q * squared_distances)
     gap = jnp.abs(worst.value - risk) + gain + value_error(cells, worst, errors)
     from_formula = formula_gap(family, cells, balls.conditional, lam, worst)
     if from_formula is not None:
         gap += from_formula
 
-    allowed_gap = tol * jnp.maximum(jnp.minimum(loss_size, 1), jnp.abs(value))
+    allowed_gap = largest_gap(cells, worst, value, jnp.minimum(loss_size, 1), tol)
     is_valid = (first_fault(status, worst.status) == Status.VALID) & in_domain
     # Only the interior-point method can return the baseline exactly, so it gets every fit that may have collapsed.
     clear_of_collapse = squared_distance > _CLEAR_OF_COLLAPSE * allowed_gap

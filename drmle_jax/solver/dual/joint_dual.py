@@ -168,7 +168,7 @@ class JointDual(NamedTuple, Generic[_Balls]):
             curvatures += family.cell_diagonal(end.curvature)
         weighted_slopes = family.times_link_slope(eta, weigh(cell_q, g))
         centred_log_ratio = log_ratio - add_up(q * log_ratio)
-        tilted_slopes = -weigh(self._at_cells(centred_log_ratio), weighted_slopes)
+        tilted_slopes = -weigh(self.cells.of_own_group(centred_log_ratio), weighted_slopes)
         products = transpose_apply_each(self.cells.x, [weighted_slopes, tilted_slopes])
         gradient, mixed = (product.ravel() for product in products)
         if rows is not None:
@@ -185,10 +185,6 @@ class JointDual(NamedTuple, Generic[_Balls]):
         in_beta = jnp.where(k > 0, jnp.maximum(in_beta, self.shift / k), 1)
         return jnp.block([[in_w, mixed[:, None]], [mixed[None, :], in_beta[None, None]]])
 
-    def _at_cells(self, values: Array) -> Array:
-        """Return the value of each cell's group, shape (C,)."""
-        return values if self.cells.groups is None else self.cells.groups.at_cells(values)
-
     def _gram_with_gradients(
         self, terms: CellTerms, curvatures: CellMatrices, weights: Array, rows: np.ndarray | None = None
     ) -> Array:
@@ -198,8 +194,7 @@ class JointDual(NamedTuple, Generic[_Balls]):
         if groups is None:
             return self.gram_in_w(terms.eta, curvatures + weigh_matrices(weights, family.cell_outer(terms.g)))
         x = self.cells.x
-        slopes = family.times_link_slope(terms.eta, terms.g).reshape(len(x), 1, -1)
-        gradients = groups.average(x[:, :, None] * slopes).reshape(len(weights), -1)
+        gradients = groups.average_products(x, family.times_link_slope(terms.eta, terms.g)).reshape(len(weights), -1)
         own = (x, family.times_squared_link_slope(terms.eta, curvatures))
         if rows is not None:
             own = jax.tree.map(lambda leaf: leaf[rows], own)

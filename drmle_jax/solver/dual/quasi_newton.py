@@ -112,8 +112,7 @@ def descend(dual: JointDual[RoundedBalls], start: Descent, plan: DescentPlan) ->
 def _precision_near(dual: JointDual[RoundedBalls], z: Array) -> _Precision:
     ulp = machine_eps(z)
     eta, _, g, t, _ = dual.terms(dual.w_of(z))
-    # A loss offset may cancel most of the loss, but not its rounding.
-    size = jnp.abs(t) if dual.cells.loss_offset is None else jnp.abs(t) + jnp.abs(dual.cells.loss_offset)
+    size = dual.cells.loss_size(t)
     if dual.barrier is None:
         rounding = _ROUNDING_ULPS * ulp * add_up(dual.cells.p * size)
         return _Precision(a=dual.reference_loss(z, t), rounding=rounding, least_fall=_ROUNDING_ULPS * ulp * rounding)

@@ -124,8 +124,8 @@ def distance_from_baseline(dual: ManyCellDual, w: Array) -> Array:
 
 
 def loss_unit(dual: ManyCellDual, w: Array) -> Array:
-    """Return the size of the loss at w, or 1 if that is less."""
-    loss_at_middle = dual.cells.loss(dual.family, dual.cells.natural(dual.family, w), dual.balls.middle)
+    """Return the size of the loss at w without its offset, or 1 if that is less."""
+    loss_at_middle = dual.cells.model_loss(dual.family, dual.cells.natural(dual.family, w), dual.balls.middle)
     return jnp.minimum(add_up(dual.cells.p * jnp.abs(loss_at_middle)), 1)
 
 
