@@ -81,7 +81,7 @@ class RobustEstimator(InferenceMethods):
         rows = self._read_training_rows(X, y, sample_weight, offset, groups, settings)
         # A formula or a constant column can also say whether there is an intercept.
         settings = settings._replace(fit_intercept=rows.coding.has_intercept)
-        sample, trust = prepare_sample(rows, settings)
+        sample, screening = prepare_sample(rows, settings)
         if settings.shift_among_groups:
             sample = split_cells_by_group(sample)
         check_room_for_fit(sample)
@@ -92,9 +92,9 @@ class RobustEstimator(InferenceMethods):
         with jax.enable_x64(True), fit_counter(show=settings.progress) as progress:
             tuning = tune(stated, settings, progress)
             fit = fit_at(tuning)
-        model = build_model(settings, rows, design, tuning, fit)
+        model = build_model(settings, rows, screening, design, tuning, fit)
         self._tuning_record = TuningRecord(model, design, tuning)
-        self._store(model, build_report(model, rows, trust, tuning, fit))
+        self._store(model, build_report(model, rows, tuning, fit))
         return self
 
     def residuals(

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from drmle_jax.estimators.inputs.columns import Coding, Matrix
+from drmle_jax.estimators.inputs.screening import Screening
 from drmle_jax.estimators.model.observations import Sample
 from drmle_jax.estimators.model.response import ResponseDistribution
 from drmle_jax.estimators.settings import Plan, Settings
@@ -20,6 +21,7 @@ class FittedModel(NamedTuple):
         classes: a classifier's sorted labels, or None.
         has_offset, has_weights: whether the fit was given an offset, and weights other than 0 and 1.
         sample: the training data, pooled into cells.
+        screening: what `corruption` did to those data, or None.
         response: the distribution of y, at the fitted dispersion.
         coefficients: the intercept and the slopes of the coded columns, shape (1 + d, K).
     """
@@ -31,6 +33,7 @@ class FittedModel(NamedTuple):
     has_offset: bool
     has_weights: bool
     sample: Sample
+    screening: Screening | None
     response: ResponseDistribution
     coefficients: np.ndarray
 

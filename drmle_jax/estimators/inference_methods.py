@@ -9,7 +9,7 @@ from sklearn.utils.validation import check_is_fitted
 from drmle_jax.estimators.fitted import FittedModel
 from drmle_jax.estimators.inference.bootstrap import RandomStateLike, bootstrap_intervals
 from drmle_jax.estimators.inference.contrasts import covariance_table, joint_test, read_contrasts
-from drmle_jax.estimators.inference.estimates import Inference, infer
+from drmle_jax.estimators.inference.estimates import Estimates, Inference, infer
 from drmle_jax.estimators.inference.intervals import (
     check_level,
     coefficient_table,
@@ -17,6 +17,7 @@ from drmle_jax.estimators.inference.intervals import (
     warn_if_not_identified,
 )
 from drmle_jax.estimators.inference.means import mean_intervals
+from drmle_jax.estimators.inference.plain import plain_estimates
 from drmle_jax.estimators.inference.terms import term_tests, warn_if_not_tested
 from drmle_jax.estimators.interface import ContrastsLike, TableLike, ValuesLike
 from drmle_jax.estimators.reader import TableReader, prepare_sample, row_labels
@@ -49,6 +50,11 @@ class KeptInference:
         """The refit to the training data."""
         return infer(self._model, self._model.sample)
 
+    @functools.cached_property
+    def plain(self) -> Estimates:
+        """The estimates of the same refit with no screening."""
+        return plain_estimates(self._model, self.inference)
+
 
 class InferenceMethods(TableReader):
     """The part of an estimator that gives intervals and tests."""
@@ -61,9 +67,14 @@ class InferenceMethods(TableReader):
 
         Above it stand the family, the modelled class, the dispersion that the errors use, and their kind and degrees of
         freedom. Below it are the settings of the shrunken fit, and its total of y beside the observed one.
+
+        With `corruption`, it says how much weight was taken away, and gives the totals of all rows as well as of those
+        kept. The table also has the `plain` estimate and its error, which are those of `conf_int` with no screening.
+        The `move` is estimate - plain, over the smaller of the two errors.
         """
         check_is_fitted(self)
-        return summarise(type(self).__name__, self._model, self._report, self._infer, level)
+        name = type(self).__name__
+        return summarise(name, self._model, self._report, self._infer, lambda: self._kept_inference.plain, level)
 
     def conf_int(self, level: float = 0.95) -> pd.DataFrame:
         """Return intervals for the true coefficients: estimate ± t std_error, from the training data.

@@ -11,7 +11,7 @@ from drmle_jax.estimators.fitted import FittedModel
 from drmle_jax.estimators.inputs.columns import Coding, Matrix, RawTable, as_table, shape_of
 from drmle_jax.estimators.inputs.rows import InputRows, Target, as_offset, as_weights, read_rows, warn_if_misaligned
 from drmle_jax.estimators.inputs.sample import centre_y, pool
-from drmle_jax.estimators.inputs.screening import screen
+from drmle_jax.estimators.inputs.screening import Screening, screen
 from drmle_jax.estimators.interface import TableLike, ValuesLike
 from drmle_jax.estimators.model.observations import Sample
 from drmle_jax.estimators.settings import Settings
@@ -100,8 +100,8 @@ def row_labels(X: TableLike) -> pd.Index | None:
     return X.index if isinstance(X, pd.DataFrame) else None
 
 
-def prepare_sample(rows: InputRows, settings: Settings) -> tuple[Sample, np.ndarray]:
-    """Return the sample that a fit to these rows sees, and the trust in each row."""
+def prepare_sample(rows: InputRows, settings: Settings) -> tuple[Sample, Screening | None]:
+    """Return the sample that a fit to these rows sees, and the record of its screening, if it had one."""
     response = rows.target.response
-    screened, trust = screen(pool(rows, settings), response, settings.corruption)
-    return centre_y(screened, response, settings), trust
+    screened, screening = screen(pool(rows, settings), response, settings.corruption)
+    return centre_y(screened, response, settings), screening

@@ -8,6 +8,7 @@ import pandas as pd
 from drmle_jax.estimators.fitted import FittedModel
 from drmle_jax.estimators.group_results import tabulate_groups
 from drmle_jax.estimators.inputs.rows import InputRows
+from drmle_jax.estimators.inputs.screening import Screening
 from drmle_jax.estimators.inputs.standardising import StandardisedDesign
 from drmle_jax.estimators.model.observations import Sample
 from drmle_jax.estimators.settings import Settings
@@ -16,8 +17,18 @@ from drmle_jax.estimators.tuning.tune import Tuning
 from drmle_jax.outliers.screening import DISTRUSTED_BELOW
 
 
+class Totals(NamedTuple):
+    """The weighted sums of y and of its fitted mean."""
+
+    observed: np.ndarray
+    predicted: np.ndarray
+
+
 class FitReport(NamedTuple):
-    """The fitted attributes. `RobustGLM` describes each one, under its name with an underscore at the end."""
+    """The fitted attributes. `RobustGLM` describes each one, under its name with an underscore at the end.
+
+    `unscreened_totals` is only for `summary`. It includes the rows that a screening left out, and is None without one.
+    """
 
     coef: np.ndarray
     intercept: np.ndarray
@@ -38,10 +49,16 @@ class FitReport(NamedTuple):
     group_results: pd.DataFrame | None
     observed_total: np.ndarray
     predicted_total: np.ndarray
+    unscreened_totals: Totals | None
 
 
 def build_model(
-    settings: Settings, rows: InputRows, design: StandardisedDesign, tuning: Tuning, fit: FinalFit
+    settings: Settings,
+    rows: InputRows,
+    screening: Screening | None,
+    design: StandardisedDesign,
+    tuning: Tuning,
+    fit: FinalFit,
 ) -> FittedModel:
     """Return what the estimator keeps in order to predict and to give intervals."""
     glm = tuning.step.solver.glm
@@ -53,14 +70,16 @@ def build_model(
         has_offset=rows.has_offset,
         has_weights=not np.isin(rows.weights, (0, 1)).all(),
         sample=glm.sample,
+        screening=screening,
         response=glm.response,
         coefficients=user_coefficients(fit.w, design, glm.sample, settings),
     )
 
 
-def build_report(model: FittedModel, rows: InputRows, trust: np.ndarray, tuning: Tuning, fit: FinalFit) -> FitReport:
-    """Return the fitted attributes. `trust` is that of the screening in each of the user's rows."""
+def build_report(model: FittedModel, rows: InputRows, tuning: Tuning, fit: FinalFit) -> FitReport:
+    """Return the fitted attributes."""
     sample = model.sample
+    trust = np.where(sample.used, 1, np.nan) if model.screening is None else model.screening.trust
     names, coefficients = model.coding.as_given(model.for_user(model.coefficients))
     cell = sample.rows.cell
     weight = sample.rows.weight
@@ -89,6 +108,7 @@ def build_report(model: FittedModel, rows: InputRows, trust: np.ndarray, tuning:
         group_results=tabulate_groups(rows, tuning, fit),
         observed_total=given_weight @ _with_last_class(rows.target.statistic[sample.used]),
         predicted_total=given_weight @ _mean_of_y(model.response.mean(eta), sample),
+        unscreened_totals=None if model.screening is None else _totals_in_all_rows(model, rows),
     )
 
 
@@ -97,6 +117,15 @@ def user_coefficients(w: np.ndarray, design: StandardisedDesign, sample: Sample,
     coefficients = design.in_user_units(w)
     coefficients[0] += sample.origin
     return coefficients if settings.l1 else design.centre_levels(coefficients)
+
+
+def _totals_in_all_rows(model: FittedModel, rows: InputRows) -> Totals:
+    """Return the totals over every row that has weight. A bad row's prediction may make one infinite."""
+    used = rows.weights > 0
+    weights = rows.weights[used]
+    with np.errstate(over="ignore", invalid="ignore"):
+        mean = model.response.mean_or_limit(model.predictor(rows.x, rows.offset)[used])
+        return Totals(observed=weights @ rows.target.statistic[used], predicted=weights @ mean)
 
 
 def _mean_of_y(cell_mean: np.ndarray, sample: Sample) -> np.ndarray:

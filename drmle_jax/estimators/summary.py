@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,9 +10,10 @@ import pandas as pd
 from drmle_jax.estimators.fitted import FittedModel
 from drmle_jax.estimators.inference.estimates import Estimates, Inference
 from drmle_jax.estimators.inference.intervals import check_level, interval_table
+from drmle_jax.estimators.inputs.screening import Screening
 from drmle_jax.estimators.model.observations import Sample, WeightKind
 from drmle_jax.estimators.model.response import ResponseDistribution
-from drmle_jax.estimators.report import FitReport
+from drmle_jax.estimators.report import FitReport, Totals
 
 # Arbitrary: journals print a p-value below this as a bound.
 _LEAST_P_VALUE = 1e-4
@@ -23,13 +25,32 @@ _DIGITS_OF_AN_ERROR = 3
 _MOST_DECIMALS = 8
 # Arbitrary: a standard error or degrees of freedom of at least this are written with no decimals.
 _LARGE = 100
+# Arbitrary: a row with a standard error of at least this, as a gross outlier can give, is written with exponents.
+_HUGE_ERROR = 1e12
+# Arbitrary: a move of this many standard errors or more, as in an exact fit, is written with an exponent.
+_HUGE_MOVE = 1e6
 _SHRUNKEN = "shrunken fit"
 
 
+class _Comparison(NamedTuple):
+    """The columns that compare the estimates with the plain ones, as text, and the notes that explain them."""
+
+    columns: dict[str, list[str]]
+    notes: list[str]
+
+
 def summarise(
-    estimator_name: str, model: FittedModel, report: FitReport, get_inference: Callable[[], Inference], level: float
+    estimator_name: str,
+    model: FittedModel,
+    report: FitReport,
+    get_inference: Callable[[], Inference],
+    get_plain: Callable[[], Estimates],
+    level: float,
 ) -> str:
-    """Return the text. If `get_inference` finds that the sample gives no intervals, the text says why."""
+    """Return the text. If `get_inference` finds that the sample gives no intervals, the text says why.
+
+    `get_plain` gives the estimates with no screening. It is called only if there was one, and may fail in the same way.
+    """
     check_level(level)
     try:
         inference = get_inference()
@@ -42,20 +63,25 @@ def summarise(
         estimates = inference.coefficients()
         title = f"{_describe_family(inference.fit.glm.response)}, dispersion {inference.errors.dispersion:.4g}"
         description = [_describe_errors(inference, estimates)]
-        table = _table_of_intervals(model, inference, estimates, level)
-        notes = _explain_columns(inference, level)
+        if report.group_results is not None:
+            description.append("the groups are taken as fixed, and their rows as independent")
+        comparison = _compare_with_plain(model, inference, estimates, get_plain)
+        table = _table_of_intervals(model, inference, estimates, comparison, level)
+        notes = [*_explain_columns(inference, level), *comparison.notes]
 
     paragraphs = [
         [
             f"{estimator_name}: {title}",
             *_describe_classes(model),
-            _describe_sample(model.sample),
+            _describe_sample(model.sample if model.screening is None else model.screening.before),
             *description,
         ],
         [line.rstrip() for line in table.to_string().splitlines()],
         notes,
         _describe_shrunken_fit(model, report),
     ]
+    if model.screening is not None:
+        paragraphs.append(_describe_screening(model, model.screening, report))
     return "\n\n".join("\n".join(lines) for lines in paragraphs)
 
 
@@ -115,7 +141,38 @@ def _table_of_coef(model: FittedModel) -> pd.DataFrame:
     return pd.DataFrame({"coef_": [f"{value:.6g}" for value in coefficients]}, model.labels)
 
 
-def _table_of_intervals(model: FittedModel, inference: Inference, estimates: Estimates, level: float) -> pd.DataFrame:
+def _compare_with_plain(
+    model: FittedModel, inference: Inference, estimates: Estimates, get_plain: Callable[[], Estimates]
+) -> _Comparison:
+    """Return how far the screening moved each estimate, if there was a screening."""
+    if model.screening is None:
+        return _Comparison(columns={}, notes=[])
+    try:
+        plain = get_plain()
+    except ValueError as error:
+        return _Comparison(columns={}, notes=[f"With no screening there is no estimate, as the fit fails: {error}"])
+
+    # Bad rows inflate the plain error, and the loss of rare events inflates ours. Neither must hide a move.
+    with np.errstate(all="ignore"):
+        move = (estimates.estimate - plain.estimate) / np.fmin(estimates.std_error, plain.std_error)
+    move[inference.is_fixed] = np.nan
+    notes = ["plain: the same estimate with no screening. move: estimate - plain, over the smaller of their errors."]
+    if not np.isnan(move).all():
+        largest = np.nanargmax(np.abs(move))
+        size = _format_move(abs(move[largest]))
+        notes.append(f"The largest move is {size} standard errors, in {inference.labels[largest]}.")
+    formats = [_row_format(std_error) for std_error in plain.std_error]
+    columns = {
+        "plain": _format_rows(plain.estimate, formats),
+        "plain_error": _format_rows(plain.std_error, formats),
+        "move": [_format_move(value) for value in move],
+    }
+    return _Comparison(columns=columns, notes=notes)
+
+
+def _table_of_intervals(
+    model: FittedModel, inference: Inference, estimates: Estimates, comparison: _Comparison, level: float
+) -> pd.DataFrame:
     """Return the table as text. The row of a reference holds only its 0."""
     numbers = interval_table(estimates, inference.labels, level)
     formats = [_row_format(std_error) for std_error in estimates.std_error]
@@ -125,6 +182,7 @@ def _table_of_intervals(model: FittedModel, inference: Inference, estimates: Est
     if len(_distinct_dof(inference, estimates)) > 1:
         table["df"] = [_format_dof(dof) for dof in estimates.dof]
     table["p_value"] = [_format_p_value(p) for p in numbers["p_value"]]
+    table = table.assign(**comparison.columns)
     table[_SHRUNKEN] = _format_rows(_shrunken_coefficients(model, inference), formats)
 
     table.loc[inference.is_fixed] = ""
@@ -152,19 +210,57 @@ def _explain_columns(inference: Inference, level: float) -> list[str]:
 
 def _describe_shrunken_fit(model: FittedModel, report: FitReport) -> list[str]:
     settings = model.settings
+    among = "" if report.group_results is None else " among groups"
     lines = [
-        f"radius {report.radius:.4g}, shift {report.shift:g}, l1 {settings.l1:g}, l2 {report.l2:.4g}, "
+        f"radius {report.radius:.4g}, shift {report.shift:g}{among}, l1 {settings.l1:g}, l2 {report.l2:.4g}, "
         f"nominal: {_describe_nominal(model, report)}",
         f"converged in {report.n_iter} steps" if report.converged else "DID NOT CONVERGE",
     ]
-    totals = f"total of y: observed {_list(report.observed_total)}; predicted {_list(report.predicted_total)}"
-    if model.classes is not None:
-        counted = model.classes[1:] if len(model.classes) == 2 else model.classes
-        totals += f" (counts of {', '.join(_quoted(counted))})"
-    if settings.corruption > 0:
-        lines.append(f"corruption {settings.corruption:g}: {report.distrusted.sum():,} rows distrusted")
-        totals += " (in the rows that the screening kept)"
-    return [f"{_SHRUNKEN}: the model that predicts", *(f"  {line}" for line in (*lines, totals))]
+    if report.group_results is not None:
+        lines.append(_describe_worst_group(report.group_results))
+    totals = report.unscreened_totals or Totals(observed=report.observed_total, predicted=report.predicted_total)
+    lines.append(f"total of y: {_describe_totals(model, totals)}")
+    return [f"{_SHRUNKEN}: the model that predicts", *(f"  {line}" for line in lines)]
+
+
+def _describe_worst_group(groups: pd.DataFrame) -> str:
+    deviance = groups["deviance"].to_numpy()
+    share = groups["share"].to_numpy()
+    worst = deviance.argmax()
+    return (
+        f"worst of {len(groups):,} groups: {_quoted(groups.index.to_numpy(object))[worst]}, mean deviance "
+        f"{deviance[worst]:.4g} (all groups {share @ deviance:.4g}), share {share[worst]:.3g}, worst-case share "
+        f"{groups['worst_case_share'].iloc[worst]:.3g}; see group_results_"
+    )
+
+
+def _describe_totals(model: FittedModel, totals: Totals) -> str:
+    text = f"observed {_list(totals.observed)}; predicted {_list(totals.predicted)}"
+    if model.classes is None:
+        return text
+    counted = model.classes[1:] if len(model.classes) == 2 else model.classes
+    return f"{text} (counts of {', '.join(_quoted(counted))})"
+
+
+def _describe_screening(model: FittedModel, screening: Screening, report: FitReport) -> list[str]:
+    """Say how much weight was taken away. A row loses 1 - trust of its own, and a rate weighs as one count."""
+    before = screening.before
+    lost_share = before.rows.weight * (1 - screening.trust[before.used]) / before.rows.weight.sum()
+    is_distrusted = report.distrusted[before.used]
+    lines = [
+        f"corruption {report.corruption:g}: {_count_rows(is_distrusted.sum())} distrusted",
+        f"  weight taken away: {lost_share.sum():.1%}, of which {lost_share[is_distrusted].sum():.1%} from those rows "
+        f"and {lost_share[~is_distrusted].sum():.1%} from the rest, as even clean rows lose some",
+    ]
+    kept_rows = model.sample.used.sum()
+    if kept_rows < before.used.sum():
+        totals = Totals(observed=report.observed_total, predicted=report.predicted_total)
+        lines.append(f"  in the {_count_rows(kept_rows)} with any weight left: {_describe_totals(model, totals)}")
+    return lines
+
+
+def _count_rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"
 
 
 def _describe_nominal(model: FittedModel, report: FitReport) -> str:
@@ -179,7 +275,7 @@ def _list(totals: np.ndarray) -> str:
 
 def _row_format(std_error: float) -> str:
     """Return the format of a row's numbers, whose precision follows that of its estimate."""
-    if not 0 < std_error < np.inf:
+    if not 0 < std_error < _HUGE_ERROR:
         return "z.6g"
     if std_error >= _LARGE:
         return "z.0f"
@@ -189,6 +285,12 @@ def _row_format(std_error: float) -> str:
 
 def _format_rows(values: np.ndarray, formats: list[str]) -> list[str]:
     return ["NaN" if np.isnan(value) else format(value, spec) for value, spec in zip(values, formats, strict=True)]
+
+
+def _format_move(move: float) -> str:
+    if np.isnan(move):
+        return "NaN"
+    return f"{move:z.1f}" if abs(move) < _HUGE_MOVE else f"{move:.0e}"
 
 
 def _format_dof(dof: float) -> str:

@@ -1,5 +1,6 @@
 """What `summary` prints, read back from its text."""
 
+import pickle
 import re
 
 import numpy as np
@@ -8,8 +9,10 @@ import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from scipy import stats
+from sklearn.base import clone
 
-from drmle_jax.estimators import RobustGLM, RobustLogisticRegression
+from drmle_jax.estimators import RobustGLM, RobustLogisticRegression, inference_methods
+from drmle_jax.estimators.inference import plain
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 RNG = np.random.default_rng(0)
@@ -17,6 +20,9 @@ TABLE = pd.DataFrame({"dose": RNG.normal(size=60), "site": RNG.choice(["east", "
 DESIGN = sm.add_constant(pd.get_dummies(TABLE, drop_first=True, dtype=float))
 MEAN = np.exp(2 + 0.5 * TABLE["dose"] + 0.6 * (TABLE["site"] == "west")).to_numpy()
 COUNTS = RNG.poisson(MEAN * RNG.gamma(2, 1 / 2, 60))
+BAD = np.arange(60) % 17 == 0
+AMOUNTS = 100 + np.log(MEAN) + RNG.uniform(-0.5, 0.5, 60) + 30 * BAD
+REPEATS = np.arange(1, 61) % 3
 
 
 def printed_rows(text):
@@ -94,3 +100,123 @@ def test_a_sample_that_gives_no_intervals_still_shows_its_fit_but_a_bad_level_ra
     for model in (wide, RobustGLM().fit(TABLE, COUNTS)):
         with pytest.raises(ValueError, match="level must be between 0 and 1"):
             model.summary(level=95)
+
+
+def printed_columns(text, *names):
+    """Return some columns of a summary's table as numbers, without the rows of references."""
+    return pd.DataFrame(printed_rows(text)).T[list(names)].dropna().astype(float)
+
+
+def assert_shows_the_fit_without_screening(estimator, *data, **keywords):
+    model = clone(estimator).set_params(corruption=0.1).fit(*data, **keywords)
+    assert model.distrusted_.any()
+    found = printed_columns(pickle.loads(pickle.dumps(model)).summary(), "plain", "plain_error", "move")
+    ours = model.conf_int().loc[found.index]
+    expected = estimator.fit(*data, **keywords).conf_int().loc[found.index]
+    assert len(found) >= 4
+    assert np.all(np.abs(found["plain"] - expected["estimate"]) < 0.01 * expected["std_error"])
+    assert_allclose(found["plain_error"], expected["std_error"], rtol=0.01)
+    move = (ours["estimate"] - expected["estimate"]) / np.minimum(ours["std_error"], expected["std_error"])
+    assert_allclose(found["move"], move, atol=0.0501)
+    assert f"largest move is {move.abs().max():.1f} standard errors, in {move.abs().idxmax()}." in model.summary()
+
+
+@pytest.mark.parametrize(
+    ("options", "keywords"),
+    [
+        ({"reference": {"site": "west"}}, {"offset": np.arange(60) / 100, "sample_weight": REPEATS}),
+        ({"formula": "dose * site"}, {"groups": np.arange(60) // 4}),
+        ({"weights_are": "survey"}, {"sample_weight": 0.7 + REPEATS}),
+    ],
+)
+def test_the_plain_estimate_is_that_of_the_same_model_without_screening(options, keywords):
+    assert_shows_the_fit_without_screening(RobustGLM("gaussian", radius=0, **options), TABLE, AMOUNTS, **keywords)
+
+
+@pytest.mark.parametrize("reference_class", ["ill", "well"])
+def test_the_classifier_shows_its_plain_estimate(reference_class):
+    labels = np.where((COUNTS > 7) & ~BAD, "well", "ill")
+    estimator = RobustLogisticRegression(radius=0, reference_class=reference_class)
+    assert_shows_the_fit_without_screening(estimator, TABLE.assign(dose=TABLE["dose"] + 99 * BAD), labels)
+
+
+@pytest.mark.parametrize("family", ["poisson", "negative_binomial"])
+@pytest.mark.slow
+def test_rates_show_their_plain_estimate_and_their_true_total(family):
+    exposure = 0.7 + REPEATS
+    counts = np.where(BAD, 9999, COUNTS)
+    assert_shows_the_fit_without_screening(RobustGLM(family, radius=0), TABLE, counts / exposure, exposure)
+    model = RobustGLM(family, radius=0, corruption=0.1).fit(TABLE, counts / exposure, exposure)
+    assert f"total of y: observed {counts.sum()}; predicted {exposure @ model.predict(TABLE):.6g}" in model.summary()
+
+
+def test_a_screened_summary_counts_all_rows_and_the_weight_that_they_lost():
+    model = RobustGLM("gaussian", radius=0, corruption=0.1).fit(TABLE, AMOUNTS, REPEATS)
+    text = model.summary()
+    used = REPEATS > 0
+    kept = used & ~BAD
+    assert "60 observations in 40 rows" in text
+    assert f"total of y: observed {REPEATS @ AMOUNTS:.6g}; predicted {REPEATS @ model.predict(TABLE):.6g}" in text
+    assert f"in the {kept.sum()} rows with any weight left: observed {REPEATS[kept] @ AMOUNTS[kept]:.6g}" in text
+    lost = 1 - np.average(model.row_weight_[used], weights=REPEATS[used])
+    assert f"weight taken away: {lost:.1%}, of which {REPEATS @ BAD / 60:.1%} from those rows" in text
+
+    expected = sm.WLS(AMOUNTS, DESIGN, REPEATS).fit().params
+    assert_allclose(printed_columns(text, "plain")["plain"], expected, atol=1e-4)
+    assert not re.search("plain|weight taken", RobustGLM("gaussian", radius=0).fit(TABLE, AMOUNTS).summary())
+
+
+def test_the_plain_estimate_follows_ours_when_the_base_level_of_dummies_is_lost():
+    site = TABLE["site"].where(~BAD, "base")
+    dummies = pd.get_dummies(TABLE.assign(site=site), drop_first=True, dtype=float)
+    # The rows of the base level are distrusted, since they disagree among themselves.
+    y = AMOUNTS + 1000 * BAD * np.arange(60)
+    text = RobustGLM("gaussian", radius=0, corruption=0.1).fit(dummies, y).summary()
+    assert printed_rows(text)["site_east"]["std_error"] == "reference"
+    intercept, dose, east, north, west = sm.OLS(y, sm.add_constant(dummies)).fit().params
+    assert_allclose(
+        printed_columns(text, "plain")["plain"], [intercept + east, dose, north - east, west - east], atol=1
+    )
+
+
+def test_the_plain_fit_is_made_once_and_only_for_the_summary(monkeypatch):
+    calls = []
+
+    def counted(*arguments):
+        calls.append(arguments)
+        return plain.plain_estimates(*arguments)
+
+    monkeypatch.setattr(inference_methods, "plain_estimates", counted)
+    model = RobustGLM("gaussian", radius=0, corruption=0.1).fit(TABLE, AMOUNTS)
+    model.conf_int()
+    assert not calls
+    assert model.summary() == model.summary()
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(("bad_dose", "bad_y"), [(0, 1e300), (1e300, 130), (0, -1e30)])
+def test_the_summary_survives_rows_that_the_plain_fit_does_not(bad_dose, bad_y):
+    table = TABLE.assign(dose=np.where(BAD, bad_dose, TABLE["dose"]))
+    model = RobustGLM("gaussian", radius=0, corruption=0.1).fit(table, np.where(BAD, bad_y, AMOUNTS))
+    text = model.summary()
+    found = printed_columns(text, "estimate").drop("site_east")["estimate"]
+    assert_allclose(found, model.conf_int()["estimate"][found.index], atol=1e-4)
+    assert max(map(len, text.splitlines())) < 140
+    assert ("With no screening there is no estimate" in text) == (bad_y == 1e300)
+
+
+def test_a_shift_among_groups_names_the_worst_and_keeps_the_plain_estimate():
+    # The groups cut across the cells, which the fit then splits.
+    table = TABLE.assign(dose=TABLE["dose"].round())
+    groups = np.array(["calm", "quiet", "wild"])[np.arange(60) % 3]
+    y = AMOUNTS + 0.4 * (groups == "wild") * (-1) ** np.arange(60)
+    estimator = RobustGLM("gaussian", radius=0, shift=0.1, shift_among="groups")
+    assert_shows_the_fit_without_screening(estimator, table, y, groups=groups)
+
+    text = estimator.fit(table[~BAD], y[~BAD], groups=groups[~BAD]).summary()
+    squares = pd.Series((y - estimator.predict(table)) ** 2, groups)[~BAD]
+    assert "shift 0.1 among groups" in text and "their rows as independent" in text
+    assert (
+        f"worst of 3 groups: 'wild', mean deviance {squares['wild'].mean():.4g} (all groups {squares.mean():.4g})"
+        in text
+    )

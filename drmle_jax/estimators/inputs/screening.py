@@ -25,6 +25,29 @@ _COUNT_FAMILIES = ("poisson", "negative_binomial", "binomial")
 _MIXED_CELLS_PER_COEFFICIENT = 3
 
 
+class Screening(NamedTuple):
+    """What the screening made of a sample's rows, and what it takes to restore them.
+
+    Attributes:
+        trust: that in each of the user's rows, from 0 to 1; shape (N,). It is NaN in a row that was not used.
+        before: the sample as it was. So that no cell's columns are held twice, its x has only those left out.
+        is_kept: whether each of that sample's cells is still in the screened one.
+    """
+
+    trust: np.ndarray
+    before: Sample
+    is_kept: np.ndarray
+
+    def undo(self, screened: Sample) -> Sample:
+        """Return the sample as it was, given the screened one, whose cells may since have been split."""
+        before = self.before
+        present_cell = np.zeros(len(self.is_kept), int)
+        present_cell[before.rows.cell[screened.used[before.used]]] = screened.rows.cell
+        x = screened.x[present_cell]
+        x[~self.is_kept] = before.x
+        return before._replace(x=x)
+
+
 class _ScreeningUnits(NamedTuple):
     """What is judged as one: a cell, a value of y and its weight. Only whole cells of labels have `trials`."""
 
@@ -42,14 +65,10 @@ class _Verdicts(NamedTuple):
     trust: np.ndarray
 
 
-def screen(sample: Sample, response: ResponseDistribution, corruption: float) -> tuple[Sample, np.ndarray]:
-    """Return the sample to fit in this one's place, and the trust in each of the user's rows, shape (N,).
-
-    The trust is 1 without `corruption`, and NaN in a row that the sample did not use.
-    """
-    trust = np.where(sample.used, 1, np.nan)
+def screen(sample: Sample, response: ResponseDistribution, corruption: float) -> tuple[Sample, Screening | None]:
+    """Return the sample to fit in this one's place, and the record of its screening, or None without `corruption`."""
     if not corruption:
-        return sample, trust
+        return sample, None
     _check_supported(sample, response, corruption)
     if response.name == "bernoulli":
         units = _units_of_labels(sample)
@@ -61,8 +80,11 @@ def screen(sample: Sample, response: ResponseDistribution, corruption: float) ->
     verdicts = _judge(units, sample, response, corruption)
     observations, _ = carry_back(sample.observations, units, verdicts)
     rows, trust_in_used_rows = carry_back(sample.rows, units, verdicts)
+    trust = np.full(len(sample.used), np.nan)
     trust[sample.used] = trust_in_used_rows
-    return _without_weightless(sample, observations, rows), trust
+    is_kept = observations.cell_count > 0
+    screening = Screening(trust=trust, before=sample._replace(x=sample.x[~is_kept]), is_kept=is_kept)
+    return _without_weightless(sample, observations, rows), screening
 
 
 def _check_supported(sample: Sample, response: ResponseDistribution, corruption: float) -> None:
