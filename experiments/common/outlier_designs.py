@@ -1,6 +1,6 @@
-"""Regressions with correlated normal columns, the attacks on them, and the score of a fit.
+"""Regressions, the attacks on them, and the score of a fit.
 
-Each row starts as a standard normal vector z and a standard normal score s. Its columns are a fixed linear map of z,
+Each row starts as a standard normal vector z and a standard normal score s. Its columns are a fixed map of z,
 and its y is the quantile of the true conditional law at s. An attack changes a share of the rows:
 
 | Attack | What it does to a bad row |
@@ -37,6 +37,8 @@ class Cluster(NamedTuple):
 Attack = str | Cluster | None
 """One of `FIXED_ATTACKS`, a cluster, or None for clean data."""
 
+Seed = int | Sequence[int] | np.random.Generator
+
 FIXED_ATTACKS = ("gross", "lever", "zeros", "flip")
 
 # Arbitrary: neighbouring columns have this correlation, and those k apart have its k-th power.
@@ -64,6 +66,8 @@ _LABEL_SPREADS = (0.1, 1)
 _DISTANCES_AND_SPREADS = ((1.5, 0.1), (3, 0.1), (4.5, 0.1), (7, 0.1), (3, 1), (4.5, 1))
 _HIGH_SCORES = (2, 3, 4, 5.5, 7.5, 11)
 _LOW_SCORES = (-2, -3.5, -6)
+# Arbitrary: if the spread grows with the mean, these clusters also lie at the end where it is least.
+_DISTANCES_AND_SPREADS_AT_THE_LOW_END = ((-1.5, 0.1), (-3, 0.1))
 
 
 class AttackedSample(NamedTuple):
@@ -75,7 +79,7 @@ class AttackedSample(NamedTuple):
 
 
 class Regression(NamedTuple):
-    """A true model, for any number of columns.
+    """A true model, for any number of correlated normal columns.
 
     Attributes:
         name: the family, as `RobustGLM` names it.
@@ -117,11 +121,7 @@ class Regression(NamedTuple):
             ]
         # The Gaussian law is symmetric, so its low scores are left out.
         scores = _HIGH_SCORES if self.name == "gaussian" else _HIGH_SCORES + _LOW_SCORES
-        return [
-            Cluster(distance=distance, score=score, spread=spread)
-            for distance, spread in _DISTANCES_AND_SPREADS
-            for score in scores
-        ]
+        return _grid_of_clusters(_DISTANCES_AND_SPREADS, scores)
 
     def truth(self, d: int) -> np.ndarray:
         """Return the intercept and the d slopes."""
@@ -129,12 +129,13 @@ class Regression(NamedTuple):
         slopes = np.linalg.solve(_correlation_root(d).T, self.signal * along_slopes)
         return np.append(self.intercept, slopes)
 
-    def sample(self, n: int, d: int, attack: Attack, seed: int | Sequence[int], share: float = 0.1) -> AttackedSample:
+    def sample(self, n: int, d: int, attack: Attack, seed: Seed, share: float = 0.1) -> AttackedSample:
         """Draw n rows with d columns, and attack a `share` of them."""
         rng = np.random.default_rng(seed)
         z = rng.normal(size=(n, d))
         score = rng.normal(size=n)
-        bad = _choose_bad_rows(z, attack, share)
+        along_slopes, _ = _directions(d)
+        bad = _choose_bad_rows(z @ along_slopes, attack, share)
 
         cluster = _LEVER if attack == "lever" else attack
         if isinstance(cluster, Cluster):
@@ -148,7 +149,7 @@ class Regression(NamedTuple):
 
         y = self._quantile(eta, score)
         if attack == "gross":
-            y[bad] = 1 - y[bad] if self.has_labels else _GROSS_FACTOR * (np.abs(y[bad]) + y.mean())
+            y[bad] = 1 - y[bad] if self.has_labels else _gross_errors(y)[bad]
         elif attack == "zeros":
             y[bad] = _GAMMA_ZERO if self.name == "gamma" else 0
         return AttackedSample(x=x, y=y, clean=~bad)
@@ -173,9 +174,7 @@ class Regression(NamedTuple):
         if self.name == "bernoulli":
             return (special.expit(eta) > special.ndtr(-score)).astype(float)
         if self.name == "gamma":
-            law = stats.gamma(1 / self.dispersion, scale=self.dispersion)
-            tail = special.ndtr(-np.abs(score))
-            return np.exp(eta) * np.where(score > 0, law.isf(tail), law.ppf(tail))
+            return np.exp(eta) * _gamma_quantile(self.dispersion, score)
         # Beyond the exact scores, the square root of a count goes on as a normal of standard deviation 1/2.
         exact_score = score.clip(-_LARGEST_EXACT_SCORE, _LARGEST_EXACT_SCORE)
         count = stats.poisson.ppf(special.ndtr(exact_score), np.exp(eta))
@@ -193,13 +192,97 @@ class Regression(NamedTuple):
         return np.exp(eta) * (np.expm1(error) - error)
 
 
-def _choose_bad_rows(z: np.ndarray, attack: Attack, share: float) -> np.ndarray:
-    """Return the mask of the rows to attack: those of largest mean for "flip", and otherwise the first."""
-    n, d = z.shape
+class SkewedRegression(NamedTuple):
+    """A linear mean in the first of some uniform columns, times gamma noise, as for wages. It is fitted as Gaussian.
+
+    Attributes:
+        intercept, slope: the true ones.
+        largest_x: the columns are uniform from 0 to this.
+        noise_variance: that of y over its mean.
+    """
+
+    intercept: float
+    slope: float
+    largest_x: float
+    noise_variance: float
+    name: str = "gaussian"
+    far_attacks: tuple[str, ...] = ("gross", "lever")
+
+    @property
+    def family(self) -> Family:
+        return dr.families.gaussian()
+
+    @property
+    def clusters(self) -> list[Cluster]:
+        """The attacks near the model, among which the worst is sought."""
+        places = _DISTANCES_AND_SPREADS + _DISTANCES_AND_SPREADS_AT_THE_LOW_END
+        return _grid_of_clusters(places, _HIGH_SCORES + _LOW_SCORES)
+
+    def truth(self, d: int) -> np.ndarray:
+        """Return the intercept and the d slopes."""
+        return np.pad([self.intercept, self.slope], (0, d - 1))
+
+    def sample(self, n: int, d: int, attack: Attack, seed: Seed, share: float = 0.1) -> AttackedSample:
+        """Draw n rows with at least two columns, and attack a `share` of them."""
+        rng = np.random.default_rng(seed)
+        z = rng.normal(size=(n, d))
+        score = rng.normal(size=n)
+        bad = _choose_bad_rows(z[:, 0], attack, share)
+        law_of_x = stats.uniform(0, self.largest_x)
+        x = self.largest_x * special.ndtr(z)
+
+        cluster = _LEVER if attack == "lever" else attack
+        if isinstance(cluster, Cluster):
+            angle = np.radians(_CLUSTER_DEGREES)
+            centre = cluster.distance * np.pad([np.cos(angle), np.sin(angle)], (0, d - 2))
+            x[bad] = law_of_x.mean() + law_of_x.std() * (centre + cluster.spread * z[bad])
+            score[bad] = cluster.score + cluster.spread * score[bad]
+
+        mean = self.intercept + self.slope * x[:, 0]
+        # A bad row below the range of x has the least spread of the good ones.
+        noise = np.maximum(mean, self.intercept) * (_gamma_quantile(self.noise_variance, score) - 1)
+        if attack in ("lever", "flip"):
+            mean[bad] = self.intercept + self.slope * (self.largest_x - x[bad, 0])
+
+        y = mean + noise
+        if attack == "gross":
+            y[bad] = _gross_errors(y)[bad]
+        elif attack == "zeros":
+            y[bad] = 0
+        return AttackedSample(x=with_intercept(x), y=y, clean=~bad)
+
+    def divergence(self, w: np.ndarray) -> np.ndarray:
+        """Return half the squared error in the mean of each fit w, shape (..., 1 + d), on fixed clean rows."""
+        d = w.shape[-1] - 1
+        x = self.sample(_TEST_ROWS, d, attack=None, seed=_TEST_SEED).x
+        return np.mean(((w - self.truth(d)) @ x.T) ** 2, axis=-1) / 2
+
+
+def _grid_of_clusters(distances_and_spreads: Sequence[tuple[float, float]], scores: Sequence[float]) -> list[Cluster]:
+    return [
+        Cluster(distance=distance, score=score, spread=spread)
+        for distance, spread in distances_and_spreads
+        for score in scores
+    ]
+
+
+def _gamma_quantile(variance: float, score: np.ndarray) -> np.ndarray:
+    """Return the values that have these normal scores under a gamma law of mean 1."""
+    law = stats.gamma(1 / variance, scale=variance)
+    tail = special.ndtr(-np.abs(score))
+    return np.where(score > 0, law.isf(tail), law.ppf(tail))
+
+
+def _gross_errors(y: np.ndarray) -> np.ndarray:
+    return _GROSS_FACTOR * (np.abs(y) + y.mean())
+
+
+def _choose_bad_rows(trend: np.ndarray, attack: Attack, share: float) -> np.ndarray:
+    """Return the mask of the rows to attack: those where the mean's trend is highest for "flip", or else the first."""
+    n = len(trend)
     count = 0 if attack is None else round(share * n)
     if attack == "flip":
-        along_slopes, _ = _directions(d)
-        return stats.rankdata(-z @ along_slopes) - 1 < count
+        return stats.rankdata(-trend) - 1 < count
     return np.arange(n) < count
 
 
@@ -223,3 +306,5 @@ DESIGNS = {
     "logistic": Regression(name="bernoulli", intercept=0, signal=2),
     "gamma": Regression(name="gamma", intercept=1, signal=0.5, dispersion=1 / 3),
 }
+# Arbitrary: the mean grows sevenfold over the range of x, and y's standard deviation is half of it.
+SKEWED = SkewedRegression(intercept=2, slope=4, largest_x=3, noise_variance=1 / 4)

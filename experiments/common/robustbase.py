@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-# The script reads the data sets from a binary file, and overwrites that with each fit's coefficients and seconds.
+# The script reads the data sets from a binary file, and overwrites that with the fields of `TimedFits`.
 _FIT_EACH = """
 args <- commandArgs(TRUE)
 path <- args[1]
@@ -19,20 +19,30 @@ set.seed(1)
 
 fit <- function(x, y) if (is.null(family)) robustbase::lmrob(y ~ x) else robustbase::glmrob(y ~ x, family)
 
+or_nan <- function(values, size) {
+  values <- tryCatch(suppressWarnings(as.numeric(values)), error = function(e) NULL)
+  if (length(values) == size) values else rep(NaN, size)
+}
+
 data <- array(readBin(path, "double", prod(shape)), rev(shape))
 found <- apply(data, 3, function(rows) {
   start <- Sys.time()
-  w <- tryCatch(coef(suppressWarnings(fit(t(rows[-1, ]), rows[1, ]))), error = function(e) rep(NaN, nrow(rows)))
-  c(w, as.numeric(Sys.time() - start, units = "secs"))
+  model <- tryCatch(suppressWarnings(fit(t(rows[-1, , drop = FALSE]), rows[1, ])), error = function(e) NULL)
+  seconds <- as.numeric(Sys.time() - start, units = "secs")
+  w <- or_nan(coef(model), nrow(rows))
+  std_error <- or_nan(sqrt(diag(vcov(model))), nrow(rows))
+  c(w, std_error, or_nan(weights(model, type = "robustness"), ncol(rows)), seconds)
 })
 writeBin(as.vector(found), path)
 """
 
 
 class TimedFits(NamedTuple):
-    """Each data set's coefficients, which are NaN if its fit failed, and the time that R took over it."""
+    """Each data set's coefficients, their errors, its rows' weights and R's time. What R could not find is NaN."""
 
     w: np.ndarray
+    std_error: np.ndarray
+    row_weight: np.ndarray
     seconds: np.ndarray
 
 
@@ -55,4 +65,6 @@ def fit_each(family: str, x: np.ndarray, y: np.ndarray) -> TimedFits:
         data.tofile(numbers)
         subprocess.run(["Rscript", script, numbers, family, *map(str, data.shape)], check=True, capture_output=True)
         found = np.fromfile(numbers).reshape(len(x), -1)
-    return TimedFits(w=found[:, :-1], seconds=found[:, -1])
+    columns = x.shape[-1]
+    w, std_error, row_weight = np.split(found[:, :-1], [columns, 2 * columns], axis=1)
+    return TimedFits(w=w, std_error=std_error, row_weight=row_weight, seconds=found[:, -1])

@@ -6,8 +6,12 @@ rows. For each design, with a tenth of the rows corrupted, and for ours, the MLE
 1. Search a grid of clusters of bad rows for those that hurt the method most.
 2. On new samples, score it under those clusters, under four fixed attacks, and on clean data.
 3. In a full run, also measure the coverage of our intervals.
+
+Then fit designs whose good rows are tied, exact, unequally spread, skewed or few. For ours, `lmrob` and least squares,
+measure the share of the good rows that is distrusted, the bias of the slope and the coverage of its interval.
 """
 
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,36 +24,56 @@ from tqdm.auto import tqdm
 
 import drmle_jax as dr
 from drmle_jax.estimators import RobustGLM
-from experiments.common import robustbase
+from drmle_jax.families import Family
+from experiments.common import robustbase, slope_fits
 from experiments.common.arrays import numpy_nominal
 from experiments.common.figures import MARKERS, panels
-from experiments.common.outlier_designs import DESIGNS, FIXED_ATTACKS, Attack, AttackedSample, Regression
-from experiments.common.study import Finding, Row, Study, Table
+from experiments.common.irregular_designs import IRREGULAR_DESIGNS
+from experiments.common.outlier_designs import DESIGNS, FIXED_ATTACKS, SKEWED, Attack, AttackedSample
+from experiments.common.study import Finding, Row, Study, Table, with_error
+
+ATTACKED_DESIGNS = DESIGNS | {"skewed": SKEWED}
 
 
 class _Plan(NamedTuple):
-    """The pairs of n and d, and the samples for each attack in the search and in the scoring."""
+    """What a run measures.
 
+    Attributes:
+        families: the designs of other families are left out, since each family has its own programs to compile.
+        shapes: the pairs of n and d of the attacked designs.
+        search_repeats, repeats: the samples for each attack, in the search and in the scoring.
+    """
+
+    families: tuple[str, ...]
     shapes: tuple[tuple[int, int], ...]
     search_repeats: int
     repeats: int
 
 
 # Arbitrary: the sizes of a default run and of a full one. Clean data get this many times the repeats of an attack.
-PLAN = _Plan(shapes=((100, 3),), search_repeats=1, repeats=20)
-FULL_PLAN = _Plan(shapes=((100, 3), (500, 10)), search_repeats=3, repeats=100)
+PLAN = _Plan(families=("gaussian", "poisson"), shapes=((100, 3),), search_repeats=1, repeats=10)
+FULL_PLAN = _Plan(
+    families=("gaussian", "poisson", "bernoulli", "gamma"), shapes=((100, 3), (500, 10)), search_repeats=3, repeats=100
+)
 _CLEAN_REPEATS_FACTOR = 3
 # Arbitrary: the share of bad rows that our fit allows for, and the number of clusters that the search keeps.
 CORRUPTION = 0.1
 WORST_KEPT = 3
 # Arbitrary: the clusters are chosen on samples of their own, so that chance does not inflate their scores.
-_SEARCH_SEED = 1
-_SCORE_SEED = 2
-# Arbitrary: with one chunk size, any number of samples uses the same compiled sweep.
-_CHUNK_SIZE = 8
+# No constant of the method was tuned on these seeds.
+_SEARCH_SEED = 26_001
+_SCORE_SEED = 26_002
+_IRREGULAR_SEED = 26_003
+# Arbitrary: an interval covers if it misses by less than this share of the slope, as an exact fit's may by rounding.
+_ROUNDING = 1e-9
 
 OURS = f"corruption={CORRUPTION}"
 _GAUSSIAN_ONLY = ("RLM", "HuberRegressor")
+_SLOPE_METHODS = {
+    "ours": slope_fits.fit_ours,
+    "lmrob": slope_fits.fit_lmrob,
+    "least squares": slope_fits.fit_least_squares,
+}
 
 
 class _Case(NamedTuple):
@@ -86,9 +110,9 @@ def run(study: Study) -> None:
     cases = [
         _Case(design=design, n=n, d=d, method=method)
         for n, d in plan.shapes
-        for design in DESIGNS
+        for design in _attacked_designs(plan)
         for method in methods
-        if design == "Gaussian" or method not in _GAUSSIAN_ONLY
+        if ATTACKED_DESIGNS[design].name == "gaussian" or method not in _GAUSSIAN_ONLY
     ]
     results: dict[_Case, LossRatios] = {}
     for case in tqdm(cases, "outliers", leave=False):
@@ -98,11 +122,16 @@ def run(study: Study) -> None:
     study.findings.append(_losses(study, plan, methods, results))
     if study.full:
         study.findings.append(_interval_coverage(study, plan))
+    study.findings.append(_irregular_slopes(study, plan))
+
+
+def _attacked_designs(plan: _Plan) -> list[str]:
+    return [name for name, design in ATTACKED_DESIGNS.items() if design.name in plan.families]
 
 
 def measure(case: _Case, search_repeats: int, repeats: int) -> LossRatios:
     """Find the clusters that hurt a method most, and then score it."""
-    design = DESIGNS[case.design]
+    design = ATTACKED_DESIGNS[case.design]
     search_ratios, _ = _loss_ratios(case, design.clusters, _SEARCH_SEED, search_repeats)
     worst_clusters = [design.clusters[k] for k in np.argsort(-search_ratios)[:WORST_KEPT]]
 
@@ -114,34 +143,41 @@ def measure(case: _Case, search_repeats: int, repeats: int) -> LossRatios:
 
 def _loss_ratios(case: _Case, attacks: Sequence[Attack], seed: int, repeats: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the method's score under each attack, and the statuses of its fits."""
-    design = DESIGNS[case.design]
-    samples = [sample for attack in attacks for sample in _draw(design, case.n, case.d, attack, seed, repeats)]
-    x = np.array([sample.x for sample in samples])
-    y = np.array([sample.y for sample in samples])
-    clean = np.array([sample.clean for sample in samples])
-    fits = _fit_each(case.method, design, x, y)
-    oracle = _weighted_mle(design, x, y, weights=clean.astype(float))
-
-    def mean_divergence(w: np.ndarray) -> np.ndarray:
-        # A peer's fit that failed is NaN, and is left out.
-        return np.nanmean(design.divergence(w).reshape(len(attacks), repeats), axis=1)
-
-    return mean_divergence(fits.w) / mean_divergence(oracle.w), fits.status
+    name, n, d, method = case
+    samples = [sample for attack in attacks for sample in _draw(name, n, d, attack, seed, repeats)]
+    fits = _fit_each(method, name, samples)
+    divergences = ATTACKED_DESIGNS[name].divergence(fits.w).reshape(len(attacks), repeats)
+    of_oracle = [_oracle_divergence(name, n, d, attack, seed, repeats) for attack in attacks]
+    # A peer's fit that failed is NaN, and is left out.
+    return np.nanmean(divergences, axis=1) / of_oracle, fits.status
 
 
-def _draw(design: Regression, n: int, d: int, attack: Attack, seed: int, repeats: int) -> list[AttackedSample]:
-    return [design.sample(n, d, attack, seed=[seed, n, repeat]) for repeat in range(repeats)]
+@functools.cache
+def _oracle_divergence(name: str, n: int, d: int, attack: Attack, seed: int, repeats: int) -> float:
+    """Return the mean divergence of the MLE on the clean rows, which all methods share."""
+    design = ATTACKED_DESIGNS[name]
+    x, y, clean = _stack(_draw(name, n, d, attack, seed, repeats))
+    return float(np.nanmean(design.divergence(_weighted_mle(design.family, x, y, weights=clean.astype(float)).w)))
 
 
-def _fit_each(method: str, design: Regression, x: np.ndarray, y: np.ndarray) -> _Fits:
-    """Fit every sample along the first axis."""
+def _draw(name: str, n: int, d: int, attack: Attack, seed: int, repeats: int) -> list[AttackedSample]:
+    return [ATTACKED_DESIGNS[name].sample(n, d, attack, seed=[seed, n, repeat]) for repeat in range(repeats)]
+
+
+def _stack(samples: list[AttackedSample]) -> AttackedSample:
+    return AttackedSample._make(np.array(field) for field in zip(*samples, strict=True))
+
+
+def _fit_each(method: str, name: str, samples: list[AttackedSample]) -> _Fits:
+    design = ATTACKED_DESIGNS[name]
+    x, y, _ = _stack(samples)
     if method == OURS:
         screened = [dr.outliers.screen(design.family, *sample, CORRUPTION) for sample in zip(x, y, strict=True)]
         screened_y = np.array([sample.y for sample in screened])
         weights = np.array([sample.weights for sample in screened])
-        return _weighted_mle(design, x, screened_y, weights)
+        return _weighted_mle(design.family, x, screened_y, weights)
     if method == "MLE":
-        return _weighted_mle(design, x, y, weights=np.ones_like(y))
+        return _weighted_mle(design.family, x, y, weights=np.ones_like(y))
     if method == "robustbase":
         w = robustbase.fit_each(design.name, x, y).w
     else:
@@ -149,10 +185,11 @@ def _fit_each(method: str, design: Regression, x: np.ndarray, y: np.ndarray) -> 
     return _Fits(w=w, status=np.zeros(0))
 
 
-def _weighted_mle(design: Regression, x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> _Fits:
-    nominal = numpy_nominal(x=x, p=weights, mean=y)
-    fit = dr.sweep(design.family, nominal, eps=0, rho=0, chunk_size=_CHUNK_SIZE, progress=False)
-    return _Fits(w=np.asarray(fit.w), status=np.asarray(fit.status))
+def _weighted_mle(family: Family, x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> _Fits:
+    """Fit the samples one by one, which compiles in half the time of a sweep."""
+    nominals = [numpy_nominal(x=x[index], p=weights[index], mean=y[index]) for index in range(len(x))]
+    fits = [dr.solve(family, nominal, eps=0, rho=0) for nominal in nominals]
+    return _Fits(w=np.array([fit.w for fit in fits]), status=np.array([fit.status for fit in fits]))
 
 
 def _fit_gaussian_peer(method: str, x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -172,7 +209,7 @@ def _losses(study: Study, plan: _Plan, methods: list[str], results: dict[_Case, 
         }
         for case, ratios in results.items()
     ]
-    uncertainty = "" if study.full else ", so ratios are uncertain by 0.1 or more"
+    uncertainty = "" if study.full else ", so ratios are uncertain by a fifth or more"
     absence = "" if "robustbase" in methods else ", which is not installed here"
     return Finding(
         title="Regression with corrupted rows",
@@ -180,7 +217,8 @@ def _losses(study: Study, plan: _Plan, methods: list[str], results: dict[_Case, 
         measured="Mean test KL over that of the MLE on the clean rows, with a tenth of the rows corrupted; "
         f"{plan.repeats} repeats, and {_CLEAN_REPEATS_FACTOR * plan.repeats} on clean data{uncertainty}. Far: the "
         "worse of gross errors in y and of distant rows with the opposite slope; for labels, only the second. Worst: "
-        f"of four fixed attacks and each method's worst {WORST_KEPT} among 30 to 54 clusters, so a lower bound. "
+        f"of four fixed attacks and each method's worst {WORST_KEPT} among 30 to 72 clusters, so a lower bound. "
+        "The skewed design is fitted as Gaussian, so its MLE is least squares, and its KL the squared error. "
         f"robustbase is R's lmrob or glmrob{absence}.",
         table=table,
         figure=study.save(_plot_worst(plan, methods, results), "outliers"),
@@ -189,14 +227,15 @@ def _losses(study: Study, plan: _Plan, methods: list[str], results: dict[_Case, 
 
 def _plot_worst(plan: _Plan, methods: list[str], results: dict[_Case, LossRatios]) -> Figure:
     figure, axes = panels(len(plan.shapes), height=3.6, sharey=True)
+    designs = _attacked_designs(plan)
     for case, ratios in results.items():
         panel = plan.shapes.index((case.n, case.d))
         k = methods.index(case.method)
         # Every method is fitted to the Gaussian design, so its first panel gives the legend.
         label = case.method if case.design == "Gaussian" and panel == 0 else None
-        axes[panel].semilogx(ratios.worst, list(DESIGNS).index(case.design), MARKERS[k], color=f"C{k}", label=label)
+        axes[panel].semilogx(ratios.worst, designs.index(case.design), MARKERS[k], color=f"C{k}", label=label)
     for (n, d), ax in zip(plan.shapes, axes, strict=True):
-        ax.set_yticks(range(len(DESIGNS)), list(DESIGNS))
+        ax.set_yticks(range(len(designs)), designs)
         ax.set(title=f"n = {n}, d = {d}", xlabel="worst attack's KL / the clean MLE's", xlim=(1, None))
     axes[0].invert_yaxis()
     figure.legend(loc="outside lower center", ncols=3)
@@ -206,7 +245,7 @@ def _plot_worst(plan: _Plan, methods: list[str], results: dict[_Case, LossRatios
 def _interval_coverage(study: Study, plan: _Plan) -> Finding:
     table: Table = []
     for n, d in plan.shapes:
-        for name, design in DESIGNS.items():
+        for name, design in ATTACKED_DESIGNS.items():
             row: Row = {"design": name, "n": n, "d": d}
             for attack in (None, *design.far_attacks):
                 column = "clean" if attack is None else attack
@@ -222,12 +261,45 @@ def _interval_coverage(study: Study, plan: _Plan) -> Finding:
 
 def coverage(name: str, n: int, d: int, attack: Attack, repeats: int) -> float:
     """Return the share of the true coefficients that `conf_int` covers in the named design."""
-    design = DESIGNS[name]
+    design = ATTACKED_DESIGNS[name]
     truth = design.truth(d)
     hits = []
-    for sample in _draw(design, n, d, attack, _SCORE_SEED, repeats):
+    for sample in _draw(name, n, d, attack, _SCORE_SEED, repeats):
         with warnings.catch_warnings(action="ignore"):
             model = RobustGLM(design.name, radius=0, corruption=CORRUPTION).fit(sample.x[:, 1:], sample.y)
             intervals = model.conf_int()
         hits.append((intervals["lower"] <= truth) & (truth <= intervals["upper"]))
     return float(np.mean(hits))
+
+
+def _irregular_slopes(study: Study, plan: _Plan) -> Finding:
+    repeats = _CLEAN_REPEATS_FACTOR * plan.repeats
+    methods = [method for method in _SLOPE_METHODS if method != "lmrob" or robustbase.is_installed()]
+    names = [name for name, design in IRREGULAR_DESIGNS.items() if design.family in plan.families]
+    return Finding(
+        title="Good rows that are not normal",
+        claim="Not in the papers: ties, skew, unequal spread and small samples should not be taken for corruption.",
+        measured=f"Means over {repeats} samples, with standard errors. The ratings have 10 bad rows in 500, the exact "
+        "fits 2 in 30, and the others none. Least squares is told which they are. The coverage is that of the slope's "
+        "95% interval, and a missing interval is a miss.",
+        table=[study.resumable(measure_slope)(name, method, repeats) for name in names for method in methods],
+    )
+
+
+def measure_slope(name: str, method: str, repeats: int) -> Row:
+    """Return how well a method finds the slope of an irregular design, and how many good rows it distrusts."""
+    design = IRREGULAR_DESIGNS[name]
+    samples = [design.draw(np.random.default_rng([_IRREGULAR_SEED, repeat])) for repeat in range(repeats)]
+    fits = _SLOPE_METHODS[method](design, samples)
+    estimate, lower, upper, distrusted = (np.array(field) for field in zip(*fits, strict=True))
+    ratio = estimate[np.isfinite(estimate)] / design.slope
+    covers = (lower / design.slope <= 1 + _ROUNDING) & (upper / design.slope >= 1 - _ROUNDING)
+    return {
+        "design": name,
+        "method": method,
+        "good rows distrusted": f"{distrusted[_stack(samples).clean].mean():.2%}",
+        "slope / truth": with_error(ratio),
+        "its RMS error": f"{np.sqrt(np.mean((ratio - 1) ** 2)):.3f}",
+        "coverage": with_error(covers, digits=2),
+        "no estimate": repeats - len(ratio),
+    }
