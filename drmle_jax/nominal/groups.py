@@ -17,9 +17,6 @@ from drmle_jax.numerics.segments import rows_at, segment_products, segment_sums
 from drmle_jax.runtime.padding import CHEAP_ROWS_IN_A_KERNEL, padded_length
 from drmle_jax.runtime.tracing import is_traced
 
-# Arbitrary: most data have no more groups than this, and so share one program.
-_FEWEST_SLOTS = 16
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -41,20 +38,24 @@ class GroupLabels:
 
     @staticmethod
     def of(labels: Array) -> "GroupLabels":
-        """Give each label from 0 to C - 1 a slot. Traced labels cannot be counted, so they get C slots."""
+        """Give a slot to each label from 0 to C - 1 that occurs, and pad the slots as a kernel's rows are padded.
+
+        Traced labels cannot be counted, so they get C slots.
+        """
         cells = labels.shape[-1]
         if is_traced(labels):
-            labels = labels.astype(jnp.result_type(labels.dtype, jnp.int32))
+            if labels.dtype.itemsize < np.dtype(np.float32).itemsize:
+                # A short dtype may not hold C.
+                labels = labels.astype(jnp.float32)
             is_valid = (labels >= 0) & (labels < cells) & (labels == jnp.floor(labels))
-            return GroupLabels(index=jnp.where(is_valid, labels, -1).astype(jnp.int32), slots=cells)
+            return GroupLabels(index=jnp.where(is_valid, labels.astype(jnp.int32), -1), slots=cells)
 
         given = np.asarray(labels, float)
         is_valid = (given >= 0) & (given < cells) & (given == np.floor(given))
         whole = np.where(is_valid, given, 0).astype(np.intp)
         occurs = np.bincount(whole[is_valid], minlength=cells) > 0
         index = np.where(is_valid, np.cumsum(occurs)[whole] - 1, -1).astype(np.int32)
-        count = np.count_nonzero(occurs)
-        slots = _FEWEST_SLOTS if count <= _FEWEST_SLOTS else padded_length(int(count), CHEAP_ROWS_IN_A_KERNEL)
+        slots = padded_length(int(np.count_nonzero(occurs)), CHEAP_ROWS_IN_A_KERNEL)
         return GroupLabels(index=typing.cast(Array, index), slots=slots)
 
 

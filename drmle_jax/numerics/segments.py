@@ -29,7 +29,9 @@ def segment_sums(values: Array, index: Array, count: int) -> Array:
     own_step = rows_at(step, index)
     whole_steps = jnp.round(values / own_step)
     exact = _scatter(whole_steps.astype(jnp.int32), index, count)
-    return exact.astype(values.dtype) * step + _scatter(values - whole_steps * own_step, index, count)
+    rest = _scatter(values - whole_steps * own_step, index, count)
+    # Without the barrier, XLA would add the small terms to the large sum one by one.
+    return exact.astype(values.dtype) * step + jax.lax.optimization_barrier(rest)
 
 
 @segment_sums.defjvp

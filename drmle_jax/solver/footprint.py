@@ -2,6 +2,7 @@
 
 import math
 
+from drmle_jax.nominal.cells import as_labels
 from drmle_jax.numerics.whitening import is_wide
 from drmle_jax.runtime.memory import require_memory
 from drmle_jax.solver.problem import Problem
@@ -16,6 +17,7 @@ _WIDE_NEWTON_MATRICES = 14  # (C K, C K)
 _VECTORS_PER_COLUMN = 60  # (d, K)
 _MATRICES_PER_COLUMN = 8  # (d, K, K), in a wide fit
 _MATRICES_PER_CELL = 10  # (C, K, K), unless the family keeps them compact
+_COPIES_OF_THE_GROUPS_ROWS = 3  # (G, d, K)
 # Arbitrary, being rough counts too: a ball's arrays of shape (C, K + 1), and the single numbers of a `Fit`.
 _VECTORS_PER_BALL = 4
 _NUMBERS_PER_FIT = 7
@@ -64,7 +66,12 @@ def _working_numbers(problem: Problem, devices: int) -> float:
     per_cell = _VECTORS_PER_CELL * dim
     if not problem.family.has_compact_matrices:
         per_cell += _MATRICES_PER_CELL * (dim**2 - 1)
-    return cells * per_cell / devices + _VECTORS_PER_COLUMN * columns * dim + _system_numbers(problem)
+    slots = _slots(problem)
+    if slots:
+        # The terms of the groups' rows are written out, for one coordinate of T at a time.
+        per_cell += columns
+    per_coefficient = _VECTORS_PER_COLUMN + _COPIES_OF_THE_GROUPS_ROWS * slots
+    return cells * per_cell / devices + per_coefficient * columns * dim + _system_numbers(problem)
 
 
 def _system_numbers(problem: Problem) -> int:
@@ -75,7 +82,14 @@ def _system_numbers(problem: Problem) -> int:
         return _NEWTON_MATRICES * (min(cells, columns) * dim) ** 2
     if problem.solver is not None or not is_wide(cells, columns):
         return _NEWTON_MATRICES * (columns * dim) ** 2
-    return _WIDE_NEWTON_MATRICES * (cells * dim) ** 2 + columns * (cells + _MATRICES_PER_COLUMN * dim**2)
+    order = cells * dim + _slots(problem)
+    return _WIDE_NEWTON_MATRICES * order**2 + columns * (cells + _MATRICES_PER_COLUMN * dim**2)
+
+
+def _slots(problem: Problem) -> int:
+    """Return G, the number of slots for groups, or 0 if the nominal has none."""
+    group = problem.nominal.group
+    return 0 if group is None else as_labels(group, problem.nominal.x.shape[-2]).slots
 
 
 def _sizes(problem: Problem) -> tuple[int, int, int]:

@@ -30,17 +30,15 @@ from drmle_jax.ambiguity.zero_radii import (
     zero_radius_slopes,
 )
 from drmle_jax.numerics.arrays import machine_eps
-from drmle_jax.numerics.linalg import factorise, matmul, transpose_apply
+from drmle_jax.numerics.linalg import factorise, matmul
 from drmle_jax.numerics.slopes import nan_slope, sparse_jvp, spoil_slopes, undefined_slope
 from drmle_jax.runtime.compiling import numpy_promotion
-from drmle_jax.runtime.loops import scan
 from drmle_jax.runtime.types import PyTree, Tree
-from drmle_jax.solver.interior_point.blocks.base import PairResiduals
 from drmle_jax.solver.interior_point.blocks.simplex import exceeds_rounding
 from drmle_jax.solver.interior_point.fit import fit_by_interior_point
 from drmle_jax.solver.interior_point.inputs import CheckedProblem, PreparedProblem
-from drmle_jax.solver.interior_point.kkt import Iterate, KKTConditions, KKTResiduals, KKTValues
-from drmle_jax.solver.interior_point.newton import NewtonSystem
+from drmle_jax.solver.interior_point.kkt import Iterate, KKTConditions, KKTValues
+from drmle_jax.solver.interior_point.sensitivity import change_in_point, evaluate_with_lagrangians
 from drmle_jax.solver.prepare.coordinates import Coordinates
 from drmle_jax.solver.problem import Limits
 from drmle_jax.solver.result import Fit
@@ -49,8 +47,6 @@ from drmle_jax.solver.result import Fit
 # tolerances, because the last point's derivatives differ from the optimum's by about its gap.
 _FLOAT64_TARGET = 1e-11
 _FLOAT32_TARGET = 3e-6
-# Measured: on Poisson fits with two kinks, these take an error of 8% after one refinement to below 1e-4.
-_FLOAT32_REFINEMENTS = 8
 
 FitAndPoint = tuple[Fit, Iterate]
 
@@ -166,7 +162,7 @@ def change_in_optimum(
         return _at_fixed_point(state(inputs), point, fit)
 
     fixed, d_fixed = sparse_jvp(at_fixed_point, inputs, d_inputs, fit.converged)
-    d_point = _change_in_point(conditions, point, fixed.values, d_fixed.values.residuals)
+    d_point = change_in_point(conditions, point, fixed.values, d_fixed.values.residuals)
     _, d_from_point = jax.jvp(lambda point: _solution(problem, point), (point,), (d_point,))
     d_solution = jax.tree.map(jnp.add, d_fixed.solution, d_from_point)
     _, (d_solution, d_point) = jax.jvp(
@@ -236,7 +232,7 @@ def _has_weight(conditions: KKTConditions, fit: Fit) -> Array:
 def _at_fixed_point(problem: StatedProblem, point: Iterate, fit: Fit) -> _AtFixedPoint:
     """Return the functions of the inputs whose derivatives, at an optimal point, give those of the fit."""
     conditions = problem.conditions
-    values = _evaluate_with_lagrangians(conditions, point)
+    values = evaluate_with_lagrangians(conditions, point)
 
     constraint_terms = conditions.weights.constraint_terms(point.weights, values.residuals.blocks["weights"])
     lagrangian = jnp.sum(conditions.q(point) * values.loss) - constraint_terms
@@ -302,56 +298,3 @@ def _slopes_at_zero_radii(problem: StatedProblem, values: KKTValues, fit: Fit) -
         steep_weights=~conditions.weights.has_interior & losses_differ,
         has_weight=_has_weight(conditions, fit),
     )
-
-
-def _evaluate_with_lagrangians(conditions: KKTConditions, point: Iterate) -> KKTValues:
-    """Evaluate the conditions with the Lagrangian of each cell's ball in place of its loss.
-
-    At an optimal point the two are equal, but only the Lagrangian has the derivatives of the cell's worst loss.
-    The whole gradient is put in `v_gradient`, so that a derivative of it sees a change in x.
-    """
-    values = conditions.evaluate(point)
-    v_gradient, eta_gradient, blocks = values.residuals
-    constraint_terms = conditions.ball.constraint_terms(point.y["ball"], blocks["ball"])
-    of_weights = blocks["weights"]._replace(t=blocks["weights"].t - conditions.cells.group_means(constraint_terms))
-    residuals = KKTResiduals(
-        v_gradient=v_gradient + transpose_apply(conditions.cells.x, eta_gradient),
-        eta_gradient=jnp.zeros_like(eta_gradient),
-        blocks=blocks | {"weights": of_weights},
-    )
-    return values._replace(loss=values.loss - constraint_terms, residuals=residuals)
-
-
-def _change_in_point(
-    conditions: KKTConditions, point: Iterate, values: KKTValues, d_residuals: KKTResiduals
-) -> Iterate:
-    """Return the change in the point that undoes this change in the residuals, and keeps every pair's product."""
-    system = NewtonSystem.at(conditions, point, values)
-    no_residuals = jax.tree.map(jnp.zeros_like, values.residuals)
-    no_pair_residuals: dict[str, PairResiduals] = {
-        name: tuple(jnp.zeros_like(pair.primal) for pair in pairs) for name, pairs in conditions.pairs(point).items()
-    }
-
-    def solve(residuals: KKTResiduals) -> Iterate:
-        return system.solve(residuals, no_pair_residuals, t_is_lagrangian=True).change
-
-    def solve_transposably(residuals: KKTResiduals) -> Iterate:
-        # A linear map is its own derivative, and as a derivative JAX can transpose its joint reductions.
-        _, change = jax.jvp(solve, (no_residuals,), (residuals,))
-        return change
-
-    def gradient_at(point: Iterate) -> Array:
-        return _evaluate_with_lagrangians(conditions, point).residuals.v_gradient
-
-    def refine(change: Iterate, _: None) -> tuple[Iterate, None]:
-        _, d_gradient = jax.jvp(gradient_at, (point,), (change,))
-        correction = solve_transposably(no_residuals._replace(v_gradient=d_residuals.v_gradient + d_gradient))
-        return jax.tree.map(jnp.add, change, correction), None
-
-    # On a kink the matrix is as ill-conditioned as the gap is small. Iterative refinement wins the digits back.
-    change = solve_transposably(d_residuals)
-    if point.v.dtype == jnp.float64:
-        change, _ = refine(change, None)
-    else:
-        change, _ = scan(refine, change, length=_FLOAT32_REFINEMENTS)
-    return change

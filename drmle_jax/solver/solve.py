@@ -51,6 +51,7 @@ def solve(
         min over w of max over q in Q and mu_c in S_c of sum_c q_c (Psi(lambda_c) - <mu_c, lambda_c>)
 
     where lambda = offset + x w, Q = {q: sum q (log(q/p) + rho) <= eps} and S_c = {mu: KL(mu||mu_c) <= rho_c}.
+    If the nominal has a `group`, q keeps the shares of p within each group. A `loss_offset` joins each cell's loss.
     Zero radii give the MLE. Faulty values do not raise: check `converged` or `status`.
     The fit is differentiable in the radii, the penalties, the nominal and the family's parameters.
 
@@ -64,7 +65,8 @@ def solve(
         lower, upper: the paper's set W, as bounds in the same form. For a categorical family all four have
             shape (d,), and act on the coefficients of all classes less their average.
         tol: the largest gap, relative to max(1, |value|). By default 1e-8 in float64 and 3e-5 in float32. If all
-            the losses are far below 1, their own size takes the place of the 1.
+            the losses are far below 1, their own size takes the place of the 1. The gap need not be below 16
+            roundings of a `loss_offset`.
         max_steps: the limit on steps, by default 100; most fits take 4 to 12. With a `solver` it is 1,000.
         init: a w to start from, shape (d, K). It is ignored if its lambda is outside the domain.
         solver: the class `jaxopt.BFGS`, `jaxopt.LBFGS` or `jaxopt.NonlinearCG`, or a `functools.partial` of one with
