@@ -19,8 +19,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from drmle_jax.nominal.cells import Cells, Nominal, as_labels
-from drmle_jax.nominal.groups import GroupLabels, Groups
+from drmle_jax.nominal.cells import Cells, Nominal
+from drmle_jax.nominal.groups import GroupLabels, Groups, as_labels
 from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.reductions import add_up, largest
 from drmle_jax.numerics.slopes import nan_slope
@@ -160,9 +160,8 @@ def min_eps(nominal: Nominal, rho: Numbers) -> Array:
 
     labels = None if nominal.group is None else as_labels(nominal.group, cells)
 
-    inputs = (p, rho, labels)
-    lanes = math.prod(jnp.broadcast_shapes(*(leaf.shape[:-1] for leaf in jax.tree.leaves(inputs))))
-    padding = Padding.of(cells, inputs, lanes=max(lanes, 1))
+    lanes = math.prod(jnp.broadcast_shapes(p.shape[:-1], rho.shape[:-1], () if labels is None else labels.shape[:-1]))
+    padding = Padding.of(cells, (p, rho, labels), lanes=max(lanes, 1))
     if rho.shape[-1] > 1:
         rho = padding.pad(rho, axis=-1)
     p, labels = padding.pad((p, labels), axis=-1)

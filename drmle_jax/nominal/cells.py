@@ -14,7 +14,7 @@ from jax import Array
 
 from drmle_jax.families import Family
 from drmle_jax.families.base import MeanLocation
-from drmle_jax.nominal.groups import GroupLabels, Groups
+from drmle_jax.nominal.groups import Groups, as_labels
 from drmle_jax.nominal.narrowing import check_narrowing
 from drmle_jax.numerics.arrays import cell_all, select
 from drmle_jax.numerics.linalg import apply, masked
@@ -229,15 +229,6 @@ def _as_field(name: str, values: Array, family: Family, x: Array, dtype: np.dtyp
             f"{type(family).__name__}, but has shape {field.shape}."
         )
     return field
-
-
-def as_labels(group: Array | GroupLabels, cells: int) -> GroupLabels:
-    """Return a nominal's `group` as `GroupLabels`, or raise a ValueError unless it has a number for each cell."""
-    labels = group if isinstance(group, GroupLabels) else as_input(group, "group")
-    shape = getattr(labels, "shape", ())
-    if shape[-1:] != (cells,):
-        raise ValueError(f"group must end in shape ({cells},), with a label for each cell, but has shape {shape}.")
-    return labels if isinstance(labels, GroupLabels) else GroupLabels.of(labels)
 
 
 def as_single_nominal(family: Family, nominal: Nominal, *, linear: bool = True) -> tuple[Family, Nominal]:

@@ -14,6 +14,7 @@ from jax import Array
 
 from drmle_jax.numerics.arrays import divide_or_zero, weigh
 from drmle_jax.numerics.segments import rows_at, segment_products, segment_sums
+from drmle_jax.runtime.conversion import as_input
 from drmle_jax.runtime.padding import CHEAP_ROWS_IN_A_KERNEL, padded_length
 from drmle_jax.runtime.tracing import is_traced
 
@@ -59,6 +60,15 @@ class GroupLabels:
         return GroupLabels(index=typing.cast(Array, index), slots=slots)
 
 
+def as_labels(group: Array | GroupLabels, cells: int) -> GroupLabels:
+    """Return a nominal's `group` as `GroupLabels`, or raise a ValueError unless it has a number for each cell."""
+    labels = group if isinstance(group, GroupLabels) else as_input(group, "group")
+    shape = getattr(labels, "shape", ())
+    if shape[-1:] != (cells,):
+        raise ValueError(f"group must end in shape ({cells},), with a label for each cell, but has shape {shape}.")
+    return labels if isinstance(labels, GroupLabels) else GroupLabels.of(labels)
+
+
 class Groups(NamedTuple):
     """The groups of one nominal, made safe to compute with.
 
@@ -68,7 +78,7 @@ class Groups(NamedTuple):
         p: the weights P, shape (G,). They sum to 1, and an empty slot's is 0.
     """
 
-    index: Array
+    index: Array  # pyright: ignore[reportIncompatibleMethodOverride]
     share: Array
     p: Array
 

@@ -2,7 +2,7 @@
 
 import math
 
-from drmle_jax.nominal.cells import as_labels
+from drmle_jax.nominal.groups import as_labels
 from drmle_jax.numerics.whitening import is_wide
 from drmle_jax.runtime.memory import require_memory
 from drmle_jax.solver.problem import Problem
