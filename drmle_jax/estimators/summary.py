@@ -249,8 +249,8 @@ def _describe_screening(model: FittedModel, screening: Screening, report: FitRep
     is_distrusted = report.distrusted[before.used]
     lines = [
         f"corruption {report.corruption:g}: {_count_rows(is_distrusted.sum())} distrusted",
-        f"  weight taken away: {lost_share.sum():.1%}, of which {lost_share[is_distrusted].sum():.1%} from those rows "
-        f"and {lost_share[~is_distrusted].sum():.1%} from the rest, as even clean rows lose some",
+        f"  weight taken away: {lost_share.sum():.1%} (from distrusted rows {lost_share[is_distrusted].sum():.1%}, "
+        f"from the rest {lost_share[~is_distrusted].sum():.1%}; even clean rows lose some)",
     ]
     kept_rows = model.sample.used.sum()
     if kept_rows < before.used.sum():

@@ -159,7 +159,7 @@ def test_a_screened_summary_counts_all_rows_and_the_weight_that_they_lost():
     assert f"total of y: observed {REPEATS @ AMOUNTS:.6g}; predicted {REPEATS @ model.predict(TABLE):.6g}" in text
     assert f"in the {kept.sum()} rows with any weight left: observed {REPEATS[kept] @ AMOUNTS[kept]:.6g}" in text
     lost = 1 - np.average(model.row_weight_[used], weights=REPEATS[used])
-    assert f"weight taken away: {lost:.1%}, of which {REPEATS @ BAD / 60:.1%} from those rows" in text
+    assert f"weight taken away: {lost:.1%} (from distrusted rows {REPEATS @ BAD / 60:.1%}," in text
 
     expected = sm.WLS(AMOUNTS, DESIGN, REPEATS).fit().params
     assert_allclose(printed_columns(text, "plain")["plain"], expected, atol=1e-4)
