@@ -20,6 +20,7 @@ import numpy as np
 from jax import Array
 
 from drmle_jax.ambiguity.marginal import as_single_radii
+from drmle_jax.ambiguity.worst_case import worst_case
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, as_single_nominal, clean
 from drmle_jax.numerics.arrays import machine_eps
@@ -78,7 +79,8 @@ def collapse_radius(family: Family, nominal: Nominal, shift: Numbers = 0.0) -> A
 def collapse_shift(family: Family, nominal: Nominal, rho: Numbers = 0.0) -> Array:
     """Return the least eps - eps_min at which the fit of Theorem 3.3 is the baseline, for `rho` a number or (C,).
 
-    At rho = 0 it is near the MLE's gain in log likelihood per row over the baseline. See `collapse_radius`.
+    At rho = 0 it is near the MLE's gain in log likelihood per row over the baseline. With groups or a `loss_offset`
+    it is often infinite, because fewer laws can then be the baseline's worst. See `collapse_radius`.
     """
     family, nominal = as_single_nominal(family, nominal)
     search = _CollapseSearch(family=family, nominal=nominal, shift=None, rho=as_float(rho, nominal.p.dtype, "rho"))
@@ -104,10 +106,15 @@ class _CollapseSearch(NamedTuple):
         """The unit of the search. For a, it makes the search one in rho of the largest cell, whatever the sample."""
         return jnp.max(jnp.where(self.nominal.p > 0, self.count, 0)) if self.rho is None else 1
 
-    def fit_at(self, radius: Array) -> Fit:
-        """Do as `solve` does, but without its quasi-Newton steps, which are in vain near a collapse."""
+    def radii_at(self, radius: Array) -> tuple[Array, Array]:
+        """Return the shift and rho, when the one that is sought has this value."""
         shift = radius if self.shift is None else self.shift
         rho = radius / self.count if self.rho is None else self.rho
+        return shift, rho
+
+    def fit_at(self, radius: Array) -> Fit:
+        """Do as `solve` does, but without its quasi-Newton steps, which are in vain near a collapse."""
+        shift, rho = self.radii_at(radius)
         marginal, rho = as_single_radii(self.nominal, eps=None, rho=rho, shift=shift)
         problem = Problem(
             family=self.family,
@@ -124,8 +131,13 @@ class _CollapseSearch(NamedTuple):
         """Return how far the fit's risk is below the baseline's, and whether that is well beyond the fit's gap."""
         fit = self.fit_at(radius)
         cells = clean(self.family, self.nominal)
-        # The baseline has one loss in every cell, unless each has its own number of trials.
-        baseline_risk = jnp.sum(fit.q * cells.loss(self.family, cells.b(self.family), cells.mean))
+        b = cells.b(self.family)
+        if cells.loss_offset is None:
+            # The baseline has one loss in every cell, unless each has its own number of trials.
+            baseline_risk = jnp.sum(fit.q * cells.loss(self.family, b, cells.mean))
+        else:
+            shift, rho = self.radii_at(radius)
+            baseline_risk = worst_case(self.family, self.nominal, rho=rho, natural=b, shift=shift).value
         gain = baseline_risk - fit.value
         return gain, gain > _LEAST_GAIN_PER_GAP * fit.gap
 

@@ -172,13 +172,13 @@ def _conic_answers(name: str, problems: Problems, geometry: Geometry) -> np.ndar
     """Return Clarabel's v for the first problems that have a minimiser and no offset, and NaN for the rest."""
     v = np.full(geometry.recession.shape, np.nan)
     on_orthogonal_columns = problems._replace(x=geometry.orthogonal).nominal
+    eps = np.asarray(dr.min_eps(problems.nominal, problems.rho)) + problems.shift
     eligible = geometry.has_minimiser & ~any_per_problem(problems.offset)
     for index in np.flatnonzero(eligible)[:_CONIC_CASES]:
         used = problems.p[index] > 0
         rho = problems.rho[index, used]
         nominal = jax.tree.map(operator.itemgetter((index, used)), on_orthogonal_columns)
-        eps_min = dr.min_eps(nominal, rho)
-        v[index] = Programme(name, nominal).solve(eps_min + problems.shift[index], rho).w
+        v[index] = Programme(name, nominal).solve(eps[index], rho).w
     return v
 
 

@@ -115,6 +115,8 @@ def scaled_poisson(scale):
 
 
 SET = {"family": GAUSSIAN, "nominal": NOMINAL, "eps": EPS, "rho": RHO}
+GROUP = 2 * (np.arange(CELLS) % 5)
+GROUPED_SET = SET | {"nominal": NOMINAL._replace(group=GROUP, loss_offset=Y / 4)}
 BALL = {"family": dr.families.gamma(2.5), "rho": 0.05}
 MANY_X = RNG.normal(size=(40, 2))
 SCREENED = {"family": GAUSSIAN, "x": MANY_X, "y": RNG.normal(size=40), "corruption": 0.1, "weights": np.ones(40)}
@@ -124,6 +126,12 @@ CASES = {
     "collapse_radius": lambda: collapse(
         dr.collapse_radius, family=GAUSSIAN, nominal=PLAIN._replace(mean=X @ W + Y - 2, count=COUNT), shift=0.02
     ),
+    "collapse_radius/groups": lambda: collapse(
+        dr.collapse_radius,
+        family=GAUSSIAN,
+        nominal=PLAIN._replace(mean=X @ W + Y - 2, count=COUNT, group=GROUP, loss_offset=Y),
+        shift=0.02,
+    ),
     "collapse_shift": lambda: collapse(
         dr.collapse_shift,
         family=POISSON,
@@ -132,8 +140,16 @@ CASES = {
         undefined=("nominal.x", "nominal.baseline"),
     ),
     "dual_objective": lambda: case(dr.dual_objective, **SET, w=W, alpha=-2.0, beta=3.0, gamma=COUNT),
+    "dual_objective/groups": lambda: case(dr.dual_objective, **GROUPED_SET, w=W, alpha=-2.0, beta=3.0, gamma=COUNT),
     "empirical_nominal": lambda: case(dr.empirical_nominal, family=GAUSSIAN, **ROWS, baseline=BASELINE),
+    "empirical_nominal/groups": lambda: case(
+        lambda **rows: dr.empirical_nominal(x=X[GROUP], **rows, groups=GROUP // 4, deviance=True),
+        family=GAMMA,
+        y=Y,
+        weights=COUNT,
+    ),
     "min_eps": lambda: case(dr.min_eps, nominal=PLAIN, rho=RHO),
+    "min_eps/groups": lambda: case(dr.min_eps, nominal=PLAIN._replace(group=GROUP), rho=RHO),
     "mle_nominal": lambda: case(dr.mle_nominal, family=GAMMA, **ROWS),
     "robust_mean": lambda: case(dr.robust_mean, losses=Y, eps=0.1, weights=COUNT),
     "score": lambda: case(dr.score, family=GAMMA, fit=W, **ROWS),
@@ -147,11 +163,17 @@ CASES = {
         lower=np.array([-9, 0.5, -9]),
         upper=np.full(COLUMNS, 9.0),
     ),
+    "solve/groups": lambda: case(dr.solve, ("gap",), **GROUPED_SET),
     "solve/categorical": lambda: case(dr.solve, ("gap",), **ambiguity_set(CATEGORICAL)),
     "solve/vector": lambda: case(dr.solve, ("gap",), **ambiguity_set(NORMAL)),
     "sweep": lambda: case(dr.sweep, ("gap",), family=POISSON, nominal=PLAIN, shift=np.array([0.01, 0.1]), rho=RHO),
+    "sweep/groups": lambda: case(
+        dr.sweep, ("gap",), family=GAUSSIAN, nominal=GROUPED_SET["nominal"], shift=np.array([0.01, 0.1]), rho=RHO
+    ),
+    "train/groups": lambda: case(short_training, **GROUPED_SET, params=W, state=np.float64(0.3)),
     "train": lambda: case(short_training, **SET, params=W, state=np.float64(0.3)),
     "worst_case": lambda: case(dr.worst_case, **SET, natural=X @ W),
+    "worst_case/groups": lambda: case(dr.worst_case, **GROUPED_SET, natural=X @ W),
     "worst_case/categorical": lambda: worst_case_of(CATEGORICAL),
     "worst_case/vector": lambda: worst_case_of(NORMAL),
     "consistency.simulate": lambda: case(

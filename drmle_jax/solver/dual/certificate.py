@@ -36,7 +36,14 @@ _CLEAR_OF_COLLAPSE = 30
 
 
 def certified_fit(
-    dual: ManyCellDual, balls: Balls, descent: Descent, status: Array, tol: Array, *, sampled: bool
+    dual: ManyCellDual,
+    balls: Balls,
+    descent: Descent,
+    status: Array,
+    tol: Array,
+    *,
+    sampled: bool,
+    weights: Array | None = None,
 ) -> Fit:
     """Return the fit at the end of a descent. Its status is CONVERGED, or STALLED whatever the reason for refusing.
 
@@ -47,6 +54,8 @@ def certified_fit(
         status: the status of the inputs.
         tol: the largest relative gap to accept.
         sampled: whether the Newton step moves the means of a sample of the cells, or of all of them.
+        weights: the groups' weights for the lower bound, which must be inside their ball. By default they are the
+            worst at w, but those are arbitrary if groups tie.
     """
     family = dual.family
     cells = dual.cells
@@ -54,7 +63,7 @@ def certified_fit(
     terms = dual.terms(w)
     lam = family.natural_at(terms.eta)
     worst = worst_law(family, cells, balls, dual.shift, lam, 1 / dual.inverse_beta(descent.z))
-    q = worst.q
+    q = worst.q if weights is None else cells.cell_weights(weights)
     value = worst.value + dual.penalty(w)
 
     gradient = dual.gradient_in_w(w, terms, q)

@@ -25,9 +25,9 @@ from drmle_jax.numerics.reductions import add_up
 from drmle_jax.numerics.stable import expm1
 from drmle_jax.runtime.compiling import numpy_promotion, program
 from drmle_jax.runtime.loops import cond, in_any_lane, unless
-from drmle_jax.solver.dual.fit import mean_count, solve_by_dual
+from drmle_jax.solver.dual.fit import solve_by_dual
 from drmle_jax.solver.dual.kinks import SaddlePoint, at_fixed_means, resolve_kinks
-from drmle_jax.solver.dual.sample import ManyCellDual
+from drmle_jax.solver.dual.sample import ManyCellDual, mean_count
 from drmle_jax.solver.implicit import FitAndPoint, StatedProblem, change_in_optimum, gap_for_derivatives
 from drmle_jax.solver.interior_point.blocks.base import ByBlock
 from drmle_jax.solver.interior_point.blocks.interval import IntervalUnknowns
@@ -60,7 +60,7 @@ class Optimum(NamedTuple):
 
 def find_optimum(problem: Problem) -> Optimum:
     """Solve the problem of a scalar family on many cells. The result counts as a constant in derivatives."""
-    fit, dual, balls = solve_by_dual(problem)
+    fit, dual, balls, *_ = solve_by_dual(problem)
     assert isinstance(balls.conditional, IntervalBall)
     start = _saddle_point_of(dual, fit)
     saddle = unless(start.is_exact | ~fit.converged, start, lambda: _resolve_kinks(dual, start, fit.q))

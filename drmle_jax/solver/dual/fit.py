@@ -10,12 +10,16 @@ Each step below is a program of its own.
 If the certificate refuses, as when the sample lacks a rare column or cells of great weight, steps 3 and 4 are repeated
 with all the cells in the sample's place. If it refuses again, the caller turns to the interior-point method.
 Where the cells are too few to sample, that second attempt is the only one.
+
+If the steps give up because the worst groups tie, then outside a trace `ties.py` goes on from there.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from drmle_jax.ambiguity.worst_case import Balls
@@ -25,7 +29,7 @@ from drmle_jax.numerics.arrays import machine_eps
 from drmle_jax.numerics.reductions import add_up
 from drmle_jax.runtime.compiling import once_per_shape, program
 from drmle_jax.runtime.loops import unless
-from drmle_jax.runtime.tracing import runs_eagerly
+from drmle_jax.runtime.tracing import is_traced, runs_eagerly
 from drmle_jax.solver.dual.certificate import certified_fit
 from drmle_jax.solver.dual.jaxopt_solver import is_smooth
 from drmle_jax.solver.dual.pose import RestOfBalls, has_kinks, pose
@@ -38,10 +42,12 @@ from drmle_jax.solver.dual.sample import (
     guide_of,
     is_worth_sampling,
     loss_unit,
+    mean_count,
     plan_for,
     steps_worth_a_hessian,
     with_width,
 )
+from drmle_jax.solver.dual.ties import TiedPoint, resolve_ties
 from drmle_jax.solver.problem import Limits, Problem
 from drmle_jax.solver.result import Fit
 
@@ -80,11 +86,16 @@ _ON_ALL_CELLS = _DescentAttempt(sampled=False, max_steps=64, steps_per_hessian=8
 
 
 class DualSolution(NamedTuple):
-    """A fit, with the function that was minimised (its kinks have the width 1) and the ambiguity set."""
+    """A fit, with the function that was minimised (its kinks have the width 1) and the ambiguity set.
+
+    `end` is where the steps ended, and `status` is that of the inputs.
+    """
 
     fit: Fit
     dual: ManyCellDual
     balls: Balls
+    end: Progress
+    status: Array
 
 
 def suits_dual(problem: Problem) -> bool:
@@ -104,11 +115,17 @@ def suits_dual(problem: Problem) -> bool:
 
 def fit_by_dual(problem: Problem) -> Fit:
     """Solve Theorem 3.3 on the user's own x, which is never copied. Unless the fit has converged, it means nothing."""
-    return solve_by_dual(problem).fit
+    fit, dual, balls, end, status = solve_by_dual(problem)
+    if end.least_log_beta is None or is_traced(fit) or fit.converged:
+        return fit
+    if not np.asarray(end.descent.z)[-1] < float(end.least_log_beta):
+        return fit
+    dual = with_width(dual, _width_at(dual, end.descent.z, problem.limits.target))
+    return _certify_ties(dual, balls, resolve_ties(dual, end.descent, problem.limits), status, problem.limits.tol)
 
 
 def solve_by_dual(problem: Problem) -> DualSolution:
-    """Do as `fit_by_dual` does, and keep what was posed."""
+    """Do as `fit_by_dual` does, but leave any ties between groups, and keep what was posed."""
     _compile_first_attempt(problem)
     family, nominal, radius, rho, penalty, limits, init, _ = problem
     dual, rest_of_balls, status = pose(family, nominal, radius, rho, penalty)
@@ -118,16 +135,13 @@ def solve_by_dual(problem: Problem) -> DualSolution:
         end, width = _descend(dual, start, limits, attempt)
         return end, _certify(with_width(dual, width), rest_of_balls, end, status, limits.tol, attempt)
 
-    end, fit = run(_first_attempt(dual), _start(dual, init))
-
-    def second_fit() -> Fit:
-        _, fit = run(_ON_ALL_CELLS, end)
-        return fit
-
-    last_fit = fit
+    first = run(_first_attempt(dual), _start(dual, init))
+    end, fit = first
     if is_worth_sampling(dual):
-        last_fit = unless(fit.converged, fit, lambda: unless(end.descent.gave_up, fit, second_fit))
-    return DualSolution(fit=last_fit, dual=dual, balls=rest_of_balls.joined_with(dual))
+        second = functools.partial(run, _ON_ALL_CELLS, end)
+        gave_up = end.descent.gave_up
+        end, fit = unless(fit.converged, first, lambda: unless(gave_up, first, second))
+    return DualSolution(fit=fit, dual=dual, balls=rest_of_balls.joined_with(dual), end=end, status=status)
 
 
 @once_per_shape
@@ -146,11 +160,6 @@ def _compile_first_attempt(shapes: Problem) -> None:
 
 def _first_attempt(dual: ManyCellDual) -> _DescentAttempt:
     return _WITH_A_SAMPLE if is_worth_sampling(dual) else _ON_ALL_CELLS
-
-
-def mean_count(dual: ManyCellDual, **_: object) -> int:
-    """Return the size of a job on the dual, as `program` takes it."""
-    return dual.cells.mean.size
 
 
 _start = program(work=mean_count)(first_guess)
@@ -197,3 +206,13 @@ def _certify(
     dual: ManyCellDual, rest_of_balls: RestOfBalls, end: Progress, status: Array, tol: Array, attempt: _DescentAttempt
 ) -> Fit:
     return certified_fit(dual, rest_of_balls.joined_with(dual), end.descent, status, tol, sampled=attempt.sampled)
+
+
+@program(work=mean_count)
+def _width_at(dual: ManyCellDual, z: Array, target: Array) -> Array:
+    return _affordable_width(dual, dual.w_of(z), target)
+
+
+@program(work=mean_count)
+def _certify_ties(dual: ManyCellDual, balls: Balls, point: TiedPoint, status: Array, tol: Array) -> Fit:
+    return certified_fit(dual, balls, point.descent, status, tol, sampled=False, weights=point.weights)

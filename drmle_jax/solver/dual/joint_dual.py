@@ -195,10 +195,10 @@ class JointDual(NamedTuple, Generic[_Balls]):
             return self.gram_in_w(terms.eta, curvatures + weigh_matrices(weights, family.cell_outer(terms.g)))
         x = self.cells.x
         gradients = groups.average_products(x, family.times_link_slope(terms.eta, terms.g)).reshape(len(weights), -1)
-        own = (x, family.times_squared_link_slope(terms.eta, curvatures))
+        in_eta = family.times_squared_link_slope(terms.eta, curvatures)
         if rows is not None:
-            own = jax.tree.map(lambda leaf: leaf[rows], own)
-        return gram(*own) + gram(gradients, weights)
+            x, in_eta = jax.tree.map(lambda leaf: leaf[rows], (x, in_eta))
+        return gram(x, in_eta) + gram(gradients, weights)
 
     def _damping(self, terms: CellTerms, k: Array, log_ratio: Array, gradient: Array) -> Array:
         """Return a curvature (d K, d K) for the groups whose q has all but vanished.

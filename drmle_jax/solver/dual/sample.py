@@ -116,6 +116,16 @@ def with_width(dual: ManyCellDual, width: Array) -> ManyCellDual:
     return dual._replace(balls=dual.balls._replace(width=width))
 
 
+def with_wide_kinks(dual: ManyCellDual, distance: Array) -> ManyCellDual:
+    """Return the dual whose curvature stands for the kinks that a step will cross, at this `distance_from_baseline`."""
+    return dual._replace(balls=dual.balls.spread_over(_WIDE_KINK * distance))
+
+
+def mean_count(dual: ManyCellDual, **_: object) -> int:
+    """Return the size of a job on the dual, as `program` takes it."""
+    return dual.cells.mean.size
+
+
 def distance_from_baseline(dual: ManyCellDual, w: Array) -> Array:
     """Return the root mean square of u, or 1 if that is 0."""
     u = dual.cells.u(dual.cells.natural(dual.family, w))
@@ -161,7 +171,7 @@ def plan_for(
         return distance_from_baseline(guide, guide.w_of(z))
 
     def hessian(z: Array) -> Array:
-        return curved._replace(balls=curved.balls.spread_over(_WIDE_KINK * distance(z))).hessian(z, rows)
+        return with_wide_kinks(curved, distance(z)).hessian(z, rows)
 
     def is_hopeless(z: Array) -> Array:
         is_near_baseline = distance(z) < start.least_distance
