@@ -88,7 +88,22 @@ def test_row_weights_mark_the_distrusted_rows(ax):
     assert_array_equal(trusted.get_offsets()[:, 1], np.delete(model.row_weight_, [7, 30]))
 
 
-@pytest.mark.parametrize(("plot", "cure"), [(plots.coefficient_path, 'radius="cv"'), (plots.row_weights, "corruption")])
+def test_group_shares_show_the_worst_groups_first(ax):
+    groups = np.tile(["a", "$b^^c$", "d"], 20)
+    model = RobustGLM(shift=0.1, shift_among="groups").fit(FRAME, COUNTS, groups=groups)
+    in_sample, in_worst_case = plots.group_shares(model, ax, worst=2).containers
+    expected = model.group_results_.nlargest(2, "deviance")
+    assert [label.get_text() for label in ax.get_yticklabels()] == list(expected.index)
+    assert_allclose(in_sample.datavalues, expected["share"])
+    assert_allclose(in_worst_case.datavalues, expected["worst_case_share"])
+    assert ax.yaxis_inverted()
+    assert "worst 2 of 3" in ax.get_ylabel()
+
+
+@pytest.mark.parametrize(
+    ("plot", "cure"),
+    [(plots.coefficient_path, 'radius="cv"'), (plots.row_weights, "corruption"), (plots.group_shares, "shift_among")],
+)
 def test_a_plot_with_nothing_to_show_says_what_to_fit(plot, cure):
     with pytest.raises(ValueError, match=cure):
         plot(RobustGLM(radius=0).fit(FRAME, COUNTS).set_params(radius="cv", corruption=0.1))

@@ -1,9 +1,9 @@
 """The choice of a shift among groups, and of the ridge weight there, by the worst group's held-out deviance.
 
 Rows are held out within the groups. Let D be the largest of the groups' mean deviances on them, and n the number of
-observations in the group that is worst at the first setting. A setting has the weight D^(-n / 4), times its prior. That
-is the root of the likelihood of n observations whose dispersion is unknown. As in `held_out`, the tuning takes the
-weighted mean of the settings. So a large worst group settles the choice, and a small one leaves it to the prior.
+observations in the group that is worst at the first setting. A setting has the weight D^(-n / 2), times its prior. That
+is the likelihood of n observations whose dispersion is unknown. As in `held_out`, the tuning takes the weighted mean of
+the settings. So a large worst group settles the choice, and a small one leaves it to the prior.
 """
 
 from typing import NamedTuple
@@ -21,10 +21,8 @@ from drmle_jax.estimators.tuning.solver import Candidates
 
 # Arbitrary: the shifts tried, which fill one tile. The largest lets a tenth of the population grow to about 85%.
 _SHIFTS = np.array([0, 0.003, 0.01, 0.03, 0.1, 0.25, 0.6, 1.5])
-# Measured: the prior is exp(-2 shift). On 25 real tables it kept the gain, and cut the largest loss from 1.8% to 1.0%.
-_RATE_OF_SHIFT_PRIOR = 2.0
-# Measured: the log likelihood is divided by this. On those tables, 1 gained no more, and cost more in mean deviance.
-_TEMPERATURE = 2.0
+# Measured: the shift's prior is exponential. On 25 real tables, rates of 2 to 4 did alike, and all better than 0.
+_RATE_OF_SHIFT_PRIOR = 3.0
 # Arbitrary: the ridge weights tried at a shift, over the one that is best with none. They fill one tile.
 _RIDGE_FACTORS = np.geomspace(1 / 4, 32, 8)
 # Measured: a fit that leans on a few groups has fewer rows to go by. On those tables, this factor did better than 1.
@@ -48,7 +46,8 @@ def choose_group_shift(in_folds: RobustStep, folds: Folds) -> ShiftChoice:
     """Weigh the shifts, at the ridge weight of the folds' step. If none helps the worst group at all, take none."""
     fits = _fits_in_folds(in_folds, _SHIFTS, np.ones(len(_SHIFTS)))
     scores = _score_worst_group(in_folds.solver.glm, fits, folds)
-    weights = np.exp(scores.log_weights(_TEMPERATURE, None, log_prior=-_RATE_OF_SHIFT_PRIOR * _SHIFTS))
+    log_prior = -_RATE_OF_SHIFT_PRIOR * _SHIFTS
+    weights = np.exp(scores.log_weights(dispersion=1, negative_log_evidence=None, log_prior=log_prior))
     if not scores.deviance.min() < (1 - _LEAST_RELATIVE_GAIN) * scores.deviance[0]:
         weights = np.eye(len(_SHIFTS))[0]
     places = np.arange(len(_SHIFTS))
@@ -61,7 +60,7 @@ def choose_shifted_ridge(in_folds: RobustStep, folds: Folds, shift: float) -> Sh
     fits = _fits_in_folds(in_folds, np.full(len(_RIDGE_FACTORS), shift), _RIDGE_FACTORS)
     scores = _score_worst_group(in_folds.solver.glm, fits, folds)
     log_prior = -((np.log(_RIDGE_FACTORS / _USUAL_RIDGE_FACTOR) / _SPREAD_OF_LOG_RIDGE_FACTOR) ** 2) / 2
-    weights = np.exp(scores.log_weights(_TEMPERATURE, None, log_prior))
+    weights = np.exp(scores.log_weights(dispersion=1, negative_log_evidence=None, log_prior=log_prior))
     tried = in_folds.l2 * _RIDGE_FACTORS
     l2 = float(np.exp(weights @ np.log(tried)))
     return ShiftedRidgeChoice(l2=l2, table=scores.tabulate("shifted l2", tried, weights))
