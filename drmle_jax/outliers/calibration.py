@@ -1,17 +1,18 @@
-"""The intercept, the effects of categories and the dispersion of the rows that follow the initial fit.
+"""The intercept, the effects of categories and the spread of the rows that follow the initial fit.
 
 The slopes hardly move, because free slopes would let a cluster of bad rows draw the fit in by degrees.
 
 1. Refit the indicator columns by median regression, since the initial fit can lose a rare level of a category.
-2. Estimate the dispersion from the median deviance.
+2. Estimate the dispersion from the median deviance, and find how the rows depart from the plain law (`departures`).
 3. Make a few passes over the rows. Each finds every row's weight w(y), and the mean m and the variance ratio r of its
-   weighted law. It then takes a scoring step on the dispersion, and one on some of the coefficients, for the equation
+   weighted law. It then takes a scoring step on the spread, and one on some of the coefficients, for the equation
 
        sum_i w(y_i) (mu_i' / variance_i) (y_i - m_i) x_i = 0
 
    whose information is sum_i w(y_i) r_i (mu_i'^2 / variance_i) x_i x_i'. Here mu' is the mean's slope in the predictor.
+4. Before the last pass, give each row far out in x the benefit of the fit's own uncertainty there.
 
-There are three kinds of pass, and a function describes each. They run as one loop over those descriptions, because
+There are four kinds of pass, and a function describes each. They run as one loop over those descriptions, because
 the weighted laws are slow to compile.
 """
 
@@ -21,12 +22,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from drmle_jax.numerics.arrays import divide_or_zero, machine_eps, sum_last_axis
+from drmle_jax.numerics.arrays import divide_or_zero, sum_last_axis
 from drmle_jax.numerics.linalg import transpose_apply
 from drmle_jax.numerics.quantiles import median, quantile
-from drmle_jax.outliers.standardised import StandardisedRows, weigh_rows
-from drmle_jax.outliers.weighted_law import WeightedMoments, weighted_moments
-from drmle_jax.outliers.working_law import WorkingLaw, unit_deviance
+from drmle_jax.outliers.departures import CHANCE_STANDARD_ERRORS, find_departures
+from drmle_jax.outliers.spread import Spread, median_dispersion, next_spread
+from drmle_jax.outliers.standardised import StandardisedRows, average_rows, weigh_rows
+from drmle_jax.outliers.weighted_law import Diagnostics, WeightedMoments, diagnose
+from drmle_jax.outliers.working_law import WorkingLaw
 from drmle_jax.runtime.loops import fori_loop, scan
 from drmle_jax.runtime.row_blocks import over_blocks
 
@@ -34,36 +37,8 @@ from drmle_jax.runtime.row_blocks import over_blocks
 _INDICATOR_SHARE = 0.499
 # Arbitrary: the median regression takes this many reweighting steps, with no test of convergence.
 _MEDIAN_REGRESSION_STEPS = 10
-# Derived: the median of the chi-squared law with one degree of freedom.
-_MEDIAN_OF_CHI_SQUARED = 0.455
-# Arbitrary: a mean is a quarter, on average, from the nearest whole number.
-_DISCRETENESS = 0.25
-# Arbitrary: the correction for the fitted coefficients at most doubles a deviance.
-_LEAST_RESIDUAL_SHARE = 0.5
-# Arbitrary: a squared relative residual below machine epsilon to this power is put down to rounding.
-_ROUNDING_EXPONENT = 1.5
-# Arbitrary: the least dispersion covers the rounding of this share of the rows.
-_SHARE_COVERING_ROUNDING = 0.99
-# Arbitrary: counts are overdispersed only if the estimate is this many standard errors above 0.
-_SIGNIFICANT_STANDARD_ERRORS = 1.5
-
-
-class Diagnostics(NamedTuple):
-    """How each row stands beside a fit. Each array has shape (N,).
-
-    Attributes:
-        law: the working law by which the rows were judged.
-        mean, slope: the fitted mean, and its derivative in the predictor.
-        deviance, weight: the deviance of y under the working law, and the weight w(y).
-        weighted: the moments of the weighted law.
-    """
-
-    law: WorkingLaw
-    mean: Array
-    slope: Array
-    deviance: Array
-    weight: Array
-    weighted: WeightedMoments
+# Arbitrary: the fit's error excuses at most this many standard deviations of y, which is about twice the cutoff.
+_MOST_LEEWAY = 8
 
 
 class _PassPlan(NamedTuple):
@@ -73,58 +48,61 @@ class _PassPlan(NamedTuple):
         free_columns: whether each coefficient takes the scoring step, shape (1 + d,).
         row_factor: a factor on each row's weight in that step, shape (N,).
         step_share: the share of the step that each row's predictor takes, shape (N,).
-        flattens: whether overdispersion flattens the weight function. Sparsity always does.
+        leeway: the standard deviations by which each predictor may then move towards its own y, shape (N,).
+        flattens: whether the spread of counts flattens the weight function. The other departures always do.
     """
 
     free_columns: Array
     row_factor: Array
     step_share: Array
+    leeway: Array
     flattens: Array
 
 
 class _Progress(NamedTuple):
-    """The predictors (N,) and the dispersion for the next pass, and what the latest pass found before its steps."""
+    """The predictors (N,) and the spread for the next pass, and what the latest pass found before its steps."""
 
     eta: Array
-    dispersion: Array
+    spread: Spread
     diagnostics: Diagnostics
 
 
-def calibrate(law: WorkingLaw, rows: StandardisedRows, w: Array, rank: Array) -> Diagnostics:
-    """Refine the initial fit w (1 + d,), estimate the dispersion, and return how each row then stands."""
+def calibrate(law: WorkingLaw, rows: StandardisedRows, w: Array, corruption: Array, rank: Array) -> Diagnostics:
+    """Refine the initial fit w (1 + d,), estimate the spread, and return how each row then stands."""
     is_indicator = _indicator_columns(rows)
     w = w + _median_regression_step(law, rows, is_indicator, rows.z + rows.offset - rows.predictor(w))
     eta = rows.predictor(w)
     mean, _ = law.mean_and_slope(eta)
-    least_dispersion = _least_dispersion(law, rows, mean)
-    inflation_slope, sparsity = _typical_count(law, rows, mean)
+    law = law._replace(dispersion=median_dispersion(law, rows, mean, rank))
+    departures = find_departures(law, rows, mean, corruption)
 
     def run_pass(progress: _Progress, plan: _PassPlan) -> tuple[_Progress, None]:
-        # Overdispersion starts to flatten the weight when it doubles the typical variance, and has done so at triple.
-        overdispersion = jnp.where(plan.flattens, progress.dispersion * inflation_slope - 1, 0)
-        current_law = law._replace(
-            dispersion=jnp.maximum(progress.dispersion, least_dispersion),
-            flatness=jnp.clip(overdispersion, sparsity, 1),
-        )
-        diagnostics = _diagnose(current_law, rows.y, progress.eta)
-        advanced = _Progress(
-            eta=progress.eta + _predictor_step(rows, diagnostics, plan),
-            dispersion=_next_dispersion(rows, diagnostics, rank),
-            diagnostics=diagnostics,
-        )
-        return advanced, None
+        diagnostics = diagnose(progress.spread.working_law(law, departures, plan.flattens), rows.y, progress.eta)
+        eta = progress.eta + _predictor_step(rows, diagnostics, plan)
+        if not law.family.is_count:
+            eta += _step_towards_y(rows, diagnostics, eta, plan.leeway)
+        spread = next_spread(progress.spread, departures, rows, diagnostics, rank)
+        return _Progress(eta=eta, spread=spread, diagnostics=diagnostics), None
 
     indicators = _indicator_pass(rows, is_indicator)
-    passes = [indicators, indicators, _slope_pass(law, rows), indicators, indicators, _judging_pass(rows)]
-    start = _Progress(eta=eta, dispersion=_median_dispersion(law, rows, mean, rank), diagnostics=_blank(law, mean))
+    slopes = _slope_pass(law, rows)
+    passes = [indicators, indicators, slopes, indicators, _lenient_pass(law, rows, indicators), _judging_pass(rows)]
+    spread = Spread.constant(law.dispersion, departures)
+    blank = _blank(spread.working_law(law, departures, flattens=False), mean)
+    start = _Progress(eta=eta, spread=spread, diagnostics=blank)
     end, _ = scan(run_pass, start, jax.tree.map(lambda *leaves: jnp.stack(leaves), *passes))
     return end.diagnostics
 
 
 def _indicator_pass(rows: StandardisedRows, is_indicator: Array) -> _PassPlan:
     """Describe a pass that refits the intercept and the indicator columns, and holds the slopes fixed."""
-    ones = jnp.ones_like(rows.y)
-    return _PassPlan(free_columns=is_indicator, row_factor=ones, step_share=ones, flattens=jnp.asarray(False))
+    return _PassPlan(
+        free_columns=is_indicator,
+        row_factor=jnp.ones_like(rows.y),
+        step_share=jnp.ones_like(rows.y),
+        leeway=jnp.zeros_like(rows.y),
+        flattens=jnp.asarray(False),
+    )
 
 
 def _slope_pass(law: WorkingLaw, rows: StandardisedRows) -> _PassPlan:
@@ -137,25 +115,34 @@ def _slope_pass(law: WorkingLaw, rows: StandardisedRows) -> _PassPlan:
         free_columns=jnp.ones(rows.x.shape[1], bool),
         row_factor=rows.leverage_weight**2,
         step_share=jnp.where(law.family.is_binary, 1, (1 - rows.leverage_weight) ** 2),
+        leeway=jnp.zeros_like(rows.y),
         flattens=jnp.asarray(False),
     )
+
+
+def _lenient_pass(law: WorkingLaw, rows: StandardisedRows, indicators: _PassPlan) -> _PassPlan:
+    """Describe an indicator pass after which a continuous y is not blamed for an error that the fit may have made.
+
+    That matters only where the fit of the inner rows varies more than a y does. The leeway is bounded, since a
+    row that no y could discredit would decide a slope by itself. Counts get none: a 0 is infinitely far from any
+    predictor, so the leeway would all go to distant rows that report no event.
+    """
+    if law.family.is_count:
+        return indicators
+    excess_variance = jnp.maximum(rows.variance_of_fit(rows.leverage_weight**2) - 1, 0)
+    return indicators._replace(leeway=jnp.minimum(CHANCE_STANDARD_ERRORS * jnp.sqrt(excess_variance), _MOST_LEEWAY))
 
 
 def _judging_pass(rows: StandardisedRows) -> _PassPlan:
     """Describe the last pass, which moves no predictor and gives the rows their final weights."""
     zeros = jnp.zeros_like(rows.y)
-    no_columns = jnp.zeros(rows.x.shape[1], bool)
-    return _PassPlan(free_columns=no_columns, row_factor=zeros, step_share=zeros, flattens=jnp.asarray(True))
-
-
-def _diagnose(law: WorkingLaw, y: Array, eta: Array) -> Diagnostics:
-    """Judge each y beside its predictor. A row whose weighted law cannot be computed gets weight 0."""
-    mean, slope = law.mean_and_slope(eta)
-    deviance = law.deviance(y, mean)
-    weighted = weighted_moments(law, mean)
-    computable = jnp.isfinite(weighted.predictor + weighted.variance_ratio + weighted.dispersion_statistic)
-    weight = jnp.where(computable, law.weight(deviance), 0)
-    return Diagnostics(law=law, mean=mean, slope=slope, deviance=deviance, weight=weight, weighted=weighted)
+    return _PassPlan(
+        free_columns=jnp.zeros(rows.x.shape[1], bool),
+        row_factor=zeros,
+        step_share=zeros,
+        leeway=zeros,
+        flattens=jnp.asarray(True),
+    )
 
 
 def _blank(law: WorkingLaw, like: Array) -> Diagnostics:
@@ -178,29 +165,12 @@ def _predictor_step(rows: StandardisedRows, diagnostics: Diagnostics, plan: _Pas
     return plan.step_share * rows.apply(rows.damp(law, step))
 
 
-def _next_dispersion(rows: StandardisedRows, diagnostics: Diagnostics, rank: Array) -> Array:
-    """Take a scoring step towards the dispersion at which the dispersion statistic has the mean that it should."""
-    law = diagnostics.law
-    statistic, statistic_weight = law.dispersion_statistic(rows.y, diagnostics.mean, diagnostics.deviance)
-    weight = statistic_weight * jnp.where(diagnostics.weight > 0, rows.frequency * rows.leverage_weight, 0)
-    observed = statistic / _residual_share(rank, jnp.sum(rows.frequency * diagnostics.weight))
-    expected = diagnostics.weighted.dispersion_statistic
-    log_variance_slope = law.inflation_slope(diagnostics.mean) / law.inflation(diagnostics.mean)
-    # These are twice the score and twice the information, as the statistic is about chi-squared.
-    score = jnp.sum(weigh_rows(weight, log_variance_slope, observed - expected))
-    information = jnp.sum(weigh_rows(weight, log_variance_slope, log_variance_slope * expected))
-    dispersion = law.dispersion + divide_or_zero(score, information)
-    if not law.family.is_count:
-        # A step may at most halve it, so that it stays positive.
-        return jnp.maximum(dispersion, law.dispersion / 2)
-    # A little overdispersion makes a long tail, so counts get none that chance could explain.
-    standard_errors = dispersion * jnp.sqrt(information / 2)
-    return jnp.where(standard_errors > _SIGNIFICANT_STANDARD_ERRORS, dispersion, 0)
-
-
-def _residual_share(rank: Array, observations: Array) -> Array:
-    """Return the residual degrees of freedom as a share of the observations."""
-    return jnp.maximum(1 - rank / observations, _LEAST_RESIDUAL_SHARE)
+def _step_towards_y(rows: StandardisedRows, diagnostics: Diagnostics, eta: Array, leeway: Array) -> Array:
+    """Return the change (N,) that takes each predictor towards its y, by at most `leeway` standard deviations."""
+    precision = diagnostics.slope**2 / diagnostics.law.variance(diagnostics.mean)
+    typical_precision = average_rows(precision, rows.frequency * rows.leverage_weight * diagnostics.weight)
+    limit = divide_or_zero(leeway, jnp.sqrt(typical_precision))
+    return jnp.clip(rows.z + rows.offset - eta, -limit, limit)
 
 
 def _indicator_columns(rows: StandardisedRows) -> Array:
@@ -240,35 +210,3 @@ def _median_regression_step(law: WorkingLaw, rows: StandardisedRows, is_indicato
     step = fori_loop(0, _MEDIAN_REGRESSION_STEPS, reweight, jnp.zeros_like(rows.x[0]))
     median_move = median(rows.apply(step), frequency)[0]
     return step.at[0].add(-median_move)
-
-
-def _median_dispersion(law: WorkingLaw, rows: StandardisedRows, mean: Array, rank: Array) -> Array:
-    """Return the median of the dispersions at which each row's deviance would be the median of its law."""
-    y = rows.y
-    if law.family.is_count:
-        # A count cannot equal its mean, and that is no sign of dispersion.
-        y = y - jnp.clip(y - mean, -_DISCRETENESS, _DISCRETENESS)
-    median_deviance = _MEDIAN_OF_CHI_SQUARED * _residual_share(rank, sum_last_axis(rows.frequency))
-    inflation = unit_deviance(law.family, y, mean) / median_deviance
-    slope = law.inflation_slope(mean)
-    dispersions = divide_or_zero(jnp.maximum(inflation - law.least_inflation, 0), slope)
-    return quantile(dispersions, jnp.where(slope > 0, rows.frequency, 0), 0.5)[0]
-
-
-def _least_dispersion(law: WorkingLaw, rows: StandardisedRows, mean: Array) -> Array | float:
-    """Return the dispersion below which the residuals of an exact fit to a continuous y are rounding."""
-    if law.family.is_count:
-        return 0
-    squared_rounding = machine_eps(mean) ** _ROUNDING_EXPONENT * (mean**2 + rows.offset**2)
-    dispersions = squared_rounding / law.family.variance_function(mean)
-    covering = quantile(dispersions, rows.frequency, _SHARE_COVERING_ROUNDING)[0]
-    return jnp.maximum(covering, jnp.finfo(mean.dtype).tiny ** 0.5)
-
-
-def _typical_count(law: WorkingLaw, rows: StandardisedRows, mean: Array) -> tuple[Array | float, Array | float]:
-    """Return the medians of the inflation's slope and of the sparsity, which flatten the weight of counts alone."""
-    if not law.family.is_count:
-        return 0.0, 0.0
-    medians = quantile(jnp.stack([law.inflation_slope(mean), law.sparsity(mean)]), rows.frequency, 0.5)
-    inflation_slope, sparsity = medians[:, 0]
-    return inflation_slope, sparsity

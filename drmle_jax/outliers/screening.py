@@ -2,7 +2,7 @@
 
 1. Put the rows on scales that outliers cannot distort (`standardised`).
 2. Find an initial fit that resists the bad rows (`tournament`).
-3. Refine it, estimate the dispersion, and weigh each row by its deviance (`calibration`).
+3. Refine it, estimate the spread, and weigh each row by its deviance (`calibration`).
 4. Replace each y by a pseudo-observation, which corrects for the bias that the weights give to a skewed law.
 """
 
@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from drmle_jax.families import Family
 from drmle_jax.nominal.cells import Nominal, padded_family
@@ -19,10 +20,11 @@ from drmle_jax.nominal.empirical import empirical_nominal
 from drmle_jax.nominal.rows import Rows, as_rows
 from drmle_jax.numerics.arrays import machine_eps, nan_unless, sum_last_axis
 from drmle_jax.numerics.slopes import spoil_slopes, undefined_slope
-from drmle_jax.outliers.calibration import Diagnostics, calibrate
+from drmle_jax.outliers.calibration import calibrate
 from drmle_jax.outliers.size import OBSERVATIONS_PER_COEFFICIENT, check_size, require_observations
 from drmle_jax.outliers.standardised import StandardisedRows
 from drmle_jax.outliers.tournament import initial_fit
+from drmle_jax.outliers.weighted_law import Diagnostics
 from drmle_jax.outliers.working_law import ScreenedFamily, WorkingLaw
 from drmle_jax.runtime.compiling import much_work, program
 from drmle_jax.runtime.conversion import as_array, with_shape
@@ -76,8 +78,9 @@ def screen(
 
         a (y' - mu) = constant w(y) (y - m),     m = E[w(Y) Y] / E[w(Y)]
 
-    so a likelihood fit to them has a score of mean 0 on clean data, however skewed. The variance in D is estimated.
-    The screening chooses among fits and takes quantiles, and its derivatives are NaN.
+    so a likelihood fit to them has a score of mean 0 on clean data, however skewed the family is. The variance
+    in D is estimated, and may change with mu. If the data are too skewed, tied or uneven for the family's law, w is
+    flattened. The screening chooses among fits and takes quantiles, and its derivatives are NaN.
 
     Args:
         family: Gaussian, Poisson, Bernoulli or binomial; or gamma or negative binomial, with the log link.
@@ -121,6 +124,8 @@ def screened_nominal(
     weights: Numbers | None = None,
     offset: Numbers | None = None,
     baseline: Numbers | None = None,
+    groups: ArrayLike | None = None,
+    deviance: bool = False,
     cells: int | None = None,
 ) -> Nominal:
     """Return the `empirical_nominal` of the y' and the weights a that `screen` gives.
@@ -131,7 +136,17 @@ def screened_nominal(
     arguments are those of both functions. No intercept is added to the nominal.
     """
     found = screen(family, x, y, corruption, weights=weights, offset=offset)
-    return empirical_nominal(family, x, found.y, weights=found.weights, offset=offset, baseline=baseline, cells=cells)
+    return empirical_nominal(
+        family,
+        x,
+        found.y,
+        weights=found.weights,
+        offset=offset,
+        baseline=baseline,
+        groups=groups,
+        deviance=deviance,
+        cells=cells,
+    )
 
 
 def _check_family(family: Family) -> None:
@@ -182,7 +197,7 @@ def _screen(family: Family, rows: Rows, cell: AnyArray | None, corruption: Array
     used = rows.weights != 0
     standardised = _standardise(law, rows, None if cell is None else jnp.asarray(cell), used)
     rank = standardised.rank()
-    diagnostics = calibrate(law, standardised, initial_fit(law, standardised, corruption, rank), rank)
+    diagnostics = calibrate(law, standardised, initial_fit(law, standardised, corruption, rank), corruption, rank)
 
     frequency = standardised.frequency
     row_weight = jnp.where(used, diagnostics.weight, 0)
@@ -240,7 +255,7 @@ def _pseudo_observations(diagnostics: Diagnostics, y: Array) -> tuple[Array, Arr
     # Where y is nearly m, the quotient of the residuals loses its digits, and its limit takes its place.
     negligible = machine_eps(y) ** 0.5
     residual = y - weighted_mean
-    is_near = residual**2 <= negligible * law.variance(diagnostics.mean)
+    is_near = residual**2 <= negligible * law.variance(diagnostics.mean) + machine_eps(y) * weighted_mean**2
     residual_ratio = jnp.where(is_near, weighted.variance_ratio, residual / (pseudo_y - diagnostics.mean))
     pseudo_weight = diagnostics.weight * residual_ratio
     return pseudo_y, jnp.where(pseudo_weight > negligible, pseudo_weight, 0)

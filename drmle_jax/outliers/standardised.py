@@ -17,7 +17,7 @@ from drmle_jax.numerics.linalg import Factor, apply, diagonal_of, factorise, mat
 from drmle_jax.numerics.quantiles import median, quantile
 from drmle_jax.outliers.working_law import WorkingLaw
 from drmle_jax.runtime.devices import on_cpu
-from drmle_jax.runtime.row_blocks import is_tall
+from drmle_jax.runtime.row_blocks import is_tall, map_blocks
 
 # Arbitrary: a ridge of machine epsilon to this power is far above rounding, and far below what the data determine.
 _RIDGE_EXPONENT = 0.6
@@ -60,7 +60,7 @@ class StandardisedRows(NamedTuple):
             of_z = jax.tree.map(lambda leaf: leaf[-1], together)
         else:
             columns = _standardise(x.T, cell_sums(frequency, cell, len(x))).values
-            of_z = _standardise_each(z, frequency)
+            of_z = standardise_variable(z, frequency)
 
         x = jnp.vstack([jnp.ones(len(x), x.dtype), columns]).T
         x_squared_norm = _in_each_row(jnp.sum(x**2, axis=1), cell)
@@ -120,6 +120,17 @@ class StandardisedRows(NamedTuple):
         inverse_root = _factorise_with_ridge(matrix).inverse_root
         return jnp.round(jnp.sum(matmul(inverse_root, matrix) * inverse_root))
 
+    def variance_of_fit(self, weight: Array) -> Array:
+        """Return the variance (N,) of each predictor in a least-squares fit with these weights, if y has variance 1."""
+        inverse_root = _factorise_with_ridge(gram(self.x, self.sum_by_cell(self.frequency * weight))).inverse_root
+        inverse = matmul(inverse_root.T, inverse_root)
+        covariance = matmul(matmul(inverse, gram(self.x, self.sum_by_cell(self.frequency * weight**2))), inverse)
+
+        def quadratic_form(x: Array, matrix: Array) -> Array:
+            return jnp.sum(matmul(x, matrix) * x, axis=1)
+
+        return _in_each_row(map_blocks(quadratic_form, (self.x,), covariance), self.cell)
+
     def damp(self, law: WorkingLaw, step: Array) -> Array:
         """Shorten a step so that no predictor moves by more than the length of its x, and set NaN entries to 0.
 
@@ -131,7 +142,7 @@ class StandardisedRows(NamedTuple):
         return jnp.nan_to_num(step / jnp.sqrt(jnp.max(squared_move, initial=1)))
 
 
-class _Standardised(NamedTuple):
+class StandardisedVariable(NamedTuple):
     """Variables along the last axis, which are centre + scale * values. The centre and the scale have length 1."""
 
     values: Array
@@ -139,23 +150,26 @@ class _Standardised(NamedTuple):
     scale: Array
 
 
-def _standardise(variables: Array, frequency: Array) -> _Standardised:
+def _standardise(variables: Array, frequency: Array) -> StandardisedVariable:
     """Standardise each row of a matrix.
 
     Medians need several copies of it, so a large one goes a row at a time. On a CPU that is also the faster way.
     """
     if on_cpu() or is_tall(variables):
-        return jax.lax.map(lambda variable: _standardise_each(variable, frequency), variables)
-    return _standardise_each(variables, frequency)
+        return jax.lax.map(lambda variable: standardise_variable(variable, frequency), variables)
+    return standardise_variable(variables, frequency)
 
 
-def _standardise_each(variables: Array, frequency: Array) -> _Standardised:
+def standardise_variable(variables: Array, frequency: Array) -> StandardisedVariable:
+    """Centre along the last axis at the median, and divide by the median of the distances from it that are not 0."""
     centre = median(variables, frequency)
     centred = jnp.where(frequency > 0, variables - centre, 0)
     scale = quantile(jnp.abs(centred), jnp.where(centred != 0, frequency, 0), 0.5)
     # Beyond this limit, the square of one value would swamp those of the ordinary rows in a sum.
     limit = machine_eps(variables) ** -0.5
-    return _Standardised(values=jnp.clip(divide_or_zero(centred, scale), -limit, limit), centre=centre, scale=scale)
+    return StandardisedVariable(
+        values=jnp.clip(divide_or_zero(centred, scale), -limit, limit), centre=centre, scale=scale
+    )
 
 
 def _in_each_row(of_cells: Array, cell: Array | None) -> Array:
@@ -165,6 +179,11 @@ def _in_each_row(of_cells: Array, cell: Array | None) -> Array:
 def weigh_rows(weight: Array, factor: Array, values: Array) -> Array:
     """Return weight * factor * values. It is 0 for a row of weight 0, which may hold infinities or NaN."""
     return jnp.where(weight > 0, weight * factor * values, 0)
+
+
+def average_rows(values: Array | float, weight: Array) -> Array:
+    """Return the weighted mean of a value for each row, or 0 if no row has any weight."""
+    return divide_or_zero(jnp.sum(jnp.where(weight > 0, weight * values, 0)), jnp.sum(weight))
 
 
 def _factorise_with_ridge(matrix: Array) -> Factor:

@@ -3,14 +3,15 @@
 1. Take a systematic sample of the rows, in an order that depends on their values alone.
 2. Start each candidate from a least-squares fit of z, the link of y, to rank + 1 random rows.
 3. Improve it by concentration steps, as in fast least trimmed squares. Each is a scoring step on the rows of least
-   deviance.
+   deviance. The candidates keep different shares of the rows, which do not fall further once the stated corruption is
+   beyond the usual, so that overstating it does not bring worse candidates.
 4. Test each candidate a against each b. A row votes for the one whose mean is nearer to its y:
 
        T_ab = sum_i v_i sign(mu_ai - mu_bi) psi(y_i - (mu_ai + mu_bi) / 2)
 
    v is the row's frequency times its leverage weight. psi is the sign, or for a count the identity clipped at one
    event, since a count's median is not its mean. This is the hardest-clipped form of Huber's test between two TV balls.
-5. Keep the candidate with the greatest min_b T_ab.
+5. Keep the candidate with the greatest min_b T_ab, less a handicap for those that keep fewer rows.
 """
 
 from typing import NamedTuple
@@ -26,16 +27,16 @@ from drmle_jax.outliers.standardised import StandardisedRows, weigh_rows
 from drmle_jax.outliers.working_law import WorkingLaw, unit_deviance
 from drmle_jax.runtime.loops import fori_loop
 
+# Arbitrary: a larger stated share than this changes only the handicaps, and for a binary y the trimming.
+USUAL_CORRUPTION = 0.1
 # Arbitrary: the tests cost the square of this number of candidates.
 _CANDIDATES = 32
 # Arbitrary: a candidate need only come near the clean fit, since the calibration refines the winner.
 _CONCENTRATION_STEPS = 4
-# Arbitrary: a candidate trims this share of the rows beyond the stated corruption.
+# Arbitrary: a candidate trims at least this share of the rows beyond the stated corruption, or the usual.
 _EXTRA_TRIMMING = 0.05
-# Arbitrary: the candidates come in groups of this many.
-_GROUP_SIZE = 8
-# Arbitrary: this many in each group keep only half of the rows. One of them starts from the inner rows.
-_HALF_SAMPLE_CANDIDATES_PER_GROUP = 2
+# Arbitrary: how far the candidates go, in turn, from that trimming towards keeping only half of the rows.
+_TRIMMING_DEPTHS = (1, 1, 0.5, 0.5, 0, 0, 0, 0)
 # Arbitrary: the tournament sees at most this many rows, which bounds its cost.
 _MOST_ROWS = 1024
 # Arbitrary: with more columns the candidates are fitted one by one, since each has several matrices of that order.
@@ -130,12 +131,20 @@ def _plan_candidates(law: WorkingLaw, rows: StandardisedRows, corruption: Array,
     """Return the plans of all candidates, for rows that are sorted innermost first."""
     index = np.arange(_CANDIDATES)
     observations = sum_last_axis(rows.frequency)
-    usual_share = jnp.maximum(0.5, 1 - corruption - _EXTRA_TRIMMING)
-    # Some candidates keep only half of the rows, so that corruption beyond the stated share is seen as such. They
-    # follow a cluster more easily, so they must win by more than that share could explain.
-    keeps_half = (index % _GROUP_SIZE < _HALF_SAMPLE_CANDIDATES_PER_GROUP) & ~jnp.all(law.family.is_binary)
+    usual_corruption = jnp.minimum(corruption, USUAL_CORRUPTION)
+    usual_share = 1 - usual_corruption - _EXTRA_TRIMMING
     half_share = jnp.minimum(usual_share, 0.5 + rank / (2 * observations))
-    kept_share = jnp.where(keeps_half, half_share, usual_share)
+    depth = np.resize(_TRIMMING_DEPTHS, _CANDIDATES)
+    kept_share = usual_share + jnp.asarray(depth, usual_share.dtype) * (half_share - usual_share)
+    # The more a fit to labels trims, the more overconfident it is, so none trims beyond what was stated.
+    is_binary = jnp.all(law.family.is_binary)
+    kept_share = jnp.where(is_binary, jnp.maximum(kept_share, 1 - corruption - _EXTRA_TRIMMING), kept_share)
+
+    # Deeper candidates find corruption beyond the usual share. They also follow a cluster more easily, so they must win
+    # by more than that share could explain. If more is stated, their handicap falls to one standard error of the vote.
+    unusual_corruption = corruption - usual_corruption
+    chance = jnp.minimum(usual_corruption, observations**-0.5)
+    handicap = jnp.maximum(usual_corruption - unusual_corruption, chance)
 
     # Every other candidate draws its start from the inner rows alone.
     eligible_share = jnp.where(index % 2 == 1, kept_share, 1)
@@ -144,7 +153,7 @@ def _plan_candidates(law: WorkingLaw, rows: StandardisedRows, corruption: Array,
     return _Candidate(
         start_rows=jnp.searchsorted(jnp.cumsum(rows.frequency), positions, method="compare_all"),
         kept_share=kept_share,
-        handicap=jnp.where(keeps_half, corruption, 0),
+        handicap=jnp.where((depth > 0) & ~is_binary, handicap, 0),
     )
 
 

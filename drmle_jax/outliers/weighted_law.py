@@ -16,17 +16,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from drmle_jax.families.continuous import Gaussian
 from drmle_jax.numerics.arrays import machine_eps
-from drmle_jax.numerics.reductions import add_up
+from drmle_jax.numerics.reductions import add_up, together
 from drmle_jax.outliers.working_law import WorkingLaw
 from drmle_jax.runtime.row_blocks import map_blocks
 
 # Arbitrary: each row costs this many deviances. The tests find the variance right to 3% with them.
 _NODES = 24
-# Arbitrary: a continuous y has its nodes at this power of evenly spaced fractions of their span.
-_CONTINUOUS_GRADING = 2
-# Arbitrary: the gaps between the nodes of a count widen from 1 with this power.
-_COUNT_GRADING = 2.5
+# Arbitrary: a node's distance from the first grows as this power of its index, and by at least 1 for a count.
+_GRADING = 2.5
 
 
 class WeightedMoments(NamedTuple):
@@ -43,19 +42,69 @@ class WeightedMoments(NamedTuple):
     dispersion_statistic: Array
 
 
+class Diagnostics(NamedTuple):
+    """How each row stands beside a fit. Each array has shape (N,).
+
+    Attributes:
+        law: the working law by which the rows were judged.
+        mean, slope: the fitted mean, and its derivative in the predictor.
+        deviance, weight: the deviance of y under the working law, and the weight w(y).
+        weighted: the moments of the weighted law.
+    """
+
+    law: WorkingLaw
+    mean: Array
+    slope: Array
+    deviance: Array
+    weight: Array
+    weighted: WeightedMoments
+
+
+def diagnose(law: WorkingLaw, y: Array, eta: Array) -> Diagnostics:
+    """Judge each y beside its predictor. A row whose weighted law cannot be computed gets weight 0."""
+    mean, slope = law.mean_and_slope(eta)
+    deviance = law.deviance(y, mean)
+    weighted = weighted_moments(law, mean)
+    computable = jnp.isfinite(weighted.predictor + weighted.variance_ratio + weighted.dispersion_statistic)
+    weight = jnp.where(computable, law.weight(deviance), 0)
+    return Diagnostics(law=law, mean=mean, slope=slope, deviance=deviance, weight=weight, weighted=weighted)
+
+
 def weighted_moments(law: WorkingLaw, mean: Array) -> WeightedMoments:
     """Return the moments of the weighted law of each row, whose working law has this mean (N,)."""
+    if not law.family.is_count:
+        return _moments_from_one_row(law, mean)
 
     def of_block(mean: Array, index: Array) -> WeightedMoments:
         return _moments_from_nodes(law.take(index), mean)
 
-    return map_blocks(of_block, (mean, jnp.arange(len(mean))), copies=_NODES)
+    # Several arrays of the nodes' size are alive at once, and all should stay in the cache.
+    return map_blocks(of_block, (mean, jnp.arange(len(mean))), copies=8 * _NODES)
+
+
+def _moments_from_one_row(law: WorkingLaw, mean: Array) -> WeightedMoments:
+    """Return the moments of a continuous y. On the scale of the link, its law has one shape at every mean."""
+    origin = jnp.zeros_like(mean, shape=1)
+    if isinstance(law.family, Gaussian):
+        # Nor does that shape depend on the dispersion, and it is symmetric.
+        standard = _moments_from_nodes(law._replace(dispersion=jnp.ones_like(law.flatness)), origin)
+        shift = origin
+    else:
+        # Rounding would merge the nodes of a narrower law, whose shift is in proportion to its dispersion.
+        dispersion = jnp.maximum(law.dispersion, machine_eps(mean) ** 0.5)
+        standard = _moments_from_nodes(law._replace(dispersion=dispersion), law.family.mean_at(origin))
+        shift = standard.predictor * law.dispersion / dispersion
+    return WeightedMoments(
+        predictor=law.family.predictor_of_mean(mean) + shift,
+        variance_ratio=jnp.broadcast_to(standard.variance_ratio, mean.shape),
+        dispersion_statistic=jnp.broadcast_to(standard.dispersion_statistic, mean.shape),
+    )
 
 
 def _moments_from_nodes(law: WorkingLaw, mean: Array) -> WeightedMoments:
     ulp = machine_eps(mean)
     y, spacing = _nodes(law, mean)
-    deviance = law.deviance(y, mean)
+    deviance = together(law.deviance(y, mean))
     # For a count, adding 1 makes the mass exact at an end of the range, where the variance is 0.
     continuity = 1 if law.family.is_count else 0
     mass = spacing * jnp.exp(-deviance / 2) * jax.lax.rsqrt(continuity + 2 * np.pi * law.variance(y))
@@ -100,11 +149,11 @@ def _nodes(law: WorkingLaw, mean: Array) -> tuple[Array, Array]:
     index = jnp.arange(_NODES, dtype=mean.dtype)[:, None]
     if not law.family.is_count:
         midpoint = index + 0.5
-        return start + span * (midpoint / _NODES) ** _CONTINUOUS_GRADING, midpoint ** (_CONTINUOUS_GRADING - 1)
+        return start + span * (midpoint / _NODES) ** _GRADING, midpoint ** (_GRADING - 1)
 
     # The nodes are consecutive whole numbers if those cover the span. Otherwise they skip more and more of them.
     all_skipped = jnp.maximum(span - _NODES + 2, 0)
-    skipped = jnp.round(all_skipped * (index / (_NODES - 1)) ** _COUNT_GRADING)
+    skipped = jnp.round(all_skipped * (index / (_NODES - 1)) ** _GRADING)
     y = jnp.floor(start) + index + skipped
     spacing = jnp.where(y <= upper, jnp.asarray(jnp.gradient(y, axis=0)), 0)
     y = jnp.minimum(y, upper)

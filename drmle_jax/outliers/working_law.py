@@ -12,8 +12,8 @@ A y of deviance D under that law has the weight
 
     w(y) = (1 - (D / c^2)^k)_+^2
 
-With k = 1 that is Tukey's biweight. Some counts are so overdispersed, or so sparse, that the data cannot show the shape
-of their tail. For them the weight is flattened: k and c grow, so that the weighted mean depends less on that shape.
+With k = 1 that is Tukey's biweight. If the data depart from the family's law, as `departures` describes, they cannot
+show the shape of their tail. The weight is then flattened: k and c grow, so that the weighted mean depends less on it.
 """
 
 from typing import NamedTuple
@@ -51,7 +51,7 @@ class WorkingLaw(NamedTuple):
 
     Attributes:
         family: gives the link and the variance function V.
-        dispersion: one number, whose meaning is in the table above.
+        dispersion: one number, or for a Gaussian y one for each row. Its meaning is in the table above.
         flatness: one number, from 0 for the biweight to 1 for the fully flattened weight.
     """
 
@@ -127,7 +127,8 @@ class WorkingLaw(NamedTuple):
     def weight(self, deviance: Array) -> Array:
         """Return the weight w(y) of a y with this deviance."""
         power = 1 + (_FLAT_POWER - 1) * self.flatness
-        return jnp.maximum(1 - (deviance / self.cutoff**2) ** power, 0) ** 2
+        # On a CPU, exp and log are vectorised, and a power with a traced exponent is not.
+        return jnp.maximum(1 - jnp.exp(power * jnp.log(deviance / self.cutoff**2)), 0) ** 2
 
     def sparsity(self, mean: Array) -> Array:
         """Return a number near 1 for a count that is mostly 0, and near 0 for any other y. A binary y gets 0."""
