@@ -177,7 +177,9 @@ def _change_along_level_sets(primals: tuple[_CollapseSearch], tangents: tuple[_C
         return jax.vmap(search.gain_at)(radii)
 
     gain, change_in_gains, resolved = jax.linearize(gains, *jax.lax.stop_gradient((search, radii)), has_aux=True)
-    slopes = change_in_gains(jax.tree.map(jnp.zeros_like, search), jnp.ones_like(radii))
+    # The tangent of the groups' labels holds no numbers.
+    no_change = jax.tree.map(lambda leaf: leaf if leaf.dtype == jax.dtypes.float0 else jnp.zeros_like(leaf), d_search)
+    slopes = change_in_gains(no_change, jnp.ones_like(radii))
     # A parabola's slope is proportional to the distance from its vertex, which this gives better than the search does.
     distance_ratio = slopes[0] / slopes[1]
     is_parabola = jnp.abs(distance_ratio**2 * gain[1] / gain[0] - 1) <= _PARABOLA_TOLERANCE

@@ -1,4 +1,4 @@
-"""Robust fits with more columns than rows, and with many classes, at four radii each, beside Clarabel."""
+"""Robust fits with more columns than rows, with many classes, and with groups, beside Clarabel."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +32,11 @@ _JOBS = {
 }
 # Arbitrary: each row's nominal gives this share to all classes alike, so that its ball holds more than its label.
 _SMOOTHING = 0.1
+# Arbitrary: the grouped fit's rows, columns and groups; and its shifts, of which the last leave only the worst groups.
+_GROUPED_ROWS = 500
+_GROUPED_COLUMNS = 10
+_GROUPS = 8
+_GROUP_SHIFTS = np.geomspace(1e-2, 2, 10)
 
 
 def run(_: Path | None) -> Table:
@@ -49,7 +54,19 @@ def run(_: Path | None) -> Table:
             rho=_RADII[:, None],
             penalty=job.penalty,
         )
-    return table
+    return table + _race_with_groups(np.random.default_rng(0))
+
+
+def _race_with_groups(rng: np.random.Generator) -> Table:
+    """Race on a grid of shifts and radii, for counts whose coefficients differ from group to group."""
+    x = with_intercept(rng.normal(size=(_GROUPED_ROWS, _GROUPED_COLUMNS - 1)))
+    labels = rng.integers(_GROUPS, size=_GROUPED_ROWS)
+    w = 0.3 * rng.normal(size=_GROUPED_COLUMNS) + 0.1 * rng.normal(size=(_GROUPS, _GROUPED_COLUMNS))
+    y = rng.poisson(np.exp(1 + np.sum(x * w[labels], axis=1)))
+    family = dr.families.poisson()
+    nominal = dr.empirical_nominal(family, x, y, groups=labels, deviance=True)
+    work = f"Poisson in {_GROUPS} groups, {_GROUPED_ROWS:,} by {_GROUPED_COLUMNS}"
+    return race(work, "poisson", family, nominal, eps=_GROUP_SHIFTS[:, None] + _RADII, rho=_RADII[:, None])
 
 
 def _draw_nominal(job: _Job, rng: np.random.Generator) -> dr.Nominal:
