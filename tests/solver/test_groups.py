@@ -1,5 +1,7 @@
 """Fits whose weights move only from group to group, and fits whose loss has an offset."""
 
+import functools
+
 import cvxpy as cp
 import jax
 import jax.numpy as jnp
@@ -327,8 +329,8 @@ def test_derivatives_agree_with_central_differences(name, columns):
     x = np.column_stack([nominal.x, rng.normal(size=(CELLS, columns - 3))])
     numbers = nominal._replace(x=x, group=None, offset=rng.normal(size=nominal.mean.shape) / 50)
 
-    def summary(numbers, shift, rho, l2):
-        fit = dr.solve(family, numbers._replace(group=LABELS), shift=shift, rho=rho, l2=l2, tol=1e-12)
+    def summary(numbers, shift, rho, l2, tol=None):
+        fit = dr.solve(family, numbers._replace(group=LABELS), shift=shift, rho=rho, l2=l2, tol=tol)
         return jnp.stack([fit.value, jnp.sum(fit.w), fit.q @ np.arange(CELLS)])
 
     jacobian = jax.jit(jax.jacrev(lambda inputs: summary(*inputs)))
@@ -338,7 +340,7 @@ def test_derivatives_agree_with_central_differences(name, columns):
         slopes = jax.tree.map(
             lambda slope, change: np.tensordot(slope, change, np.ndim(change)), jacobian(inputs), direction
         )
-        expected = central_difference(summary, inputs, direction)
+        expected = central_difference(functools.partial(summary, tol=1e-12), inputs, direction)
         assert_allclose(sum(jax.tree.leaves(slopes)), expected, rtol=1e-4, atol=1e-5)
 
 

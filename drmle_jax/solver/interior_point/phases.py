@@ -26,6 +26,7 @@ The loop is stuck if its residuals are not finite or it has used all its steps. 
 
 At the baseline all laws have the same risk, so any law that leaves no gradient certifies it, however large the loop's
 own duality gap is. That is why one step suffices there. After a refusal the model no longer counts as near it.
+Nor does it ever if the loss has an offset, by which the laws differ even there.
 
 The certificate may refuse such a point because the worst law, where it is not unique, still drifts after w has
 stopped. The retries come in cycles of six:

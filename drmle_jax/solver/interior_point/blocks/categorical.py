@@ -70,7 +70,7 @@ class CategoricalBlock(NamedTuple):
 
         if self.family.has_compact_matrices:
             return Linearisation(W=_as_compact(over_classes.W), solve=solve)
-        return Linearisation(W=_as_sum_of_squares(over_classes.W, y), solve=solve)
+        return Linearisation(W=_as_sum_of_squares(over_classes.W), solve=solve)
 
     def advance(self, y: SimplexUnknowns, dy: SimplexUnknowns, length: Array) -> SimplexUnknowns:
         return self.simplex.advance(y, dy, length)
@@ -83,21 +83,21 @@ def _as_mean(q: Array) -> Array:
     return q[:-1].T
 
 
-def _as_sum_of_squares(matrix: SimplexMatrix, y: SimplexUnknowns) -> Array:
+def _as_sum_of_squares(matrix: SimplexMatrix) -> Array:
     """Return each cell's W in a form that rounding cannot make indefinite, as it could a difference.
 
         W = J' diag(k) J + (sigma / beta) d_beta' d_beta
 
     Here d_beta (1, K) and J (K + 1, K) are the derivatives in u of beta and of (z + beta) L, the first factor held.
     """
-    k, mass, centred, spread, _ = matrix
+    k, mass, centred, spread, slack = matrix
     classes = len(k)
     d_beta = (k * centred / spread).T[:, None, :-1]
     d_level = (k / mass).T[:, None, :-1]
     jacobian = jnp.eye(classes, classes - 1, dtype=k.dtype) - d_level - centred.T[:, :, None] * d_beta
     weighted = k.T[:, :, None] * jacobian
     squares = jnp.sum(weighted[:, :, :, None] * jacobian[:, :, None, :], axis=1)
-    return squares + (y.sigma / y.beta)[:, None, None] * d_beta.mT * d_beta
+    return squares + slack[:, None, None] * d_beta.mT * d_beta
 
 
 def _as_compact(matrix: SimplexMatrix) -> CompactMatrices:

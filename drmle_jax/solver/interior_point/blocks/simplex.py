@@ -205,7 +205,8 @@ class SimplexBlock(NamedTuple):
         mass, first_moment = sums(k, k * y.L)
         mean_log = first_moment / mass
         centred = y.L - mean_log
-        spread = add_up(k * centred**2) + y.sigma / y.beta
+        slack = y.sigma / y.beta
+        spread = add_up(k * centred**2) + slack
         can_move = self.has_interior & (self.p > 0)
 
         def solve(residuals: SimplexResiduals, pair_residuals: PairResiduals, dt: Array) -> BlockStep[SimplexUnknowns]:
@@ -230,7 +231,7 @@ class SimplexBlock(NamedTuple):
             return BlockStep(dy=dy, dm=self.maximiser(dy), rates=(d_log, beta_rate))
 
         matrix = SimplexMatrix(
-            k=jnp.where(self.has_interior, k, 0), mass=mass, centred=centred, spread=spread, slack=y.sigma / y.beta
+            k=jnp.where(self.has_interior, k, 0), mass=mass, centred=centred, spread=spread, slack=slack
         )
         return Linearisation(W=matrix, solve=solve)
 
