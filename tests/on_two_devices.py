@@ -57,6 +57,17 @@ def test_each_device_fits_its_own_data_under_shard_map(mesh, name):
     assert_alike(on_each_device(fn, mesh, stack(problems)), stack(list(map(fn, problems))))
 
 
+def test_groups_may_span_the_devices_or_differ_between_them(mesh):
+    nominal, eps, rho = random_problem(POISSON, 0)
+    labels = np.arange(len(rho)) % np.array([[3], [5]])
+
+    def fn(group, devices=None):
+        return dr.solve(POISSON, nominal._replace(group=group), eps, rho, devices=devices)[:2]
+
+    assert_alike(on_each_device(fn, mesh, labels), stack(list(map(fn, labels))))
+    assert_alike(fn(labels[0], devices=mesh.devices), fn(labels[0]))
+
+
 def test_each_device_differentiates_at_its_own_radius_under_shard_map(mesh):
     nominal, _, rho = random_problem(POISSON, 0)
     fn = jax.value_and_grad(lambda shift: dr.solve(POISSON, nominal, shift=shift, rho=rho).w.sum())
