@@ -32,6 +32,7 @@ STUDIES = (
     "corruption",
     "outliers",
     "new_sites",
+    "worst_group",
 )
 ON_REQUEST = ("defaults", "intervals")
 KNOWN = STUDIES + ON_REQUEST

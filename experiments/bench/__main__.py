@@ -31,6 +31,7 @@ BENCHMARKS = (
     "study",
     "estimator",
     "tuning",
+    "worst_group",
     "memory",
     "gradient",
     "kltv",

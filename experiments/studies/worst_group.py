@@ -1,0 +1,104 @@
+"""Test on real tables which kind of shift helps whom. Neither paper does this.
+
+Each table is fitted with no shift, with `shift="cv", shift_among="groups"`, and with a fixed shift among the rows. The
+score is the held-out deviance of the worst group, of all rows, and of a group that the fit never saw.
+"""
+
+import numpy as np
+
+from experiments.common import grouped_data
+from experiments.common.group_trials import (
+    LEAST_GROUPS_TO_HOLD_ONE_OUT,
+    MOST_TRAINING_ROWS,
+    SHIFT_AMONG_ROWS,
+    Comparison,
+    geometric_mean,
+    on_new_groups,
+    on_seen_groups,
+)
+from experiments.common.grouped_data import GroupedTable
+from experiments.common.study import Finding, Row, Study, Table, with_error
+
+# Arbitrary: the numbers of splits.
+SPLITS = 3
+FULL_SPLITS = 10
+
+_Ratios = dict[str, np.ndarray]
+"""For one table, the draws of each ratio to no shift, by the name of its column."""
+
+
+def run(study: Study) -> None:
+    tables = grouped_data.installed()
+    splits = FULL_SPLITS if study.full else SPLITS
+    seen = {name: study.resumable(on_seen_groups)(table, splits) for name, table in tables.items()}
+    _count(study, seen)
+    finding = Finding(
+        title="Protecting the worst group",
+        claim="Not in the papers: a KL ball around the shares of whole groups should lower the worst group's deviance.",
+        measured=f"Held-out deviance over that with no shift, in {splits} splits within the groups. Each fit sees half "
+        f"of the rows, or {MOST_TRAINING_ROWS:,} if that is fewer. The shift among groups is tuned, and that among rows "
+        f"is {SHIFT_AMONG_ROWS}. Errors are one standard error over the splits.",
+        table=seen_table(seen),
+    )
+    study.findings.append(finding)
+    if not study.full:
+        return
+
+    new = {name: study.resumable(on_new_groups)(table) for name, table in with_enough_groups(tables).items()}
+    _count(study, new)
+    finding = Finding(
+        title="A group that was never seen",
+        claim="Not in the papers: a shift might also prepare a fit for a new group.",
+        measured="Each group is held out in turn. Entries are its deviance over that with no shift, with one standard "
+        "error over the groups.",
+        table=new_table(new),
+    )
+    study.findings.append(finding)
+
+
+def with_enough_groups(tables: dict[str, GroupedTable]) -> dict[str, GroupedTable]:
+    """Return the tables from which a group can be held out."""
+    return {
+        name: table for name, table in tables.items() if len(np.unique(table.group)) >= LEAST_GROUPS_TO_HOLD_ONE_OUT
+    }
+
+
+def seen_table(comparisons: dict[str, Comparison]) -> Table:
+    """Return a row for each table's worst group and mean, and a last row of their geometric means."""
+    ratios = {
+        name: {
+            "groups: worst": found.worst_ratio(found.among_groups),
+            "groups: mean": found.mean_ratio(found.among_groups),
+            "rows: worst": found.worst_ratio(found.among_rows),
+            "rows: mean": found.mean_ratio(found.among_rows),
+        }
+        for name, found in comparisons.items()
+    }
+    *rows, summary = _tabulate(ratios)
+    for row, found in zip(rows, comparisons.values(), strict=True):
+        row["median shift among groups"] = round(float(np.median([trial.shift for trial in found.among_groups])), 3)
+    return [*rows, summary]
+
+
+def new_table(comparisons: dict[str, Comparison]) -> Table:
+    """Return a row for each table's held-out groups, and a last row of their geometric means."""
+    ratios = {
+        name: {"groups: new": found.mean_ratio(found.among_groups), "rows: new": found.mean_ratio(found.among_rows)}
+        for name, found in comparisons.items()
+    }
+    return _tabulate(ratios)
+
+
+def _tabulate(ratios: dict[str, _Ratios]) -> Table:
+    rows: Table = [
+        {"data": name} | {column: with_error(draws) for column, draws in by_column.items()}
+        for name, by_column in ratios.items()
+    ]
+    summary: Row = {"data": "geometric mean"}
+    for column in next(iter(ratios.values())):
+        summary[column] = f"{geometric_mean([by_column[column] for by_column in ratios.values()]):.3f}"
+    return [*rows, summary]
+
+
+def _count(study: Study, comparisons: dict[str, Comparison]) -> None:
+    study.count_flags([trial.converged for found in comparisons.values() for trials in found for trial in trials])
