@@ -13,7 +13,7 @@ import jax
 
 from experiments.common.labelled_data import exit_unless_usable
 from experiments.common.study import Study, checkpoint_folder
-from experiments.report import write_report
+from experiments.report import verdicts_as_text, write_report
 from experiments.runner import module_of, run
 
 # The studies that run by default, in the order of the report.
@@ -64,6 +64,7 @@ def main() -> None:
 
     for name in names:
         shutil.rmtree(checkpoint_folder(args.results, module_of(name)), ignore_errors=True)
+    print(verdicts_as_text(args.results, names))
     print(f"\nThe report is {args.results / 'report.html'}")
 
 

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from drmle_jax import Status
+from experiments.common.verdicts import Source, Verdict
 
 Row = dict[str, object]
 """One row of a table, by column name. The values are text or numbers that JSON can store."""
@@ -28,11 +29,16 @@ _Result = TypeVar("_Result")
 
 @dataclasses.dataclass
 class Finding:
-    """One claim, beside what was measured. `figure` is the name of a file in the study's folder."""
+    """One claim, beside what was measured. `figure` is the name of a file in the study's folder.
 
+    Only a finding that a release before 0.4.0 stored has no source and no verdict.
+    """
+
+    source: Source | None
     title: str
     claim: str
     measured: str
+    verdict: Verdict | None
     table: Table
     figure: str | None = None
 
@@ -104,6 +110,11 @@ def ratio_draws(numerators: ArrayLike, denominators: ArrayLike) -> np.ndarray:
 def standard_error(draws: np.ndarray) -> float:
     """Return the standard error of the mean of independent draws."""
     return draws.std(ddof=1) / np.sqrt(len(draws))
+
+
+def is_clearly_positive(draws: np.ndarray) -> bool:
+    """Return whether the 95% interval for the mean of independent draws lies above 0."""
+    return bool(draws.mean() > Z_95 * standard_error(draws))
 
 
 def with_error(draws: ArrayLike, digits: int = 3, standard_errors: float = 1) -> str:

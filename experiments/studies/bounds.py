@@ -21,6 +21,7 @@ from experiments.common.arrays import device_nominal
 from experiments.common.figures import BLUE, VERMILION, panels
 from experiments.common.populations import POPULATIONS
 from experiments.common.study import Finding, Study, Table
+from experiments.common.verdicts import Paper, Source, Verdict
 
 
 class _Cell(NamedTuple):
@@ -44,6 +45,8 @@ _CELLS = {
 _WORST_LAW_EPS = 0.1
 _WORST_LAW_RHO = 0.05
 _DRAWN_COUNTS = np.arange(11.0)
+# Arbitrary: how closely the worst law must meet its equations.
+_TOLERANCE = 1e-6
 
 
 def run(study: Study) -> None:
@@ -58,6 +61,8 @@ def run(study: Study) -> None:
 
 def _conditional_bounds(study: Study) -> Finding:
     table: Table = []
+    passes = []
+    upper_ratios = []
     figure, axes = panels(len(_CELLS), sharey=True)
     over_radii = jax.vmap(_added_loss, in_axes=(None, None, 0))
     for (name, cell), ax in zip(_CELLS.items(), axes, strict=True):
@@ -66,7 +71,9 @@ def _conditional_bounds(study: Study) -> Finding:
         ax.semilogx(RADII, exact / np.sqrt(RADII), "-", label="exact")
         ax.semilogx(RADII, lower / np.sqrt(RADII), ":", label="lower bound")
         ax.set(title=name, xlabel="rho")
-        violations = int(np.count_nonzero((lower > exact) | (exact > upper)))
+        passes.append((lower <= exact) & (exact <= upper))
+        upper_ratios.append(upper / exact)
+        violations = int(np.count_nonzero(~passes[-1]))
         for i in _TABULATED:
             table.append(
                 {
@@ -81,10 +88,17 @@ def _conditional_bounds(study: Study) -> Finding:
     axes[0].set_ylabel("(worst loss - nominal loss) / √rho")
     axes[0].legend()
     return Finding(
-        title="Lemma C.2: what one conditional ball adds",
+        source=Source(paper=Paper.ROBUST_MLE, statement="Lemma C.2"),
+        title="what one conditional ball adds",
         claim="The ball adds between sqrt(2 rho / M) |lambda| and sqrt(2 rho / m) |lambda| to the cell's loss.",
         measured=f"Exact values at {len(RADII)} radii, with no Monte Carlo error. m and M are taken over the whole "
         "ball. The lower bound falls to 0 once the ball touches the boundary of the means.",
+        verdict=Verdict.of(
+            np.array(passes),
+            figure=f"The upper bound is {np.min(upper_ratios):.3f} to {np.max(upper_ratios):.2f} times the exact "
+            "value. Nothing is simulated.",
+            rule="the exact value for one family and radius lies between the bounds",
+        ),
         table=table,
         figure=study.save(figure, "bounds_conditional"),
     )
@@ -165,13 +179,19 @@ def _surrogate(study: Study, family: Family, nominal: dr.Nominal, w0: np.ndarray
         }
         for i in range(0, len(RADII), _RADII_PER_DECADE)
     ]
-    holds = np.count_nonzero(check.bound >= check.robust_risk)
+    looseness = surrogate_excess / exact_excess
     return Finding(
-        title="Proposition 4.2: the variance-regularised surrogate",
+        source=Source(paper=Paper.ROBUST_MLE, statement="Proposition 4.2"),
+        title="the variance-regularised surrogate",
         claim="The robust risk is at most the nominal risk plus k1 sd(loss) plus k2 max |lambda_c|.",
-        measured=f"In the three-cell Poisson population the bound holds at {holds} of {len(RADII)} radii, but adds "
-        f"{np.min(surrogate_excess / exact_excess):.1f} or more times the true excess, so its minimiser shrinks much "
-        "sooner than the exact fit. These values are exact.",
+        measured="The bound is compared with the exact risk in the three-cell Poisson population. It is loose, so its "
+        "minimiser shrinks much sooner than the exact fit.",
+        verdict=Verdict.of(
+            check.bound >= check.robust_risk,
+            figure=f"The bound adds {np.min(looseness):.1f} to {np.max(looseness):.1f} times the true excess over the "
+            "nominal risk. Nothing is simulated.",
+            rule="the bound at one radius is at least the exact risk",
+        ),
         table=table,
         figure=study.save(figure, "bounds_surrogate"),
     )
@@ -206,13 +226,28 @@ def _worst_law(study: Study, family: Family, nominal: dr.Nominal) -> Finding:
     axes[-1].legend()
 
     eps_used = fit.q @ (np.log(fit.q / nominal.p) + _WORST_LAW_RHO)
+    natural = nominal.x @ fit.w
+    worst_loss = family.psi(natural) - fit.mean * natural
+    tilted = nominal.p * np.exp(worst_loss / fit.beta)
+    errors = [
+        np.max(np.abs(fit.q - tilted / tilted.sum())),
+        np.max(np.abs(conditional_kl - _WORST_LAW_RHO)),
+        abs(eps_used - _WORST_LAW_EPS),
+    ]
     return Finding(
-        title="Theorem 4.5: the worst-case law",
+        source=Source(paper=Paper.ROBUST_MLE, statement="Theorem 4.5"),
+        title="the worst-case law",
         claim="The worst law reweights the cells exponentially, and moves each conditional law to the edge of its "
         "ball.",
         measured=f"At the robust fit with eps = {_WORST_LAW_EPS} and rho = {_WORST_LAW_RHO}, the law uses "
         f"{eps_used:.6f} of eps. It moves weight to the cells with the highest loss, and each mean against the sign "
         "of lambda.",
+        verdict=Verdict.of(
+            np.array(errors) <= _TOLERANCE,
+            figure=f"The law meets its equations to {np.max(errors):.0e}. Nothing is simulated.",
+            rule=f"to {_TOLERANCE:g}, the weights are p exp(t / beta), normalised; or each cell's KL is rho; or all of "
+            "eps is used",
+        ),
         table=table,
         figure=study.save(figure, "worst_law"),
     )

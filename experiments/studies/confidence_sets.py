@@ -16,6 +16,7 @@ from drmle_jax import kltv
 from experiments.common.arrays import AnyArray
 from experiments.common.figures import BLUE, GREEN, PURPLE, VERMILION, panels
 from experiments.common.study import Finding, Study, Table
+from experiments.common.verdicts import Paper, Source, Verdict, marked
 
 # Derived: the settings of the paper's figures. EPS serves Figures 3 and 5.
 EPS = 0.1
@@ -24,6 +25,11 @@ _FIGURE_1_RATES = (0.4, 0)
 _FIGURE_3_RADIUS = 2.0
 _FIGURE_3_RATE = 0.43
 _FIGURE_5_RATES = (0.05, 0.4, 0.9)
+# Derived: the radii that the paper prints for those rates. It gives the worst-case radius at 0.4 as 1.8.
+_PRINTED_ALMOST_SURE_RADII = (0.66, 1.48, 2.27)
+_PRINTED_WORST_CASE_RADII = (0.66, 1.8, np.inf)
+# Derived: the paper prints two decimals, and truncates them.
+_PRINTED_ERROR = 0.01
 # Arbitrary: the grid of the densities, and the number of values of theta at which a resolution is computed.
 _X = np.linspace(-14, 16, 6001)
 _THETA_POINTS = 200
@@ -48,12 +54,19 @@ def _set_in_two_pieces(study: Study) -> Finding:
     figure, (ax,) = panels()
     sets = _draw_sets(ax, mixture, span=(-4, 8), rates=_FIGURE_1_RATES, eps=_FIGURE_1_EPS)
     ax.legend()
+    at_positive_rate, _ = sets
     return Finding(
-        title="KL-TV Figure 1: a set in two pieces",
+        source=Source(paper=Paper.KL_TV, statement="Example 2.6"),
+        title="a set in two pieces (Figure 1)",
         claim="Within a parametric family the confidence set need not be an interval.",
         measured=f"The data are 0.7 N(0, 1) + 0.3 N(5, 1), and eps = {_FIGURE_1_EPS}. The sets come from quadrature, "
         "with no Monte Carlo error.",
-        table=[{"r": r, "set": text} for r, text in zip(_FIGURE_1_RATES, sets, strict=True)],
+        verdict=Verdict.of(
+            [len(at_positive_rate) == 2],
+            figure=f"At r = {_FIGURE_1_RATES[0]} the set is {_as_text(at_positive_rate)}. Nothing is simulated.",
+            rule="that set has two pieces",
+        ),
+        table=[{"r": r, "set": _as_text(pieces)} for r, pieces in zip(_FIGURE_1_RATES, sets, strict=True)],
         figure=study.save(figure, "kltv_figure_1"),
     )
 
@@ -68,16 +81,23 @@ def _least_favourable(study: Study) -> Finding:
     figure, (left, right) = panels(2)
     _draw_densities(left, data, q_minus, q_plus)
     left.legend()
-    (text,) = _draw_sets(right, data, span=(-3, 3), rates=(rate,), eps=EPS)
+    (pieces,) = _draw_sets(right, data, span=(-3, 3), rates=(rate,), eps=EPS)
     right.hlines(0.33, -radius, radius, VERMILION, linewidth=2, label="Huber's interval")
     right.legend(loc="upper center")
+    set_radius = np.ptp(pieces) / 2
     return Finding(
-        title="KL-TV Figure 3: the least favourable pair",
+        source=Source(paper=Paper.KL_TV, statement="Example 3.9"),
+        title="the least favourable pair (Figure 3)",
         claim=f"On the worst data the set has the radius of Huber's interval, {radius:g} at r = {_FIGURE_3_RATE} and "
         f"eps = {EPS}, but need not fill it.",
-        measured=f"Confirmed, at r = {rate:.6f}, which the paper truncates. At r = {_FIGURE_3_RATE} itself the radius "
+        measured=f"The rate is {rate:.6f}, which the paper truncates. At r = {_FIGURE_3_RATE} itself the radius "
         f"is {kltv.worst_case_radius(_FIGURE_3_RATE, EPS):.4f}.",
-        table=[{"h": f"{h:.6f}", "c'": f"{np.exp(-k):.6f}", "r": f"{rate:.6f}", "set": text}],
+        verdict=Verdict.of(
+            [abs(rate - _FIGURE_3_RATE) <= _PRINTED_ERROR, abs(set_radius - radius) <= _PRINTED_ERROR],
+            figure=f"At r = {rate:.4f} the set is {_as_text(pieces)}. Nothing is simulated.",
+            rule=f"the rate, or the set's radius, is within {_PRINTED_ERROR} of the paper's",
+        ),
+        table=[{"h": f"{h:.6f}", "c'": f"{np.exp(-k):.6f}", "r": f"{rate:.6f}", "set": _as_text(pieces)}],
         figure=study.save(figure, "kltv_figure_3"),
     )
 
@@ -106,11 +126,20 @@ def _regimes(study: Study) -> Finding:
                 "almost-sure infinite": f"{almost_sure_rate:.5f}",
             }
         )
+    in_order = (equality_rates < worst_case_rates) & (worst_case_rates < almost_sure_rates)
+    worst_case_rate, almost_sure_rate = kltv.critical_rates(EPS)
     return Finding(
-        title="KL-TV Figure 4: four regimes",
+        source=Source(paper=Paper.KL_TV, statement="Theorem 4.2"),
+        title="four regimes (Figure 4)",
         claim="As r grows, the almost-sure radius first equals the worst-case one, then is smaller, and stays finite "
         "for longer.",
         measured="The three boundaries, from closed forms and quadrature.",
+        verdict=Verdict.of(
+            in_order,
+            figure=f"At eps = {EPS} the radii part at r = {kltv.equality_rate(EPS):.3f}, and become infinite at "
+            f"{worst_case_rate:.3f} and {almost_sure_rate:.3f}. Nothing is simulated.",
+            rule="at one eps, the three rates come in that order",
+        ),
         table=table,
         figure=study.save(figure, "kltv_figure_4"),
     )
@@ -118,8 +147,11 @@ def _regimes(study: Study) -> Finding:
 
 def _almost_sure(study: Study) -> Finding:
     table: Table = []
+    radii = []
+    passes = []
     figure, axes = panels(columns=2, rows=len(_FIGURE_5_RATES), height=2.4)
-    for r, left, right in zip(_FIGURE_5_RATES, axes[::2], axes[1::2], strict=True):
+    printed_radii = zip(_PRINTED_ALMOST_SURE_RADII, _PRINTED_WORST_CASE_RADII, strict=True)
+    for r, printed, left, right in zip(_FIGURE_5_RATES, printed_radii, axes[::2], axes[1::2], strict=True):
         radius = kltv.almost_sure_radius(r, EPS)
         assert not isinstance(radius, tuple)
         worst = kltv.almost_sure_rate(radius, EPS)
@@ -128,24 +160,34 @@ def _almost_sure(study: Study) -> Finding:
         _draw_densities(left, data, q_minus=_nearest_law(data, -radius), q_plus=_nearest_law(data, radius))
         left.set_title(f"r = {r}")
         half_span = 1.4 * float(radius)
-        (text,) = _draw_sets(right, data, span=(-half_span, half_span), rates=(r,), eps=EPS)
+        (pieces,) = _draw_sets(right, data, span=(-half_span, half_span), rates=(r,), eps=EPS)
         right.legend(loc="upper center")
+        worst_case_radius = kltv.worst_case_radius(r, EPS)
+        matches = np.isclose([float(radius), float(worst_case_radius)], printed, rtol=0, atol=_PRINTED_ERROR)
+        radii.append(f"{radius:.3f} and {worst_case_radius:.3f} at r = {r}")
+        passes.append(matches)
         table.append(
             {
                 "r": r,
-                "almost-sure radius": f"{radius:.5f}",
-                "worst-case radius": f"{kltv.worst_case_radius(r, EPS):.5f}",
+                "almost-sure radius": marked(f"{radius:.5f}", matches[0]),
+                "worst-case radius": marked(f"{worst_case_radius:.5f}", matches[1]),
                 "gap in the rate": f"{worst.gap:.0e}",
                 "true theta": f"{worst.theta:.2f}",
-                "set": text,
+                "set": _as_text(pieces),
             }
         )
     axes[0].legend()
     return Finding(
-        title="KL-TV Figure 5: the almost-sure radius",
-        claim="At eps = 0.1 the two radii agree at r = 0.05, differ at 0.4, and only the almost-sure one is finite at "
-        "0.9.",
+        source=Source(paper=Paper.KL_TV, statement="Examples 4.3 and 4.4"),
+        title="the almost-sure radius (Figure 5)",
+        claim="At eps = 0.1 the almost-sure and worst-case radii are both 0.66 at r = 0.05, are 1.48 and 1.8 at 0.4, "
+        "and are 2.27 and infinite at 0.9.",
         measured="The worst data that corruption can produce, and their sets. The densities need not be unique.",
+        verdict=Verdict.of(
+            np.array(passes),
+            figure=f"They are {', '.join(radii)}. Nothing is simulated.",
+            rule=f"one radius is within {_PRINTED_ERROR} of the paper's",
+        ),
         table=table,
         figure=study.save(figure, "kltv_figure_5"),
     )
@@ -170,16 +212,22 @@ def _draw_densities(ax: Axes, data: _Density, q_minus: Array, q_plus: Array) -> 
     ax.set(xlim=(-6, 6), xlabel="x", ylabel="density")
 
 
-def _draw_sets(ax: Axes, data: _Density, span: tuple[float, float], rates: tuple[float, ...], eps: float) -> list[str]:
-    """Plot the resolution against theta with the set at each rate, and return those sets as text."""
+def _draw_sets(
+    ax: Axes, data: _Density, span: tuple[float, float], rates: tuple[float, ...], eps: float
+) -> list[np.ndarray]:
+    """Plot the resolution against theta with the set at each rate, and return the ends of each set's pieces."""
     thetas = np.linspace(*span, _THETA_POINTS)
     ax.plot(thetas, kltv.resolution(data.values, _normal(data.x, thetas[:, None]), eps), color="black")
-    texts = []
+    sets = []
     for r, colour in zip(rates, (GREEN, VERMILION), strict=False):
         found = kltv.confidence_set(data.values, lambda theta: _normal(data.x, theta), thetas, r, eps)
         pieces = np.asarray(found.intervals[: found.count])
         lower_ends, upper_ends = pieces.T
         ax.hlines([r] * len(pieces), lower_ends, upper_ends, colour, linewidth=4, label=f"set at r = {r:.3g}")
-        texts.append(" and ".join(f"[{lower:.3f}, {upper:.3f}]" for lower, upper in pieces))
+        sets.append(pieces)
     ax.set(xlabel="theta", ylabel="resolution")
-    return texts
+    return sets
+
+
+def _as_text(pieces: np.ndarray) -> str:
+    return " and ".join(f"[{lower:.3f}, {upper:.3f}]" for lower, upper in pieces)

@@ -20,7 +20,8 @@ from tqdm.auto import tqdm
 import drmle_jax as dr
 from experiments.common.figures import MARKERS, mark_level, panels
 from experiments.common.populations import POPULATIONS, Population
-from experiments.common.study import Finding, Study, Table, with_error
+from experiments.common.study import Finding, Row, Study, Table, standard_error, with_error
+from experiments.common.verdicts import Paper, Source, Verdict, chance_limit, marked, reaches_level
 
 # Arbitrary: the sample sizes, the numbers of repeats and the seed.
 SIZES = tuple(10**power for power in range(2, 9))
@@ -31,6 +32,10 @@ _SEED = 43
 _LEAST_SIZE_FOR_RATE = 10**4
 _SIZE_FOR_BIAS = 10**6
 _SIZES_FOR_COVERAGE = (100, 10**4, 10**6)
+# Arbitrary: an error is taken to vanish if it falls at least this fast in N. A bias that stays has a rate of 0.
+SLOWEST_RATE = -0.1
+# Derived: the level of `wald_interval` by default.
+_LEVEL = 0.95
 
 
 class _Radii(NamedTuple):
@@ -111,6 +116,8 @@ def _covers_slope(population: Population, simulation: dr.consistency.Simulation,
 
 def _rates(study: Study, results: _Results, repeats: int) -> Finding:
     table: Table = []
+    vanishing_rates = []
+    fixed_rates = []
     figure, axes = panels(len(POPULATIONS), height=3.8, sharey=True)
     for name, ax in zip(POPULATIONS, axes, strict=True):
         for schedule, marker in zip(SCHEDULES, MARKERS, strict=False):
@@ -118,12 +125,14 @@ def _rates(study: Study, results: _Results, repeats: int) -> Finding:
             squared_errors = [np.sum(estimates.errors**2, axis=1) for estimates in by_size]
             rms_errors = np.sqrt([squares.mean() for squares in squared_errors])
             ax.loglog(SIZES, rms_errors, marker=marker, label=schedule)
+            rate = _fitted_rate(rms_errors)
+            (fixed_rates if schedule == FIXED else vanishing_rates).append(rate)
             table.append(
                 {
                     "family": name,
                     "radii": schedule,
                     "error at N = 1e8": _root_of_mean_with_error(squared_errors[-1]),
-                    "fitted rate": round(_fitted_rate(rms_errors), 3),
+                    "fitted rate": marked(f"{rate:.3f}", schedule == FIXED or rate <= SLOWEST_RATE),
                     **study.count(*(estimates.status for estimates in by_size)),
                 }
             )
@@ -131,11 +140,19 @@ def _rates(study: Study, results: _Results, repeats: int) -> Finding:
     axes[0].set_ylabel("root mean square of w - w0")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     return Finding(
-        title="Theorem 4.3: consistency",
+        source=Source(paper=Paper.ROBUST_MLE, statement="Theorem 4.3"),
+        title="consistency",
         claim="If rho and eps tend to 0 with eps >= p'rho, the robust estimate tends to the truth. No rate is given.",
         measured=f"{repeats:,} repeats at each N from 1e2 to 1e8, with the empirical nominal. The rate is the slope of "
         f"log error against log N from N = 1e4 on. The schedule {FIXED} breaks the theorem's conditions. A sample "
         "with no finite minimiser is left out of the errors.",
+        verdict=Verdict.of(
+            np.array(vanishing_rates) <= SLOWEST_RATE,
+            figure=f"The error falls as N^{max(vanishing_rates):.2f} to N^{min(vanishing_rates):.2f}, and with fixed "
+            f"radii at best as N^{min(fixed_rates):.2f}. Each error is known to about {(2 * repeats) ** -0.5:.1%}.",
+            rule=f"the error of one family, under one schedule that meets the conditions, falls at least as "
+            f"N^{SLOWEST_RATE}",
+        ),
         table=table,
         figure=study.save(figure, "consistency_rates"),
     )
@@ -157,6 +174,8 @@ def _fitted_rate(rms_errors: np.ndarray) -> float:
 
 def _bias(study: Study, results: _Results) -> Finding:
     table: Table = []
+    misses = []
+    limit = chance_limit(sum(np.size(population.w0) for population in POPULATIONS.values()))
     figure, axes = panels(len(POPULATIONS), sharey=True)
     for (name, population), ax in zip(POPULATIONS.items(), axes, strict=True):
         bias, covariance = dr.theory.asymptotics(*population, _RECOMMENDED_A)
@@ -166,12 +185,13 @@ def _bias(study: Study, results: _Results) -> Finding:
             (line,) = ax.semilogx(SIZES, [scaled_errors[n][:, j].mean() for n in SIZES], MARKERS[j], label=label)
             ax.axhline(predicted, color=line.get_color(), linewidth=1)
             simulated = scaled_errors[_SIZE_FOR_BIAS][:, j]
+            misses.append(simulated - float(predicted))
             table.append(
                 {
                     "family": name,
                     "coefficient": label,
                     "predicted bias": round(float(predicted), 3),
-                    "simulated": with_error(simulated),
+                    "simulated": marked(with_error(simulated), _standard_errors(misses[-1]) <= limit),
                     "predicted sd": round(float(covariance[j, j]) ** 0.5, 3),
                     "simulated sd": round(simulated.std(), 3),
                 }
@@ -180,33 +200,60 @@ def _bias(study: Study, results: _Results) -> Finding:
         ax.legend(loc="lower right", ncols=2, fontsize="small", columnspacing=0.5, handletextpad=0.1)
     axes[0].set_ylabel("mean of √N (w - w0)")
     return Finding(
-        title="The bias of rho = a / N_c",
-        claim="The paper recommends radii of order 1 / N_c, and says nothing of the estimate's limit law.",
-        measured=f"With {RECOMMENDED}, √N (w - w0) has a bias that does not vanish. The table is at N = 1e6, with one "
-        "standard error; in the figure, lines are the predicted limits.",
+        source=Source(paper=Paper.OURS, statement="Limit law"),
+        title="the bias of rho = a / N_c",
+        claim="With the radii that the first paper recommends, √N (w - w0) keeps a bias, which theory.asymptotics "
+        "predicts.",
+        measured=f"The radii are {RECOMMENDED}. The table is at N = 1e6, with one standard error; in the figure, lines "
+        "are the predicted limits.",
+        verdict=Verdict.of(
+            [_standard_errors(miss) <= limit for miss in misses],
+            figure=f"The simulated bias less the predicted one is {with_error(max(misses, key=_standard_errors))} at "
+            "worst.",
+            rule=f"one coefficient's simulated bias is within {limit:.1f} standard errors of the prediction",
+        ),
         table=table,
         figure=study.save(figure, "consistency_bias"),
     )
 
 
+def _standard_errors(draws: np.ndarray) -> float:
+    """Return how many standard errors the mean of these draws is from 0."""
+    return abs(draws.mean()) / standard_error(draws)
+
+
 def _coverage(study: Study, results: _Results) -> Finding:
     table: Table = []
+    passes = []
+    cases = len(POPULATIONS) * len(_SIZES_FOR_COVERAGE)
     figure, axes = panels(len(POPULATIONS), sharey=True)
     for name, ax in zip(POPULATIONS, axes, strict=True):
         covers = {n: results[name, RECOMMENDED, n].covers for n in SIZES}
         for kind, marker in zip(_INTERVALS, MARKERS, strict=False):
             ax.semilogx(SIZES, [covers[n][kind].mean() for n in SIZES], marker=marker, label=kind)
-        mark_level(ax, 0.95)
+        mark_level(ax, _LEVEL)
         ax.set(title=name, xlabel="N")
         for n in _SIZES_FOR_COVERAGE:
-            table.append({"family": name, "N": n, **{kind: with_error(covers[n][kind]) for kind in _INTERVALS}})
+            corrected = covers[n]["corrected"]
+            passes.append(reaches_level(corrected.mean(), _LEVEL, len(corrected), cases))
+            row: Row = {"family": name, "N": n, "usual": with_error(covers[n]["usual"])}
+            table.append(row | {"corrected": marked(with_error(corrected), passes[-1])})
     axes[0].set_ylabel("coverage of the 95% interval")
     axes[0].legend()
+    at_largest_n = [results[name, RECOMMENDED, max(_SIZES_FOR_COVERAGE)].covers for name in POPULATIONS]
+    least = {kind: with_error(min((each[kind] for each in at_largest_n), key=np.mean)) for kind in _INTERVALS}
     return Finding(
+        source=Source(paper=Paper.OURS, statement="Limit law"),
         title="Wald intervals around a robust fit",
-        claim="The paper offers no interval. A user might put the MLE's around the robust estimate.",
+        claim="A 95% Wald interval around the robust estimate covers the truth, once that bias is subtracted.",
         measured="Coverage of the true slope, with one standard error. The corrected interval subtracts the predicted "
         "bias, taken at the estimate. It is a large-sample interval: at N = 100 the estimate often sits on a kink.",
+        verdict=Verdict.of(
+            passes,
+            figure=f"At N = 1e6 the least coverage is {least['corrected']}, and {least['usual']} without the "
+            "correction.",
+            rule=f"for one family and N, the coverage is at most {chance_limit(cases):.1f} standard errors below 0.95",
+        ),
         table=table,
         figure=study.save(figure, "consistency_coverage"),
     )

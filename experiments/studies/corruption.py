@@ -19,6 +19,7 @@ from tqdm.auto import tqdm
 from drmle_jax import kltv
 from experiments.common.figures import COLOURS, MARKERS, mark_level, panels
 from experiments.common.study import Finding, Row, Study, Table
+from experiments.common.verdicts import Paper, Source, Verdict, chance_limit, coverage_error, marked, reaches_level
 
 ATTACKS = ("clean", "far", "tail", "replace", "inlier")
 _OUR_METHODS = ("default", "Huber", "sign")
@@ -64,7 +65,7 @@ def run(study: Study) -> None:
     results: _Results = {}
     for n, eps, attack in tqdm(cases, "attacks", leave=False):
         results[n, eps, attack] = study.resumable(measure)(n, eps, attack)
-    study.findings += [_under_attack(study, results), _real_measurements(study)]
+    study.findings += [_under_attack(study, results), _widths(results), _real_measurements(study)]
 
 
 def measure(n: int, eps: float, attack: str) -> dict[str, Performance]:
@@ -129,25 +130,53 @@ def _under_attack(study: Study, results: _Results) -> Finding:
     for (n, eps, attack), by_method in results.items():
         row: Row = {"n": n, "eps": eps, "attack": attack}
         for method, (coverage, width) in by_method.items():
-            row[method] = f"{coverage:.3f} / {width:.3f}"
+            row[method] = marked(f"{coverage:.3f} / {width:.3f}", reaches_level(coverage, LEVEL, RUNS, len(results)))
         table.append(row)
 
-    least_coverages = []
-    for method in METHODS:
-        least = min(by_method[method].coverage for by_method in results.values())
-        least_coverages.append(f"{least:.3f} ({method})")
-    width_ratios = [by_method["default"].width / by_method["Huber"].width for by_method in results.values()]
+    coverages = [by_method["default"].coverage for by_method in results.values()]
+    least = min(coverages)
     return Finding(
-        title="KL-TV intervals under attack",
-        claim="The KL-TV set covers the truth when a fraction eps is corrupted, and at the same rate it is the "
-        "smallest set that does. The guarantee is asymptotic.",
+        source=Source(paper=Paper.KL_TV, statement="Theorem 2.8"),
+        title="coverage under attack",
+        claim="The KL-TV set covers the truth when a fraction eps is corrupted. The theorem is asymptotic, and our "
+        "default interval takes a rate that is valid at finite n.",
         measured=f"Coverage / mean width of 95% intervals, over {RUNS:,} runs each (standard error at most 0.011). "
         f"Far: each point goes to {FAR:g} with chance eps. Tail: the points below the eps-quantile do. Replace: the "
-        "lowest n eps do. Inlier: the points below that quantile go just past Huber's clipping point. The least "
-        f"coverage is {', '.join(least_coverages)}. At finite n the default can lose: its width is "
-        f"{min(width_ratios):.2f} to {max(width_ratios):.2f} times Huber's.",
+        "lowest n eps do. Inlier: the points below that quantile go just past Huber's clipping point. Only the default "
+        "is judged, but any interval that covers too little is marked.",
+        verdict=Verdict.of(
+            [reaches_level(coverage, LEVEL, RUNS, len(results)) for coverage in coverages],
+            figure=f"The least coverage of the 95% interval is {least:.3f} ± {coverage_error(least, RUNS):.3f}.",
+            rule=f"under one attack, at one n and eps, the coverage is at most {chance_limit(len(results)):.1f} "
+            f"standard errors below {LEVEL}",
+        ),
         table=table,
         figure=study.save(_plot_attacks(results), "corruption"),
+    )
+
+
+def _widths(results: _Results) -> Finding:
+    ratios = {case: by_method["default"].width / by_method["Huber"].width for case, by_method in results.items()}
+    table: Table = []
+    for n, eps in SETTINGS:
+        by_attack = {attack: ratios[n, eps, attack] for attack in ATTACKS}
+        row: Row = {"n": n, "eps": eps}
+        table.append(row | {attack: marked(f"{ratio:.3f}", ratio <= 1) for attack, ratio in by_attack.items()})
+    values = np.array(list(ratios.values()))
+    return Finding(
+        source=Source(paper=Paper.KL_TV, statement="Theorem 2.7"),
+        title="width beside Huber's interval",
+        claim="No set that covers at the same rate is smaller, so neither is Huber's interval. The theorem is "
+        "asymptotic.",
+        measured=f"The mean width of our default 95% interval over that of Huber's, in {RUNS:,} runs under each attack "
+        "of the next section. At finite n the default pays for its validity with a larger rate, so it can lose.",
+        verdict=Verdict.of(
+            values <= 1,
+            figure=f"Its width is {values.min():.2f} to {values.max():.2f} times Huber's, and {np.median(values):.2f} "
+            f"at the median, each a mean of {RUNS:,} runs.",
+            rule="under one attack, at one n and eps, that ratio is at most 1",
+        ),
+        table=table,
     )
 
 
@@ -182,10 +211,13 @@ def _real_measurements(study: Study) -> Finding:
     }
 
     table: Table = []
+    holds_clean_mean = {}
+    robust_column = f"eps = {_EXAMPLE_EPS}, unknown scale"
     figure, axes = panels(len(samples), height=2.8)
     for (name, data), ax in zip(samples.items(), axes, strict=True):
         sign = kltv.location_interval(data, _EXAMPLE_EPS)
         t = _t_interval(data)
+        holds_clean_mean[name] = sign.lower <= versicolor.mean() <= sign.upper
         ax.hist(data, bins=14, color="0.75")
         for k, (label, interval) in enumerate({"sign interval": sign, "t interval": t}.items()):
             height = -0.8 * (k + 1)
@@ -196,18 +228,26 @@ def _real_measurements(study: Study) -> Finding:
             {
                 "data": name,
                 "n": len(data),
-                f"eps = {_EXAMPLE_EPS}, unknown scale": f"[{sign.lower:g}, {sign.upper:g}]",
+                robust_column: f"[{sign.lower:g}, {sign.upper:g}]",
                 "t": f"[{t.lower:.2f}, {t.upper:.2f}]",
             }
         )
     axes[1].legend(loc="upper left")
+    clean_name, mixed_name, _ = samples
+    _, mixed_row, _ = table
     return Finding(
-        title="Real measurements",
-        claim="The paper has no example on real data.",
-        measured=f"Anderson's 50 petal lengths of Iris versicolor have mean {versicolor.mean():.2f} cm. Replacing five "
-        "by another species' drags the t interval off that mean, which the robust interval keeps. Brownlee's stack "
-        "loss has a few high readings of its own. The robust interval is for the median, and is the wider on clean "
-        "data.",
+        source=Source(paper=Paper.OURS, statement="Real measurements"),
+        title="petal lengths",
+        claim="The robust interval keeps the mean of a real sample when a tenth of it is replaced.",
+        measured="Five of Anderson's 50 petal lengths of Iris versicolor are replaced by another species'. Brownlee's "
+        "stack loss has a few high readings of its own, and is not judged. The robust interval is for the median, and "
+        "is the wider on clean data.",
+        verdict=Verdict.of(
+            [holds_clean_mean[clean_name], holds_clean_mean[mixed_name]],
+            figure=f"The clean mean is {versicolor.mean():.2f} cm. After the replacement the interval is "
+            f"{mixed_row[robust_column]}, and Student's is {mixed_row['t']}.",
+            rule="the interval holds the clean mean, before the replacement or after it",
+        ),
         table=table,
         figure=study.save(figure, "corruption_example"),
     )

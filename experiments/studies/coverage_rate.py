@@ -15,6 +15,7 @@ from scipy import special, stats
 from drmle_jax import kltv
 from experiments.common.figures import MARKERS, panels
 from experiments.common.study import Finding, Study, Table
+from experiments.common.verdicts import Paper, Source, Verdict
 
 # Arbitrary: the corrupted fraction, the rate r, the smoothing, and the value to which bad points are sent.
 EPS = 0.1
@@ -41,11 +42,13 @@ def run(study: Study) -> None:
         "a coin, exact": {n: np.exp(exact_log_miss(n)) for n in COIN_SIZES},
     }
     finding = Finding(
-        title="Theorem 2.8: the rate of coverage",
+        source=Source(paper=Paper.KL_TV, statement="Theorem 2.8"),
+        title="the rate of coverage",
         claim="For any delta > 0, the smoothed set misses the truth with a chance that falls at least at the rate r.",
         measured=f"r = {RATE} and eps = {EPS}. The normal samples have delta = {DELTA} and {repeats:,} repeats. "
         "Smoothing makes their rate far better than r, but the claim is asymptotic: small samples miss more often "
         "than exp(-r n). A coin needs no smoothing, and its rate tends to r itself.",
+        verdict=_verdict(curves, repeats),
         table=[row for name, curve in curves.items() for row in _rows(name, curve)],
         figure=study.save(_plot(curves), "coverage_rate"),
     )
@@ -76,6 +79,21 @@ def exact_log_miss(n: int) -> float:
     missed = np.asarray(kltv.resolution(outcomes, [0.5, 0.5], EPS)) > RATE
     log_chances = stats.binom.logpmf(heads[missed], n, 0.5 + EPS)
     return float(np.asarray(special.logsumexp(log_chances)))
+
+
+def _verdict(curves: dict[str, _Curve], repeats: int) -> Verdict:
+    passes = []
+    outcomes = []
+    for name, curve in curves.items():
+        *_, (previous_n, previous_chance), (n, chance) = curve.items()
+        passes.append(chance <= previous_chance * np.exp(-RATE * (n - previous_n)))
+        outcomes.append(f"from {previous_chance:.2g} to {chance:.2g} ({name})")
+    return Verdict.of(
+        passes,
+        figure=f"Between the two largest n, the chance of a miss goes {', '.join(outcomes)}. A simulated chance has a "
+        f"standard error of at most {0.5 / repeats**0.5:.3f}.",
+        rule="for one kind of data, that chance falls at least as fast as exp(-r n) there",
+    )
 
 
 def _rows(name: str, curve: _Curve) -> Table:

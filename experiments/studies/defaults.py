@@ -29,7 +29,17 @@ from experiments.common import labelled_data
 from experiments.common.arrays import numpy_nominal, with_intercept
 from experiments.common.figures import panels
 from experiments.common.poisson_design import FAMILY, draw_truth
-from experiments.common.study import Finding, Row, Study, Table, ratio_draws, standard_error, with_error
+from experiments.common.study import (
+    Finding,
+    Row,
+    Study,
+    Table,
+    is_clearly_positive,
+    ratio_draws,
+    standard_error,
+    with_error,
+)
+from experiments.common.verdicts import Paper, Source, Verdict, marked
 
 # Arbitrary: the variations of the first paper's Poisson population, as keywords of `draw_truth`.
 DESIGNS: dict[str, dict[str, float]] = {
@@ -121,30 +131,42 @@ def _small_samples(study: Study, poisson_repeats: int, logistic_repeats: int) ->
                 problems[f"{name}, {n} rows"] = measure
 
     ratios: dict[str, np.ndarray] = {}
+    passes = []
     table: Table = []
     for name, measure in tqdm(problems.items(), "small samples", leave=False):
         default, ridge, own_ridge, radii, converged = zip(*measure(), strict=True)
         study.count_flags(converged)
         ratios[name] = ratio_draws(default, ridge)
+        over_own_ridge = ratio_draws(default, own_ridge)
+        passes += [_is_no_worse(ratios[name]), _is_no_worse(over_own_ridge)]
         row: Row = {
             "problem": name,
-            "default / ridge": with_error(ratios[name]),
-            "default / its own ridge fit": with_error(ratio_draws(default, own_ridge)),
+            "default / ridge": marked(with_error(ratios[name]), _is_no_worse(ratios[name])),
+            "default / its own ridge fit": marked(with_error(over_own_ridge), _is_no_worse(over_own_ridge)),
             "a radius was taken": f"{np.count_nonzero(radii)} of {len(radii)}",
         }
         table.append(row)
 
-    losses = [name for name, draws in ratios.items() if draws.mean() > 1]
+    least, *_, greatest = sorted(ratios.values(), key=np.mean)
     return Finding(
-        title="The estimators' default in small samples",
-        claim="Not in the paper: the default should be no worse than cross-validated ridge regression, nor than its "
-        "own ridge fit.",
+        source=Source(paper=Paper.OURS, statement="Estimators"),
+        title="the default in small samples",
+        claim="The default is no worse than cross-validated ridge regression, nor than its own ridge fit.",
         measured=f"Mean loss over ridge's, with one standard error: the true KL at N = {_POISSON_ROWS} over "
-        f"{poisson_repeats} Poisson problems, and held-out log loss over {logistic_repeats} splits. It loses on: "
-        f"{'; '.join(losses) or 'none'}.",
+        f"{poisson_repeats} Poisson problems, and held-out log loss over {logistic_repeats} splits.",
+        verdict=Verdict.of(
+            passes,
+            figure=f"Its loss is {with_error(least)} to {with_error(greatest)} of ridge's, and "
+            f"{np.median([draws.mean() for draws in ratios.values()]):.3f} at the median.",
+            rule="on one problem, the 95% interval of its loss over one rival's does not lie above 1",
+        ),
         table=table,
         figure=study.save(_plot_ratios(ratios), "defaults"),
     )
+
+
+def _is_no_worse(ratio: np.ndarray) -> bool:
+    return not is_clearly_positive(ratio - 1)
 
 
 def small_poisson(design: str, repeats: int) -> list[RidgeTrial]:
@@ -218,26 +240,39 @@ def _plot_ratios(ratios: dict[str, np.ndarray]) -> Figure:
 
 def _shift_and_rare_counts(study: Study, minority_repeats: int, rare_repeats: int) -> Finding:
     values = {}
+    passes = []
+    on_half = []
     for family in ("poisson", "bernoulli"):
         trials = study.resumable(hidden_minority)(family, minority_repeats)
         shifted_on_half, mle_on_half, shifted_on_original, mle_on_original, converged = zip(*trials, strict=True)
         study.count_flags(converged)
         measure = f"{family}, shift {SHIFT}: deviance / MLE's"
-        values[f"{measure}, half-and-half"] = with_error(ratio_draws(shifted_on_half, mle_on_half))
+        ratio = ratio_draws(shifted_on_half, mle_on_half)
+        passes.append(is_clearly_positive(1 - ratio))
+        on_half.append(with_error(ratio))
+        values[f"{measure}, half-and-half"] = marked(with_error(ratio), passes[-1])
         values[f"{measure}, unshifted"] = with_error(ratio_draws(shifted_on_original, mle_on_original))
 
     default, mle, total_ratios, converged = zip(*study.resumable(rare_counts)(rare_repeats), strict=True)
     study.count_flags(converged)
-    values["rare counts: default's deviance / MLE's"] = with_error(ratio_draws(default, mle), digits=5)
+    on_rare_counts = ratio_draws(default, mle)
+    passes.append(_is_no_worse(on_rare_counts))
+    values["rare counts: default's deviance / MLE's"] = marked(with_error(on_rare_counts, digits=5), passes[-1])
     values["rare counts: largest error in the total"] = f"{np.abs(np.array(total_ratios) - 1).max():.2%}"
 
     table: Table = [{"measure": measure, "value": value} for measure, value in values.items()]
     return Finding(
-        title="The estimators under a shift, and on rare counts",
-        claim="Not in the paper: a shift should protect against a changed population, and the default should keep a "
-        "weak signal.",
+        source=Source(paper=Paper.OURS, statement="Estimators"),
+        title="a hidden minority, and rare counts",
+        claim="A shift among rows protects against a hidden minority that grows, and the default keeps a weak signal.",
         measured=f"In the shifted design a hidden tenth of {_MINORITY_ROWS:,} rows has one slope reversed. The rare "
         f"counts are {_RARE_ROWS:,} rows with mean {_RARE_MEAN}. Errors are one standard error.",
+        verdict=Verdict.of(
+            passes,
+            figure=f"The deviance over the MLE's is {' and '.join(on_half)} once the minority is half, and "
+            f"{with_error(on_rare_counts, digits=4)} on rare counts.",
+            rule="the 95% interval of that ratio lies below 1 for a grown minority, and not above 1 for rare counts",
+        ),
         table=table,
     )
 

@@ -21,7 +21,8 @@ import drmle_jax as dr
 from experiments.common.arrays import with_intercept
 from experiments.common.figures import panels
 from experiments.common.poisson_design import FAMILY, Counts
-from experiments.common.study import Finding, Study, Table, with_error
+from experiments.common.study import Finding, Study, Table, is_clearly_positive, with_error
+from experiments.common.verdicts import Paper, Source, Verdict, marked
 
 # Arbitrary: the grid, the sizes of the parts, and the seed that splits the rows.
 SHIFTS = np.concatenate([[0], np.logspace(-4, 0, 9)])
@@ -49,7 +50,8 @@ def run(study: Study) -> None:
     test = _take(data, test_rows)
 
     table: Table = []
-    verdicts = []
+    passes = []
+    differences = []
     figure, axes = panels(len(TRAINING_SIZES), height=3.8)
     for n, ax in zip(TRAINING_SIZES, axes, strict=True):
         fit = _sweep_radii(_take(data, training_pool[:n]))
@@ -59,6 +61,11 @@ def run(study: Study) -> None:
         mle_deviance = round(float(deviance[_MLE]), 3)
         robust_kl = FAMILY.kl_from_mean(test.y, test.x @ fit.w[tuned])
         mle_kl = FAMILY.kl_from_mean(test.y, test.x @ fit.w[_MLE])
+        difference = np.asarray(2 * (robust_kl - mle_kl))
+        passes.append(
+            is_clearly_positive(-difference) if n == min(TRAINING_SIZES) else not is_clearly_positive(difference)
+        )
+        differences.append(f"{with_error(difference)} with {n:,} rows")
         table.append(
             {
                 "training rows": n,
@@ -67,19 +74,24 @@ def run(study: Study) -> None:
                 "tuned a": float(f"{RADII[tuned.radius]:.2g}"),
                 "test deviance, MLE": mle_deviance,
                 "robust": robust_deviance,
-                "difference": with_error(2 * (robust_kl - mle_kl)),
+                "difference": marked(with_error(difference), passes[-1]),
                 **study.count(fit.status),
             }
         )
-        verdicts.append(f"with {n:,} rows the tuned robust fit {_verb(robust_deviance, mle_deviance)} the MLE")
         _plot_grid(figure, ax, n, deviance / deviance[_MLE], tuned)
 
     finding = Finding(
-        title="Doctor visits (RAND Health Insurance Experiment)",
-        claim="Not in the paper: robustness should help a small real sample, and cost a large one little.",
-        measured="Poisson regression from the empirical nominal, with the intercept-only fit as baseline. The radii "
-        f"are tuned on {HELD_OUT:,} rows and scored on {HELD_OUT:,} others, with one standard error over "
-        f"those rows: {'; '.join(verdicts)}.",
+        source=Source(paper=Paper.OURS, statement="Real counts"),
+        title="doctor visits",
+        claim="Robustness helps a small real sample, and costs a large one little.",
+        measured="Poisson regression on the RAND Health Insurance Experiment's data, from the empirical nominal, with "
+        f"the intercept-only fit as baseline. The radii are tuned on {HELD_OUT:,} rows and scored on {HELD_OUT:,} "
+        "others, with one standard error over those rows.",
+        verdict=Verdict.of(
+            passes,
+            figure=f"The test deviance less the MLE's is {', and '.join(differences)}.",
+            rule="the 95% interval of that difference lies below 0 for the small sample, and not above 0 for the large",
+        ),
         table=table,
         figure=study.save(figure, "doctor_visits"),
     )
@@ -106,14 +118,6 @@ def _sweep_radii(training: Counts) -> dr.Fit:
 def _least(deviance: np.ndarray) -> _GridPoint:
     shift, radius = np.unravel_index(np.nanargmin(deviance), deviance.shape)
     return _GridPoint(shift=int(shift), radius=int(radius))
-
-
-def _verb(robust_deviance: float, mle_deviance: float) -> str:
-    if robust_deviance < mle_deviance:
-        return "beats"
-    if robust_deviance > mle_deviance:
-        return "loses to"
-    return "ties with"
 
 
 def _plot_grid(figure: Figure, ax: Axes, n: int, ratio: np.ndarray, tuned: _GridPoint) -> None:

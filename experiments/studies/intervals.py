@@ -18,7 +18,8 @@ from tqdm.auto import tqdm
 
 from drmle_jax.estimators import RobustGLM
 from experiments.common.figures import MARKERS, panels
-from experiments.common.study import Finding, Row, Study, ratio_draws, with_error
+from experiments.common.study import Finding, Row, Study, ratio_draws, standard_error, with_error
+from experiments.common.verdicts import Paper, Source, Verdict, chance_limit, marked
 
 
 class Kind(NamedTuple):
@@ -55,6 +56,8 @@ REPEATS = 400
 FULL_REPEATS = 2000
 _RESAMPLES = 200
 _SEED = 10
+# Derived: the level of `conf_int` by default.
+_LEVEL = 0.95
 # Arbitrary: the true model has this intercept, and this many normal slopes of this standard deviation.
 _INTERCEPT = 0.3
 SLOPES = 6
@@ -117,14 +120,26 @@ def run(study: Study) -> None:
     for kind, n in tqdm(cases, "intervals", leave=False):
         results[kind, n] = study.resumable(measure)(kind, n, repeats)
         study.count_flags(np.isfinite(results[kind, n]).all(axis=1))
+    coverages = [np.array(_coverages(trials)["conf_int"]) for trials in results.values()]
+    least, *_, greatest = sorted(coverages, key=np.mean)
+    limit = chance_limit(len(cases))
+    passes = [shares.mean() >= _LEVEL - limit * standard_error(shares) for shares in coverages]
+    table = [_row(kind, n, trials) for (kind, n), trials in results.items()]
+    for row, case_passes in zip(table, passes, strict=True):
+        row["conf_int"] = marked(str(row["conf_int"]), case_passes)
     finding = Finding(
-        title="The estimators' intervals",
-        claim="Not in the paper: 95% intervals should cover the true slopes 95% of the time, and on clean data be "
-        "about as narrow as Wald's.",
+        source=Source(paper=Paper.OURS, statement="Estimators"),
+        title="their intervals",
+        claim="The 95% intervals of conf_int cover the true slopes 95% of the time.",
         measured=f"Coverage of up to {SLOPES} normal slopes over {repeats} repeats, with one standard error. Wald's "
         "interval is that of statsmodels, which takes the family's variance and independent trials for granted. The "
         "expert's is the one that it offers for that kind of data.",
-        table=[_row(kind, n, trials) for (kind, n), trials in results.items()],
+        verdict=Verdict.of(
+            passes,
+            figure=f"They cover {with_error(least)} to {with_error(greatest)}.",
+            rule=f"for one kind of data and N, the coverage is at most {limit:.1f} standard errors below {_LEVEL}",
+        ),
+        table=table,
         figure=study.save(_plot(results), "intervals"),
     )
     study.findings.append(finding)
@@ -294,7 +309,7 @@ def _plot(results: _Results) -> Figure:
     by_case = [_coverages(trials) for trials in results.values()]
     for method, marker in zip(by_case[0], MARKERS, strict=False):
         ax.plot([np.mean(coverages[method]) for coverages in by_case], range(len(results)), marker, label=method)
-    ax.axvline(0.95, color="black", linewidth=1)
+    ax.axvline(_LEVEL, color="black", linewidth=1)
     ax.set_yticks(range(len(results)), [f"{kind}, N = {n}" for kind, n in results])
     ax.set(xlabel="coverage of 95% intervals", ylim=(len(results), -1))
     figure.legend(loc="outside upper center", ncols=4)

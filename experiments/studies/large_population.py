@@ -18,6 +18,8 @@ import drmle_jax as dr
 from experiments.common.figures import mark_diagonal, panels
 from experiments.common.populations import large_population
 from experiments.common.study import Finding, Row, Study, Table
+from experiments.common.verdicts import Paper, Source, Verdict, distance_by_chance
+from experiments.studies.consistency import SLOWEST_RATE
 
 # Arbitrary: the sample sizes and the numbers of repeats. A full run keeps a checkpoint for each batch.
 SIZES = 10 ** np.arange(4, 9)
@@ -28,8 +30,6 @@ FULL_BATCH_REPEATS = 20_000
 _BINS = 1000
 # Derived: this bin ends at the 95% point.
 _BIN_OF_95_PERCENT = _BINS * 95 // 100 - 1
-# Derived: the 99% point of the largest of 200 Kolmogorov statistics, from 200 * 2 exp(-2 t^2) = 0.01.
-_WORST_KOLMOGOROV_99 = 2.3
 
 
 class Repeats(NamedTuple):
@@ -49,6 +49,16 @@ class Repeats(NamedTuple):
         """Return the root mean square of |w - w0|, given that N is n."""
         return np.sqrt(np.mean(np.sum(self.scaled_errors**2, axis=1)) / n)
 
+    def empirical_cdfs(self) -> np.ndarray:
+        """Return each cell's share of the repeats up to the end of each bin."""
+        cumulative = np.cumsum(self.histograms, axis=1)
+        return cumulative / cumulative[:, -1:]
+
+    def worst_distance(self) -> float:
+        """Return the largest Kolmogorov distance of a cell's 2 N_c KL from the chi-squared law."""
+        uniform_cdf = np.arange(1, _BINS + 1) / _BINS
+        return np.abs(self.empirical_cdfs() - uniform_cdf).max()
+
 
 def run(study: Study) -> None:
     batches = FULL_BATCHES if study.full else 1
@@ -66,14 +76,22 @@ def run(study: Study) -> None:
     simulated_bias = results[SIZES[-1]].scaled_errors.mean(axis=0)
     repeats = batches * batch_repeats
     largest_standard_error = np.sqrt(np.diag(covariance).max() / repeats)
+    distance = results[SIZES[-1]].worst_distance()
+    distance_limit = distance_by_chance(repeats, len(large_population().p))
     finding = Finding(
-        title="Theorem 4.3 and Lemma 4.4 on 200 cells by 20 columns",
+        source=Source(paper=Paper.ROBUST_MLE, statement="Theorem 4.3 and Lemma 4.4"),
+        title="200 cells by 20 columns",
         claim="The estimate tends to the truth, and each cell's 2 N_c KL to a chi-squared law, for any number of "
         "cells.",
-        measured=f"{repeats:,} repeats at each N, with rho = 1/N_c and eps = 400/N. The error falls as N^{rate:.2f}. "
-        f"The largest predicted bias is {np.abs(bias).max():.1f}, and each simulated one has a standard error of up "
-        f"to {largest_standard_error:.3f}. Chance alone gives the worst of 200 cells a distance of up to "
-        f"{_WORST_KOLMOGOROV_99 / repeats**0.5:.4f} (99% point).",
+        measured=f"{repeats:,} repeats at each N, with rho = 1/N_c and eps = 400/N. The largest predicted bias is "
+        f"{np.abs(bias).max():.1f}, and each simulated one has a standard error of up to {largest_standard_error:.3f}.",
+        verdict=Verdict.of(
+            [rate <= SLOWEST_RATE, distance <= distance_limit],
+            figure=f"The error falls as N^{rate:.2f}. At N = 1e8 the worst cell's Kolmogorov distance is "
+            f"{distance:.4f}.",
+            rule=f"the error falls at least as N^{SLOWEST_RATE}; or, for the lemma, that distance is below "
+            f"{distance_limit:.4f}, which is what chance allows",
+        ),
         table=table,
         figure=study.save(_plot(rms_errors, simulated_bias, bias, covariance), "large_population"),
     )
@@ -108,16 +126,13 @@ def _join(batches: list[Repeats]) -> Repeats:
 
 
 def _row(n: int, result: Repeats, predicted_bias: np.ndarray) -> Row:
-    cumulative = np.cumsum(result.histograms, axis=1)
-    empirical_cdf = cumulative / cumulative[:, -1:]
-    uniform_cdf = np.arange(1, _BINS + 1) / _BINS
     simulated_bias = result.scaled_errors.mean(axis=0)
     return {
         "N": f"{n:.0e}",
         "root mean square error": f"{result.rms_error(n):.3g}",
         "largest error of the predicted bias": f"{np.abs(simulated_bias - predicted_bias).max():.3f}",
-        "worst cell's distance from chi-squared": f"{np.abs(empirical_cdf - uniform_cdf).max():.4f}",
-        "coverage of 95% balls": f"{empirical_cdf[:, _BIN_OF_95_PERCENT].mean():.4f}",
+        "worst cell's distance from chi-squared": f"{result.worst_distance():.4f}",
+        "coverage of 95% balls": f"{result.empirical_cdfs()[:, _BIN_OF_95_PERCENT].mean():.4f}",
     }
 
 

@@ -6,6 +6,7 @@ For four populations, simulate many samples and compute the statistic in each ce
 2. How often a ball whose radius comes from that law holds the truth, when the cell has few rows.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -18,6 +19,16 @@ import drmle_jax as dr
 from experiments.common.figures import MARKERS, mark_diagonal, mark_level, panels
 from experiments.common.populations import POPULATIONS
 from experiments.common.study import Finding, Row, Study, Table
+from experiments.common.verdicts import (
+    Paper,
+    Source,
+    Verdict,
+    chance_limit,
+    coverage_error,
+    distance_by_chance,
+    marked,
+    reaches_level,
+)
 
 NOMINALS = ("empirical", "mle")
 # Arbitrary: the sample sizes for each finding, the numbers of repeats, the seed, and the quantiles that are plotted.
@@ -29,12 +40,8 @@ _SEED = 44
 _PLOTTED_LEVELS = 1 - np.geomspace(0.98, 0.002, 25)
 # Arbitrary: coverage is measured in this cell, which has half of the probability.
 _MIDDLE_CELL = 1
-# Derived: the 99% point of Kolmogorov's law, and of the absolute value of a standard normal.
-_KOLMOGOROV_99 = 1.63
-_NORMAL_99 = 2.58
-# Arbitrary: a round bound on sqrt(repeats) times the standard error of a coverage. That is at most 1/2 if no cell is
-# empty, and the empty ones are left out.
-_COVERAGE_ERROR_BOUND = 0.6
+# Derived: the level of `coverage_radii` by default.
+_LEVEL = 0.95
 
 
 class CellStatistics(NamedTuple):
@@ -54,7 +61,7 @@ def run(study: Study) -> None:
     results: _Results = {}
     for name, nominal, n in tqdm(cases, "Lemma 4.4", leave=False):
         results[name, nominal, n] = study.resumable(measure)(name, nominal, n, repeats)
-    study.findings += [_distance_from_limit(study, results, repeats), _coverage(study, results, repeats)]
+    study.findings += [_distance_from_limit(study, results, repeats), _coverage(study, results)]
 
 
 def measure(name: str, nominal: str, n: int, repeats: int) -> CellStatistics:
@@ -68,6 +75,12 @@ def measure(name: str, nominal: str, n: int, repeats: int) -> CellStatistics:
 
 def _distance_from_limit(study: Study, results: _Results, repeats: int) -> Finding:
     table: Table = []
+    distances = []
+    correlations = []
+    passes = []
+    cell_counts = [len(population.p) for population in POPULATIONS.values()]
+    distance_limit = distance_by_chance(repeats, sum(cell_counts))
+    correlation_limit = chance_limit(sum(math.comb(count, 2) for count in cell_counts)) / repeats**0.5
     figure, axes = panels(columns=len(POPULATIONS), rows=len(NOMINALS), height=2.8)
     cases = [(name, nominal) for nominal in NOMINALS for name in POPULATIONS]
     for (name, nominal), ax in zip(cases, axes, strict=True):
@@ -78,21 +91,33 @@ def _distance_from_limit(study: Study, results: _Results, repeats: int) -> Findi
         row: Row = {"family": name, "nominal": nominal}
         for n, result in by_size.items():
             row[f"distance, N = {n:.0e}"] = f"{_worst_kolmogorov_distance(law, result.statistic):.4f}"
-        row["largest correlation"] = f"{_largest_correlation(at_largest_n):.3f}"
+        correlation = _largest_correlation(at_largest_n)
+        row["largest correlation"] = f"{correlation:.3f}"
+        if nominal == "empirical":
+            distances.append(_worst_kolmogorov_distance(law, at_largest_n))
+            correlations.append(correlation)
+            passes.append(distances[-1] <= distance_limit and correlation <= correlation_limit)
+            row["nominal"] = marked(nominal, passes[-1])
         table.append(row | study.count(*(result.status for result in by_size.values())))
 
         _plot_quantiles(ax, law, at_largest_n)
         ax.set_title(f"{name},\n{nominal} nominal")
     axes[0].legend()
     return Finding(
-        title="Lemma 4.4: the limit law",
+        source=Source(paper=Paper.ROBUST_MLE, statement="Lemma 4.4"),
+        title="the limit law",
         claim="For the empirical nominal, the N_c KL(truth||nominal) tend jointly to independent quadratic forms of "
         "normals.",
         measured="The limit of 2 N_c KL is chi-squared with the dimension of T. The MLE nominal, which the lemma does "
         "not cover, has leverage-weighted limits and dependent cells. The table gives the worst cell's Kolmogorov "
-        f"distance and, at N = 1e6, the largest correlation between cells. With {repeats:,} repeats, chance alone "
-        f"gives distances up to {_KOLMOGOROV_99 / repeats**0.5:.4f} and correlations up to "
-        f"{_NORMAL_99 / repeats**0.5:.3f} (99% points).",
+        f"distance and, at N = 1e6, the largest correlation between cells, over {repeats:,} repeats.",
+        verdict=Verdict.of(
+            passes,
+            figure=f"At N = 1e6 the worst cell's Kolmogorov distance is {max(distances):.4f}, and the largest "
+            f"correlation is {max(correlations):.3f} ± {repeats**-0.5:.3f}.",
+            rule=f"one family's distances are below {distance_limit:.4f} and its correlations below "
+            f"{correlation_limit:.3f}, which is what chance allows",
+        ),
         table=table,
         figure=study.save(figure, "limit_law_quantiles"),
     )
@@ -120,8 +145,21 @@ def _plot_quantiles(ax: Axes, law: dr.theory.LimitLaw, statistic: np.ndarray) ->
     ax.set(xlabel="quantile of the limit law", ylabel="quantile of 2 N_c KL")
 
 
-def _coverage(study: Study, results: _Results, repeats: int) -> Finding:
+class _Coverage(NamedTuple):
+    """The share of the balls that hold the truth, and their number."""
+
+    share: float
+    runs: int
+
+    def is_enough(self, cases: int) -> bool:
+        """Return whether this one of so many cases reaches the level, as far as chance can tell."""
+        return reaches_level(self.share, _LEVEL, self.runs, cases)
+
+
+def _coverage(study: Study, results: _Results) -> Finding:
     table: Table = []
+    judged: list[_Coverage] = []
+    cases = len(POPULATIONS) * len(SMALL_SIZES[::2])
     figure, (ax,) = panels(height=3.6)
     for (name, population), marker in zip(POPULATIONS.items(), MARKERS, strict=False):
         # The radius for a cell of one row is the quantile of N_c KL itself.
@@ -129,28 +167,38 @@ def _coverage(study: Study, results: _Results, repeats: int) -> Finding:
         by_size = [results[name, "empirical", n] for n in SMALL_SIZES]
         coverage = [_share_at_most(result.statistic[:, _MIDDLE_CELL], float(quantile)) for result in by_size]
         expected_rows = np.array(SMALL_SIZES) * population.p[_MIDDLE_CELL]
-        ax.semilogx(expected_rows, coverage, marker=marker, label=name)
+        ax.semilogx(expected_rows, [each.share for each in coverage], marker=marker, label=name)
 
         row: Row = {"family": name}
-        for rows, share in zip(expected_rows[::2], coverage[::2], strict=True):
-            row[f"{rows:.0f} rows"] = f"{share:.3f}"
+        for rows, each in zip(expected_rows[::2], coverage[::2], strict=True):
+            row[f"{rows:.0f} rows"] = marked(f"{each.share:.3f}", each.is_enough(cases))
+            judged.append(each)
         table.append(row | study.count(*(result.status for result in by_size)))
-    mark_level(ax, 0.95)
+    mark_level(ax, _LEVEL)
     ax.set(xlabel="expected rows in the cell", ylabel="coverage of the 95% ball")
     ax.legend()
+    least = min(judged)
     return Finding(
-        title="Lemma 4.4: coverage in small cells",
-        claim="The limit law suggests rho_c = (a chi-squared quantile) / (2 N_c).",
-        measured="Those radii under-cover in small cells, chiefly because the ball around a mean on the boundary is a "
-        "point. The figures are for the middle cell when it is not empty, with standard errors below "
-        f"{_COVERAGE_ERROR_BOUND / repeats**0.5:.3f}. Many samples this small have no finite MLE, but their balls are "
-        "still measured.",
+        source=Source(paper=Paper.ROBUST_MLE, statement="Lemma 4.4"),
+        title="coverage in small cells",
+        claim="A ball of radius (the 95% point of that limit) / N_c holds the truth 95% of the time. The lemma says so "
+        "only of large cells.",
+        measured="The figures are for the middle cell when it is not empty. The ball around a mean on the boundary is "
+        "a point, which is the chief loss in small cells. Many samples this small have no finite MLE, but their balls "
+        "are still measured.",
+        verdict=Verdict.of(
+            [each.is_enough(cases) for each in judged],
+            figure=f"The least coverage is {least.share:.3f} ± {coverage_error(least.share, least.runs):.3f}, and the "
+            f"median is {np.median([each.share for each in judged]):.3f}.",
+            rule=f"for one family and size of cell, the coverage is at most {chance_limit(cases):.1f} standard errors "
+            "below 0.95",
+        ),
         table=table,
         figure=study.save(figure, "limit_law_coverage"),
     )
 
 
-def _share_at_most(statistic: np.ndarray, limit: float) -> float:
+def _share_at_most(statistic: np.ndarray, limit: float) -> _Coverage:
     """Return the share of the statistics that are at most `limit`, leaving out those of empty cells."""
     measured = statistic[~np.isnan(statistic)]
-    return float(np.mean(measured <= limit))
+    return _Coverage(share=float(np.mean(measured <= limit)), runs=len(measured))

@@ -23,7 +23,8 @@ from experiments.common import labelled_data
 from experiments.common.arrays import numpy_nominal, with_intercept
 from experiments.common.baselines import BASELINES, FitPath, baseline_paths, one_norm_path, robust_path
 from experiments.common.figures import COLOURS, MARKERS, panels
-from experiments.common.study import Finding, Row, Study, Table, with_error
+from experiments.common.study import Finding, Row, Study, Table, is_clearly_positive, with_error
+from experiments.common.verdicts import Paper, Source, Verdict, marked
 
 FAMILY = dr.families.bernoulli()
 # Derived: from the authors' protocol.
@@ -89,13 +90,14 @@ def run(study: Study) -> None:
     axes[0].invert_yaxis()
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=3)
 
-    verdicts = " ".join(_verdict(results, metric) for metric in _METRICS)
     finding = Finding(
-        title="Logistic regression",
+        source=Source(paper=Paper.ROBUST_MLE, statement="Logistic experiment"),
+        title="AUC and accuracy",
         claim="The robust fit classifies as well as or better than the MLE and its penalised forms.",
         measured=f"The authors' protocol, on {SPLITS} stratified splits: half to train, a quarter to tune, a quarter "
         "to test. Scores are percentages, with one standard error over splits that share their rows. Where the "
-        f"classes separate there is no MLE, and its last iterate is scored. {verdicts}",
+        "classes separate there is no MLE, and its last iterate is scored. A mark is on a baseline that clearly wins.",
+        verdict=_verdict(list(results.values())),
         table=table,
         figure=study.save(figure, "logistic"),
     )
@@ -155,16 +157,24 @@ def _tuned_test_scores(metric: _Metric, path: FitPath, x: np.ndarray, y: np.ndar
 
 def _row(name: str, result: SplitScores, metric: str) -> Row:
     scores = {method: with_error(100 * result.scores[method, metric], digits=2) for method in METHODS}
+    for baseline in BASELINES:
+        scores[baseline] = marked(scores[baseline], _keeps_up(result.gains(baseline, metric)))
     return {"data": name, "score": metric, **scores}
 
 
-def _verdict(results: dict[str, SplitScores], metric: str) -> str:
-    losses = []
-    for name, result in results.items():
-        better = [baseline for baseline in BASELINES if result.gains(baseline, metric).mean() < 0]
-        if better:
-            losses.append(f"{' and '.join(better)} on {name}")
-    return f"By {metric} the robust fit loses to {'; '.join(losses) or 'no baseline'}."
+def _keeps_up(gains: np.ndarray) -> bool:
+    return not is_clearly_positive(-gains)
+
+
+def _verdict(results: list[SplitScores]) -> Verdict:
+    gains = [result.gains(baseline, metric) for result in results for baseline in BASELINES for metric in _METRICS]
+    least, *_, greatest = sorted(gains, key=np.mean)
+    return Verdict.of(
+        [_keeps_up(draws) for draws in gains],
+        figure=f"The robust fit leads by {with_error(least, digits=2)} to {with_error(greatest, digits=2)} points, and "
+        f"by {np.median([draws.mean() for draws in gains]):.2f} at the median.",
+        rule="the 95% interval of the lead over one baseline, in one score on one data set, does not lie below 0",
+    )
 
 
 def _plot_gains(ax: Axes, results: list[SplitScores], metric: str) -> None:

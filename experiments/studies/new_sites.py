@@ -11,7 +11,8 @@ import pandas as pd
 import statsmodels.datasets.grunfeld as grunfeld
 
 from drmle_jax.estimators import RobustGLM
-from experiments.common.study import Finding, Row, Study, ratio_draws, with_error
+from experiments.common.study import Finding, Row, Study, is_clearly_positive, ratio_draws, with_error
+from experiments.common.verdicts import Paper, Source, Verdict, marked
 
 # Arbitrary: two large sites, and three small ones that hold a tenth of the rows.
 SIZES = np.array([900, 900, 70, 70, 70])
@@ -28,6 +29,8 @@ FULL_REPEATS = 40
 _FIRST_YEAR = 1935
 # Arbitrary: this cuts their 20 years into five periods.
 _YEARS_PER_PERIOD = 4
+
+_DIFFERENT_SITES = "five sites that differ"
 
 
 class Grouped(NamedTuple):
@@ -55,19 +58,27 @@ def run(study: Study) -> None:
     repeats = FULL_REPEATS if study.full else REPEATS
     simulate = study.resumable(simulated)
     trials = {
-        "five sites that differ": [simulate(differ=True, repeat=repeat) for repeat in range(repeats)],
+        _DIFFERENT_SITES: [simulate(differ=True, repeat=repeat) for repeat in range(repeats)],
         "five sites that are alike": [simulate(differ=False, repeat=repeat) for repeat in range(repeats)],
         "Grunfeld's investment, a new period": study.resumable(investment)("period"),
         "Grunfeld's investment, a new firm": study.resumable(investment)("firm"),
     }
     study.count_flags([trial.converged for same_data in trials.values() for trial in same_data])
+    other_ratios = [_ratio(same_data) for name, same_data in trials.items() if name != _DIFFERENT_SITES]
     finding = Finding(
-        title="Choosing the shift for a new site",
-        claim="Not in the papers: leaving out one group at a time should find a shift when groups differ, and none "
-        "when they do not.",
+        source=Source(paper=Paper.OURS, statement="Shift among rows"),
+        title="tuning it for a new site",
+        claim="Leaving out one group at a time finds a shift that helps where a minority of the groups differs, and "
+        "does no harm elsewhere.",
         measured=f"Poisson regression on five sites, over {repeats} repeats. Where they differ, three small sites with "
         "a tenth of the rows have one slope reversed. Grunfeld's data are 11 firms over five periods of four years, "
         "with log investment on log value and log capital; each group in turn is new. Errors are one standard error.",
+        verdict=Verdict.of(
+            [_passes(name, same_data) for name, same_data in trials.items()],
+            figure=f"The deviance over that with no shift is {with_error(_ratio(trials[_DIFFERENT_SITES]))} where the "
+            f"sites differ, and elsewhere at most {with_error(max(other_ratios, key=np.mean))}.",
+            rule="the 95% interval of that ratio lies below 1 where the sites differ, and not above 1 elsewhere",
+        ),
         table=[_row(name, same_data) for name, same_data in trials.items()],
     )
     study.findings.append(finding)
@@ -121,13 +132,21 @@ def _mean_deviance(model: RobustGLM, new: Grouped) -> float:
     return deviance
 
 
+def _ratio(trials: list[ShiftTrial]) -> np.ndarray:
+    return ratio_draws([trial.tuned_deviance for trial in trials], [trial.unshifted_deviance for trial in trials])
+
+
+def _passes(name: str, trials: list[ShiftTrial]) -> bool:
+    if name == _DIFFERENT_SITES:
+        return is_clearly_positive(1 - _ratio(trials))
+    return not is_clearly_positive(_ratio(trials) - 1)
+
+
 def _row(name: str, trials: list[ShiftTrial]) -> Row:
-    tuned = [trial.tuned_deviance for trial in trials]
-    unshifted = [trial.unshifted_deviance for trial in trials]
     shifts = np.array([trial.shift for trial in trials])
     return {
         "data": name,
-        "deviance / that at shift 0": with_error(ratio_draws(tuned, unshifted)),
+        "deviance / that at shift 0": marked(with_error(_ratio(trials)), _passes(name, trials)),
         "a shift was chosen": f"{np.count_nonzero(shifts > 0)} of {len(shifts)}",
         "median shift": float(np.median(shifts)),
     }

@@ -28,7 +28,8 @@ from experiments.common.poisson_design import (
     draw_truth,
     paper_grid,
 )
-from experiments.common.study import Z_95, Finding, Row, Study, Table, with_error
+from experiments.common.study import Z_95, Finding, Row, Study, Table, is_clearly_positive, with_error
+from experiments.common.verdicts import Paper, Source, Verdict, marked
 
 # Derived: from the authors' protocol.
 REPEATS = 100
@@ -40,7 +41,7 @@ def run(study: Study) -> None:
     rng = np.random.default_rng(TRUTH_SEED)
     truth = draw_truth(rng)
     table: Table = []
-    losses = []
+    all_gains = []
     figure, axes = panels(len(SAMPLE_SIZES), sharey=True)
     for n, ax in zip(tqdm(SAMPLE_SIZES, "sample sizes", leave=False), axes, strict=True):
         scores, failures = _score_methods(study, truth, draw_nominals(truth, rng, n, REPEATS))
@@ -49,9 +50,8 @@ def run(study: Study) -> None:
         row: Row = {"N": n}
         for baseline in BASELINES:
             gains = 100 * (1 - best["robust"] / best[baseline])
-            row[f"% better than {baseline}"] = with_error(gains, digits=1, standard_errors=Z_95)
-            if gains.mean() < 0:
-                losses.append(f"{baseline} at N = {n}")
+            row[f"% better than {baseline}"] = marked(_percent(gains), is_clearly_positive(gains))
+            all_gains.append(gains)
         for method, score in best.items():
             row[f"CVaR {method}"] = round(_cvar(score), 4)
         table.append(row | failures)
@@ -59,17 +59,31 @@ def run(study: Study) -> None:
     axes[0].set_ylabel("expected KL from the truth")
     axes[-1].legend(loc="upper left")
 
-    verdict = f"It loses to {', '.join(losses)}." if losses else "It loses to no baseline on average."
     finding = Finding(
-        title="Poisson regression, tuned by the true score",
+        source=Source(paper=Paper.ROBUST_MLE, statement="Poisson experiment"),
+        title="tuned by the true score",
         claim="In small samples the robust fit is nearer the truth than the MLE and its penalised forms.",
         measured=f"{REPEATS} repeats per N, with 95% intervals; CVaR is the mean of the worst {_CVAR_PERCENT}% of "
         "scores. Every method gets the best point of its grid by the true score, which no user can do, and the "
-        f"robust fit has 400 points to the others' 20. {verdict}",
+        "robust fit has 400 points to the others' 20.",
+        verdict=verdict_on_gains(all_gains),
         table=table,
         figure=study.save(figure, "poisson"),
     )
     study.findings.append(finding)
+
+
+def verdict_on_gains(gains: list[np.ndarray]) -> Verdict:
+    """Judge the claim that the robust fit wins, from the draws of its percentage gain in each comparison."""
+    ordered = sorted(gains, key=np.mean)
+    clear_losses = sum(is_clearly_positive(-draws) for draws in gains)
+    return Verdict.of(
+        [is_clearly_positive(draws) for draws in gains],
+        figure=f"The gain runs from {_percent(ordered[0])}% to {_percent(ordered[-1])}%, with 95% intervals, and its "
+        f"median is {np.median([draws.mean() for draws in gains]):.0f}%. It is clearly below 0 in {clear_losses} of "
+        f"{len(gains)} comparisons.",
+        rule="the 95% interval of the gain over one baseline, in one setting, lies above 0",
+    )
 
 
 def draw_nominals(truth: Truth, rng: np.random.Generator, n: int, repeats: int) -> dr.Nominal:
@@ -92,6 +106,10 @@ def _score_methods(study: Study, truth: Truth, nominal: dr.Nominal) -> tuple[dic
     failures = study.count(*(fit.status for fit in fits.values()))
     scores = {method: np.where(fit.converged, truth.divergence(fit.w), np.nan) for method, fit in fits.items()}
     return scores, failures
+
+
+def _percent(gains: np.ndarray) -> str:
+    return with_error(gains, digits=1, standard_errors=Z_95)
 
 
 def _cvar(scores: np.ndarray) -> float:

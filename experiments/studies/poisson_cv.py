@@ -20,7 +20,9 @@ import drmle_jax as dr
 from experiments.common.baselines import BASELINES, FitPath, baseline_paths
 from experiments.common.figures import MARKERS, panels
 from experiments.common.poisson_design import CELLS, FAMILY, RADII, SAMPLE_SIZES, TRUTH_SEED, draw_truth, paper_grid
-from experiments.common.study import Z_95, Finding, Row, Study, Table, ratio_draws, with_error
+from experiments.common.study import Z_95, Finding, Row, Study, Table, is_clearly_positive, ratio_draws, with_error
+from experiments.common.verdicts import Paper, Source, marked
+from experiments.studies.poisson import verdict_on_gains
 
 # Arbitrary: the true intercepts, the number of folds, and the numbers of repeats.
 INTERCEPTS = (-1, 0, 2)
@@ -48,7 +50,7 @@ class Batch(NamedTuple):
 def run(study: Study) -> None:
     batches = _measure_all(study)
     table: Table = []
-    losses = []
+    gains = []
     figure, axes = panels(len(INTERCEPTS), height=3.6)
     for intercept, ax in zip(INTERCEPTS, axes, strict=True):
         scores_by_size = []
@@ -58,22 +60,21 @@ def run(study: Study) -> None:
             scores_by_size.append(scores)
             table.append(_row(intercept, n, scores, _BY_TRUE_SCORE) | failures)
             table.append(_row(intercept, n, scores, _BY_CROSS_VALIDATION))
-            for baseline in BASELINES:
-                if _percent_gains(scores, baseline, _BY_CROSS_VALIDATION).mean() < 0:
-                    losses.append(f"{baseline} (intercept {intercept}, N = {n})")
+            gains += [_percent_gains(scores, baseline, _BY_CROSS_VALIDATION) for baseline in BASELINES]
         _plot_scores(ax, intercept, scores_by_size)
     axes[0].set_ylabel("mean KL from the truth, cross-validated")
     axes[-1].legend()
 
-    verdict = f"loses on average to: {'; '.join(losses)}." if losses else "loses to no baseline on average."
     finding = Finding(
-        title="Poisson regression, tuned honestly",
-        claim="The robust fit beats the MLE and its penalised forms. The authors tune by the true score, with a true "
-        "intercept of 0.",
-        measured="The fall in mean score against each baseline, with 95% intervals, under their tuning and under "
-        f"{FOLDS}-fold cross-validation. The paper's fit shrinks lambda towards 0, which an intercept of 0 "
-        "flatters. A sample with no MLE has no robust fit either, and that fold or repeat is left out. "
-        f"Cross-validated, the robust fit {verdict}",
+        source=Source(paper=Paper.ROBUST_MLE, statement="Poisson experiment"),
+        title="tuned by cross-validation",
+        claim="The robust fit beats the MLE and its penalised forms, also when it is tuned as a user must tune it, and "
+        "when the true intercept is not 0.",
+        measured="The fall in mean score against each baseline, with 95% intervals, under the authors' tuning and "
+        f"under {FOLDS}-fold cross-validation, which alone is judged. The paper's fit shrinks lambda towards 0, "
+        "which the authors' intercept of 0 flatters. A sample with no MLE has no robust fit either, and that fold or "
+        "repeat is left out.",
+        verdict=verdict_on_gains(gains),
         table=table,
         figure=study.save(figure, "poisson_cv"),
     )
@@ -179,7 +180,8 @@ def _row(intercept: int, n: int, scores: Scores, tuning: str) -> Row:
     row: Row = {"intercept": intercept, "N": n, "tuned by": tuning, "repeats": len(scores["robust", tuning])}
     for baseline in BASELINES:
         gains = _percent_gains(scores, baseline, tuning)
-        row[f"% better than {baseline}"] = with_error(gains, digits=0, standard_errors=Z_95)
+        passes = tuning == _BY_TRUE_SCORE or is_clearly_positive(gains)
+        row[f"% better than {baseline}"] = marked(with_error(gains, digits=0, standard_errors=Z_95), passes)
     return row
 
 

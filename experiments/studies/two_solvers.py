@@ -20,6 +20,7 @@ from experiments.common.figures import panels
 from experiments.common.named_solvers import BFGS, NAMED_SOLVER_TOL
 from experiments.common.poisson_design import FAMILY, RADII, SAMPLE_SIZES, TRUTH_SEED, draw_truth, paper_grid
 from experiments.common.study import Finding, Row, Study, Table
+from experiments.common.verdicts import Paper, Source, Verdict, marked
 from experiments.studies.poisson import draw_nominals
 
 # Arbitrary: the samples of each size in a full run. A quick one has one.
@@ -31,6 +32,7 @@ def run(study: Study) -> None:
     truth = draw_truth(rng)
     repeats = _FULL_REPEATS if study.full else 1
     table: Table = []
+    passes = []
     largest_difference = 0.0
     figure, axes = panels(len(SAMPLE_SIZES), sharey=True)
     for n, ax in zip(SAMPLE_SIZES, axes, strict=True):
@@ -40,17 +42,26 @@ def run(study: Study) -> None:
         bfgs = dr.sweep(FAMILY, nominal, eps, rho, solver=BFGS, tol=NAMED_SOLVER_TOL, progress=False)
         for method, fit, other in (("default", default, bfgs), ("BFGS", bfgs, default)):
             objective = _objective_on_grid(nominal, eps, rho, fit)
-            table.append({"N": n, "method": method} | _checks(fit, other, objective) | study.count(fit.status))
+            passes.append(_agrees(fit, other, objective))
+            row: Row = {"N": n, "method": marked(method, passes[-1])}
+            table.append(row | _checks(fit, other, objective) | study.count(fit.status))
         largest_difference = np.maximum(largest_difference, np.max(np.abs(default.value - bfgs.value)))
         _plot_path(ax, n, default.w[:, -1, 0], bfgs.w[:, -1, 0])
     axes[0].set_ylabel("w: default (lines), BFGS (dots)")
 
     finding = Finding(
-        title="The default method and jaxopt's BFGS",
-        claim="The minimum of the joint dual in (w, alpha, beta, gamma) is the least worst-case risk (Theorem 3.3).",
-        measured=f"On {len(SAMPLE_SIZES) * repeats} samples, each at 400 pairs of radii, the two methods' values "
-        f"differ by at most {largest_difference:.1e}. BFGS was asked for a tolerance of {NAMED_SOLVER_TOL:g}. Each "
-        "entry in exponent form is the largest on the grid.",
+        source=Source(paper=Paper.ROBUST_MLE, statement="Theorem 3.3"),
+        title="the joint dual",
+        claim="The minimum of the joint dual in (w, alpha, beta, gamma) is the least worst-case risk.",
+        measured=f"{len(SAMPLE_SIZES) * repeats} samples are fitted at 400 pairs of radii by the default method, and "
+        f"by jaxopt's BFGS on the joint dual with a tolerance of {NAMED_SOLVER_TOL:g}. Each entry in exponent form is "
+        "the largest on the grid.",
+        verdict=Verdict.of(
+            passes,
+            figure=f"The least risk and the minimum of the dual differ by at most {largest_difference:.1e}.",
+            rule=f"every fit of one method at one N is certified, and its value is within {NAMED_SOLVER_TOL:g} of the "
+            "other method's and of the dual objective",
+        ),
         table=table,
         figure=study.save(figure, "two_solvers"),
     )
@@ -68,6 +79,11 @@ def _objective_on_grid(nominal: dr.Nominal, eps: Array, rho: Array, fit: dr.Fit)
     over_eps = jax.vmap(over_samples, in_axes=(None, 0, None, 0))
     over_rho = jax.vmap(over_eps, in_axes=(None, 0, 0, 0))
     return over_rho(nominal, eps, rho[:, 0], fit)
+
+
+def _agrees(fit: dr.Fit, other: dr.Fit, objective: Array) -> bool:
+    distance = np.maximum(np.abs(fit.value - other.value), np.abs(fit.value - objective))
+    return bool(np.all(fit.converged & (distance <= NAMED_SOLVER_TOL)))
 
 
 def _checks(fit: dr.Fit, other: dr.Fit, objective: Array) -> Row:

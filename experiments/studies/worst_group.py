@@ -17,11 +17,14 @@ from experiments.common.group_trials import (
     on_seen_groups,
 )
 from experiments.common.grouped_data import GroupedTable
-from experiments.common.study import Finding, Row, Study, Table, with_error
+from experiments.common.study import Finding, Row, Study, Table, is_clearly_positive, with_error
+from experiments.common.verdicts import Paper, Source, Verdict, marked
 
 # Arbitrary: the numbers of splits.
 SPLITS = 3
 FULL_SPLITS = 10
+
+_JUDGED_COLUMNS = ("groups: worst", "groups: new")
 
 _Ratios = dict[str, np.ndarray]
 """For one table, the draws of each ratio to no shift, by the name of its column."""
@@ -32,12 +35,19 @@ def run(study: Study) -> None:
     splits = FULL_SPLITS if study.full else SPLITS
     seen = {name: study.resumable(on_seen_groups)(table, splits) for name, table in tables.items()}
     _count(study, seen)
+    worst = [found.worst_ratio(found.among_groups) for found in seen.values()]
     finding = Finding(
-        title="Protecting the worst group",
-        claim="Not in the papers: a KL ball around the shares of whole groups should lower the worst group's deviance.",
+        source=Source(paper=Paper.OURS, statement="Shift among groups"),
+        title="protecting the worst group",
+        claim="A KL ball around the shares of whole groups lowers the worst group's deviance on real tables.",
         measured=f"Held-out deviance over that with no shift, in {splits} splits within the groups. Each fit sees half "
-        f"of the rows, or {MOST_TRAINING_ROWS:,} if that is fewer. The shift among groups is tuned, and that among rows "
-        f"is {SHIFT_AMONG_ROWS}. Errors are one standard error over the splits.",
+        f"of the rows, or {MOST_TRAINING_ROWS:,} if that is fewer. The shift among groups is tuned, and that among "
+        f"rows is {SHIFT_AMONG_ROWS}. Errors are one standard error over the splits.",
+        verdict=_verdict(
+            worst,
+            figure=f"The worst group's deviance over that with no shift is {_spread(worst)}. The price in the mean "
+            f"deviance is {geometric_mean([found.mean_ratio(found.among_groups) for found in seen.values()]):.3f}.",
+        ),
         table=seen_table(seen),
     )
     study.findings.append(finding)
@@ -46,11 +56,14 @@ def run(study: Study) -> None:
 
     new = {name: study.resumable(on_new_groups)(table) for name, table in with_enough_groups(tables).items()}
     _count(study, new)
+    on_new = [found.mean_ratio(found.among_groups) for found in new.values()]
     finding = Finding(
-        title="A group that was never seen",
-        claim="Not in the papers: a shift might also prepare a fit for a new group.",
+        source=Source(paper=Paper.OURS, statement="Shift among groups"),
+        title="a group that was never seen",
+        claim="The same shift prepares a fit for a new group.",
         measured="Each group is held out in turn. Entries are its deviance over that with no shift, with one standard "
         "error over the groups.",
+        verdict=_verdict(on_new, figure=f"The new group's deviance over that with no shift is {_spread(on_new)}."),
         table=new_table(new),
     )
     study.findings.append(finding)
@@ -91,13 +104,34 @@ def new_table(comparisons: dict[str, Comparison]) -> Table:
 
 def _tabulate(ratios: dict[str, _Ratios]) -> Table:
     rows: Table = [
-        {"data": name} | {column: with_error(draws) for column, draws in by_column.items()}
+        {"data": name} | {column: _entry(column, draws) for column, draws in by_column.items()}
         for name, by_column in ratios.items()
     ]
     summary: Row = {"data": "geometric mean"}
     for column in next(iter(ratios.values())):
         summary[column] = f"{geometric_mean([by_column[column] for by_column in ratios.values()]):.3f}"
     return [*rows, summary]
+
+
+def _entry(column: str, ratio: np.ndarray) -> str:
+    return marked(with_error(ratio), column not in _JUDGED_COLUMNS or _helps(ratio))
+
+
+def _helps(ratio: np.ndarray) -> bool:
+    return is_clearly_positive(1 - ratio)
+
+
+def _verdict(ratios: list[np.ndarray], figure: str) -> Verdict:
+    return Verdict.of(
+        [_helps(ratio) for ratio in ratios],
+        figure=figure,
+        rule="on one table, the 95% interval of that ratio lies below 1",
+    )
+
+
+def _spread(ratios: list[np.ndarray]) -> str:
+    least, *_, greatest = sorted(ratios, key=np.mean)
+    return f"{geometric_mean(ratios):.3f} as a geometric mean, from {with_error(least)} to {with_error(greatest)}"
 
 
 def _count(study: Study, comparisons: dict[str, Comparison]) -> None:

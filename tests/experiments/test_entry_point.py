@@ -21,10 +21,11 @@ def test_one_study_joins_the_stored_results_of_an_earlier_release_in_the_report(
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
+    assert "of 2   Real counts: doctor visits" in done.stdout
     summary = json.loads((tmp_path / "doctor_visits.json").read_text())
     assert (summary["fits"], summary["failed"], summary["no_minimiser"]) == (200, 0, 0)
     page = (tmp_path / "report.html").read_text("utf-8")
-    for text in ("Doctor visits", "Errors by N", "1,200", "counted as failed", "data:image/png"):
+    for text in ("doctor visits", "Errors by N", "1,200", "counted as failed", "data:image/png"):
         assert text in page
 
 
