@@ -25,11 +25,8 @@ _FIGURE_1_RATES = (0.4, 0)
 _FIGURE_3_RADIUS = 2.0
 _FIGURE_3_RATE = 0.43
 _FIGURE_5_RATES = (0.05, 0.4, 0.9)
-# Derived: the radii that the paper prints for those rates. It gives the worst-case radius at 0.4 as 1.8.
-_PRINTED_ALMOST_SURE_RADII = (0.66, 1.48, 2.27)
-_PRINTED_WORST_CASE_RADII = (0.66, 1.8, np.inf)
-# Derived: the paper prints two decimals, and truncates them.
-_PRINTED_ERROR = 0.01
+# Derived: the almost-sure and worst-case radii at those rates, as the paper prints them.
+_PRINTED_RADII = (("0.66", "0.66"), ("1.48", "1.8"), ("2.27", "inf"))
 # Arbitrary: the grid of the densities, and the number of values of theta at which a resolution is computed.
 _X = np.linspace(-14, 16, 6001)
 _THETA_POINTS = 200
@@ -93,9 +90,9 @@ def _least_favourable(study: Study) -> Finding:
         measured=f"The rate is {rate:.6f}, which the paper truncates. At r = {_FIGURE_3_RATE} itself the radius "
         f"is {kltv.worst_case_radius(_FIGURE_3_RATE, EPS):.4f}.",
         verdict=Verdict.of(
-            [abs(rate - _FIGURE_3_RATE) <= _PRINTED_ERROR, abs(set_radius - radius) <= _PRINTED_ERROR],
+            [_matches(rate, f"{_FIGURE_3_RATE}"), _matches(set_radius, f"{radius:.2f}")],
             figure=f"At r = {rate:.4f} the set is {_as_text(pieces)}. Nothing is simulated.",
-            rule=f"the rate, or the set's radius, is within {_PRINTED_ERROR} of the paper's",
+            rule="the rate, or the set's radius, is the paper's, to a unit of the second decimal",
         ),
         table=[{"h": f"{h:.6f}", "c'": f"{np.exp(-k):.6f}", "r": f"{rate:.6f}", "set": _as_text(pieces)}],
         figure=study.save(figure, "kltv_figure_3"),
@@ -150,8 +147,7 @@ def _almost_sure(study: Study) -> Finding:
     radii = []
     passes = []
     figure, axes = panels(columns=2, rows=len(_FIGURE_5_RATES), height=2.4)
-    printed_radii = zip(_PRINTED_ALMOST_SURE_RADII, _PRINTED_WORST_CASE_RADII, strict=True)
-    for r, printed, left, right in zip(_FIGURE_5_RATES, printed_radii, axes[::2], axes[1::2], strict=True):
+    for r, printed, left, right in zip(_FIGURE_5_RATES, _PRINTED_RADII, axes[::2], axes[1::2], strict=True):
         radius = kltv.almost_sure_radius(r, EPS)
         assert not isinstance(radius, tuple)
         worst = kltv.almost_sure_rate(radius, EPS)
@@ -163,7 +159,7 @@ def _almost_sure(study: Study) -> Finding:
         (pieces,) = _draw_sets(right, data, span=(-half_span, half_span), rates=(r,), eps=EPS)
         right.legend(loc="upper center")
         worst_case_radius = kltv.worst_case_radius(r, EPS)
-        matches = np.isclose([float(radius), float(worst_case_radius)], printed, rtol=0, atol=_PRINTED_ERROR)
+        matches = list(map(_matches, [float(radius), float(worst_case_radius)], printed))
         radii.append(f"{radius:.3f} and {worst_case_radius:.3f} at r = {r}")
         passes.append(matches)
         table.append(
@@ -186,11 +182,17 @@ def _almost_sure(study: Study) -> Finding:
         verdict=Verdict.of(
             np.array(passes),
             figure=f"They are {', '.join(radii)}. Nothing is simulated.",
-            rule=f"one radius is within {_PRINTED_ERROR} of the paper's",
+            rule="one radius is the paper's, to a unit of its last digit",
         ),
         table=table,
         figure=study.save(figure, "kltv_figure_5"),
     )
+
+
+def _matches(value: float, printed: str) -> bool:
+    """Return whether a value is within a unit of the last digit that the paper prints. It truncates some."""
+    _, _, decimals = printed.partition(".")
+    return bool(np.isclose(value, float(printed), rtol=0, atol=10.0 ** -len(decimals)))
 
 
 def _normal(x: np.ndarray, theta: AnyArray | float) -> Array:

@@ -136,7 +136,7 @@ def _under_attack(study: Study, results: _Results) -> Finding:
     coverages = [by_method["default"].coverage for by_method in results.values()]
     least = min(coverages)
     return Finding(
-        source=Source(paper=Paper.KL_TV, statement="Theorem 2.8"),
+        source=Source(paper=Paper.KL_TV, statement="Theorem 2.8, at finite n"),
         title="coverage under attack",
         claim="The KL-TV set covers the truth when a fraction eps is corrupted. The theorem is asymptotic, and our "
         "default interval takes a rate that is valid at finite n.",
@@ -164,7 +164,7 @@ def _widths(results: _Results) -> Finding:
         table.append(row | {attack: marked(f"{ratio:.3f}", ratio <= 1) for attack, ratio in by_attack.items()})
     values = np.array(list(ratios.values()))
     return Finding(
-        source=Source(paper=Paper.KL_TV, statement="Theorem 2.7"),
+        source=Source(paper=Paper.KL_TV, statement="Theorem 2.7, at finite n"),
         title="width beside Huber's interval",
         claim="No set that covers at the same rate is smaller, so neither is Huber's interval. The theorem is "
         "asymptotic.",

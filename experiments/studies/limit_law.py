@@ -179,8 +179,8 @@ def _coverage(study: Study, results: _Results) -> Finding:
     ax.legend()
     least = min(judged)
     return Finding(
-        source=Source(paper=Paper.ROBUST_MLE, statement="Lemma 4.4"),
-        title="coverage in small cells",
+        source=Source(paper=Paper.ROBUST_MLE, statement="Lemma 4.4, in small cells"),
+        title="coverage",
         claim="A ball of radius (the 95% point of that limit) / N_c holds the truth 95% of the time. The lemma says so "
         "only of large cells.",
         measured="The figures are for the middle cell when it is not empty. The ball around a mean on the boundary is "
