@@ -40,8 +40,8 @@ docs: $(READY)
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
 
 pictures: $(READY)
-	for page in examples families; do \
-		sed -n '/^```python/,/^```/{//!p;}' docs/$$page.md | (cd docs/pictures && MPLBACKEND=agg ../../$(BIN)/python) || exit; \
+	for page in README docs/examples docs/families; do \
+		sed -n '/^```python/,/^```/{//!p;}' $$page.md | (cd docs/pictures && MPLBACKEND=agg ../../$(BIN)/python) || exit; \
 	done
 
 bench: $(READY) .venv/peers

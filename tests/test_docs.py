@@ -26,7 +26,7 @@ def promises(page):
     """The lines of output that a page promises, by the line numbers of the `print` calls that must give them.
 
     A comment `# prints: ...` belongs to the last `print` at or before it, and gives one line of its output. In the
-    worked examples, a block of text belongs to all the `print` calls in the code before it.
+    README and the worked examples, a block of text belongs to all the `print` calls in the code before it.
     """
     promised = collections.defaultdict(list)
     prints = ()
@@ -35,7 +35,7 @@ def promises(page):
         if line == "```python":
             prints = ()
         elif line.startswith("```"):
-            in_output = line == "```text" and page.name == "examples.md"
+            in_output = line == "```text" and page.name in ("README.md", "examples.md")
         elif in_output:
             promised[prints].append(line)
         else:
