@@ -245,8 +245,8 @@ def _worst_law(study: Study, family: Family, nominal: dr.Nominal) -> Finding:
         verdict=Verdict.of(
             np.array(errors) <= _TOLERANCE,
             figure=f"The law meets its equations to {np.max(errors):.0e}. Nothing is simulated.",
-            rule=f"to {_TOLERANCE:g}, the weights are p exp(t / beta), normalised; or each cell's KL is rho; or all of "
-            "eps is used",
+            rule=f"its equation is met to {_TOLERANCE:g}. The three say that the weights are proportional to "
+            "p exp(t / beta), that each cell's KL is rho, and that all of eps is used",
         ),
         table=table,
         figure=study.save(figure, "worst_law"),

@@ -92,7 +92,7 @@ def _least_favourable(study: Study) -> Finding:
         verdict=Verdict.of(
             [_matches(rate, f"{_FIGURE_3_RATE}"), _matches(set_radius, f"{radius:.2f}")],
             figure=f"At r = {rate:.4f} the set is {_as_text(pieces)}. Nothing is simulated.",
-            rule="the rate, or the set's radius, is the paper's, to a unit of the second decimal",
+            rule="its number, the rate or the set's radius, is within 0.01 of the paper's",
         ),
         table=[{"h": f"{h:.6f}", "c'": f"{np.exp(-k):.6f}", "r": f"{rate:.6f}", "set": _as_text(pieces)}],
         figure=study.save(figure, "kltv_figure_3"),

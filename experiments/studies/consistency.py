@@ -149,7 +149,7 @@ def _rates(study: Study, results: _Results, repeats: int) -> Finding:
         verdict=Verdict.of(
             np.array(vanishing_rates) <= SLOWEST_RATE,
             figure=f"The error falls as N^{max(vanishing_rates):.2f} to N^{min(vanishing_rates):.2f}, and with fixed "
-            f"radii at best as N^{min(fixed_rates):.2f}. Each error is known to about {(2 * repeats) ** -0.5:.1%}.",
+            f"radii at best as N^{min(fixed_rates):z.2f}. Each error is known to about {(2 * repeats) ** -0.5:.1%}.",
             rule=f"the error of one family, under one schedule that meets the conditions, falls at least as "
             f"N^{SLOWEST_RATE}",
         ),

@@ -246,7 +246,7 @@ def _real_measurements(study: Study) -> Finding:
             [holds_clean_mean[clean_name], holds_clean_mean[mixed_name]],
             figure=f"The clean mean is {versicolor.mean():.2f} cm. After the replacement the interval is "
             f"{mixed_row[robust_column]}, and Student's is {mixed_row['t']}.",
-            rule="the interval holds the clean mean, before the replacement or after it",
+            rule="the interval from one sample, the clean or the mixed, holds the clean mean",
         ),
         table=table,
         figure=study.save(figure, "corruption_example"),

@@ -89,8 +89,8 @@ def run(study: Study) -> None:
             [rate <= SLOWEST_RATE, distance <= distance_limit],
             figure=f"The error falls as N^{rate:.2f}. At N = 1e8 the worst cell's Kolmogorov distance is "
             f"{distance:.4f}.",
-            rule=f"the error falls at least as N^{SLOWEST_RATE}; or, for the lemma, that distance is below "
-            f"{distance_limit:.4f}, which is what chance allows",
+            rule=f"for the theorem, the error falls at least as N^{SLOWEST_RATE}; and for the lemma, that distance is "
+            f"below {distance_limit:.4f}, which is what chance allows",
         ),
         table=table,
         figure=study.save(_plot(rms_errors, simulated_bias, bias, covariance), "large_population"),
