@@ -2,11 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 NEWEST := .venv-newest
+LOWEST := .venv-lowest
+LOWEST_VERSIONS = $(shell sed -n 's/^dependencies = \[\(.*\)\]/\1/p' pyproject.toml | sed 's/>=/==/g; s/,//g')
 NEWER_PYTHON ?= $(shell for name in python3.14 python3.13 python3.12; do $$name -c '' 2>/dev/null && echo $$name && break; done)
 CONDA ?= micromamba
 OPTIONS := $(if $(DATA),--data "$(DATA)")
 
-.PHONY: experiments experiments-full test test-slow test-full test-newest lint docs pictures bench stress constraints
+.PHONY: experiments experiments-full test test-slow test-full test-newest test-lowest lint docs pictures bench stress constraints
 
 experiments: $(READY)
 	$(BIN)/python -m experiments $(OPTIONS) $(STUDY)
@@ -30,6 +32,11 @@ test-newest: $(NEWEST)/bin/python
 
 $(NEWEST)/bin/python:
 	$(if $(NEWER_PYTHON),$(NEWER_PYTHON) -m venv $(NEWEST),$(CONDA) create --yes --quiet --prefix "$(CURDIR)/$(NEWEST)" --channel conda-forge python=3.13 pip)
+
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet $(LOWEST_VERSIONS) --editable '.[test]'
+	$(LOWEST)/bin/python -m pytest -n 2 --dist loadfile -q -m "not slow"
 
 lint: $(READY)
 	$(BIN)/ruff check .
