@@ -12,9 +12,9 @@ from pathlib import Path
 import jax
 
 from experiments.common.labelled_data import exit_unless_usable
-from experiments.common.study import Study, checkpoint_folder
+from experiments.common.study import Study
 from experiments.report import verdicts_as_text, write_report
-from experiments.runner import module_of, run
+from experiments.runner import run
 
 # The studies that run by default, in the order of the report.
 STUDIES = (
@@ -55,15 +55,16 @@ def main() -> None:
     args.results.mkdir(parents=True, exist_ok=True)
     _set_environment_of_studies()
     failed = []
-    for process in _run_in_processes(names, Study(folder=args.results, full=args.full, data=args.data)):
+    studies = [Study(name=name, folder=args.results, full=args.full, data=args.data) for name in names]
+    for process in _run_in_processes(studies):
         if process.exitcode != 0:
             failed.append(process.name)
         write_report(args.results, KNOWN)
     if failed:
         parser.exit(1, f"These studies did not finish: {', '.join(failed)}.\n")
 
-    for name in names:
-        shutil.rmtree(checkpoint_folder(args.results, module_of(name)), ignore_errors=True)
+    for study in studies:
+        shutil.rmtree(study.checkpoint_folder, ignore_errors=True)
     print(verdicts_as_text(args.results, names))
     print(f"\nThe report is {args.results / 'report.html'}")
 
@@ -87,19 +88,18 @@ def _set_environment_of_studies() -> None:
         os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
-def _run_in_processes(names: Sequence[str], blank: Study) -> Iterator[BaseProcess]:
-    """Run each study on its own copy of `blank`, and yield its process when that has ended.
+def _run_in_processes(studies: Sequence[Study]) -> Iterator[BaseProcess]:
+    """Run each study, and yield its process when that has ended.
 
     Each study has a new process, so that its memory is returned.
     """
     context = multiprocessing.get_context("spawn")
-    waiting = [name for name in names if name in _LONGEST]
-    waiting += [name for name in names if name not in _LONGEST]
+    waiting = sorted(studies, key=lambda study: study.name not in _LONGEST)
     running: list[BaseProcess] = []
     while waiting or running:
         while waiting and len(running) < _STUDIES_AT_ONCE:
-            name = waiting.pop(0)
-            process = context.Process(target=run, args=(name, blank), name=name, daemon=True)
+            study = waiting.pop(0)
+            process = context.Process(target=run, args=(study,), name=study.name, daemon=True)
             process.start()
             running.append(process)
         ready = wait([process.sentinel for process in running])

@@ -13,27 +13,22 @@ from experiments.common.study import Study
 _COMPILATION_CACHE = Path(__file__).parent.parent / ".jax_cache"
 
 
-def module_of(name: str) -> str:
-    """Return the full name of the module that holds a study."""
-    return f"experiments.studies.{name}"
-
-
-def run(name: str, study: Study) -> None:
-    """Run the named study in float64, and record it. This changes JAX's settings for the whole process."""
+def run(study: Study) -> None:
+    """Run a study in float64, and record it. This changes JAX's settings for the whole process."""
     cache = jax.config.values["jax_compilation_cache_dir"] or str(_COMPILATION_CACHE)
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     start = time.perf_counter()
-    importlib.import_module(module_of(name)).run(study)
-    record(name, study, time.perf_counter() - start)
+    importlib.import_module(f"experiments.studies.{study.name}").run(study)
+    record(study, time.perf_counter() - start)
 
 
-def record(name: str, study: Study, seconds: float) -> None:
+def record(study: Study, seconds: float) -> None:
     """Print a finished study, and store it."""
     for finding in study.findings:
         table = pd.DataFrame(finding.table, dtype=object).fillna("")
         print(f"\n{finding.title}\n{table.to_string(index=False)}")
     counts = f"{study.fits:,} fits, {study.no_minimiser:,} no minimiser, {study.failed:,} failed"
-    print(f"{name}: {counts}, {seconds:.0f} s", flush=True)
-    stored.save(name, study, seconds)
+    print(f"{study.name}: {counts}, {seconds:.0f} s", flush=True)
+    stored.save(study, seconds)

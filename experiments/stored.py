@@ -53,7 +53,7 @@ class StoredStudy(TypedDict):
     findings: list[StoredFinding]
 
 
-def save(name: str, study: Study, seconds: float) -> None:
+def save(study: Study, seconds: float) -> None:
     """Store a finished study in its folder."""
     stored = StoredStudy(
         full=study.full,
@@ -64,7 +64,7 @@ def save(name: str, study: Study, seconds: float) -> None:
         findings=[_stored_finding(finding) for finding in study.findings],
     )
     # The file is replaced in one step, so that a killed run never leaves half of it.
-    path = _path(study.folder, name)
+    path = _path(study.folder, study.name)
     draft = path.with_suffix(".json.part")
     draft.write_text(json.dumps(stored, indent=1))
     draft.replace(path)

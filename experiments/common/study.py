@@ -48,6 +48,7 @@ class Study:
     """A study's settings, and the findings and fits that it has recorded so far.
 
     Attributes:
+        name: that of its module in `experiments.studies`, and of its file of results.
         folder: where the results are written.
         full: whether to make many more repeats.
         data: the user's folder of CSV files, if there is one.
@@ -57,6 +58,7 @@ class Study:
         no_minimiser: how many had no finite minimiser to find.
     """
 
+    name: str
     folder: Path
     full: bool = False
     data: Path | None = None
@@ -64,6 +66,11 @@ class Study:
     fits: int = 0
     failed: int = 0
     no_minimiser: int = 0
+
+    @property
+    def checkpoint_folder(self) -> Path:
+        """The folder in which the `resumable` functions keep their results."""
+        return self.folder / "unfinished" / self.name
 
     def count(self, *statuses: ArrayLike) -> Row:
         """Add batches of fits to the totals, and return their own counts of failures as columns for a table."""
@@ -81,7 +88,7 @@ class Study:
 
     def resumable(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         """Return `function` with its results kept on disk until the run ends, so that a killed run can resume."""
-        memory = joblib.Memory(checkpoint_folder(self.folder, function.__module__), verbose=0)
+        memory = joblib.Memory(self.checkpoint_folder, verbose=0)
         return cast(Callable[_Arguments, _Result], memory.cache(function))
 
     def save(self, figure: Figure, name: str) -> str:
@@ -89,11 +96,6 @@ class Study:
         file_name = f"{name}.png"
         figure.savefig(self.folder / file_name, dpi=_DOTS_PER_INCH)
         return file_name
-
-
-def checkpoint_folder(results: Path, module: str) -> Path:
-    """Return the folder in which the `resumable` functions of a module keep their results."""
-    return results / "unfinished" / module
 
 
 def ratio_draws(numerators: ArrayLike, denominators: ArrayLike) -> np.ndarray:

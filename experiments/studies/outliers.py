@@ -7,8 +7,7 @@ rows. For each design, with a tenth of the rows corrupted, and for ours, the MLE
 2. On new samples, score it under those clusters, under four fixed attacks, and on clean data.
 3. In a full run, also measure the coverage of our intervals.
 
-Then fit designs whose good rows are tied, exact, unequally spread, skewed or few. For ours, `lmrob` and least squares,
-measure the share of the good rows that is distrusted, the bias of the slope and the coverage of its interval.
+The last part, on good rows that are not normal, is in `irregular_slopes`.
 """
 
 import functools
@@ -25,12 +24,13 @@ from tqdm.auto import tqdm
 import drmle_jax as dr
 from drmle_jax.estimators import RobustGLM
 from drmle_jax.families import Family
-from experiments.common import robustbase, slope_fits
+from experiments.common import robustbase
 from experiments.common.arrays import numpy_nominal
 from experiments.common.figures import MARKERS, panels
-from experiments.common.irregular_designs import IRREGULAR_DESIGNS
 from experiments.common.outlier_designs import DESIGNS, FIXED_ATTACKS, SKEWED, Attack, AttackedSample
-from experiments.common.study import Finding, Row, Study, Table, with_error
+from experiments.common.study import Finding, Row, Study, Table, ratio_draws, with_error
+from experiments.common.verdicts import Paper, Source, Verdict, coverage_error, marked, reaches_level
+from experiments.studies.irregular_slopes import irregular_slopes
 
 ATTACKED_DESIGNS = DESIGNS | {"skewed": SKEWED}
 
@@ -63,17 +63,14 @@ WORST_KEPT = 3
 # No constant of the method was tuned on these seeds.
 _SEARCH_SEED = 26_001
 _SCORE_SEED = 26_002
-_IRREGULAR_SEED = 26_003
-# Arbitrary: an interval covers if it misses by less than this share of the slope, as an exact fit's may by rounding.
-_ROUNDING = 1e-9
+# Arbitrary: on clean data, our mean divergence may be this many times the MLE's.
+_MOST_CLEAN_RATIO = 1.25
+# Derived: the default level of `conf_int`.
+_LEVEL = 0.95
 
+SOURCE = Source(paper=Paper.OURS, statement="Corrupted rows")
 OURS = f"corruption={CORRUPTION}"
 _GAUSSIAN_ONLY = ("RLM", "HuberRegressor")
-_SLOPE_METHODS = {
-    "ours": slope_fits.fit_ours,
-    "lmrob": slope_fits.fit_lmrob,
-    "least squares": slope_fits.fit_least_squares,
-}
 
 
 class _Case(NamedTuple):
@@ -93,12 +90,12 @@ class _Fits(NamedTuple):
 class LossRatios(NamedTuple):
     """A method's score on clean data, under the worse far attack and under the worst attack found.
 
-    `status` holds the statuses of its fits under attack.
+    Each is given by its `ratio_draws`. `status` holds the statuses of the method's fits under attack.
     """
 
-    clean: float
-    far: float
-    worst: float
+    clean: np.ndarray
+    far: np.ndarray
+    worst: np.ndarray
     status: np.ndarray
 
 
@@ -122,7 +119,7 @@ def run(study: Study) -> None:
     study.findings.append(_losses(study, plan, methods, results))
     if study.full:
         study.findings.append(_interval_coverage(study, plan))
-    study.findings.append(_irregular_slopes(study, plan))
+    study.findings.append(irregular_slopes(study, SOURCE, plan.families, _CLEAN_REPEATS_FACTOR * plan.repeats))
 
 
 def _attacked_designs(plan: _Plan) -> list[str]:
@@ -133,31 +130,38 @@ def measure(case: _Case, search_repeats: int, repeats: int) -> LossRatios:
     """Find the clusters that hurt a method most, and then score it."""
     design = ATTACKED_DESIGNS[case.design]
     search_ratios, _ = _loss_ratios(case, design.clusters, _SEARCH_SEED, search_repeats)
-    worst_clusters = [design.clusters[k] for k in np.argsort(-search_ratios)[:WORST_KEPT]]
+    from_worst = np.argsort([-draws.mean() for draws in search_ratios])
+    worst_clusters = [design.clusters[k] for k in from_worst[:WORST_KEPT]]
 
     ratios, status = _loss_ratios(case, [*FIXED_ATTACKS, *worst_clusters], _SCORE_SEED, repeats)
-    far = max(ratios[FIXED_ATTACKS.index(attack)] for attack in design.far_attacks)
+    far = max((ratios[FIXED_ATTACKS.index(attack)] for attack in design.far_attacks), key=np.mean)
     (clean,), _ = _loss_ratios(case, [None], _SCORE_SEED, _CLEAN_REPEATS_FACTOR * repeats)
-    return LossRatios(clean=clean, far=far, worst=ratios.max(), status=status)
+    return LossRatios(clean=clean, far=far, worst=max(ratios, key=np.mean), status=status)
 
 
-def _loss_ratios(case: _Case, attacks: Sequence[Attack], seed: int, repeats: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the method's score under each attack, and the statuses of its fits."""
+def _loss_ratios(
+    case: _Case, attacks: Sequence[Attack], seed: int, repeats: int
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Return the draws of the method's score under each attack, and the statuses of its fits."""
     name, n, d, method = case
     samples = [sample for attack in attacks for sample in _draw(name, n, d, attack, seed, repeats)]
     fits = _fit_each(method, name, samples)
     divergences = ATTACKED_DESIGNS[name].divergence(fits.w).reshape(len(attacks), repeats)
-    of_oracle = [_oracle_divergence(name, n, d, attack, seed, repeats) for attack in attacks]
-    # A peer's fit that failed is NaN, and is left out.
-    return np.nanmean(divergences, axis=1) / of_oracle, fits.status
+    ratios = []
+    for attack, of_method in zip(attacks, divergences, strict=True):
+        of_oracle = _oracle_divergences(name, n, d, attack, seed, repeats)
+        # A peer's fit that failed is NaN, and is left out.
+        was_fitted = ~np.isnan(of_method + of_oracle)
+        ratios.append(ratio_draws(of_method[was_fitted], of_oracle[was_fitted]))
+    return ratios, fits.status
 
 
 @functools.cache
-def _oracle_divergence(name: str, n: int, d: int, attack: Attack, seed: int, repeats: int) -> float:
-    """Return the mean divergence of the MLE on the clean rows, which all methods share."""
+def _oracle_divergences(name: str, n: int, d: int, attack: Attack, seed: int, repeats: int) -> np.ndarray:
+    """Return the divergence of the MLE on the clean rows of each sample, which all methods share."""
     design = ATTACKED_DESIGNS[name]
     x, y, clean = _stack(_draw(name, n, d, attack, seed, repeats))
-    return float(np.nanmean(design.divergence(_weighted_mle(design.family, x, y, weights=clean.astype(float)).w)))
+    return design.divergence(_weighted_mle(design.family, x, y, weights=clean.astype(float)).w)
 
 
 def _draw(name: str, n: int, d: int, attack: Attack, seed: int, repeats: int) -> list[AttackedSample]:
@@ -200,29 +204,47 @@ def _fit_gaussian_peer(method: str, x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def _losses(study: Study, plan: _Plan, methods: list[str], results: dict[_Case, LossRatios]) -> Finding:
+    ours = {case: ratios for case, ratios in results.items() if case.method == OURS}
+    costs_little = {case: ratios.clean.mean() <= _MOST_CLEAN_RATIO for case, ratios in ours.items()}
+    resists_best = {case: _has_least_worst(case, results) for case in ours}
     table: Table = [
         {
             **case._asdict(),
-            "clean": f"{ratios.clean:,.2f}",
-            "far": f"{ratios.far:,.2f}",
-            "worst": f"{ratios.worst:,.2f}",
+            "clean": marked(with_error(ratios.clean, digits=2), costs_little.get(case, True)),
+            "far": with_error(ratios.far, digits=2),
+            "worst": marked(with_error(ratios.worst, digits=1), resists_best.get(case, True)),
         }
         for case, ratios in results.items()
     ]
-    uncertainty = "" if study.full else ", so ratios are uncertain by a fifth or more"
+    worst = max((ratios.worst for ratios in ours.values()), key=np.mean)
+    clean = max((ratios.clean for ratios in ours.values()), key=np.mean)
     absence = "" if "robustbase" in methods else ", which is not installed here"
     return Finding(
-        title="Regression with corrupted rows",
-        claim="Not in the papers: a regression should resist bad y and bad x, and cost little on clean data.",
+        source=SOURCE,
+        title="resisting attacks",
+        claim="With corruption=0.1, a regression resists bad y and bad x, and costs little on clean data.",
+        verdict=Verdict.of(
+            [costs_little[case] and resists_best[case] for case in ours],
+            figure=f"Our error over that of the MLE on the clean rows is at most {with_error(clean, digits=2)} on "
+            f"clean data, and {with_error(worst, digits=1)} under the worst attack found.",
+            rule=f"in one design, that ratio is at most {_MOST_CLEAN_RATIO} on clean data, and under the worst attack "
+            "is below every other method's",
+        ),
         measured="Mean test KL over that of the MLE on the clean rows, with a tenth of the rows corrupted; "
-        f"{plan.repeats} repeats, and {_CLEAN_REPEATS_FACTOR * plan.repeats} on clean data{uncertainty}. Far: the "
-        "worse of gross errors in y and of distant rows with the opposite slope; for labels, only the second. Worst: "
-        f"of four fixed attacks and each method's worst {WORST_KEPT} among 30 to 72 clusters, so a lower bound. "
+        f"{plan.repeats} repeats, and {_CLEAN_REPEATS_FACTOR * plan.repeats} on clean data, with one standard error. "
+        "Far: the worse of gross errors in y and of distant rows with the opposite slope; for labels, only the second. "
+        f"Worst: of four fixed attacks and each method's worst {WORST_KEPT} among 30 to 72 clusters, so a lower bound. "
         "The skewed design is fitted as Gaussian, so its MLE is least squares, and its KL the squared error. "
         f"robustbase is R's lmrob or glmrob{absence}.",
         table=table,
         figure=study.save(_plot_worst(plan, methods, results), "outliers"),
     )
+
+
+def _has_least_worst(case: _Case, results: dict[_Case, LossRatios]) -> bool:
+    """Return whether no method on the case's design and shape has a lower score under its worst attack."""
+    rivals = [ratios for other, ratios in results.items() if other._replace(method=case.method) == case]
+    return all(results[case].worst.mean() <= ratios.worst.mean() for ratios in rivals)
 
 
 def _plot_worst(plan: _Plan, methods: list[str], results: dict[_Case, LossRatios]) -> Figure:
@@ -233,7 +255,7 @@ def _plot_worst(plan: _Plan, methods: list[str], results: dict[_Case, LossRatios
         k = methods.index(case.method)
         # Every method is fitted to the Gaussian design, so its first panel gives the legend.
         label = case.method if case.design == "Gaussian" and panel == 0 else None
-        axes[panel].semilogx(ratios.worst, designs.index(case.design), MARKERS[k], color=f"C{k}", label=label)
+        axes[panel].semilogx(ratios.worst.mean(), designs.index(case.design), MARKERS[k], color=f"C{k}", label=label)
     for (n, d), ax in zip(plan.shapes, axes, strict=True):
         ax.set_yticks(range(len(designs)), designs)
         ax.set(title=f"n = {n}, d = {d}", xlabel="worst attack's KL / the clean MLE's", xlim=(1, None))
@@ -243,19 +265,30 @@ def _plot_worst(plan: _Plan, methods: list[str], results: dict[_Case, LossRatios
 
 
 def _interval_coverage(study: Study, plan: _Plan) -> Finding:
-    table: Table = []
-    for n, d in plan.shapes:
-        for name, design in ATTACKED_DESIGNS.items():
-            row: Row = {"design": name, "n": n, "d": d}
-            for attack in (None, *design.far_attacks):
-                column = "clean" if attack is None else attack
-                row[column] = f"{study.resumable(coverage)(name, n, d, attack, plan.repeats):.3f}"
-            table.append(row)
+    covered = {
+        (name, n, d, attack): study.resumable(coverage)(name, n, d, attack, plan.repeats)
+        for n, d in plan.shapes
+        for name, design in ATTACKED_DESIGNS.items()
+        for attack in (None, *design.far_attacks)
+    }
+    passes = {key: reaches_level(share, _LEVEL, plan.repeats, len(covered)) for key, share in covered.items()}
+    rows: dict[tuple[str, int, int], Row] = {}
+    for key, share in covered.items():
+        name, n, d, attack = key
+        row = rows.setdefault((name, n, d), {"design": name, "n": n, "d": d})
+        row[str(attack or "clean")] = marked(f"{share:.3f}", passes[key])
     return Finding(
-        title="Intervals with corrupted rows",
-        claim="Not in the papers: conf_int should keep its level on clean data and under far attacks.",
+        source=SOURCE,
+        title="intervals",
+        claim="conf_int keeps its level on clean data and under far attacks.",
         measured=f"The coverage of 95% intervals, over all coefficients and {plan.repeats} repeats.",
-        table=table,
+        verdict=Verdict.of(
+            list(passes.values()),
+            figure=f"The coverage is from {min(covered.values()):.3f} to {max(covered.values()):.3f}, with a standard "
+            f"error of at most {coverage_error(min(covered.values()), plan.repeats):.3f}.",
+            rule=f"in one design and attack, the coverage reaches {_LEVEL}, up to chance",
+        ),
+        table=list(rows.values()),
     )
 
 
@@ -270,36 +303,3 @@ def coverage(name: str, n: int, d: int, attack: Attack, repeats: int) -> float:
             intervals = model.conf_int()
         hits.append((intervals["lower"] <= truth) & (truth <= intervals["upper"]))
     return float(np.mean(hits))
-
-
-def _irregular_slopes(study: Study, plan: _Plan) -> Finding:
-    repeats = _CLEAN_REPEATS_FACTOR * plan.repeats
-    methods = [method for method in _SLOPE_METHODS if method != "lmrob" or robustbase.is_installed()]
-    names = [name for name, design in IRREGULAR_DESIGNS.items() if design.family in plan.families]
-    return Finding(
-        title="Good rows that are not normal",
-        claim="Not in the papers: ties, skew, unequal spread and small samples should not be taken for corruption.",
-        measured=f"Means over {repeats} samples, with standard errors. The ratings have 10 bad rows in 500, the exact "
-        "fits 2 in 30, and the others none. Least squares is told which they are. The coverage is that of the slope's "
-        "95% interval, and a missing interval is a miss.",
-        table=[study.resumable(measure_slope)(name, method, repeats) for name in names for method in methods],
-    )
-
-
-def measure_slope(name: str, method: str, repeats: int) -> Row:
-    """Return how well a method finds the slope of an irregular design, and how many good rows it distrusts."""
-    design = IRREGULAR_DESIGNS[name]
-    samples = [design.draw(np.random.default_rng([_IRREGULAR_SEED, repeat])) for repeat in range(repeats)]
-    fits = _SLOPE_METHODS[method](design, samples)
-    estimate, lower, upper, distrusted = (np.array(field) for field in zip(*fits, strict=True))
-    ratio = estimate[np.isfinite(estimate)] / design.slope
-    covers = (lower / design.slope <= 1 + _ROUNDING) & (upper / design.slope >= 1 - _ROUNDING)
-    return {
-        "design": name,
-        "method": method,
-        "good rows distrusted": f"{distrusted[_stack(samples).clean].mean():.2%}",
-        "slope / truth": with_error(ratio),
-        "its RMS error": f"{np.sqrt(np.mean((ratio - 1) ** 2)):.3f}",
-        "coverage": with_error(covers, digits=2),
-        "no estimate": repeats - len(ratio),
-    }

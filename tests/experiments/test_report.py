@@ -33,7 +33,7 @@ def finding_of(paper, statement, passes=(True,), **fields):
 
 
 def test_fits_with_no_minimiser_are_counted_apart_from_failures(tmp_path):
-    study = Study(tmp_path)
+    study = Study("new", tmp_path)
     counts = study.count([Status.CONVERGED, Status.NO_MINIMISER, Status.NO_MINIMISER], [Status.STALLED])
     assert counts == {"no minimiser": 2, "failed": 1}
     study.count_flags([True, True, False])
@@ -41,7 +41,7 @@ def test_fits_with_no_minimiser_are_counted_apart_from_failures(tmp_path):
 
 
 def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path):
-    study = Study(tmp_path)
+    study = Study("new", tmp_path)
     name = "<script>é.csv"
     figure, _ = panels()
     finding = finding_of(
@@ -91,7 +91,7 @@ def test_the_stored_results_of_earlier_releases_open_whole(summary, tmp_path):
 def test_a_study_is_stored_in_the_format_of_version_3(tmp_path):
     expected = (STORED / "version_3.json").read_text()
     findings = findings_of(json.loads(expected))
-    record("new", Study(tmp_path, findings=findings, fits=5600, failed=57, no_minimiser=3400), seconds=3.54)
+    record(Study("new", tmp_path, findings=findings, fits=5600, failed=57, no_minimiser=3400), seconds=3.54)
     assert (tmp_path / "new.json").read_text() == expected
 
 
@@ -104,7 +104,7 @@ def test_the_report_opens_with_the_verdicts_by_paper_and_statement(tmp_path):
         finding_of(Paper.KL_TV, "Example 3.9", [True, False, True]),
         finding_of(Paper.ROBUST_MLE, "Theorem 4.3"),
     ]
-    record("new", Study(tmp_path, findings=findings), seconds=1.0)
+    record(Study("new", tmp_path, findings=findings), seconds=1.0)
     shutil.copy(STORED / "version_2.json", tmp_path / "old.json")
     page = write_report(tmp_path, ["old", "new"]).read_text(encoding="utf-8")
 

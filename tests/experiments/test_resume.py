@@ -6,7 +6,7 @@ from experiments.studies import corruption
 
 def run_in(folder):
     folder.mkdir(exist_ok=True)
-    study = Study(folder)
+    study = Study("corruption", folder)
     corruption.run(study)
     return study.findings[0].table
 
