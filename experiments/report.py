@@ -145,7 +145,7 @@ def _verdict_cells(verdict: Verdict | None, study: str) -> str:
     if verdict is None:
         return f'<td colspan="3">For a verdict, run <code>make experiments STUDY={escape(study)}</code>.</td>'
     return (
-        f"<td>{escape(verdict.figure)}</td>"
+        f"<td>{escape(verdict.summary)}</td>"
         f'<td class="{verdict.outcome.replace(" ", "-")}"><b>{verdict.outcome}</b><br>'
         f"{verdict.passed} of {verdict.cases}</td>"
         f'<td class="rule">{escape(verdict.rule)}</td>'
@@ -162,7 +162,7 @@ def _section(folder: Path, section: _Section) -> str:
     if verdict := finding.verdict:
         parts.append(
             f"<p><b>The claim {verdict.outcome}</b>: {verdict.passed} of {verdict.cases} cases pass. A case passes if "
-            f"{escape(verdict.rule)}. {escape(verdict.figure)}</p>"
+            f"{escape(verdict.rule)}. {escape(verdict.summary)}</p>"
         )
     return "".join([*parts, _picture(folder, finding), _table(finding.table)])
 

@@ -24,7 +24,7 @@ class StoredSource(TypedDict):
 class StoredVerdict(TypedDict):
     """The stored form of a `Verdict`."""
 
-    figure: str
+    summary: str
     rule: str
     passed: int
     cases: int

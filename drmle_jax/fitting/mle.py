@@ -39,7 +39,7 @@ def mle_nominal(
             reports `Status.NOT_FINITE`.
     """
     nominal = empirical_nominal(
-        family, x, y, weights=weights, offset=offset, baseline=baseline, groups=groups, cells=cells
+        family, x, y, weights=weights, offset=offset, baseline=baseline, groups=groups, deviance=False, cells=cells
     )
     # At zero radii the groups change nothing.
     fit = solve(family, nominal._replace(group=None), eps=0.0, rho=0.0)

@@ -101,7 +101,7 @@ class Cells(NamedTuple):
 
     def cell_weights(self, weights: Array) -> Array:
         """Return the weights (C,) that the cells have if the groups have these `weights` (G,)."""
-        return weights if self.groups is None else self.groups.spread(weights)
+        return weights if self.groups is None else self.groups.cell_weights(weights)
 
     def divergence_to(self, family: Family, natural: Array) -> Array:
         """Return about KL(mu_c||natural) in each cell, shape (C,). It serves to judge the size of a loss."""

@@ -33,7 +33,7 @@ def empirical_nominal(
     offset: Numbers | None = None,
     baseline: Numbers | None = None,
     groups: ArrayLike | None = None,
-    deviance: bool = False,
+    deviance: bool | None = None,
     cells: int | None = None,
 ) -> Nominal:
     """Return the empirical nominal of Example 2.2: p_c = N_c / N, and mu_c the average of T(y) in cell c.
@@ -53,6 +53,7 @@ def empirical_nominal(
             among the sorted labels of the rows that have weight, so it indexes their `np.unique`.
         deviance: whether to set `nominal.loss_offset` so that a cell's loss is half the mean deviance of its rows, as
             `score` measures it. The worst law then favours the groups, or cells, that the model fits worst.
+            By default it is set if there are `groups`, since the paper's loss would rank them by the size of their y.
         cells: fixes C, by padding with cells of weight 0. Under `jit` or `vmap` the default is N.
 
     Raises:
@@ -65,6 +66,8 @@ def empirical_nominal(
     inputs = (family, rows, group)
     row_padding = Padding.of(len(rows.x), inputs)
     padded_rows = row_padding.pad(rows)
+    if deviance is None:
+        deviance = groups is not None
     loss_offset = _deviance_offsets(padded_family(family, row_padding), padded_rows) if deviance else None
     if family.has_per_cell_parameters:
         return _one_cell_per_row(rows, group, row_padding.cut(loss_offset), cells)

@@ -105,6 +105,6 @@ class Groups(NamedTuple):
         """Return the value of each cell's group, shape (C, ...), from `values` (G, ...)."""
         return rows_at(values, self.index)
 
-    def spread(self, weights: Array) -> Array:
+    def cell_weights(self, weights: Array) -> Array:
         """Return the cells' weights Q_g p_c / P_g, shape (C,), from the groups' weights Q (G,)."""
         return self.share * self.at_cells(weights)

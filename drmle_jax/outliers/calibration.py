@@ -2,7 +2,7 @@
 
 The slopes hardly move, because free slopes would let a cluster of bad rows draw the fit in by degrees.
 
-1. Refit the indicator columns by median regression, since the initial fit can lose a rare level of a category.
+1. Refit the indicator columns by Huber regression, since the initial fit can lose a rare level of a category.
 2. Estimate the dispersion from the median deviance, and find how the rows depart from the plain law (`departures`).
 3. Make a few passes over the rows. Each finds every row's weight w(y), and the mean m and the variance ratio r of its
    weighted law. It then takes a scoring step on the spread, and one on some of the coefficients, for the equation
@@ -35,8 +35,8 @@ from drmle_jax.runtime.row_blocks import over_blocks
 
 # Derived: a column with two values has one of them in at least half of the rows. The rest allows for rounding.
 _INDICATOR_SHARE = 0.499
-# Arbitrary: the median regression takes this many reweighting steps, with no test of convergence.
-_MEDIAN_REGRESSION_STEPS = 10
+# Arbitrary: the Huber regression takes this many reweighting steps, with no test of convergence.
+_HUBER_REGRESSION_STEPS = 10
 # Arbitrary: the fit's error excuses at most this many standard deviations of y, which is about twice the cutoff.
 _MOST_LEEWAY = 8
 
@@ -70,7 +70,7 @@ class _Progress(NamedTuple):
 def calibrate(law: WorkingLaw, rows: StandardisedRows, w: Array, corruption: Array, rank: Array) -> Diagnostics:
     """Refine the initial fit w (1 + d,), estimate the spread, and return how each row then stands."""
     is_indicator = _indicator_columns(rows)
-    w = w + _median_regression_step(law, rows, is_indicator, rows.z + rows.offset - rows.predictor(w))
+    w = w + _huber_regression_step(law, rows, is_indicator, rows.z + rows.offset - rows.predictor(w))
     eta = rows.predictor(w)
     mean, _ = law.mean_and_slope(eta)
     law = law._replace(dispersion=median_dispersion(law, rows, mean, rank))
@@ -79,6 +79,7 @@ def calibrate(law: WorkingLaw, rows: StandardisedRows, w: Array, corruption: Arr
     def run_pass(progress: _Progress, plan: _PassPlan) -> tuple[_Progress, None]:
         diagnostics = diagnose(progress.spread.working_law(law, departures, plan.flattens), rows.y, progress.eta)
         eta = progress.eta + _predictor_step(rows, diagnostics, plan)
+        # A count of 0 is infinitely far from any predictor, so the leeway would all go to distant rows with no event.
         if not law.family.is_count:
             eta += _step_towards_y(rows, diagnostics, eta, plan.leeway)
         spread = next_spread(progress.spread, departures, rows, diagnostics, rank)
@@ -86,7 +87,7 @@ def calibrate(law: WorkingLaw, rows: StandardisedRows, w: Array, corruption: Arr
 
     indicators = _indicator_pass(rows, is_indicator)
     slopes = _slope_pass(law, rows)
-    passes = [indicators, indicators, slopes, indicators, _lenient_pass(law, rows, indicators), _judging_pass(rows)]
+    passes = [indicators, indicators, slopes, indicators, _lenient_pass(rows, indicators), _judging_pass(rows)]
     spread = Spread.constant(law.dispersion, departures)
     blank = _blank(spread.working_law(law, departures, flattens=False), mean)
     start = _Progress(eta=eta, spread=spread, diagnostics=blank)
@@ -120,15 +121,12 @@ def _slope_pass(law: WorkingLaw, rows: StandardisedRows) -> _PassPlan:
     )
 
 
-def _lenient_pass(law: WorkingLaw, rows: StandardisedRows, indicators: _PassPlan) -> _PassPlan:
+def _lenient_pass(rows: StandardisedRows, indicators: _PassPlan) -> _PassPlan:
     """Describe an indicator pass after which a continuous y is not blamed for an error that the fit may have made.
 
     That matters only where the fit of the inner rows varies more than a y does. The leeway is bounded, since a
-    row that no y could discredit would decide a slope by itself. Counts get none: a 0 is infinitely far from any
-    predictor, so the leeway would all go to distant rows that report no event.
+    row that no y could discredit would decide a slope by itself.
     """
-    if law.family.is_count:
-        return indicators
     excess_variance = jnp.maximum(rows.variance_of_fit(rows.leverage_weight**2) - 1, 0)
     return indicators._replace(leeway=jnp.minimum(CHANCE_STANDARD_ERRORS * jnp.sqrt(excess_variance), _MOST_LEEWAY))
 
@@ -191,7 +189,7 @@ def _indicator_columns(rows: StandardisedRows) -> Array:
     return jnp.any(observations >= _INDICATOR_SHARE * sum_last_axis(rows.frequency), axis=0)
 
 
-def _median_regression_step(law: WorkingLaw, rows: StandardisedRows, is_indicator: Array, residual: Array) -> Array:
+def _huber_regression_step(law: WorkingLaw, rows: StandardisedRows, is_indicator: Array, residual: Array) -> Array:
     """Return the change (1 + d,) that gives each level of a category about the median residual of all rows.
 
     It is a Huber regression of the residuals of z, clipped at their median size. The median predictor does not move.
@@ -207,6 +205,6 @@ def _median_regression_step(law: WorkingLaw, rows: StandardisedRows, is_indicato
         weight = jnp.where(distance <= scale, prior_weight, prior_weight * scale / distance)
         return rows.solve_normal_equations(weight, weight * residual, is_indicator)
 
-    step = fori_loop(0, _MEDIAN_REGRESSION_STEPS, reweight, jnp.zeros_like(rows.x[0]))
+    step = fori_loop(0, _HUBER_REGRESSION_STEPS, reweight, jnp.zeros_like(rows.x[0]))
     median_move = median(rows.apply(step), frequency)[0]
     return step.at[0].add(-median_move)

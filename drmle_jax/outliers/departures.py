@@ -83,7 +83,8 @@ def _credit(is_wide: Array, side: Array, votes: Array) -> Array:
     """Return how far, from 0 to 1, the wide residuals are believed to favour one sign of `side`.
 
     The lead is the covariance of two signs, whose standard error is at most 1 / sqrt(votes). A wide residual has about
-    half a vote or less, so bad rows can fake a lead of half their share. The credit rises over one standard error.
+    half a vote or less, so bad rows can fake a lead of half their share. The credit rises over one standard error,
+    and is a half at `CHANCE_STANDARD_ERRORS`.
     """
     width = jnp.where(is_wide, 1, -1).astype(votes.dtype)
     lead = jnp.abs(average_rows((width - average_rows(width, votes)) * jnp.sign(side), votes))
@@ -108,7 +109,8 @@ def _least_dispersion(law: WorkingLaw, rows: StandardisedRows, mean: Array, corr
     """Return the dispersion at which a standard deviation is half of the step of y, or else is rounding.
 
     Bad rows could fake a step in a y that is otherwise constant. So the step counts only as far as it is needed to
-    cover the good rows, and a fit that is exact in all but the stated share of the rows stays exact.
+    cover the good rows, and a fit that is exact in all but the stated share of the rows stays exact. That share counts
+    up to the usual one: beyond it, the rows off the most common value cannot be told from the other ratings of a scale.
     """
     centre = median(rows.y, rows.frequency)
     of_step = (_recording_step(rows, centre) / 2) ** 2 / law.family.variance_function(centre[0])

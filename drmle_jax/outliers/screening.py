@@ -125,7 +125,7 @@ def screened_nominal(
     offset: Numbers | None = None,
     baseline: Numbers | None = None,
     groups: ArrayLike | None = None,
-    deviance: bool = False,
+    deviance: bool | None = None,
     cells: int | None = None,
 ) -> Nominal:
     """Return the `empirical_nominal` of the y' and the weights a that `screen` gives.

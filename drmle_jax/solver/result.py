@@ -30,8 +30,8 @@ class Fit(NamedTuple):
     Attributes:
         w: the coefficients, shape (d, K).
         value: the exact worst-case risk at w, plus any penalty.
-        gap: how far `value` can be above the optimum. For a canonical link it is a duality bound, plus an estimate
-            of the rounding. For any other it is a second-order estimate.
+        gap: how far `value` can be above the optimum. It is a duality bound plus an estimate of the rounding. With a
+            link that is not canonical, a second-order estimate takes the place of the bound.
         converged: whether a minimiser exists, and the gap is within the `tol` of `solve`.
         status: a `Status` code. Faulty input makes every float NaN. MAX_STEPS, STALLED and NO_MINIMISER
             keep the last w, with its true value.

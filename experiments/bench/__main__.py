@@ -28,6 +28,7 @@ BENCHMARKS = (
     "scaling",
     "policies",
     "outliers",
+    "real_outliers",
     "study",
     "estimator",
     "tuning",

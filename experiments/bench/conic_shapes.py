@@ -64,7 +64,7 @@ def _race_with_groups(rng: np.random.Generator) -> Table:
     w = 0.3 * rng.normal(size=_GROUPED_COLUMNS) + 0.1 * rng.normal(size=(_GROUPS, _GROUPED_COLUMNS))
     y = rng.poisson(np.exp(1 + np.sum(x * w[labels], axis=1)))
     family = dr.families.poisson()
-    nominal = dr.empirical_nominal(family, x, y, groups=labels, deviance=True)
+    nominal = dr.empirical_nominal(family, x, y, groups=labels)
     work = f"Poisson in {_GROUPS} groups, {_GROUPED_ROWS:,} by {_GROUPED_COLUMNS}"
     return race(work, "poisson", family, nominal, eps=_GROUP_SHIFTS[:, None] + _RADII, rho=_RADII[:, None])
 

@@ -34,20 +34,20 @@ class Source(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """The figure that sums up the measurements, the rule that each case must meet, and how many did."""
+    """A sentence with the figure that sums up the measurements, the rule that each case must meet, and how many did."""
 
-    figure: str
+    summary: str
     rule: str
     passed: int
     cases: int
 
     @staticmethod
-    def of(passes: ArrayLike, figure: str, rule: str) -> "Verdict":
+    def of(passes: ArrayLike, summary: str, rule: str) -> "Verdict":
         """Return the verdict on cases, each of which passes or not."""
         passes = np.asarray(passes, bool)
         if not passes.size:
             raise ValueError("A verdict needs at least one case.")
-        return Verdict(figure=figure, rule=rule, passed=int(passes.sum()), cases=passes.size)
+        return Verdict(summary=summary, rule=rule, passed=int(passes.sum()), cases=passes.size)
 
     @property
     def outcome(self) -> str:

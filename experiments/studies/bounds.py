@@ -95,7 +95,7 @@ def _conditional_bounds(study: Study) -> Finding:
         "ball. The lower bound falls to 0 once the ball touches the boundary of the means.",
         verdict=Verdict.of(
             np.array(passes),
-            figure=f"The upper bound is {np.min(upper_ratios):.3f} to {np.max(upper_ratios):.2f} times the exact "
+            summary=f"The upper bound is {np.min(upper_ratios):.3f} to {np.max(upper_ratios):.2f} times the exact "
             "value. Nothing is simulated.",
             rule="the exact value for one family and radius lies between the bounds",
         ),
@@ -188,7 +188,7 @@ def _surrogate(study: Study, family: Family, nominal: dr.Nominal, w0: np.ndarray
         "minimiser shrinks much sooner than the exact fit.",
         verdict=Verdict.of(
             check.bound >= check.robust_risk,
-            figure=f"The bound adds {np.min(looseness):.1f} to {np.max(looseness):.1f} times the true excess over the "
+            summary=f"The bound adds {np.min(looseness):.1f} to {np.max(looseness):.1f} times the true excess over the "
             "nominal risk. Nothing is simulated.",
             rule="the bound at one radius is at least the exact risk",
         ),
@@ -244,7 +244,7 @@ def _worst_law(study: Study, family: Family, nominal: dr.Nominal) -> Finding:
         "of lambda.",
         verdict=Verdict.of(
             np.array(errors) <= _TOLERANCE,
-            figure=f"The law meets its equations to {np.max(errors):.0e}. Nothing is simulated.",
+            summary=f"The law meets its equations to {np.max(errors):.0e}. Nothing is simulated.",
             rule=f"its equation is met to {_TOLERANCE:g}. The three say that the weights are proportional to "
             "p exp(t / beta), that each cell's KL is rho, and that all of eps is used",
         ),

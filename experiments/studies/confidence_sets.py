@@ -60,7 +60,7 @@ def _set_in_two_pieces(study: Study) -> Finding:
         "with no Monte Carlo error.",
         verdict=Verdict.of(
             [len(at_positive_rate) == 2],
-            figure=f"At r = {_FIGURE_1_RATES[0]} the set is {_as_text(at_positive_rate)}. Nothing is simulated.",
+            summary=f"At r = {_FIGURE_1_RATES[0]} the set is {_as_text(at_positive_rate)}. Nothing is simulated.",
             rule="that set has two pieces",
         ),
         table=[{"r": r, "set": _as_text(pieces)} for r, pieces in zip(_FIGURE_1_RATES, sets, strict=True)],
@@ -91,7 +91,7 @@ def _least_favourable(study: Study) -> Finding:
         f"is {kltv.worst_case_radius(_FIGURE_3_RATE, EPS):.4f}.",
         verdict=Verdict.of(
             [_matches(rate, f"{_FIGURE_3_RATE}"), _matches(set_radius, f"{radius:.2f}")],
-            figure=f"At r = {rate:.4f} the set is {_as_text(pieces)}. Nothing is simulated.",
+            summary=f"At r = {rate:.4f} the set is {_as_text(pieces)}. Nothing is simulated.",
             rule="its number, the rate or the set's radius, is within 0.01 of the paper's",
         ),
         table=[{"h": f"{h:.6f}", "c'": f"{np.exp(-k):.6f}", "r": f"{rate:.6f}", "set": _as_text(pieces)}],
@@ -133,7 +133,7 @@ def _regimes(study: Study) -> Finding:
         measured="The three boundaries, from closed forms and quadrature.",
         verdict=Verdict.of(
             in_order,
-            figure=f"At eps = {EPS} the radii part at r = {kltv.equality_rate(EPS):.3f}, and become infinite at "
+            summary=f"At eps = {EPS} the radii part at r = {kltv.equality_rate(EPS):.3f}, and become infinite at "
             f"{worst_case_rate:.3f} and {almost_sure_rate:.3f}. Nothing is simulated.",
             rule="at one eps, the three rates come in that order",
         ),
@@ -181,7 +181,7 @@ def _almost_sure(study: Study) -> Finding:
         measured="The worst data that corruption can produce, and their sets. The densities need not be unique.",
         verdict=Verdict.of(
             np.array(passes),
-            figure=f"They are {', '.join(radii)}. Nothing is simulated.",
+            summary=f"They are {', '.join(radii)}. Nothing is simulated.",
             rule="one radius is the paper's, to a unit of its last digit",
         ),
         table=table,

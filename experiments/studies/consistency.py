@@ -148,7 +148,7 @@ def _rates(study: Study, results: _Results, repeats: int) -> Finding:
         "with no finite minimiser is left out of the errors.",
         verdict=Verdict.of(
             np.array(vanishing_rates) <= SLOWEST_RATE,
-            figure=f"The error falls as N^{max(vanishing_rates):.2f} to N^{min(vanishing_rates):.2f}, and with fixed "
+            summary=f"The error falls as N^{max(vanishing_rates):.2f} to N^{min(vanishing_rates):.2f}, and with fixed "
             f"radii at best as N^{min(fixed_rates):z.2f}. Each error is known to about {(2 * repeats) ** -0.5:.1%}.",
             rule=f"the error of one family, under one schedule that meets the conditions, falls at least as "
             f"N^{SLOWEST_RATE}",
@@ -208,7 +208,7 @@ def _bias(study: Study, results: _Results) -> Finding:
         "are the predicted limits.",
         verdict=Verdict.of(
             [_standard_errors(miss) <= limit for miss in misses],
-            figure=f"The simulated bias less the predicted one is {with_error(max(misses, key=_standard_errors))} at "
+            summary=f"The simulated bias less the predicted one is {with_error(max(misses, key=_standard_errors))} at "
             "worst.",
             rule=f"one coefficient's simulated bias is within {limit:.1f} standard errors of the prediction",
         ),
@@ -250,7 +250,7 @@ def _coverage(study: Study, results: _Results) -> Finding:
         "bias, taken at the estimate. It is a large-sample interval: at N = 100 the estimate often sits on a kink.",
         verdict=Verdict.of(
             passes,
-            figure=f"At N = 1e6 the least coverage is {least['corrected']}, and {least['usual']} without the "
+            summary=f"At N = 1e6 the least coverage is {least['corrected']}, and {least['usual']} without the "
             "correction.",
             rule=f"for one family and N, the coverage is at most {chance_limit(cases):.1f} standard errors below 0.95",
         ),

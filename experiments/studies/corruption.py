@@ -146,7 +146,7 @@ def _under_attack(study: Study, results: _Results) -> Finding:
         "is judged, but any interval that covers too little is marked.",
         verdict=Verdict.of(
             [reaches_level(coverage, LEVEL, RUNS, len(results)) for coverage in coverages],
-            figure=f"The least coverage of the 95% interval is {least:.3f} ± {coverage_error(least, RUNS):.3f}.",
+            summary=f"The least coverage of the 95% interval is {least:.3f} ± {coverage_error(least, RUNS):.3f}.",
             rule=f"under one attack, at one n and eps, the coverage is at most {chance_limit(len(results)):.1f} "
             f"standard errors below {LEVEL}",
         ),
@@ -172,7 +172,7 @@ def _widths(results: _Results) -> Finding:
         "of the next section. At finite n the default pays for its validity with a larger rate, so it can lose.",
         verdict=Verdict.of(
             values <= 1,
-            figure=f"Its width is {values.min():.2f} to {values.max():.2f} times Huber's, and {np.median(values):.2f} "
+            summary=f"Its width is {values.min():.2f} to {values.max():.2f} times Huber's, and {np.median(values):.2f} "
             f"at the median, each a mean of {RUNS:,} runs.",
             rule="under one attack, at one n and eps, that ratio is at most 1",
         ),
@@ -244,7 +244,7 @@ def _real_measurements(study: Study) -> Finding:
         "is the wider on clean data.",
         verdict=Verdict.of(
             [holds_clean_mean[clean_name], holds_clean_mean[mixed_name]],
-            figure=f"The clean mean is {versicolor.mean():.2f} cm. After the replacement the interval is "
+            summary=f"The clean mean is {versicolor.mean():.2f} cm. After the replacement the interval is "
             f"{mixed_row[robust_column]}, and Student's is {mixed_row['t']}.",
             rule="the interval from one sample, the clean or the mixed, holds the clean mean",
         ),

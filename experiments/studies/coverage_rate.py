@@ -90,7 +90,7 @@ def _verdict(curves: dict[str, _Curve], repeats: int) -> Verdict:
         outcomes.append(f"from {previous_chance:.2g} to {chance:.2g} ({name})")
     return Verdict.of(
         passes,
-        figure=f"Between the two largest n, the chance of a miss goes {', '.join(outcomes)}. A simulated chance has a "
+        summary=f"Between the two largest n, the chance of a miss goes {', '.join(outcomes)}. A simulated chance has a "
         f"standard error of at most {0.5 / repeats**0.5:.3f}.",
         rule="for one kind of data, that chance falls at least as fast as exp(-r n) there",
     )

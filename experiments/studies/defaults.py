@@ -156,7 +156,7 @@ def _small_samples(study: Study, poisson_repeats: int, logistic_repeats: int) ->
         f"{poisson_repeats} Poisson problems, and held-out log loss over {logistic_repeats} splits.",
         verdict=Verdict.of(
             passes,
-            figure=f"Its loss is {with_error(least)} to {with_error(greatest)} of ridge's, and "
+            summary=f"Its loss is {with_error(least)} to {with_error(greatest)} of ridge's, and "
             f"{np.median([draws.mean() for draws in ratios.values()]):.3f} at the median.",
             rule="on one problem, the 95% interval of its loss over one rival's does not lie above 1",
         ),
@@ -269,7 +269,7 @@ def _shift_and_rare_counts(study: Study, minority_repeats: int, rare_repeats: in
         f"counts are {_RARE_ROWS:,} rows with mean {_RARE_MEAN}. Errors are one standard error.",
         verdict=Verdict.of(
             passes,
-            figure=f"The deviance over the MLE's is {' and '.join(on_half)} once the minority is half, and "
+            summary=f"The deviance over the MLE's is {' and '.join(on_half)} once the minority is half, and "
             f"{with_error(on_rare_counts, digits=4)} on rare counts.",
             rule="the 95% interval of that ratio lies below 1 for a grown minority, and not above 1 for rare counts",
         ),

@@ -89,7 +89,7 @@ def run(study: Study) -> None:
         "others, with one standard error over those rows.",
         verdict=Verdict.of(
             passes,
-            figure=f"The test deviance less the MLE's is {', and '.join(differences)}.",
+            summary=f"The test deviance less the MLE's is {', and '.join(differences)}.",
             rule="the 95% interval of that difference lies below 0 for the small sample, and not above 0 for the large",
         ),
         table=table,

@@ -136,7 +136,7 @@ def run(study: Study) -> None:
         "expert's is the one that it offers for that kind of data.",
         verdict=Verdict.of(
             passes,
-            figure=f"They cover {with_error(least)} to {with_error(greatest)}.",
+            summary=f"They cover {with_error(least)} to {with_error(greatest)}.",
             rule=f"for one kind of data and N, the coverage is at most {limit:.1f} standard errors below {_LEVEL}",
         ),
         table=table,

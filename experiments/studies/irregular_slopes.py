@@ -56,7 +56,7 @@ def irregular_slopes(study: Study, source: Source, families: tuple[str, ...], re
         "95% interval, and a missing interval is a miss. The peers are marked by the same rule as ours.",
         verdict=Verdict.of(
             [_is_unbiased(found, len(names)) and _covers(found, len(names)) for found in ours],
-            figure=f"At worst, our slope is {with_error(most_biased)} of the true one, and its interval covers "
+            summary=f"At worst, our slope is {with_error(most_biased)} of the true one, and its interval covers "
             f"{with_error(least_covering, digits=2)}.",
             rule=f"in one design, the slope is within {_MOST_BIAS:.0%} of the true one, and the coverage reaches "
             f"{_LEAST_COVERAGE}, both up to chance",

@@ -87,7 +87,7 @@ def run(study: Study) -> None:
         f"{np.abs(bias).max():.1f}, and each simulated one has a standard error of up to {largest_standard_error:.3f}.",
         verdict=Verdict.of(
             [rate <= SLOWEST_RATE, distance <= distance_limit],
-            figure=f"The error falls as N^{rate:.2f}. At N = 1e8 the worst cell's Kolmogorov distance is "
+            summary=f"The error falls as N^{rate:.2f}. At N = 1e8 the worst cell's Kolmogorov distance is "
             f"{distance:.4f}.",
             rule=f"for the theorem, the error falls at least as N^{SLOWEST_RATE}; and for the lemma, that distance is "
             f"below {distance_limit:.4f}, which is what chance allows",

@@ -113,7 +113,7 @@ def _distance_from_limit(study: Study, results: _Results, repeats: int) -> Findi
         f"distance and, at N = 1e6, the largest correlation between cells, over {repeats:,} repeats.",
         verdict=Verdict.of(
             passes,
-            figure=f"At N = 1e6 the worst cell's Kolmogorov distance is {max(distances):.4f}, and the largest "
+            summary=f"At N = 1e6 the worst cell's Kolmogorov distance is {max(distances):.4f}, and the largest "
             f"correlation is {max(correlations):.3f} ± {repeats**-0.5:.3f}.",
             rule=f"one family's distances are below {distance_limit:.4f} and its correlations below "
             f"{correlation_limit:.3f}, which is what chance allows",
@@ -188,7 +188,7 @@ def _coverage(study: Study, results: _Results) -> Finding:
         "are still measured.",
         verdict=Verdict.of(
             [each.is_enough(cases) for each in judged],
-            figure=f"The least coverage is {least.share:.3f} ± {coverage_error(least.share, least.runs):.3f}, and the "
+            summary=f"The least coverage is {least.share:.3f} ± {coverage_error(least.share, least.runs):.3f}, and the "
             f"median is {np.median([each.share for each in judged]):.3f}.",
             rule=f"for one family and size of cell, the coverage is at most {chance_limit(cases):.1f} standard errors "
             "below 0.95",

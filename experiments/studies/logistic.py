@@ -171,8 +171,8 @@ def _verdict(results: list[SplitScores]) -> Verdict:
     least, *_, greatest = sorted(gains, key=np.mean)
     return Verdict.of(
         [_keeps_up(draws) for draws in gains],
-        figure=f"The robust fit leads by {with_error(least, digits=2)} to {with_error(greatest, digits=2)} points, and "
-        f"by {np.median([draws.mean() for draws in gains]):.2f} at the median.",
+        summary=f"The robust fit leads by {with_error(least, digits=2)} to {with_error(greatest, digits=2)} points, "
+        f"and by {np.median([draws.mean() for draws in gains]):.2f} at the median.",
         rule="the 95% interval of the lead over one baseline, in one score on one data set, does not lie below 0",
     )
 

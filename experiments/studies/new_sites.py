@@ -75,7 +75,7 @@ def run(study: Study) -> None:
         "with log investment on log value and log capital; each group in turn is new. Errors are one standard error.",
         verdict=Verdict.of(
             [_passes(name, same_data) for name, same_data in trials.items()],
-            figure=f"The deviance over that with no shift is {with_error(_ratio(trials[_DIFFERENT_SITES]))} where the "
+            summary=f"The deviance over that with no shift is {with_error(_ratio(trials[_DIFFERENT_SITES]))} where the "
             f"sites differ, and elsewhere at most {with_error(max(other_ratios, key=np.mean))}.",
             rule="the 95% interval of that ratio lies below 1 where the sites differ, and not above 1 elsewhere",
         ),

@@ -225,7 +225,7 @@ def _losses(study: Study, plan: _Plan, methods: list[str], results: dict[_Case, 
         claim="With corruption=0.1, a regression resists bad y and bad x, and costs little on clean data.",
         verdict=Verdict.of(
             [costs_little[case] and resists_best[case] for case in ours],
-            figure=f"Our error over that of the MLE on the clean rows is at most {with_error(clean, digits=2)} on "
+            summary=f"Our error over that of the MLE on the clean rows is at most {with_error(clean, digits=2)} on "
             f"clean data, and {with_error(worst, digits=1)} under the worst attack found.",
             rule=f"in one design, that ratio is at most {_MOST_CLEAN_RATIO} on clean data, and under the worst attack "
             "is below every other method's",
@@ -284,7 +284,7 @@ def _interval_coverage(study: Study, plan: _Plan) -> Finding:
         measured=f"The coverage of 95% intervals, over all coefficients and {plan.repeats} repeats.",
         verdict=Verdict.of(
             list(passes.values()),
-            figure=f"The coverage is from {min(covered.values()):.3f} to {max(covered.values()):.3f}, with a standard "
+            summary=f"The coverage is from {min(covered.values()):.3f} to {max(covered.values()):.3f}, with a standard "
             f"error of at most {coverage_error(min(covered.values()), plan.repeats):.3f}.",
             rule=f"in one design and attack, the coverage reaches {_LEVEL}, up to chance",
         ),

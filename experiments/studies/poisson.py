@@ -79,7 +79,7 @@ def verdict_on_gains(gains: list[np.ndarray]) -> Verdict:
     clear_losses = sum(is_clearly_positive(-draws) for draws in gains)
     return Verdict.of(
         [is_clearly_positive(draws) for draws in gains],
-        figure=f"The gain runs from {_percent(ordered[0])}% to {_percent(ordered[-1])}%, with 95% intervals, and its "
+        summary=f"The gain runs from {_percent(ordered[0])}% to {_percent(ordered[-1])}%, with 95% intervals, and its "
         f"median is {np.median([draws.mean() for draws in gains]):.0f}%. Of {len(gains)} comparisons, "
         f"{clear_losses or 'none'} show a clear loss.",
         rule="the 95% interval of the gain over one baseline, in one setting, lies above 0",

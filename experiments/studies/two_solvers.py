@@ -58,7 +58,7 @@ def run(study: Study) -> None:
         "the largest on the grid.",
         verdict=Verdict.of(
             passes,
-            figure=f"The least risk and the minimum of the dual differ by at most {largest_difference:.1e}.",
+            summary=f"The least risk and the minimum of the dual differ by at most {largest_difference:.1e}.",
             rule=f"every fit of one method at one N is certified, and its value is within {NAMED_SOLVER_TOL:g} of the "
             "other method's and of the dual objective",
         ),

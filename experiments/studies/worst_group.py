@@ -45,7 +45,7 @@ def run(study: Study) -> None:
         f"rows is {SHIFT_AMONG_ROWS}. Errors are one standard error over the splits.",
         verdict=_verdict(
             worst,
-            figure=f"The worst group's deviance over that with no shift is {_spread(worst)}. The price in the mean "
+            summary=f"The worst group's deviance over that with no shift is {_spread(worst)}. The price in the mean "
             f"deviance is {geometric_mean([found.mean_ratio(found.among_groups) for found in seen.values()]):.3f}.",
         ),
         table=seen_table(seen),
@@ -63,7 +63,7 @@ def run(study: Study) -> None:
         claim="The same shift prepares a fit for a new group.",
         measured="Each group is held out in turn. Entries are its deviance over that with no shift, with one standard "
         "error over the groups.",
-        verdict=_verdict(on_new, figure=f"The new group's deviance over that with no shift is {_spread(on_new)}."),
+        verdict=_verdict(on_new, summary=f"The new group's deviance over that with no shift is {_spread(on_new)}."),
         table=new_table(new),
     )
     study.findings.append(finding)
@@ -121,10 +121,10 @@ def _helps(ratio: np.ndarray) -> bool:
     return is_clearly_positive(1 - ratio)
 
 
-def _verdict(ratios: list[np.ndarray], figure: str) -> Verdict:
+def _verdict(ratios: list[np.ndarray], summary: str) -> Verdict:
     return Verdict.of(
         [_helps(ratio) for ratio in ratios],
-        figure=figure,
+        summary=summary,
         rule="on one table, the 95% interval of that ratio lies below 1",
     )
 

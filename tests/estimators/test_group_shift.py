@@ -261,6 +261,7 @@ def test_a_pipeline_a_clone_and_a_pickle_give_the_same_fit():
         ({"shift": "cv"}, None, 'shift_among="groups" needs groups='),
         ({"shift_among": "sites"}, SITE, "'shift_among' parameter .* 'rows', 'groups', but is 'sites'"),
         ({}, [None, *SITE[1:]], "groups .*missing"),
+        ({}, [np.nan, *SITE[1:]], "groups .*missing"),
         ({}, SITE[1:], "groups must have shape"),
     ],
 )

@@ -44,6 +44,22 @@ def test_the_table_has_the_worst_groups_held_out_deviance(splitter):
         assert found == pytest.approx(worst_deviance(y, predicted, site), rel=1e-4)
 
 
+def test_a_splitter_scores_proportions_as_their_trials():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(40, 2))
+    site = np.arange(40) % 2
+    successes = rng.binomial(4, np.where(site, 0.1, 0.5))
+    row = np.repeat(np.arange(40), 4)
+    labels = np.tile(np.arange(4), 40) < successes[row]
+    splits = list(KFold(4).split(x))
+    splits_of_trials = [[np.flatnonzero(np.isin(row, part)) for part in split] for split in splits]
+
+    model = RobustGLM("bernoulli", radius=0, shift="cv", shift_among="groups")
+    expected = model.set_params(cv=splits_of_trials).fit(x[row], labels, groups=site[row]).cv_results_["deviance"]
+    model.set_params(cv=splits, weights_are="trials").fit(x, successes / 4, np.full(40, 4), groups=site)
+    assert_allclose(model.cv_results_["deviance"], expected, rtol=1e-5)
+
+
 def test_every_fold_has_its_share_of_every_group():
     x, y, site = draw(0, sizes=(160, 30, 5, 5))
     model = tuned(shift=0).fit(x, y, groups=site)._model

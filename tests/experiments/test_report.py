@@ -27,7 +27,7 @@ def table_rows(page):
 
 
 def finding_of(paper, statement, passes=(True,), **fields):
-    verdict = Verdict.of(passes, figure="It is 0.5 ± 0.1.", rule="it is below 1")
+    verdict = Verdict.of(passes, summary="It is 0.5 ± 0.1.", rule="it is below 1")
     defaults = {"title": "a title", "claim": "A claim.", "measured": "A method.", "verdict": verdict, "table": []}
     return Finding(source=Source(paper, statement), **defaults | fields)
 
@@ -48,7 +48,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path):
         Paper.OURS,
         "Files",
         measured=f"It loses on {name}",
-        verdict=Verdict.of([False], figure=name, rule=name),
+        verdict=Verdict.of([False], summary=name, rule=name),
         table=[{name: marked(name, False)}],
         figure=study.save(figure, "a"),
     )

@@ -9,7 +9,7 @@ from experiments.studies.poisson import verdict_on_gains
 
 def test_a_verdict_needs_a_case():
     with pytest.raises(ValueError, match="at least one case"):
-        Verdict.of([], figure="", rule="")
+        Verdict.of([], summary="", rule="")
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_cells_are_those_of_a_pandas_group_by_and_are_numbered_as_their_labels_s
     assert_array_equal(np.array(["east", "south", "west"])[nominal.group], cells.site)
     assert_allclose(nominal.count, cells.weights)
     assert_allclose(nominal.mean, cells.total / cells.weights)
-    assert nominal.loss_offset is None
+    assert dr.empirical_nominal(POISSON, x, y, groups=site, deviance=False).loss_offset is None
 
 
 def test_any_labels_in_the_same_order_give_the_same_nominal_under_a_trace_too():
@@ -79,10 +79,10 @@ def test_traced_labels_must_be_integers():
 
 
 @pytest.mark.parametrize("baseline", [None, 0.4])
-def test_with_deviance_a_group_s_loss_is_half_of_statsmodels_mean_deviance(baseline):
+def test_by_default_a_group_s_loss_is_half_of_statsmodels_mean_deviance(baseline):
     x, y, site, weights = labelled_rows()
     spoilt_y = np.where(weights > 0, y, np.nan)
-    nominal = dr.empirical_nominal(POISSON, x, spoilt_y, weights=weights, baseline=baseline, groups=site, deviance=True)
+    nominal = dr.empirical_nominal(POISSON, x, spoilt_y, weights=weights, baseline=baseline, groups=site)
     w = np.array([0.3, 0.2, -0.1])
     loss = dr.worst_case(POISSON, nominal, 0.0, 0.0, nominal.x @ w).loss
     for number, label in enumerate(["east", "south", "west"]):

@@ -119,8 +119,8 @@ def one_per_row(name: str, values: ValuesLike, rows: int) -> np.ndarray:
     if isinstance(values, str):
         raise ValueError(f"{name} must hold a value for each row, and not a name. Pass X[{values!r}].")
     array = np.asarray(values)
-    # A masked array has lost its mask by now.
-    refuse_missing(name, values if np.ma.isMA(values) else array)
+    # By now a masked array has lost its mask, and a NaN in a list of strings has become a string.
+    refuse_missing(name, values if np.ma.isMA(values) or isinstance(values, list) else array)
     if name == "y":
         array = column_or_1d(array, warn=True)
     if array.shape != (rows,):

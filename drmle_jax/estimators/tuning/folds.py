@@ -14,7 +14,7 @@ from drmle_jax.estimators.inputs.sample import split_into_trials
 from drmle_jax.estimators.interface import SplitsLike
 from drmle_jax.estimators.model.dispersion import has_independent_events
 from drmle_jax.estimators.model.glm import Glm
-from drmle_jax.estimators.model.observations import DispersionFloor, Observations, Subsamples
+from drmle_jax.estimators.model.observations import DispersionFloor, Observations, Subsamples, WeightKind
 from drmle_jax.estimators.tuning.levels import UnseenLevels, find_unseen_levels
 
 # Arbitrary: a fixed seed gives the same data the same fit.
@@ -184,16 +184,28 @@ def _folds_of_splits(splits: SplitsLike, glm: Glm) -> Folds:
     """Return the folds of a list of splits. They refer to all rows, even those that are not used."""
     sample = glm.sample
     index = np.arange(len(sample.used))
+    entries, row_of_entry = _entries_by_row(glm)
 
     def subsamples(selections: list[np.ndarray]) -> Subsamples:
         times_selected = np.array([np.bincount(index[selection], minlength=len(index)) for selection in selections])
-        return Subsamples.of(sample.rows, times_selected[:, sample.used])
+        return Subsamples.of(entries, times_selected[:, sample.used][:, row_of_entry])
 
     return Folds(
         train=subsamples([train for train, _ in splits]),
         test=subsamples([test for _, test in splits]),
         hold_out_groups=sample.grouped,
     )
+
+
+def _entries_by_row(glm: Glm) -> tuple[Observations, np.ndarray]:
+    """Return the observations with each row's kept apart, and the row of each. A proportion is its 0/1 trials."""
+    rows = glm.sample.rows
+    row_numbers = np.arange(len(rows.cell))
+    if glm.response.name != "bernoulli" or glm.sample.weight_kind is not WeightKind.TRIALS:
+        return rows, row_numbers
+    # With its number in the place of its group, no row is merged with another.
+    trials = split_into_trials(rows._replace(copies=rows.weight, group=row_numbers), trials=1)
+    return trials._replace(group=rows.group[trials.group]), trials.group
 
 
 def _shuffle(observations: Observations, glm: Glm, rng: np.random.Generator) -> Observations:
@@ -251,5 +263,5 @@ def _assign_at_random(counts: np.ndarray, folds: int, rng: np.random.Generator) 
 
 def _limit_folds(folds: int, units: int, name_of_unit: str) -> int:
     if units < 2:
-        raise ValueError(f"Cross-validation needs more than 1 {name_of_unit}. Pass a number as radius.")
+        raise ValueError(f"Cross-validation needs more than 1 {name_of_unit}. Pass numbers as radius and shift.")
     return min(folds, units)

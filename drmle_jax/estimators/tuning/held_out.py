@@ -81,7 +81,8 @@ def usable_folds(fits: Candidates, folds: Folds) -> np.ndarray:
     usable = np.asarray(solved.any(axis=1) & folds.test.weight.any(axis=1))
     if not usable.any():
         raise ValueError(
-            "No cross-validation fold can be fitted: each lacks a class, or any y above 0. Pass a number as radius."
+            "No cross-validation fold can be fitted: each lacks a class, or any y above 0. Pass numbers as radius "
+            "and shift."
         )
     if not solved[usable].all():
         warn_user("Some cross-validation fits did not converge, and their settings were ruled out.", ConvergenceWarning)

@@ -244,6 +244,7 @@ class GridSolver:
         }
         cell_group = self.glm.sample.cell_group
         if cell_group is not None:
+            # A nominal's labels must be below its number of cells, and a group may have lost all its rows.
             _, group = np.unique(cell_group, return_inverse=True)
             fields["group"] = self._lay_out(group[None])[0, 0]
             # Zeros need no new program.

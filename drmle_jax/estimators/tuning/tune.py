@@ -42,6 +42,8 @@ _MOST_DISPERSION_TURNS = 12
 _DISPERSION_TOLERANCE = 1e-7
 # Arbitrary: if the ridge weight is tuned, each turn costs a whole path, and the choice needs few digits.
 _ROUGH_DISPERSION_TOLERANCE = 1e-2
+# Derived: the plans of all positive shifts differ only in the shift, so this stands in until one is chosen.
+_ANY_POSITIVE_SHIFT = np.inf
 
 
 class Tuning(NamedTuple):
@@ -54,7 +56,8 @@ class Tuning(NamedTuple):
         excess_dispersion: the data's variance over that of the step's model.
         radius_choice: what was tried for the radius, or None if it was given or none was worth trying.
         tables: the parts of `cv_results_`, apart from the radius's.
-        unshifted_w: beside a positive shift among groups, the fit (D, K) with none. Otherwise it is None.
+        unshifted_w: beside a positive shift among groups, the fit (D, K) with none, and with no radius unless one
+            was given. Otherwise it is None.
     """
 
     step: RobustStep
@@ -175,8 +178,9 @@ def _tune_among_groups(first: GridSolver, settings: Settings) -> tuple[Tuning, R
     if settings.shift == 0 or (settings.shift == "cv" and glm.sample.has_one_group):
         return unshifted, ridge
 
-    # The plans of all positive shifts differ only in the shift.
-    plan = settings.plan_at(np.inf if settings.shift == "cv" else settings.shift, glm.sample.offset[0].size)
+    plan = settings.plan_at(
+        _ANY_POSITIVE_SHIFT if settings.shift == "cv" else settings.shift, glm.sample.offset[0].size
+    )
     tunes_ridge = plan.l2 is None and not glm.sample.has_one_group
     l2 = unshifted.step.l2
     tables = list(unshifted.tables)

@@ -78,8 +78,8 @@ def choose_group_shift(in_folds: RobustStep, folds: Folds) -> ShiftChoice:
     fits = in_folds.solve(shift=_SHIFTS, radius=in_folds.plan.radius or 0.0)
     groups = _test_groups(in_folds.solver.glm, fits.candidates, folds)
     largest = groups.deviance.max(axis=1)
-    at_least_shift = groups.deviance[np.isfinite(largest).argmax()]
-    scores = groups.scores(largest, observations=groups.size[at_least_shift.argmax()])
+    at_smallest_shift = groups.deviance[np.isfinite(largest).argmax()]
+    scores = groups.scores(largest, observations=groups.size[at_smallest_shift.argmax()])
 
     log_prior = -_RATE_OF_SHIFT_PRIOR * _SHIFTS
     weights = np.exp(scores.log_weights(dispersion=1, negative_log_evidence=None, log_prior=log_prior))

@@ -27,7 +27,7 @@ from drmle_jax.runtime.compiling import numpy_promotion, program
 from drmle_jax.runtime.loops import cond, in_any_lane, unless
 from drmle_jax.solver.dual.fit import solve_by_dual
 from drmle_jax.solver.dual.kinks import SaddlePoint, at_fixed_means, resolve_kinks
-from drmle_jax.solver.dual.sample import ManyCellDual, mean_count
+from drmle_jax.solver.dual.sample import ManyCellDual, work_of_dual
 from drmle_jax.solver.implicit import FitAndPoint, StatedProblem, change_in_optimum, gap_for_derivatives
 from drmle_jax.solver.interior_point.blocks.base import ByBlock
 from drmle_jax.solver.interior_point.blocks.interval import IntervalUnknowns
@@ -72,10 +72,10 @@ def find_optimum(problem: Problem) -> Optimum:
     )
 
 
-_resolve_kinks = program(work=mean_count)(resolve_kinks)
+_resolve_kinks = program(work=work_of_dual)(resolve_kinks)
 
 
-@program(work=mean_count)
+@program(work=work_of_dual)
 def _saddle_point_of(dual: ManyCellDual, fit: Fit) -> SaddlePoint:
     """Return the fit's own point. It is exact if its gap is small, and no cell's mean has been rounded off its end."""
     balls = dual.balls
@@ -91,7 +91,7 @@ def _saddle_point_of(dual: ManyCellDual, fit: Fit) -> SaddlePoint:
     )
 
 
-@program(work=mean_count)
+@program(work=work_of_dual)
 def _as_iterate(dual: ManyCellDual, saddle: SaddlePoint, level: Array) -> Iterate:
     """Return the end of the central path, at which all but the kinks' pairs have the product 0.
 

@@ -42,10 +42,10 @@ from drmle_jax.solver.dual.sample import (
     guide_of,
     is_worth_sampling,
     loss_unit,
-    mean_count,
     plan_for,
     steps_worth_a_hessian,
     with_width,
+    work_of_dual,
 )
 from drmle_jax.solver.dual.ties import TiedPoint, resolve_ties
 from drmle_jax.solver.problem import Limits, Problem
@@ -162,10 +162,10 @@ def _first_attempt(dual: ManyCellDual) -> _DescentAttempt:
     return _WITH_A_SAMPLE if is_worth_sampling(dual) else _ON_ALL_CELLS
 
 
-_start = program(work=mean_count)(first_guess)
+_start = program(work=work_of_dual)(first_guess)
 
 
-@program(static=("attempt",), work=mean_count)
+@program(static=("attempt",), work=work_of_dual)
 def _descend(dual: ManyCellDual, start: Progress, limits: Limits, attempt: _DescentAttempt) -> tuple[Progress, Array]:
     """Return where the steps end, and the width over which they rounded the kinks."""
     guide = guide_of(dual, sampled=attempt.sampled)
@@ -201,18 +201,18 @@ def _affordable_width(dual: ManyCellDual, w: Array, target: Array) -> Array:
     return jnp.fmin(width, distance / _LEAST_DISTANCE_PER_WIDTH)
 
 
-@program(static=("attempt",), work=mean_count)
+@program(static=("attempt",), work=work_of_dual)
 def _certify(
     dual: ManyCellDual, rest_of_balls: RestOfBalls, end: Progress, status: Array, tol: Array, attempt: _DescentAttempt
 ) -> Fit:
     return certified_fit(dual, rest_of_balls.joined_with(dual), end.descent, status, tol, sampled=attempt.sampled)
 
 
-@program(work=mean_count)
+@program(work=work_of_dual)
 def _width_at(dual: ManyCellDual, z: Array, target: Array) -> Array:
     return _affordable_width(dual, dual.w_of(z), target)
 
 
-@program(work=mean_count)
+@program(work=work_of_dual)
 def _certify_ties(dual: ManyCellDual, balls: Balls, point: TiedPoint, status: Array, tol: Array) -> Fit:
     return certified_fit(dual, balls, point.descent, status, tol, sampled=False, weights=point.weights)

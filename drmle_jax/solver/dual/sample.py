@@ -121,7 +121,7 @@ def with_wide_kinks(dual: ManyCellDual, distance: Array) -> ManyCellDual:
     return dual._replace(balls=dual.balls.spread_over(_WIDE_KINK * distance))
 
 
-def mean_count(dual: ManyCellDual, **_: object) -> int:
+def work_of_dual(dual: ManyCellDual, **_: object) -> int:
     """Return the size of a job on the dual, as `program` takes it."""
     return dual.cells.mean.size
 

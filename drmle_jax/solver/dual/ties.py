@@ -1,10 +1,10 @@
 """The end of a fit on many cells whose worst groups tie, or nearly do. Beta is then about 0, and F has a kink.
 
 Each round takes a Newton step that keeps the maximum over the weights exact, and so is a step of sequential quadratic
-programming. Take coordinates y in which the curvature of the loss under the last weights, with the ridge, is the
-identity. Let a group's row be the gradient of its t in y. The step minimises
+programming. Take coordinates in which the curvature of the loss under the last weights, with the ridge, is the
+identity. Let J_g be the gradient of a group's t in them. The step s minimises
 
-    max over q of sum_g q_g (t_g + <row_g, y>) + <the ridge's gradient, y> + |y|^2 / 2
+    max over q of sum_g q_g (t_g + <J_g, s>) + <the ridge's gradient, s> + |s|^2 / 2
 
 That is itself a robust fit with a ridge, which has one cell for each group. The interior-point method solves it.
 """
@@ -24,14 +24,14 @@ from drmle_jax.numerics.linalg import factorise, matmul
 from drmle_jax.numerics.stable import log_or_minus_inf
 from drmle_jax.runtime.compiling import program
 from drmle_jax.solver.dual.quasi_newton import Descent
-from drmle_jax.solver.dual.sample import ManyCellDual, distance_from_baseline, loss_unit, mean_count, with_wide_kinks
+from drmle_jax.solver.dual.sample import ManyCellDual, distance_from_baseline, loss_unit, with_wide_kinks, work_of_dual
 from drmle_jax.solver.penalty import Penalty
 from drmle_jax.solver.problem import Limits, Problem
 from drmle_jax.solver.stages import fit_in_stages
 
 # Arbitrary: three rounds are usual.
 _MOST_ROUNDS = 8
-# Arbitrary: a Gaussian loss stands for the linear one. It adds at most this share to the curvature, and none at y = 0.
+# Arbitrary: a Gaussian loss stands for the linear one. It adds at most this share to the curvature, and none at s = 0.
 _ADDED_CURVATURE = 1e-2
 
 
@@ -46,10 +46,10 @@ class _LocalModel(NamedTuple):
     """The small problem of one round.
 
     Attributes:
-        problem: its coefficients are y + `ridge_gradient`, which completes the square.
-        root: the matrix whose rows are the directions of y in w.
-        ridge_gradient: the gradient of the ridge in y.
-        goal: the |y|^2 of a step after which the error is well within the tolerance.
+        problem: its coefficients are s + `ridge_gradient`, which completes the square.
+        root: the matrix whose rows are the directions of s in w.
+        ridge_gradient: the gradient of the ridge in s.
+        goal: the |s|^2 of a step after which the error is well within the tolerance.
     """
 
     problem: Problem
@@ -67,11 +67,11 @@ def resolve_ties(dual: ManyCellDual, start: Descent, limits: Limits) -> TiedPoin
     for _ in range(min(_MOST_ROUNDS, int(limits.max_steps) - steps)):
         model = _local_model(dual, jnp.asarray(z), weights, limits)
         small_fit = fit_in_stages(model.problem)
-        y = np.subtract(small_fit.w, model.ridge_gradient)
-        square = y @ y
+        step = np.subtract(small_fit.w, model.ridge_gradient)
+        square = step @ step
         if not square < last_square:
             break
-        z = z + np.append(y @ np.asarray(model.root), z.dtype.type(0))
+        z = z + np.append(step @ np.asarray(model.root), z.dtype.type(0))
         weights = small_fit.q
         steps += 1
         last_square = square
@@ -80,14 +80,14 @@ def resolve_ties(dual: ManyCellDual, start: Descent, limits: Limits) -> TiedPoin
     return TiedPoint(descent=start._replace(z=jnp.asarray(z), steps=jnp.int32(steps)), weights=weights)
 
 
-@program(work=mean_count)
+@program(work=work_of_dual)
 def _weights_at(dual: ManyCellDual, z: Array) -> Array:
     """Return the groups' worst weights for the model at z."""
     t = dual.cells.group_means(dual.terms(dual.w_of(z)).t)
     return tilt(log_or_minus_inf(dual.cells.group_p), t, dual.shift).q
 
 
-@program(work=mean_count)
+@program(work=work_of_dual)
 def _local_model(dual: ManyCellDual, z: Array, weights: Array, limits: Limits) -> _LocalModel:
     family = dual.family
     cells = dual.cells
@@ -100,20 +100,20 @@ def _local_model(dual: ManyCellDual, z: Array, weights: Array, limits: Limits) -
     hessian = dual.gram_in_w(eta, weigh_matrices(cells.cell_weights(weights), curvatures)) + 2 * dual.ridge
     root = factorise(hessian).inverse_root
     gradients = cells.groups.average_products(cells.x, family.times_link_slope(eta, g))
-    rows = matmul(gradients.reshape(len(weights), -1), root.T)
+    jacobian = matmul(gradients.reshape(len(weights), -1), root.T)
     ridge_gradient = matmul(root, 2 * matmul(dual.ridge, w.ravel()))
 
     losses = cells.group_means(t)
-    # With a mean of -1, the loss of lambda = <row, y> is lambda + variance lambda^2 / 2.
+    # With a mean of -1, the loss of lambda = <J_g, s> is lambda + variance lambda^2 / 2.
     nominal = Nominal(
-        x=rows,
+        x=jacobian,
         p=cells.group_p,
         mean=-jnp.ones_like(losses),
-        offset=-matmul(rows, ridge_gradient),
+        offset=-matmul(jacobian, ridge_gradient),
         loss_offset=losses - matmul(weights, losses),
     )
     problem = Problem(
-        family=Gaussian(variance=_ADDED_CURVATURE / jnp.max(jnp.sum(rows**2, axis=1))),
+        family=Gaussian(variance=_ADDED_CURVATURE / jnp.max(jnp.sum(jacobian**2, axis=1))),
         nominal=nominal,
         radius=MarginalRadius(eps=None, shift=dual.shift),
         rho=jnp.zeros_like(losses),

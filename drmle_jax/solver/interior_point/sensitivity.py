@@ -19,8 +19,8 @@ from drmle_jax.solver.interior_point.newton import NewtonSystem
 
 # Measured: on Poisson fits with two kinks, these take an error of 8% after one refinement to below 1e-4.
 _FLOAT32_REFINEMENTS = 8
-# Arbitrary: a tie is softened by eps to this power, relative to the lack of fit. A refinement then leaves about the
-# cube root of eps of the error, or less, unless the groups' own fits differ by hardly more than the softening.
+# Arbitrary: a tie is softened by machine epsilon to this power, relative to the lack of fit. Each refinement then
+# multiplies the error by epsilon's cube root, or less, unless the groups' own fits differ by hardly more than that.
 _SOFTENING_POWER = 2 / 3
 
 
@@ -53,7 +53,7 @@ def change_in_point(conditions: KKTConditions, point: Iterate, values: KKTValues
 
     def solve(residuals: KKTResiduals) -> Iterate:
         change = system.solve(residuals, no_pair_residuals, t_is_lagrangian=True).change
-        # The product to keep is that of the true slack. What the softening has changed then shows as a residual.
+        # The true slack z keeps z ratio constant, so dz = -z dL. What the softening has changed shows as a residual.
         return _with_slack(change, -point.weights.z * change.weights.L) if has_groups else change
 
     def solve_transposably(residuals: KKTResiduals) -> Iterate:
