@@ -41,6 +41,13 @@ _HUBER_REGRESSION_STEPS = 10
 _MOST_LEEWAY = 8
 
 
+class Calibration(NamedTuple):
+    """How each row stands under the refined fit, and its `Departures.distance_factor`."""
+
+    diagnostics: Diagnostics
+    distance_factor: Array | float
+
+
 class _PassPlan(NamedTuple):
     """What one pass over the rows does.
 
@@ -67,7 +74,7 @@ class _Progress(NamedTuple):
     diagnostics: Diagnostics
 
 
-def calibrate(law: WorkingLaw, rows: StandardisedRows, w: Array, corruption: Array, rank: Array) -> Diagnostics:
+def calibrate(law: WorkingLaw, rows: StandardisedRows, w: Array, corruption: Array, rank: Array) -> Calibration:
     """Refine the initial fit w (1 + d,), estimate the spread, and return how each row then stands."""
     is_indicator = _indicator_columns(rows)
     w = w + _huber_regression_step(law, rows, is_indicator, rows.z + rows.offset - rows.predictor(w))
@@ -92,7 +99,7 @@ def calibrate(law: WorkingLaw, rows: StandardisedRows, w: Array, corruption: Arr
     blank = _blank(spread.working_law(law, departures, flattens=False), mean)
     start = _Progress(eta=eta, spread=spread, diagnostics=blank)
     end, _ = scan(run_pass, start, jax.tree.map(lambda *leaves: jnp.stack(leaves), *passes))
-    return end.diagnostics
+    return Calibration(diagnostics=end.diagnostics, distance_factor=departures.distance_factor)
 
 
 def _indicator_pass(rows: StandardisedRows, is_indicator: Array) -> _PassPlan:

@@ -31,6 +31,8 @@ CHANCE_STANDARD_ERRORS = 1.5
 _ROUNDING_EXPONENT = 1.5
 # Arbitrary: the spread stops changing this many median distances from the typical mean, so distant rows gain none.
 _FARTHEST_POSITION = 2
+# Measured: with a lower power, a tenth of the rows, far out in x and near their trend, still turn a skewed fit.
+_DISTANCE_POWER = 4
 
 
 class Departures(NamedTuple):
@@ -42,6 +44,7 @@ class Departures(NamedTuple):
         position: each row's fitted mean, standardised, bounded and centred; shape (N,).
         growth_credit: how far the dispersion is believed to change with the position, from 0 to 1.
         typical_inflation_slope: the median of a count's `WorkingLaw.inflation_slope`.
+        distance_factor: what is left of each row's weight where the changing spread is not known; shape (N,).
     """
 
     least_flatness: Array
@@ -49,6 +52,7 @@ class Departures(NamedTuple):
     position: Array | float = 0.0
     growth_credit: Array | float = 0.0
     typical_inflation_slope: Array | float = 0.0
+    distance_factor: Array | float = 1.0
 
 
 def find_departures(law: WorkingLaw, rows: StandardisedRows, mean: Array, corruption: Array) -> Departures:
@@ -65,7 +69,8 @@ def find_departures(law: WorkingLaw, rows: StandardisedRows, mean: Array, corrup
         return Departures(least_flatness=coarseness, least_dispersion=least_dispersion)
 
     law = law._replace(dispersion=jnp.maximum(law.dispersion, least_dispersion))
-    position = _position(law, rows, mean)
+    standardised_mean = _standardised_mean(law, rows, mean)
+    position = _position(standardised_mean, rows)
     deviance = law.deviance(rows.y, mean)
     votes = rows.frequency * law.weight(deviance)
     is_wide = deviance > 1
@@ -76,6 +81,7 @@ def find_departures(law: WorkingLaw, rows: StandardisedRows, mean: Array, corrup
         least_dispersion=least_dispersion,
         position=position,
         growth_credit=growth_credit,
+        distance_factor=_distance_factor(standardised_mean, growth_credit),
     )
 
 
@@ -92,12 +98,27 @@ def _credit(is_wide: Array, side: Array, votes: Array) -> Array:
     return jnp.clip(standard_errors - CHANCE_STANDARD_ERRORS + 0.5, 0, 1)
 
 
-def _position(law: WorkingLaw, rows: StandardisedRows, mean: Array) -> Array:
-    """Return the means on a bounded scale on which they average 0. They are all 0 if the fit is level."""
+def _standardised_mean(law: WorkingLaw, rows: StandardisedRows, mean: Array) -> Array:
+    """Return the means in median distances from the typical one. They are all 0 if the fit is level."""
     standardised = standardise_variable(mean, rows.frequency)
     is_level = _without_rounding(standardised.scale, law.variance(standardised.centre)) == 0
-    position = jnp.where(is_level, 0, jnp.clip(standardised.values, -_FARTHEST_POSITION, _FARTHEST_POSITION))
+    return jnp.where(is_level, 0, standardised.values)
+
+
+def _position(standardised_mean: Array, rows: StandardisedRows) -> Array:
+    """Return the means on a bounded scale on which they average 0."""
+    position = jnp.clip(standardised_mean, -_FARTHEST_POSITION, _FARTHEST_POSITION)
     return _without_rounding(position - average_rows(position, rows.frequency), 1)
+
+
+def _distance_factor(standardised_mean: Array, growth_credit: Array) -> Array:
+    """Return the factor on the weight of a row whose mean lies beyond those at which the spread was estimated.
+
+    If the spread changes with the mean, its size out there is unknown, and a bad row cannot be told by its residual.
+    The factor depends on x and not on the row's own y, so it costs precision and adds no bias.
+    """
+    excess = jnp.maximum(1, jnp.abs(standardised_mean) / _FARTHEST_POSITION)
+    return jnp.exp(-_DISTANCE_POWER * growth_credit * jnp.log(excess))
 
 
 def _without_rounding(difference: Array, variance: Array | float) -> Array:

@@ -197,13 +197,15 @@ def _screen(family: Family, rows: Rows, cell: AnyArray | None, corruption: Array
     used = rows.weights != 0
     standardised = _standardise(law, rows, None if cell is None else jnp.asarray(cell), used)
     rank = standardised.rank()
-    diagnostics = calibrate(law, standardised, initial_fit(law, standardised, corruption, rank), corruption, rank)
+    w = initial_fit(law, standardised, corruption, rank)
+    diagnostics, distance_factor = calibrate(law, standardised, w, corruption, rank)
 
     frequency = standardised.frequency
     row_weight = jnp.where(used, diagnostics.weight, 0)
     pseudo_y, pseudo_weight = _pseudo_observations(diagnostics, standardised.y)
     # The weights are scaled to a mean of 1 among the rows that are left, so that each still counts as an observation.
-    pseudo_weight *= sum_last_axis(jnp.where(row_weight > 0, frequency, 0)) / sum_last_axis(frequency * row_weight)
+    rows_left = sum_last_axis(jnp.where(row_weight > 0, frequency, 0))
+    pseudo_weight *= distance_factor * rows_left / sum_last_axis(frequency * row_weight * distance_factor)
 
     observations = jnp.sum(frequency)
     distrusted = used & (row_weight < DISTRUSTED_BELOW)

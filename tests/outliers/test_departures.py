@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import drmle_jax as dr
 from drmle_jax.estimators import RobustGLM
+from experiments.common.outlier_designs import SKEWED
 from tests.cases import GAUSSIAN, POISSON, slow
 
 ROWS = 250
@@ -65,6 +66,16 @@ def test_bad_rows_among_skewed_ones_are_found(attack):
     oracle = sm.OLS(y[~bad], x[~bad]).fit()
     assert found.distrusted[bad].all() and found.distrusted[~bad].sum() <= 2
     assert np.all(np.abs(coefficients - oracle.params) < oracle.bse)
+
+
+def test_distant_rows_do_not_turn_a_fit_whose_spread_grows():
+    # Out there the spread is unknown, so that the bad rows' residuals may pass for ordinary.
+    errors = []
+    for seed in range(20):
+        sample = SKEWED.sample(500, 3, "lever", seed)
+        oracle = sm.OLS(sample.y[sample.clean], sample.x[sample.clean]).fit()
+        errors.append((screened_fit(sample.x, sample.y)[1] - oracle.params) / oracle.bse)
+    assert np.all(np.sqrt(np.mean(np.square(errors), axis=0)) < 1)
 
 
 def test_a_cluster_does_not_pass_for_skew():

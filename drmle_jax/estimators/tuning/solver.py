@@ -29,6 +29,8 @@ _SHARE_OF_LANES = 1 / 4
 _COEFFICIENTS_OF_A_CHEAP_ROW = 24
 # Arbitrary: a fit that stopped with this gap is as good as any for choosing among settings.
 _ACCEPTABLE_GAP = 1e-6
+# Measured: with a shift among the rows of a large skewed table, the largest radii of the tuning take up to 280 steps.
+_MOST_STEPS = 400
 
 
 class Nominals(NamedTuple):
@@ -194,6 +196,7 @@ class GridSolver:
             rho=per_lane(radius)[:, None] / np.where(count > 0, count, 1),
             l1=self._l1_weights(apply_l1=apply_l1),
             l2=self._l2_weights(l2[:, setting_of_lane]),
+            max_steps=_MOST_STEPS,
             chunk_size=self.lanes_per_tile,
             # One data set's fits can take minutes, so they get a bar of their own.
             progress=not self.progress.disable,
