@@ -1,20 +1,13 @@
 """Run studies: `python -m experiments [--full] [--data FOLDER] [STUDY ...]`."""
 
 import argparse
-import multiprocessing
-import os
 import shutil
-from collections.abc import Iterator, Sequence
-from multiprocessing.connection import wait
-from multiprocessing.process import BaseProcess
 from pathlib import Path
-
-import jax
 
 from experiments.common.labelled_data import exit_unless_usable
 from experiments.common.study import Study
 from experiments.report import verdicts_as_text, write_report
-from experiments.runner import run
+from experiments.schedule import announcement, run_in_batches
 
 # The studies that run by default, in the order of the report.
 STUDIES = (
@@ -36,14 +29,10 @@ STUDIES = (
 )
 ON_REQUEST = ("defaults", "intervals")
 KNOWN = STUDIES + ON_REQUEST
-# These start first, so that no core waits at the end.
-_LONGEST = ("poisson_cv", "logistic", "outliers", "corruption", "consistency")
-# Arbitrary: much of a study is compiling, which uses one core, so more than one study runs at a time.
-_STUDIES_AT_ONCE = 2
 
 
 def main() -> None:
-    """Run the studies that the command line names, and rewrite the report as each one ends."""
+    """Run the studies that the command line names, and rewrite the report as they end."""
     parser = _parser()
     args = parser.parse_args()
     unknown = set(args.studies) - set(KNOWN)
@@ -53,15 +42,15 @@ def main() -> None:
 
     names = args.studies or STUDIES
     args.results.mkdir(parents=True, exist_ok=True)
-    _set_environment_of_studies()
-    failed = []
     studies = [Study(name=name, folder=args.results, full=args.full, data=args.data) for name in names]
-    for process in _run_in_processes(studies):
+    print(announcement(studies), flush=True)
+    failed = []
+    for process in run_in_batches(studies):
         if process.exitcode != 0:
             failed.append(process.name)
         write_report(args.results, KNOWN)
     if failed:
-        parser.exit(1, f"These studies did not finish: {', '.join(failed)}.\n")
+        parser.exit(1, f"An error, shown above, stopped one of these studies: {', '.join(failed)}.\n")
 
     for study in studies:
         shutil.rmtree(study.checkpoint_folder, ignore_errors=True)
@@ -78,36 +67,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--data", type=Path, help="a folder of CSV files for the logistic and defaults studies")
     parser.add_argument("--results", type=Path, default=Path("results"), help="where to write")
     return parser
-
-
-def _set_environment_of_studies() -> None:
-    # The studies share any GPU, so each takes only the memory that it needs.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    # The studies' own calls of jit then compile as the package's programs do, in a third of the time.
-    if jax.__version_info__ < (0, 11):
-        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
-
-
-def _run_in_processes(studies: Sequence[Study]) -> Iterator[BaseProcess]:
-    """Run each study, and yield its process when that has ended.
-
-    Each study has a new process, so that its memory is returned.
-    """
-    context = multiprocessing.get_context("spawn")
-    waiting = sorted(studies, key=lambda study: study.name not in _LONGEST)
-    running: list[BaseProcess] = []
-    while waiting or running:
-        while waiting and len(running) < _STUDIES_AT_ONCE:
-            study = waiting.pop(0)
-            process = context.Process(target=run, args=(study,), name=study.name, daemon=True)
-            process.start()
-            running.append(process)
-        ready = wait([process.sentinel for process in running])
-        ended = [process for process in running if process.sentinel in ready]
-        for process in ended:
-            running.remove(process)
-            process.join()
-            yield process
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
-"""Run one study, and print and store what it found."""
+"""Run studies in this process, and print and store what they found."""
 
+import gc
 import importlib
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -11,6 +13,15 @@ from experiments import stored
 from experiments.common.study import Study
 
 _COMPILATION_CACHE = Path(__file__).parent.parent / ".jax_cache"
+# Measured: tracing makes many small objects, and Python's default of 700 between collections slows it by a tenth.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
+
+def run_each(studies: Sequence[Study]) -> None:
+    """Run the studies in turn, in a process that does nothing else."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    for study in studies:
+        run(study)
 
 
 def run(study: Study) -> None:

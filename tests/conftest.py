@@ -6,7 +6,7 @@ import pytest
 
 # The programs that tests start see these too. Compiling is most of the suite's time, and the flags cut it to a quarter
 # where a test calls jit itself. The package's own programs choose their settings, as they do for users.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if jax.__version_info__ < (0, 11):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 CACHE = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.parent / ".jax_cache"))

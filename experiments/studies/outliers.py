@@ -51,7 +51,7 @@ class _Plan(NamedTuple):
 
 
 # Arbitrary: the sizes of a default run and of a full one. Clean data get this many times the repeats of an attack.
-PLAN = _Plan(families=("gaussian", "poisson"), shapes=((100, 3),), search_repeats=1, repeats=10)
+PLAN = _Plan(families=("gaussian",), shapes=((100, 3),), search_repeats=1, repeats=20)
 FULL_PLAN = _Plan(
     families=("gaussian", "poisson", "bernoulli", "gamma"), shapes=((100, 3), (500, 10)), search_repeats=3, repeats=100
 )

@@ -21,8 +21,10 @@ from experiments.common.study import Finding, Row, Study, Table, is_clearly_posi
 from experiments.common.verdicts import Paper, Source, Verdict, marked
 
 # Arbitrary: the numbers of splits.
-SPLITS = 3
+SPLITS = 5
 FULL_SPLITS = 10
+# Arbitrary: each family has its own programs to compile, so a default run keeps to that which has the most tables.
+_DEFAULT_FAMILY = "bernoulli"
 
 _JUDGED_COLUMNS = ("groups: worst", "groups: new")
 
@@ -32,6 +34,8 @@ _Ratios = dict[str, np.ndarray]
 
 def run(study: Study) -> None:
     tables = grouped_data.installed()
+    if not study.full:
+        tables = {name: table for name, table in tables.items() if table.family == _DEFAULT_FAMILY}
     splits = FULL_SPLITS if study.full else SPLITS
     seen = {name: study.resumable(on_seen_groups)(table, splits) for name, table in tables.items()}
     _count(study, seen)

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from experiments.__main__ import main
+from experiments.__main__ import KNOWN, main
+from experiments.common.study import Study
+from experiments.schedule import announcement
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -21,12 +23,18 @@ def test_one_study_joins_the_stored_results_of_an_earlier_release_in_the_report(
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
+    assert done.stdout.startswith("This takes about 1 min")
     assert "of 2   Real counts: doctor visits" in done.stdout
     summary = json.loads((tmp_path / "doctor_visits.json").read_text())
     assert (summary["fits"], summary["failed"], summary["no_minimiser"]) == (200, 0, 0)
     page = (tmp_path / "report.html").read_text("utf-8")
     for text in ("doctor visits", "Errors by N", "1,200", "counted as failed", "data:image/png"):
         assert text in page
+
+
+def test_every_study_has_a_place_in_the_schedule(tmp_path):
+    for name in KNOWN:
+        assert announcement([Study(name=name, folder=tmp_path)]).startswith("This takes about")
 
 
 def test_an_unknown_study_is_refused_by_name(monkeypatch, capsys):
