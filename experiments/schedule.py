@@ -15,11 +15,12 @@ from experiments.runner import run_each
 # Measured: each study's seconds in a default run with no cache, on the slower of our two-core machines. The studies of
 # one batch use many of the same programs, so they share a process, which traces those once.
 _BATCHES: tuple[dict[str, int], ...] = (
-    {"consistency": 120, "limit_law": 35, "large_population": 20, "bounds": 30},
-    {"poisson_cv": 90, "poisson": 20, "two_solvers": 25, "doctor_visits": 20},
-    {"logistic": 70},
-    {"corruption": 30, "confidence_sets": 25, "coverage_rate": 10},
-    {"outliers": 40, "worst_group": 30, "new_sites": 20},
+    {"consistency": 114, "limit_law": 35, "large_population": 19, "bounds": 28},
+    {"poisson_cv": 74, "poisson": 23, "two_solvers": 23, "doctor_visits": 19},
+    {"outliers": 48, "worst_group": 41, "new_sites": 23},
+    {"logistic": 53},
+    {"corruption": 33},
+    {"confidence_sets": 19, "coverage_rate": 8},
     {"defaults": 200},
     {"intervals": 400},
 )

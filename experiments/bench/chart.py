@@ -7,7 +7,7 @@ from typing import NamedTuple
 from experiments.common.figures import BLUE, VERMILION, panels
 
 # The benchmarks whose tables may have the columns "peer" and "peer / ours".
-RACES = ("grid", "logistic", "large", "policies", "outliers")
+RACES = ("grid", "logistic", "conic_shapes", "wide", "large", "policies", "tuning", "outliers")
 
 
 class _Race(NamedTuple):

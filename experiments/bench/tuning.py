@@ -94,21 +94,23 @@ def _race(work: str, ours: _Ours, peer: _Peer, draw: Callable[[int], Split]) -> 
         "quickest s": significant(np.min(results, axis=0)[0]),
         "slowest s": significant(np.max(results, axis=0)[0]),
     }
-    return _row(work, our_seconds, peer_seconds, converged=converged == 1) | extremes | losses
+    return _row(work, peer, our_seconds, peer_seconds, converged=converged == 1) | extremes | losses
 
 
 def _digits(ours: _Ours) -> Row:
     x, y = map(np.asarray, load_digits(return_X_y=True))
     jax.clear_caches()
     our_seconds = _seconds(ours, x, y)
-    return _row("digits, first call", our_seconds, _seconds(LogisticRegressionCV(), x, y), converged=ours.converged_)
+    peer = LogisticRegressionCV()
+    return _row("digits, first call", peer, our_seconds, _seconds(peer, x, y), converged=ours.converged_)
 
 
-def _row(work: str, our_seconds: float, peer_seconds: float, *, converged: bool) -> Row:
+def _row(work: str, peer: _Peer, our_seconds: float, peer_seconds: float, *, converged: bool) -> Row:
     return {
-        "work": work,
+        "work": f"tuned, {work}",
         "seconds": significant(our_seconds),
         "converged": bool(converged),
+        "peer": type(peer).__name__,
         "peer's seconds": significant(peer_seconds),
-        "ours / peer": significant(our_seconds / peer_seconds),
+        "peer / ours": significant(peer_seconds / our_seconds),
     }

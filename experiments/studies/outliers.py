@@ -299,7 +299,7 @@ def coverage(name: str, n: int, d: int, attack: Attack, repeats: int) -> float:
     hits = []
     for sample in _draw(name, n, d, attack, _SCORE_SEED, repeats):
         with warnings.catch_warnings(action="ignore"):
-            model = RobustGLM(design.name, radius=0, corruption=CORRUPTION).fit(sample.x[:, 1:], sample.y)
-            intervals = model.conf_int()
+            model = RobustGLM(design.name, radius=0, corruption=CORRUPTION, progress=False)
+            intervals = model.fit(sample.x[:, 1:], sample.y).conf_int()
         hits.append((intervals["lower"] <= truth) & (truth <= intervals["upper"]))
     return float(np.mean(hits))
