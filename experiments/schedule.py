@@ -21,8 +21,8 @@ _BATCHES: tuple[dict[str, int], ...] = (
     {"logistic": 53},
     {"corruption": 33},
     {"confidence_sets": 19, "coverage_rate": 8},
-    {"defaults": 200},
-    {"intervals": 400},
+    {"defaults": 254},
+    {"intervals": 620},
 )
 _SECONDS = {name: seconds for batch in _BATCHES for name, seconds in batch.items()}
 # Arbitrary: much of a study is compiling, which uses one core, so more than one batch runs at a time.

@@ -103,7 +103,6 @@ class RobustLogisticRegression(ClassifierMixin, RobustEstimator):
 
     def score(self, X: TableLike, y: ValuesLike, sample_weight: ValuesLike = None, offset: ValuesLike = None) -> float:
         """Return the weighted share of the rows whose label is the predicted one."""
-        self._require_offset(offset)
         warn_if_misaligned(X=X, y=y, sample_weight=sample_weight)
         return float(accuracy_score(y, self.predict(X, offset), sample_weight=sample_weight))
 

@@ -70,8 +70,9 @@ class TableReader(BaseEstimator, abc.ABC):
         check_is_fitted(self)
         if self._model.has_offset and offset is None:
             raise ValueError(
-                "The model was fitted with an offset, so comparing it with y needs one too. Pass offset=, or make "
-                "the exposure a column of X and name it with exposure=, which every scorer respects."
+                "The model was fitted with an offset, so this needs one too. Pass offset=, or offset=0 for one unit of "
+                "exposure. scikit-learn's scorers cannot pass it: for them, make the exposure a column of X and name "
+                "it with exposure=."
             )
 
     def _require_weights(self, sample_weight: ValuesLike) -> None:
@@ -84,7 +85,7 @@ class TableReader(BaseEstimator, abc.ABC):
 
     def _read_predictors(self, X: TableLike, offset: ValuesLike) -> tuple[Matrix, np.ndarray]:
         """Return the coded columns (N, d) of new rows, and their offset (N, K) with the log of any exposure."""
-        check_is_fitted(self)
+        self._require_offset(offset)
         warn_if_misaligned(X=X, offset=offset)
         coded = self._model.coding.apply(self._read_table(X, reset=False))
         return coded.x, as_offset(offset, coded.exposure, shape_of(coded.x)[0], self._model.dim)

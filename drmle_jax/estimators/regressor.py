@@ -150,7 +150,7 @@ class RobustGLM(RegressorMixin, RobustEstimator):
         return tags
 
     def predict(self, X: TableLike, offset: ValuesLike = None) -> np.ndarray:
-        """Return the mean of y, shape (N,). With no offset and no exposure column, it is for one unit of exposure."""
+        """Return the mean of y, shape (N,). After a fit with an offset, give one, or 0 for one unit of exposure."""
         eta = self._predictor(X, offset)
         mean = self._model.response.mean_or_limit(eta)
         if not np.all(np.isfinite(mean)):

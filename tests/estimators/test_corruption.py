@@ -68,7 +68,7 @@ def test_counts_coded_999_leave_the_fit_to_the_clean_rows(options):
     model = RobustGLM(corruption=0.1, **options).fit(TABLE, COUNTS, offset=offset)
     clean = RobustGLM(**options).fit(TABLE[~BAD], COUNTS[~BAD], offset=offset[~BAD])
     assert np.array_equal(model.distrusted_, BAD) and np.all(model.worst_weight_[BAD] == 0)
-    assert np.mean(np.abs(np.log(model.predict(TABLE) / clean.predict(TABLE)))) < 0.03
+    assert np.mean(np.abs(np.log(model.predict(TABLE, offset) / clean.predict(TABLE, offset)))) < 0.03
 
 
 @pytest.mark.slow

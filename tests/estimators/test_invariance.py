@@ -109,7 +109,7 @@ def test_rates_in_any_unit_are_counts_with_an_offset(family, design):
     assert_same(fit(family, x, counts / years, years), expected)
     for unit in (1 / 7, 1e12):
         model = fit(family, x, counts / (years * unit), years * unit)
-        assert_allclose(model.predict(x) * unit, expected.predict(x), rtol=1e-5)
+        assert_allclose(model.predict(x) * unit, expected.predict(x, offset=0), rtol=1e-5)
         assert_allclose(model.conf_int()[1:], expected.conf_int()[1:], atol=1e-6)
 
 

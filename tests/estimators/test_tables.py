@@ -142,6 +142,16 @@ def test_an_exposure_column_is_an_offset_that_scorers_keep():
     assert_allclose(-found, mean_poisson_deviance(Y[45:], by_hand), rtol=1e-6)
 
 
+def test_a_scorer_cannot_drop_the_offset_of_the_fit():
+    offset = np.log(YEARS)
+    with pytest.raises(ValueError, match="fitted with an offset"):
+        cross_val_score(
+            RobustGLM(), FRAME, Y, scoring="neg_mean_poisson_deviance", params={"offset": offset}, error_score="raise"
+        )
+    model = RobustGLM().fit(FRAME, Y, offset=offset)
+    assert_allclose(model.predict(FRAME, offset=0) * YEARS, model.predict(FRAME, offset))
+
+
 def test_no_exposure_gives_no_events_and_exposure_alone_gives_the_rate():
     frame = pd.DataFrame({"years": np.append(YEARS, 0)})
     model = RobustGLM(exposure="years").fit(frame, np.append(Y, 0))

@@ -159,6 +159,7 @@ def as_offset(offset: ValuesLike, exposure: np.ndarray | None, rows: int, dim: i
     """Return the offset (rows, K) as the family sees it, with the log of the exposure, which may be -inf.
 
     For three or more classes the user gives one offset for each, and they are measured from that of the last.
+    A single number stands for every row.
     """
     shape = (rows,) if dim == 1 else (rows, dim + 1)
     if offset is None:
@@ -166,6 +167,8 @@ def as_offset(offset: ValuesLike, exposure: np.ndarray | None, rows: int, dim: i
     else:
         refuse_missing("offset", offset)
         values = np.asarray(offset, np.float64)
+    if values.ndim == 0:
+        values = np.full(shape, values)
     if values.shape != shape:
         raise ValueError(f"offset must have shape {shape}, but has shape {values.shape}.")
     if values.max() == np.inf:
