@@ -32,7 +32,7 @@ _HUGE_MOVE = 1e6
 _SHRUNKEN = "shrunken fit"
 
 
-class _Comparison(NamedTuple):
+class _PlainColumns(NamedTuple):
     """The columns that compare the estimates with the plain ones, as text, and the notes that explain them."""
 
     columns: dict[str, list[str]]
@@ -143,14 +143,14 @@ def _table_of_coef(model: FittedModel) -> pd.DataFrame:
 
 def _compare_with_plain(
     model: FittedModel, inference: Inference, estimates: Estimates, get_plain: Callable[[], Estimates]
-) -> _Comparison:
+) -> _PlainColumns:
     """Return how far the screening moved each estimate, if there was a screening."""
     if model.screening is None:
-        return _Comparison(columns={}, notes=[])
+        return _PlainColumns(columns={}, notes=[])
     try:
         plain = get_plain()
     except ValueError as error:
-        return _Comparison(columns={}, notes=[f"With no screening there is no estimate, as the fit fails: {error}"])
+        return _PlainColumns(columns={}, notes=[f"With no screening there is no estimate, as the fit fails: {error}"])
 
     # Bad rows inflate the plain error, and the loss of rare events inflates ours. Neither must hide a move.
     with np.errstate(all="ignore"):
@@ -167,11 +167,11 @@ def _compare_with_plain(
         "plain_error": _format_rows(plain.std_error, formats),
         "move": [_format_move(value) for value in move],
     }
-    return _Comparison(columns=columns, notes=notes)
+    return _PlainColumns(columns=columns, notes=notes)
 
 
 def _table_of_intervals(
-    model: FittedModel, inference: Inference, estimates: Estimates, comparison: _Comparison, level: float
+    model: FittedModel, inference: Inference, estimates: Estimates, comparison: _PlainColumns, level: float
 ) -> pd.DataFrame:
     """Return the table as text. The row of a reference holds only its 0."""
     numbers = interval_table(estimates, inference.labels, level)

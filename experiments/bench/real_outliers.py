@@ -54,7 +54,7 @@ def _row(model: _Model) -> Row:
             estimator.set_params(corruption=share).fit(columns, y)
         moves = (estimator.conf_int()["estimate"] - plain["estimate"]) / plain["std_error"]
         row[f"distrusted at {share}"] = _describe(estimator.distrusted_)
-        row[f"move at {share}"] = round(float(moves.abs().max()), 1)
+        row[f"move at {share}"] = round(float(np.nanmax(np.abs(moves))), 1)
     return row
 
 

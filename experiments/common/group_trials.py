@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 from sklearn import metrics
-from sklearn.base import clone
 from sklearn.model_selection import StratifiedShuffleSplit
 
 from drmle_jax.estimators import RobustGLM
@@ -80,8 +79,8 @@ def geometric_mean(ratios: list[np.ndarray]) -> float:
 def _compare(splits: list[_Split]) -> Comparison:
     family = splits[0].training.family
     unshifted = RobustGLM(family, progress=False)
-    among_groups = clone(unshifted).set_params(shift="cv", shift_among="groups")
-    among_rows = clone(unshifted).set_params(shift=SHIFT_AMONG_ROWS)
+    among_groups = RobustGLM(family, shift="cv", shift_among="groups", progress=False)
+    among_rows = RobustGLM(family, shift=SHIFT_AMONG_ROWS, progress=False)
     return Comparison(
         unshifted=[_trial(unshifted, split, groups=None) for split in splits],
         among_groups=[_trial(among_groups, split, groups=split.training.group) for split in splits],

@@ -108,7 +108,7 @@ def new_table(comparisons: dict[str, Comparison]) -> Table:
 
 def _tabulate(ratios: dict[str, _Ratios]) -> Table:
     rows: Table = [
-        {"data": name} | {column: _entry(column, draws) for column, draws in by_column.items()}
+        {"data": name, **{column: _entry(column, draws) for column, draws in by_column.items()}}
         for name, by_column in ratios.items()
     ]
     summary: Row = {"data": "geometric mean"}

@@ -48,7 +48,7 @@ def test_bad_rows_of_a_weighted_table_with_an_offset_are_left_out():
     assert np.all(model.worst_weight_[bad] == 0)
     design = pd.get_dummies(table, dtype=float)
     clean = sm.WLS((y - offset)[~bad], design[~bad], repeats[~bad]).fit()
-    assert_allclose(model.predict(table), clean.predict(design), atol=0.03)
+    assert_allclose(model.predict(table, offset=0), clean.predict(design), atol=0.03)
 
 
 def test_the_classifier_distrusts_a_few_distant_labels():

@@ -249,7 +249,7 @@ def test_rate_ratios_and_the_mean_with_an_exposure_and_an_offset():
     expected = peer.get_prediction(DESIGN, offset=offset, exposure=YEARS).summary_frame(alpha=0.1)
     assert intervals.index.equals(table.index)
     assert_allclose(intervals, expected[["mean", "mean_ci_lower", "mean_ci_upper"]], rtol=2e-5)
-    assert not model.predict_interval(table.assign(years=0.0)).to_numpy().any()
+    assert not model.predict_interval(table.assign(years=0.0), offset=offset).to_numpy().any()
 
 
 def test_the_interval_for_a_probability_is_that_of_the_modelled_class():

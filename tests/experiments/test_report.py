@@ -41,7 +41,7 @@ def test_fits_with_no_minimiser_are_counted_apart_from_failures(tmp_path):
 
 
 def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path):
-    study = Study("new", tmp_path)
+    study = Study("first", tmp_path)
     name = "<script>é.csv"
     figure, _ = panels()
     finding = finding_of(
@@ -53,7 +53,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path):
         figure=study.save(figure, "a"),
     )
     study.findings.append(finding)
-    record("first", study, seconds=1.0)
+    record(study, seconds=1.0)
     page = write_report(tmp_path, ["first", "second"]).read_text(encoding="utf-8")
     assert "<script" not in page and page.count("&lt;script&gt;é.csv") == 7
     assert 'src="data:image/png' in page and "http" not in page
