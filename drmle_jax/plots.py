@@ -145,12 +145,15 @@ def group_shares(model: _Estimator, ax: Axes | None = None, worst: int = 15) -> 
 
 
 def row_weights(model: _Estimator, ax: Axes | None = None, named: int = 12) -> Axes:
-    """Plot the trust in each training row of a model with `corruption`. Up to `named` distrusted rows are numbered."""
+    """Plot what `corruption` left of each training row's weight, which is `row_weight_` times `distance_factor_`.
+
+    Up to `named` distrusted rows are numbered.
+    """
     check_is_fitted(model)
     if not model.corruption_:
         raise ValueError("Every row is trusted in full unless corruption is above 0. Fit with corruption=0.1, say.")
     ax = _axes(ax)
-    weight = model.row_weight_
+    weight = model.row_weight_ * model.distance_factor_
     trusted = np.flatnonzero(~model.distrusted_)
     distrusted = np.flatnonzero(model.distrusted_)
     area = _MARKER_AREA if len(weight) < _MANY_ROWS else _SMALL_MARKER_AREA

@@ -220,6 +220,7 @@ class RobustEstimator(InferenceMethods):
         self.corruption_ = report.corruption
         self.row_weight_ = report.row_weight
         self.distrusted_ = report.distrusted
+        self.distance_factor_ = report.distance_factor
         self.converged_ = report.converged
         self.n_iter_ = report.n_iter
         self.nominal_weight_ = report.nominal_weight

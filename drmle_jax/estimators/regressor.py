@@ -83,6 +83,8 @@ class RobustGLM(RegressorMixin, RobustEstimator):
             that has none. The standard errors estimate their own, which `summary` prints.
         row_weight_, distrusted_: the trust in each row, from 0 to 1, and whether it is below 0.1. It is 1 without
             `corruption`, and NaN in a row of `sample_weight` 0.
+        distance_factor_: a further factor on each row's weight. With `corruption` and a Gaussian y whose spread
+            changes with the mean, it is below 1 in rows whose mean is so far out that their y cannot be judged.
         converged_, n_iter_: of the final fit. A fit that did not converge also warns.
         cv_results_, coef_path_, collapse_radius_: the tuning table, the coefficients at each radius tried, and
             the largest radius that keeps a slope; None unless tuned. The table's deviances are means over held-out

@@ -40,6 +40,7 @@ class FitReport(NamedTuple):
     corruption: float
     row_weight: np.ndarray
     distrusted: np.ndarray
+    distance_factor: np.ndarray
     converged: bool
     n_iter: int
     nominal_weight: np.ndarray
@@ -79,7 +80,9 @@ def build_model(
 def build_report(model: FittedModel, rows: InputRows, tuning: Tuning, fit: FinalFit) -> FitReport:
     """Return the fitted attributes."""
     sample = model.sample
-    trust = np.where(sample.used, 1, np.nan) if model.screening is None else model.screening.trust
+    screening = model.screening
+    in_full = np.where(sample.used, 1, np.nan)
+    trust = in_full if screening is None else screening.trust
     names, coefficients = model.coding.as_given(model.for_user(model.coefficients))
     cell = sample.rows.cell
     weight = sample.rows.weight
@@ -99,12 +102,13 @@ def build_report(model: FittedModel, rows: InputRows, tuning: Tuning, fit: Final
         corruption=model.settings.corruption,
         row_weight=trust,
         distrusted=trust < DISTRUSTED_BELOW,
+        distance_factor=in_full.copy() if screening is None else screening.distance_factor,
         converged=fit.converged,
         n_iter=fit.iterations,
-        nominal_weight=_for_all_rows(weight / weight.sum(), sample, missing=0.0),
-        worst_weight=_for_all_rows(worst_weight, sample, missing=0.0),
-        nominal_mean=_for_all_rows(_mean_of_y(nominal_mean, sample), sample, missing=np.nan),
-        worst_mean=_for_all_rows(_mean_of_y(fit.worst_mean, sample), sample, missing=np.nan),
+        nominal_weight=sample.for_all_rows(weight / weight.sum(), missing=0.0),
+        worst_weight=sample.for_all_rows(worst_weight, missing=0.0),
+        nominal_mean=sample.for_all_rows(_mean_of_y(nominal_mean, sample), missing=np.nan),
+        worst_mean=sample.for_all_rows(_mean_of_y(fit.worst_mean, sample), missing=np.nan),
         group_results=tabulate_groups(rows, tuning, fit),
         observed_total=given_weight @ _with_last_class(rows.target.statistic[sample.used]),
         predicted_total=given_weight @ _mean_of_y(model.response.mean(eta), sample),
@@ -137,10 +141,3 @@ def _mean_of_y(cell_mean: np.ndarray, sample: Sample) -> np.ndarray:
 def _with_last_class(mean: np.ndarray) -> np.ndarray:
     """Return means of T with the last class's share added, if there are three or more classes."""
     return mean if mean.ndim == 1 else np.column_stack([mean, 1 - mean.sum(axis=1)])
-
-
-def _for_all_rows(values: np.ndarray, sample: Sample, missing: float) -> np.ndarray:
-    """Return the values of the used rows, with `missing` in the places of the others."""
-    result = np.full((len(sample.used), *values.shape[1:]), missing)
-    result[sample.used] = values
-    return result

@@ -14,6 +14,7 @@ from drmle_jax.estimators.inputs.screening import Screening
 from drmle_jax.estimators.model.observations import Sample, WeightKind
 from drmle_jax.estimators.model.response import ResponseDistribution
 from drmle_jax.estimators.report import FitReport, Totals
+from drmle_jax.outliers.screening import DISTRUSTED_BELOW
 
 # Arbitrary: journals print a p-value below this as a bound.
 _LEAST_P_VALUE = 1e-4
@@ -243,15 +244,24 @@ def _describe_totals(model: FittedModel, totals: Totals) -> str:
 
 
 def _describe_screening(model: FittedModel, screening: Screening, report: FitReport) -> list[str]:
-    """Say how much weight was taken away. A row loses 1 - trust of its own, and a rate weighs as one count."""
+    """Say how much weight was taken away, and why. A rate weighs as one count."""
     before = screening.before
-    lost_share = before.rows.weight * (1 - screening.trust[before.used]) / before.rows.weight.sum()
+    share = before.rows.weight / before.rows.weight.sum()
+    trust = screening.trust[before.used]
+    distance_factor = screening.distance_factor[before.used]
+    lost_share = share * (1 - trust * distance_factor)
     is_distrusted = report.distrusted[before.used]
     lines = [
         f"corruption {report.corruption:g}: {_count_rows(is_distrusted.sum())} distrusted",
         f"  weight taken away: {lost_share.sum():.1%} (from distrusted rows {lost_share[is_distrusted].sum():.1%}, "
         f"from the rest {lost_share[~is_distrusted].sum():.1%}; even clean rows lose some)",
     ]
+    is_too_far = ~is_distrusted & (distance_factor < DISTRUSTED_BELOW)
+    if is_too_far.any():
+        lines.append(
+            f"  nearly left out, though not distrusted: {_count_rows(is_too_far.sum())} whose mean is too far out "
+            "to judge y, as the spread changes with the mean (see distance_factor_)"
+        )
     kept_rows = model.sample.used.sum()
     if kept_rows < before.used.sum():
         totals = Totals(observed=report.observed_total, predicted=report.predicted_total)

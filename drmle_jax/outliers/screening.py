@@ -51,6 +51,8 @@ class Screened(NamedTuple):
         distrusted: whether that is below 0.1, for a row that had any weight; shape (N,).
         distrusted_share: the share of the weight that the distrusted rows held.
         too_many: whether that share is beyond `corruption`, by more than clean rows would add.
+        distance_factor: a further factor on each row's weight, shape (N,). It is below 1 only if the spread of a
+            Gaussian y changes with the mean, in a row whose mean is so far out that its y cannot be judged.
     """
 
     y: Array
@@ -59,6 +61,7 @@ class Screened(NamedTuple):
     distrusted: Array
     distrusted_share: Array
     too_many: Array
+    distance_factor: Array
 
 
 def screen(
@@ -176,6 +179,7 @@ def _screen_rows(family: Family, rows: Rows, cell: np.ndarray | None, corruption
         "weights": padded.weights,
         "row_weight": padded.row_weight,
         "distrusted": padded.distrusted,
+        "distance_factor": padded.distance_factor,
     }
     return padded._replace(**padding.cut(per_row))
 
@@ -217,6 +221,7 @@ def _screen(family: Family, rows: Rows, cell: AnyArray | None, corruption: Array
         distrusted=distrusted,
         distrusted_share=distrusted_share,
         too_many=distrusted_share > corruption + _FALSE_ALARM_SHARE + 1 / observations,
+        distance_factor=jnp.where(used, distance_factor, jnp.ones_like(row_weight)),
     )
     # Under a trace, `as_rows` marks a faulty row with a NaN statistic.
     valid = jnp.all(jnp.isfinite(rows.statistic) | ~used)

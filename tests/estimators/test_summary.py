@@ -166,6 +166,18 @@ def test_a_screened_summary_counts_all_rows_and_the_weight_that_they_lost():
     assert not re.search("plain|weight taken", RobustGLM("gaussian", radius=0).fit(TABLE, AMOUNTS).summary())
 
 
+def test_a_summary_counts_the_weight_that_rows_lose_by_their_distance():
+    firms = sm.datasets.grunfeld.load_pandas().data
+    model = RobustGLM("gaussian", radius=0, corruption=0.1).fit(firms[["value", "capital"]], firms["invest"])
+    # The weights that the fit really used are those of its nominal, where a typical row has kept nearly all of its own.
+    left = model.nominal_weight_ / np.median(model.nominal_weight_)
+    assert np.all(left[firms["firm"] == "General Motors"] < 0.1) and not model.distrusted_.any()
+    assert_allclose(model.row_weight_ * model.distance_factor_, left, atol=0.02)
+    text = model.summary()
+    assert float(re.search(r"weight taken away: (.*?)%", text)[1]) == pytest.approx(100 * (1 - left.mean()), abs=1)
+    assert f"not distrusted: {np.sum(left < 0.1)} rows" in text
+
+
 def test_the_plain_estimate_follows_ours_when_the_base_level_of_dummies_is_lost():
     site = TABLE["site"].where(~BAD, "base")
     dummies = pd.get_dummies(TABLE.assign(site=site), drop_first=True, dtype=float)

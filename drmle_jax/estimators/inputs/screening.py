@@ -30,11 +30,13 @@ class Screening(NamedTuple):
 
     Attributes:
         trust: that in each of the user's rows, from 0 to 1; shape (N,). It is NaN in a row that was not used.
+        distance_factor: that of `Screened` in each of those rows, with the same shape and NaNs.
         before: the sample as it was. So that no cell's columns are held twice, its x has only those left out.
         is_kept: whether each of that sample's cells is still in the screened one.
     """
 
     trust: np.ndarray
+    distance_factor: np.ndarray
     before: Sample
     is_kept: np.ndarray
 
@@ -58,11 +60,12 @@ class _ScreeningUnits(NamedTuple):
 
 
 class _Verdicts(NamedTuple):
-    """The y and the weight to fit in each unit's place, and the trust in it, from 0 to 1."""
+    """The y and the weight to fit in each unit's place, the trust in it, and the factor for its distance."""
 
     y: np.ndarray
     weight: np.ndarray
     trust: np.ndarray
+    distance_factor: np.ndarray
 
 
 def screen(sample: Sample, response: ResponseDistribution, corruption: float) -> tuple[Sample, Screening | None]:
@@ -80,10 +83,16 @@ def screen(sample: Sample, response: ResponseDistribution, corruption: float) ->
     verdicts = _judge(units, sample, response, corruption)
     observations, _ = carry_back(sample.observations, units, verdicts)
     rows, trust_in_used_rows = carry_back(sample.rows, units, verdicts)
-    trust = np.full(len(sample.used), np.nan)
-    trust[sample.used] = trust_in_used_rows
+    # The distance is that of the fitted mean, which all the units of a cell share.
+    cell_distance_factor = np.ones(len(sample.x))
+    cell_distance_factor[units.cell] = verdicts.distance_factor
     is_kept = observations.cell_count > 0
-    screening = Screening(trust=trust, before=sample._replace(x=sample.x[~is_kept]), is_kept=is_kept)
+    screening = Screening(
+        trust=sample.for_all_rows(trust_in_used_rows, missing=np.nan),
+        distance_factor=sample.for_all_rows(cell_distance_factor[sample.rows.cell], missing=np.nan),
+        before=sample._replace(x=sample.x[~is_kept]),
+        is_kept=is_kept,
+    )
     return _without_weightless(sample, observations, rows), screening
 
 
@@ -154,7 +163,9 @@ def _judge(units: _ScreeningUnits, sample: Sample, response: ResponseDistributio
             "columns.",
             CorruptionWarning,
         )
-    return _Verdicts(y=screened.y, weight=screened.weights, trust=screened.row_weight)
+    return _Verdicts(
+        y=screened.y, weight=screened.weights, trust=screened.row_weight, distance_factor=screened.distance_factor
+    )
 
 
 def _carry_back_to_values(

@@ -137,6 +137,12 @@ class Sample(NamedTuple):
         """The value of the `dispersion_floor`."""
         return 0.0 if self.dispersion_floor is DispersionFloor.NONE else self.design_effect
 
+    def for_all_rows(self, values: np.ndarray, missing: float) -> np.ndarray:
+        """Return the values of the used rows, with `missing` in the places of the others."""
+        result = np.full((len(self.used), *values.shape[1:]), missing)
+        result[self.used] = values
+        return result
+
 
 class Subsamples(NamedTuple):
     """F data sets, such as folds or resamples, that are made by reweighting the same observations.
