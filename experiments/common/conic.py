@@ -83,13 +83,18 @@ class Programme:
         objective = alpha + beta * self.eps + p @ exponential_terms + penalty
         self.problem = cp.Problem(cp.Minimize(objective), constraints)
 
-    def solve(self, eps: ArrayLike, rho: ArrayLike, tol: float = 1e-8) -> Answer:
-        """Solve at these radii. The default `tol` is Clarabel's own, which leaves errors of 1e-5 in the value."""
+    def solve(self, eps: ArrayLike, rho: ArrayLike, tol: float = 1e-8, step_fraction: float = 0.99) -> Answer:
+        """Solve at these radii, by default with Clarabel's own settings.
+
+        Its own `tol` leaves errors of 1e-5 in the value. `step_fraction` is how far a step may go towards the boundary.
+        """
         self.eps.value = np.asarray(eps, float)
         self.rho.value = np.broadcast_to(np.asarray(rho, float), self.rho.shape)
         try:
             with warnings.catch_warnings(action="ignore", category=UserWarning):
-                value = self.problem.solve(cp.CLARABEL, tol_gap_abs=tol, tol_gap_rel=tol, tol_feas=tol)
+                value = self.problem.solve(
+                    cp.CLARABEL, tol_gap_abs=tol, tol_gap_rel=tol, tol_feas=tol, max_step_fraction=step_fraction
+                )
         except cp.SolverError:
             return Answer(value=np.nan, w=np.full(self.w.shape, np.nan), seconds=np.nan)
         seconds = self.problem.solver_stats.solve_time or np.nan

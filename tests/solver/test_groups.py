@@ -39,7 +39,8 @@ def grouped_problem(family, seed=0):
 
 
 def conic_answer(name, nominal, shift, rho, extra=None):
-    return Programme(name, nominal, extra).solve(dr.min_eps(nominal, rho) + shift, rho, tol=1e-11)
+    # With its own long steps, Clarabel can stall 1e-7 from the value where the worst groups tie.
+    return Programme(name, nominal, extra).solve(dr.min_eps(nominal, rho) + shift, rho, tol=1e-11, step_fraction=0.8)
 
 
 def totals(nominal, values):
@@ -334,7 +335,8 @@ def test_derivatives_agree_with_central_differences(name, columns):
         return jnp.stack([fit.value, jnp.sum(fit.w), fit.q @ np.arange(CELLS)])
 
     jacobian = jax.jit(jax.jacrev(lambda inputs: summary(*inputs)))
-    for shift in (0.01, 3.0):
+    # At the larger shifts the worst groups tie, and rounding differs from one to the next.
+    for shift in (0.01, 2.9, 3.0, 3.1):
         inputs = (numbers, shift, rho, 0.001 * columns)
         direction = relative_direction(inputs)
         slopes = jax.tree.map(

@@ -19,6 +19,8 @@ from drmle_jax.solver.interior_point.newton import NewtonSystem
 
 # Measured: on Poisson fits with two kinks, these take an error of 8% after one refinement to below 1e-4.
 _FLOAT32_REFINEMENTS = 8
+# Measured: on a wide fit whose worst groups tie, these take an error of 4% in the slope of q, after one, to 1e-5.
+_REFINEMENTS_WITH_GROUPS = 3
 # Arbitrary: a tie is softened by machine epsilon to this power, relative to the lack of fit. Each refinement then
 # multiplies the error by epsilon's cube root, or less, unless the groups' own fits differ by hardly more than that.
 _SOFTENING_POWER = 2 / 3
@@ -73,10 +75,12 @@ def change_in_point(conditions: KKTConditions, point: Iterate, values: KKTValues
         return jax.tree.map(jnp.add, change, solve_transposably(left)), None
 
     change = solve_transposably(d_residuals)
-    if point.v.dtype == jnp.float64:
-        change, _ = refine(change, None)
-    else:
+    if point.v.dtype != jnp.float64:
         change, _ = scan(refine, change, length=_FLOAT32_REFINEMENTS)
+    elif has_groups:
+        change, _ = scan(refine, change, length=_REFINEMENTS_WITH_GROUPS)
+    else:
+        change, _ = refine(change, None)
     return change
 
 
