@@ -12,7 +12,7 @@ import jax
 from experiments.common.study import Study
 from experiments.runner import run_each
 
-# Measured: each study's seconds in a default run with no cache, on the slower of our two-core machines. The studies of
+# Measured: each study's seconds in a default run with no cache, on a two-core machine of middling speed. The studies of
 # one batch use many of the same programs, so they share a process, which traces those once.
 _BATCHES: tuple[dict[str, int], ...] = (
     {"consistency": 114, "limit_law": 35, "large_population": 19, "bounds": 28},
@@ -27,6 +27,8 @@ _BATCHES: tuple[dict[str, int], ...] = (
 _SECONDS = {name: seconds for batch in _BATCHES for name, seconds in batch.items()}
 # Arbitrary: much of a study is compiling, which uses one core, so more than one batch runs at a time.
 _BATCHES_AT_ONCE = 2
+# Measured: the slowest of our two-core machines takes this many times as long.
+_SLOWEST_MACHINE = 1.6
 
 
 def announcement(studies: Sequence[Study]) -> str:
@@ -35,7 +37,10 @@ def announcement(studies: Sequence[Study]) -> str:
         return "A full run of all the studies takes some hours on two cores. If it is interrupted, it resumes."
     seconds = [_seconds(batch) for batch in _in_batches(studies)]
     minutes = math.ceil(max(*seconds, sum(seconds) / _BATCHES_AT_ONCE) / 60)
-    return f"This takes about {minutes} min on two cores. Much of that is compiling, which a second run is spared."
+    return (
+        f"This takes about {minutes} min on two cores, or {math.ceil(_SLOWEST_MACHINE * minutes)} on slow ones. "
+        "Much of that is compiling, which a second run is spared."
+    )
 
 
 def run_in_batches(studies: Sequence[Study]) -> Iterator[BaseProcess]:
