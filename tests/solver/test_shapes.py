@@ -90,6 +90,7 @@ def test_memory_maps_stop_growing():
         gc.collect()
         return len(Path("/proc/self/maps").read_text().splitlines())
 
-    before = len(Path("/proc/self/maps").read_text().splitlines())
-    full, later = maps_after(1000), maps_after(1100)
-    assert later - full < max(abs(full - before), 100) / 4
+    # The count levels off in the second round. After that, any program that stayed would add at least one map.
+    maps_after(1000)
+    full = maps_after(1100)
+    assert maps_after(1200) - full < PROGRAMS_KEPT
