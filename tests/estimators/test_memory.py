@@ -38,6 +38,11 @@ def sites(levels, rows=ROWS):
     return pd.DataFrame({"site": pd.Categorical(np.arange(rows) % levels)})
 
 
+def distinct_sparse_rows():
+    row = np.arange(ROWS)
+    return sparse.coo_array((1.0 + row, (row, row % 5000)))
+
+
 @pytest.mark.usefixtures("four_gigabytes")
 @pytest.mark.parametrize(
     ("make_table", "options", "cause"),
@@ -47,8 +52,8 @@ def sites(levels, rows=ROWS):
         (lambda: pd.DataFrame({"age": [f"{i}.5" for i in range(ROWS - 1)] + ["?"]}), {}, r"'\?' among them"),
         (lambda: sites(2000).assign(age=np.arange(ROWS)), {}, "100,000 distinct rows of 2,001.*rounding"),
         (lambda: sites(2000).assign(years=1.0 + np.arange(ROWS)), {"exposure": "years"}, "100,000 distinct rows"),
-        (lambda: sparse.random_array((ROWS, 5000), density=5e-4, rng=0), {}, "solver is dense"),
-        (lambda: sparse.random_array((ROWS, 5000), density=5e-4, rng=0), {"formula": "x0"}, "Pass a data frame"),
+        (distinct_sparse_rows, {}, "solver is dense"),
+        (distinct_sparse_rows, {"formula": "x0"}, "Pass a data frame"),
     ],
 )
 def test_a_table_too_large_is_refused_with_its_cure(make_table, options, cause):
